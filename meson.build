@@ -1,0 +1,36 @@
+project(
+  'weightfs',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=1.0',
+  default_options: ['c_std=gnu17', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-D_FILE_OFFSET_BITS=64',
+  '-DWFS_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wformat=2',
+    '-Wmissing-prototypes',
+    '-Wshadow',
+    '-Wstrict-prototypes',
+    '-Wvla',
+    '-Wno-format-nonliteral',
+    '-Wno-missing-field-initializers',
+    '-Wno-unused-parameter',
+  ),
+  language: 'c',
+)
+
+base = declare_dependency(include_directories: include_directories('src', 'src/include'))
+threads = dependency('threads')
+jansson = dependency('jansson', version: '>=2.14')
+numa = dependency('numa')
+zlib = dependency('zlib')
+minizip = dependency('minizip')
+
+subdir('src/core')
+subdir('src/format')

@@ -1,0 +1,69 @@
+/* A layout is everything that weightfs serves: a header, ranges of source files, zeros between.
+ *
+ * It owns its header and decoders, and a reference to each source. Once built it is only read, by
+ * any number of threads. Zero is an empty layout. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "core/decoder.h"
+#include "core/source.h"
+
+#define WFS_PLAIN UINT32_MAX
+
+typedef struct wfs_range {
+    uint64_t offset; /* in the layout */
+    uint64_t length;
+    uint64_t from; /* in the file, or in the decoder's output */
+    uint32_t source;
+    uint32_t decoder; /* or WFS_PLAIN */
+} wfs_range;
+
+typedef struct wfs_layout {
+    uint64_t length;
+    char *header; /* literal bytes at offset 0 */
+    size_t header_length;
+    wfs_range *ranges; /* in increasing order of offset, none empty */
+    size_t range_count;
+    wfs_source **sources;
+    size_t source_count;
+    size_t held_count; /* the first sources, which wfs_layout_hold holds */
+    wfs_decoder *decoders;
+    size_t decoder_count;
+} wfs_layout;
+
+void wfs_layout_clear(wfs_layout *layout);
+
+/* Starts an empty layout with HEADER, a malloc'd block that it takes over. */
+void wfs_layout_set_header(wfs_layout *layout, char *header, size_t length);
+/* Appends LENGTH bytes at OFFSET, which is not before the present end; DECODER may be NULL. */
+int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
+                   const wfs_decoder *decoder, uint64_t from, uint64_t length, wfs_error *error);
+
+/* Keeps the sources open until the layout is cleared, as far as descriptors can be spared. */
+int wfs_layout_hold(wfs_layout *layout, wfs_error *error);
+/* The first range that ends after OFFSET, or range_count. */
+size_t wfs_layout_seek(const wfs_layout *layout, uint64_t offset);
+
+typedef enum wfs_io {
+    WFS_IO_AUTO, /* buffered where the pages are cached, direct elsewhere */
+    WFS_IO_BUFFERED,
+    WFS_IO_DIRECT,
+} wfs_io;
+
+/* One thread's way of reading, and what it keeps between calls. */
+typedef struct wfs_reading {
+    wfs_io io;
+    bool zeroed; /* the destination is known to be zero, so gaps need not be written */
+    uint64_t direct_bytes;
+    char *bounce; /* the aligned buffer that direct reads go through */
+    size_t bounce_size;
+} wfs_reading;
+
+void wfs_reading_clear(wfs_reading *reading);
+
+/* Fills TO with the LENGTH bytes at OFFSET in the layout. READING may be NULL for buffered reads.
+ * Success means that every source was still the version that the layout was built from. */
+int wfs_read_ranges(const wfs_layout *layout, uint64_t offset, void *to, size_t length,
+                    wfs_reading *reading, wfs_error *error);

@@ -1,0 +1,14 @@
+/* Anonymous memory in whole pages, zeroed, and on huge pages once it is large enough. */
+#pragma once
+
+#include <stdint.h>
+
+#include <weightfs/file.h>
+
+#include "core/size.h"
+
+#define WFS_HUGE_PAGE (2 * WFS_MIB)
+
+/* Takes wfs_copy_size(LENGTH) bytes, where LENGTH is not 0. NULL when memory runs out. */
+void *wfs_pages_new(uint64_t length);
+void wfs_pages_free(void *pages, uint64_t length);

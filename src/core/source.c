@@ -1,0 +1,275 @@
+#include "core/source.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "core/size.h"
+
+#define NOT_TRIED (-2)
+
+/* Pages looked at to judge a range. The cache holds long runs, and a wrong guess costs only time.
+ */
+#define CACHE_SAMPLES 3
+
+struct wfs_source {
+    wfs_refs refs;
+    wfs_stamp stamp;
+    pthread_mutex_t lock; /* guards the opening and closing of what follows */
+    size_t holds;
+    int fd;
+    atomic_int direct_fd;
+    _Atomic(char *) probe; /* a mapping for mincore, never touched */
+    char path[];
+};
+
+wfs_stamp wfs_stamp_of(const struct stat *status)
+{
+    return (wfs_stamp){status->st_dev, status->st_ino, (uint64_t)status->st_size,
+                       status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
+}
+
+bool wfs_stamp_equal(const wfs_stamp *a, const wfs_stamp *b)
+{
+    return memcmp(a, b, sizeof(*a)) == 0;
+}
+
+wfs_source *wfs_source_new(const char *path, const wfs_stamp *stamp)
+{
+    wfs_source *source = malloc(sizeof(*source) + strlen(path) + 1);
+    if (!source)
+        return NULL;
+    *source = (wfs_source){.refs = 1, .stamp = *stamp, .fd = -1, .direct_fd = NOT_TRIED};
+    pthread_mutex_init(&source->lock, NULL);
+    memcpy(source->path, path, strlen(path) + 1);
+    return source;
+}
+
+wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd)
+{
+    wfs_source *source = wfs_source_new(path, stamp);
+    if (!source) {
+        close(fd);
+        return NULL;
+    }
+    source->fd = fd;
+    source->holds = 1;
+    return source;
+}
+
+wfs_source *wfs_source_find(const char *path, wfs_error *error)
+{
+    struct stat status;
+    if (stat(path, &status) < 0)
+        return wfs_fail_null(error, errno, "%s: %m", path);
+    if (!S_ISREG(status.st_mode))
+        return wfs_fail_null(error, EINVAL, "%s: not a regular file", path);
+    wfs_stamp stamp = wfs_stamp_of(&status);
+    wfs_source *source = wfs_source_new(path, &stamp);
+    return source ? source : wfs_fail_memory_null(error);
+}
+
+wfs_source *wfs_source_ref(wfs_source *source)
+{
+    wfs_refs_take(&source->refs);
+    return source;
+}
+
+static void close_file(wfs_source *source)
+{
+    if (source->probe && source->probe != MAP_FAILED)
+        munmap(source->probe, source->stamp.size);
+    if (source->direct_fd >= 0)
+        close(source->direct_fd);
+    if (source->fd >= 0)
+        close(source->fd);
+    source->probe = NULL;
+    source->direct_fd = NOT_TRIED;
+    source->fd = -1;
+}
+
+void wfs_source_unref(wfs_source *source)
+{
+    if (!source || !wfs_refs_drop(&source->refs))
+        return;
+    close_file(source);
+    pthread_mutex_destroy(&source->lock);
+    free(source);
+}
+
+const char *wfs_source_path(const wfs_source *source)
+{
+    return source->path;
+}
+
+const wfs_stamp *wfs_source_stamp(const wfs_source *source)
+{
+    return &source->stamp;
+}
+
+uint64_t wfs_source_size(const wfs_source *source)
+{
+    return source->stamp.size;
+}
+
+static bool is_this_version(const wfs_source *source, const struct stat *status)
+{
+    wfs_stamp stamp = wfs_stamp_of(status);
+    return wfs_stamp_equal(&stamp, &source->stamp);
+}
+
+static int fail_replaced(const wfs_source *source, wfs_error *error)
+{
+    return wfs_fail(error, ESTALE, "%s: changed or removed since it was listed; open it again",
+                    source->path);
+}
+
+int wfs_source_hold(wfs_source *source, wfs_error *error)
+{
+    WFS_LOCK(&source->lock);
+    if (source->holds == 0) {
+        /* O_NONBLOCK, in case a FIFO has taken the file's place. */
+        WFS_AUTOCLOSE int fd = open(source->path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
+        struct stat status;
+        if (fd < 0 && errno == ENOENT)
+            return fail_replaced(source, error);
+        if (fd < 0 || fstat(fd, &status) < 0)
+            return wfs_fail(error, errno, "%s: %m", source->path);
+        if (!is_this_version(source, &status))
+            return fail_replaced(source, error);
+        source->fd = wfs_steal_fd(&fd);
+    }
+    source->holds++;
+    return source->fd;
+}
+
+void wfs_source_release(wfs_source *source)
+{
+    WFS_LOCK(&source->lock);
+    if (--source->holds == 0)
+        close_file(source);
+}
+
+int wfs_source_check_path(const wfs_source *source, wfs_error *error)
+{
+    struct stat status;
+    if (stat(source->path, &status) < 0 || !is_this_version(source, &status))
+        return fail_replaced(source, error);
+    return 0;
+}
+
+int wfs_source_verify(wfs_source *source, wfs_error *error)
+{
+    struct stat status;
+    if (fstat(source->fd, &status) < 0)
+        return wfs_fail(error, EIO, "%s: %m", source->path);
+    if (!is_this_version(source, &status))
+        return wfs_fail(error, EIO, "%s: changed while it was being read", source->path);
+    return 0;
+}
+
+static int fail_read(wfs_source *source, uint64_t offset, ssize_t result, wfs_error *error)
+{
+    if (result < 0)
+        return wfs_fail(error, errno == EFAULT ? EFAULT : EIO, "%s: cannot read at byte %ju: %m",
+                        source->path, (uintmax_t)offset);
+    WFS_TRY(wfs_source_verify(source, error));
+    return wfs_fail(error, EIO, "%s: truncated: there is nothing to read at byte %ju", source->path,
+                    (uintmax_t)offset);
+}
+
+static int read_held(wfs_source *source, uint64_t offset, struct iovec *vectors, size_t count,
+                     wfs_error *error)
+{
+    for (size_t got = 0;;) {
+        for (; count && got >= vectors->iov_len; vectors++, count--)
+            got -= vectors->iov_len;
+        if (!count)
+            return wfs_source_verify(source, error);
+        vectors->iov_base = (char *)vectors->iov_base + got;
+        vectors->iov_len -= got;
+        ssize_t n = TEMP_FAILURE_RETRY(
+            preadv(source->fd, vectors, (int)wfs_min(count, IOV_MAX), (off_t)offset));
+        if (n <= 0)
+            return fail_read(source, offset, n, error);
+        got = (size_t)n;
+        offset += got;
+    }
+}
+
+int wfs_source_readv(wfs_source *source, uint64_t offset, struct iovec *vectors, size_t count,
+                     wfs_error *error)
+{
+    WFS_TRY(wfs_source_hold(source, error));
+    int result = read_held(source, offset, vectors, count, error);
+    wfs_source_release(source);
+    return result;
+}
+
+int wfs_source_read(wfs_source *source, uint64_t offset, void *to, size_t length, wfs_error *error)
+{
+    struct iovec vector = {to, length};
+    return wfs_source_readv(source, offset, &vector, 1, error);
+}
+
+static int direct_descriptor(wfs_source *source)
+{
+    if (source->direct_fd != NOT_TRIED)
+        return source->direct_fd;
+    WFS_LOCK(&source->lock);
+    if (source->direct_fd == NOT_TRIED) {
+        /* Through the descriptor, since the path may name another file by now. */
+        char path[32];
+        snprintf(path, sizeof(path), "/proc/self/fd/%d", source->fd);
+        source->direct_fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    }
+    return source->direct_fd;
+}
+
+int wfs_source_read_direct(wfs_source *source, uint64_t offset, void *to, size_t length,
+                           wfs_error *error)
+{
+    int fd = direct_descriptor(source);
+    size_t room = wfs_round_up(length, WFS_DIRECT_ALIGNMENT);
+    for (size_t got = 0; got < length;) {
+        if (fd < 0 || got % WFS_DIRECT_ALIGNMENT)
+            return 1;
+        ssize_t n =
+            TEMP_FAILURE_RETRY(pread(fd, (char *)to + got, room - got, (off_t)(offset + got)));
+        if (n < 0 && errno == EINVAL)
+            return 1;
+        if (n <= 0)
+            return fail_read(source, offset + got, n, error);
+        got += (size_t)n;
+    }
+    return wfs_source_verify(source, error);
+}
+
+static char *probe_mapping(wfs_source *source)
+{
+    if (source->probe)
+        return source->probe;
+    WFS_LOCK(&source->lock);
+    if (!source->probe)
+        source->probe = mmap(NULL, source->stamp.size, PROT_READ, MAP_SHARED, source->fd, 0);
+    return source->probe;
+}
+
+/* mincore rather than cachestat, which sees nothing through overlayfs. To a user who may not write
+ * the file, mincore says that everything is cached. */
+bool wfs_source_is_cached(wfs_source *source, uint64_t offset, uint64_t length)
+{
+    char *probe = probe_mapping(source);
+    if (probe == MAP_FAILED)
+        return true;
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    for (uint64_t i = 0; i < CACHE_SAMPLES; i++) {
+        uint64_t at = offset + length / CACHE_SAMPLES * i + length / CACHE_SAMPLES / 2;
+        unsigned char state;
+        if (mincore(probe + at / page * page, 1, &state) == 0 && !(state & 1))
+            return false;
+    }
+    return true;
+}

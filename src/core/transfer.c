@@ -1,0 +1,46 @@
+#include "core/transfer.h"
+
+#include "core/size.h"
+
+void wfs_transfer_clear(wfs_transfer *transfer)
+{
+    wfs_layout_clear(&transfer->layout);
+    free(transfer->targets);
+    *transfer = (wfs_transfer){0};
+}
+
+int wfs_transfer_aim(wfs_transfer *transfer, uint64_t buffer, uint64_t address, wfs_error *error)
+{
+    wfs_target *last =
+        transfer->target_count ? &transfer->targets[transfer->target_count - 1] : NULL;
+    uint64_t offset = last ? last->offset + last->length : 0;
+    wfs_target target = {offset, transfer->layout.length - offset, address, buffer};
+    if (!wfs_within(address, target.length, UINT64_MAX))
+        return wfs_fail(error, EINVAL, "the destination's address overflows");
+    if (last && last->buffer == buffer && last->address + last->length == address)
+        last->length += target.length;
+    else if (target.length && !WFS_APPEND(transfer->targets, transfer->target_count, target))
+        return wfs_fail_memory(error);
+    return 0;
+}
+
+size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset)
+{
+    size_t low = 0;
+    for (size_t high = transfer->target_count; high - low > 1;) {
+        size_t middle = low + (high - low) / 2;
+        if (transfer->targets[middle].offset <= offset)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more)
+{
+    sum->staged += more->staged;
+    sum->mapped += more->mapped;
+    sum->kernel += more->kernel;
+    sum->direct += more->direct;
+}

@@ -1,0 +1,60 @@
+/* A transfer: a layout, and the address that each part of it goes to.
+ *
+ * The targets cover the layout from end to end, in order. Zero is an empty transfer. */
+#pragma once
+
+#include <weightfs/checkpoint.h>
+
+#include "core/layout.h"
+#include "core/settings.h"
+
+typedef struct wfs_target {
+    uint64_t offset; /* in the layout */
+    uint64_t length;
+    uint64_t address; /* or an offset into `buffer`, until a worker has opened that */
+    uint64_t buffer;
+} wfs_target;
+
+/* Bytes moved, by road. */
+typedef struct wfs_traffic {
+    uint64_t staged;
+    uint64_t mapped;
+    uint64_t kernel;
+    uint64_t direct;
+} wfs_traffic;
+
+typedef struct wfs_transfer {
+    wfs_layout layout;
+    wfs_target *targets;
+    size_t target_count;
+    uint64_t done; /* everything before this has arrived; a copy starts here and advances it */
+    wfs_traffic traffic;
+} wfs_transfer;
+
+/* Asked on the thread that started a copy, every WFS_WATCH_PERIOD. Zero never stops it. */
+typedef struct wfs_watch {
+    wfs_progress progress;
+    void *context;
+} wfs_watch;
+
+/* Seconds: short enough that an interrupt feels immediate, long enough to cost nothing. */
+#define WFS_WATCH_PERIOD 0.02
+
+static inline bool wfs_watch_stops(const wfs_watch *watch, uint64_t done, uint64_t total)
+{
+    return watch && watch->progress && watch->progress(watch->context, done, total) != 0;
+}
+
+#define wfs_fail_stopped(error) wfs_fail((error), ECANCELED, "the copy was stopped")
+
+void wfs_transfer_clear(wfs_transfer *transfer);
+/* Sends what the layout has gained since the last call to ADDRESS. */
+int wfs_transfer_aim(wfs_transfer *transfer, uint64_t buffer, uint64_t address, wfs_error *error);
+/* The target that holds OFFSET, which lies inside the layout. */
+size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset);
+void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more);
+
+/* Runs a transfer whose targets are host memory, on several threads. ZEROED says that the targets
+ * are known to be zero. ECANCELED if the watch stops it. */
+int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool zeroed,
+                      const wfs_watch *watch, wfs_error *error);

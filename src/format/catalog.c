@@ -1,0 +1,128 @@
+#include "format/catalog.h"
+
+#include <string.h>
+
+#include "core/size.h"
+#include "format/file_name.h"
+
+void wfs_catalog_clear(wfs_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        wfs_candidate_unref(catalog->candidates[i]);
+    free(catalog->candidates);
+    wfs_listing_clear(&catalog->listing);
+    *catalog = (wfs_catalog){0};
+}
+
+int wfs_catalog_read(wfs_catalog *catalog, const char *directory, const wfs_scope *scope,
+                     wfs_error *error)
+{
+    WFS_AUTO(wfs_listing) listing = {0};
+    WFS_TRY(wfs_listing_read(&listing, directory, scope, error));
+    return wfs_catalog_build(catalog, &listing, scope, error);
+}
+
+/* An index may name shards in subdirectories, which the listing does not cover. */
+static bool deeper_files_are_current(const wfs_candidate *candidate, const wfs_scope *scope)
+{
+    for (size_t i = 0; i < candidate->shard_count; i++) {
+        const wfs_dirent *file = &candidate->files[i];
+        if (!strchr(file->name, '/'))
+            continue;
+        wfs_dirent now = wfs_dirent_look(candidate->directory, file->name, scope, NULL);
+        if (!wfs_dirent_equal(file, &now))
+            return false;
+    }
+    return true;
+}
+
+bool wfs_catalog_is_current(const wfs_catalog *catalog, const wfs_listing *listing,
+                            const wfs_scope *scope)
+{
+    const wfs_listing *old = &catalog->listing;
+    if (catalog->provisional || old->count != listing->count ||
+        !wfs_dirent_equal(&old->self, &listing->self))
+        return false;
+    for (size_t i = 0; i < listing->count; i++)
+        if (!wfs_dirent_equal(&old->entries[i], &listing->entries[i]))
+            return false;
+    for (size_t i = 0; i < catalog->count; i++)
+        if (!deeper_files_are_current(catalog->candidates[i], scope))
+            return false;
+    return true;
+}
+
+static int compare_name(const void *name, const void *candidate)
+{
+    return strcmp(name, (*(wfs_candidate *const *)candidate)->name);
+}
+
+ptrdiff_t wfs_catalog_find(const wfs_catalog *catalog, const char *name)
+{
+    wfs_candidate **found = catalog->count ? bsearch(name, catalog->candidates, catalog->count,
+                                                     sizeof(wfs_candidate *), compare_name)
+                                           : NULL;
+    return found ? found - catalog->candidates : -ENOENT;
+}
+
+ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error)
+{
+    ptrdiff_t named = wfs_catalog_find(catalog, name);
+    if (named >= 0 && wfs_candidate_has_file(catalog->candidates[named], name))
+        return named;
+    for (size_t i = 0; i < catalog->count; i++)
+        if (wfs_candidate_has_file(catalog->candidates[i], name))
+            return (ptrdiff_t)i;
+    char indexed[NAME_MAX + 1];
+    bool exists = wfs_listing_find(&catalog->listing, name) != NULL;
+    if (named < 0 && exists && wfs_index_name(name, indexed))
+        named = wfs_catalog_find(catalog, indexed);
+    if (named >= 0)
+        return named;
+    return wfs_fail(error, exists ? EINVAL : ENOENT, "%s/%s: %s", catalog->listing.directory, name,
+                    exists ? "not a checkpoint" : strerror(ENOENT));
+}
+
+ptrdiff_t wfs_catalog_choose(const wfs_catalog *catalog, wfs_error *error)
+{
+    static const char *const preferred[] = {"model.safetensors",
+                                            "pytorch_model.bin",
+                                            "diffusion_pytorch_model.safetensors",
+                                            "diffusion_pytorch_model.bin",
+                                            "adapter_model.safetensors",
+                                            "adapter_model.bin"};
+    const char *directory = catalog->listing.directory;
+    if (catalog->count == 0)
+        return wfs_fail(error, ENOENT, "%s: it holds no checkpoint", directory);
+    for (size_t i = 0; i < WFS_COUNT(preferred); i++) {
+        ptrdiff_t found = wfs_catalog_find(catalog, preferred[i]);
+        if (found >= 0)
+            return found;
+    }
+    WFS_AUTO(wfs_text) names = {0};
+    size_t models = 0;
+    size_t model = 0;
+    for (size_t i = 0; i < catalog->count; i++) {
+        wfs_text_printf(&names, "%s%s", i ? ", " : "", catalog->candidates[i]->name);
+        if (!wfs_is_training_state(catalog->candidates[i]->name)) {
+            models++;
+            model = i;
+        }
+    }
+    if (models == 1 || catalog->count == 1)
+        return (ptrdiff_t)model;
+    return wfs_fail(error, EINVAL, "%s: it holds several checkpoints; name one of %s", directory,
+                    names.failed ? "them" : names.data);
+}
+
+bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name)
+{
+    return strcmp(name, "blobs") == 0 && wfs_listing_find(listing, "snapshots");
+}
+
+bool wfs_is_hub_absences(const char *path)
+{
+    const char *found = strstr(path, ".no_exist");
+    const char *after = found ? found + strlen(".no_exist") : NULL;
+    return found && (found == path || found[-1] == '/') && (*after == '\0' || *after == '/');
+}

@@ -1,0 +1,29 @@
+/* What a file's name says about it: a checkpoint, a numbered shard, an index, training state. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* The extension, with its dot, if NAME nominates a checkpoint; else NULL. */
+const char *wfs_checkpoint_extension(const char *name);
+
+/* Whether NAME is an index, and if so its checkpoint's name: "model.safetensors.index.fp16.json"
+ * gives "model.fp16.safetensors". */
+bool wfs_index_name(const char *name, char checkpoint[NAME_MAX + 1]);
+
+/* The "-00001-of-00004" in a name. */
+typedef struct wfs_numbering {
+    size_t start;
+    size_t length;
+    int digits;
+    uint32_t number;
+    uint32_t total;
+} wfs_numbering;
+
+/* Whether NAME is a numbered shard, and if so its checkpoint's name. */
+bool wfs_shard_name(const char *name, wfs_numbering *numbering, char checkpoint[NAME_MAX + 1]);
+
+/* Optimizer, scheduler or RNG state, or the arguments that trainers save beside a model. */
+bool wfs_is_training_state(const char *name);

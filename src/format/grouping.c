@@ -1,0 +1,316 @@
+/* Builds a catalog: decides which files of a directory belong together, and names each group. */
+#include <string.h>
+
+#include "core/size.h"
+#include "format/catalog.h"
+#include "format/file_name.h"
+#include "format/index.h"
+#include "format/names.h"
+#include "format/reader.h"
+
+typedef enum claim {
+    UNCLAIMED,
+    BY_INDEX,
+    BY_NUMBER,
+} claim;
+
+typedef struct grouping {
+    wfs_catalog *catalog;
+    const wfs_listing *listing;
+    const wfs_scope *scope;
+    claim *claims; /* for each entry of the listing */
+    /* Indexes that cannot be read, or none of whose shards exist. Each waits to see whether a
+     * checkpoint of its name turns up without it. */
+    wfs_catalog orphans;
+} grouping;
+
+static void grouping_clear(grouping *g)
+{
+    free(g->claims);
+    wfs_catalog_clear(&g->orphans);
+}
+
+static wfs_candidate *add_candidate(grouping *g, wfs_catalog *to, const char *name)
+{
+    wfs_candidate *candidate = wfs_candidate_new(g->listing->directory, name);
+    if (candidate && wfs_grow(&to->candidates, to->count, sizeof(wfs_candidate *)))
+        return to->candidates[to->count++] = candidate;
+    wfs_candidate_unref(candidate);
+    return NULL;
+}
+
+static int compare_strings(const void *a, const void *b)
+{
+    return strverscmp(*(char *const *)a, *(char *const *)b);
+}
+
+static wfs_dirent look_for_shard(grouping *g, const char *name)
+{
+    const wfs_dirent *listed = wfs_listing_find(g->listing, name);
+    if (!listed)
+        return wfs_dirent_look(g->listing->directory, name, g->scope, NULL);
+    g->claims[listed - g->listing->entries] = BY_INDEX;
+    return *listed;
+}
+
+static bool group_by_index(grouping *g, const wfs_dirent *file, const char *name)
+{
+    WFS_AUTO(wfs_index) index = {0};
+    wfs_error problem;
+    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(g->listing->directory, file, &problem);
+    bool readable = source && wfs_index_read(&index, source, false, &problem) == 0;
+    size_t count = readable ? index.shard_count : 0;
+    g->catalog->provisional |= source && !readable;
+
+    WFS_AUTOFREE wfs_dirent *shards = calloc(count + 1, sizeof(*shards));
+    if (!shards)
+        return false;
+    if (count)
+        qsort(index.shards, count, sizeof(char *), compare_strings);
+    bool any = false;
+    for (size_t i = 0; i < count; i++) {
+        shards[i] = look_for_shard(g, index.shards[i]);
+        any |= shards[i].error != ENOENT || shards[i].is_link;
+    }
+    wfs_candidate *candidate = add_candidate(g, any ? g->catalog : &g->orphans, name);
+    for (size_t i = 0; candidate && i < count; i++)
+        if (!wfs_candidate_add_shard(candidate, &shards[i]))
+            return false;
+    return candidate && wfs_candidate_add_index(candidate, file) &&
+           (readable || wfs_candidate_set_problem(candidate, &problem));
+}
+
+/* ".bin" is anybody's extension, so there the content has to speak for the file. */
+static bool content_nominates(grouping *g, const wfs_dirent *file)
+{
+    bool expected = strcasestr(file->name, "model") != NULL;
+    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(g->listing->directory, file, NULL);
+    wfs_head head;
+    if (!source || wfs_head_read(source, &head, NULL) < 0) {
+        g->catalog->provisional |= source != NULL;
+        return expected;
+    }
+    return wfs_reader_for(&head) ||
+           (wfs_head_diagnose(&head) && (expected || !wfs_head_is_blank(&head)));
+}
+
+static bool is_nominated(grouping *g, const wfs_dirent *file)
+{
+    const char *extension = wfs_checkpoint_extension(file->name);
+    return extension && (strcasecmp(extension, ".bin") != 0 || content_nominates(g, file));
+}
+
+typedef struct shard {
+    const wfs_dirent *file;
+    wfs_numbering numbering;
+    char checkpoint[NAME_MAX + 1];
+} shard;
+
+static int compare_sets(const shard *a, const shard *b)
+{
+    int order = strcmp(a->checkpoint, b->checkpoint);
+    order = order ? order : wfs_compare(a->numbering.total, b->numbering.total);
+    order = order ? order : wfs_compare(a->numbering.start, b->numbering.start);
+    /* "-1-of-2" and "-00001-of-00002" are two sets, but "-9-of-12" and "-10-of-12" are one. */
+    return order ? order
+                 : wfs_compare(a->numbering.length - (size_t)a->numbering.digits,
+                               b->numbering.length - (size_t)b->numbering.digits);
+}
+
+static int compare_shards(const void *left, const void *right)
+{
+    const shard *a = left;
+    const shard *b = right;
+    int order = compare_sets(a, b);
+    return order ? order : wfs_compare(a->numbering.number, b->numbering.number);
+}
+
+static bool note_missing(wfs_candidate *candidate, const shard *like, uint32_t number)
+{
+    const char *name = like->file->name;
+    const wfs_numbering *n = &like->numbering;
+    wfs_error problem;
+    wfs_error_set(&problem, EIO, "%s/%.*s-%0*u%s: this shard is missing; download it again",
+                  candidate->directory, (int)n->start, name, n->digits, number,
+                  name + n->start + 1 + n->digits);
+    return wfs_candidate_set_problem(candidate, &problem);
+}
+
+static bool set_warning(wfs_candidate *candidate, const char *name, const char *what)
+{
+    WFS_AUTOFREE char *warning = wfs_format("%s/%s: %s", candidate->directory, name, what);
+    candidate->warning = warning ? wfs_pool_string(&candidate->pool, warning) : NULL;
+    return candidate->warning != NULL;
+}
+
+static bool group_set(grouping *g, const shard *set, size_t count)
+{
+    bool nominated = false;
+    for (size_t i = 0; i < count; i++) {
+        /* What an index leaves out of its own set is a checkpoint by itself. */
+        if (g->claims[set[i].file - g->listing->entries] == BY_INDEX)
+            return true;
+        nominated = nominated || is_nominated(g, set[i].file);
+    }
+    if (!nominated)
+        return true;
+    wfs_candidate *candidate = add_candidate(g, g->catalog, set->checkpoint);
+    if (!candidate)
+        return false;
+    /* Some writers count from 0: up to the total, or to one short of it. */
+    uint32_t total = set->numbering.total;
+    bool from_zero = set->numbering.number == 0;
+    uint32_t expected = !from_zero;
+    for (size_t i = 0; i < count; i++) {
+        g->claims[set[i].file - g->listing->entries] = BY_NUMBER;
+        expected += set[i].numbering.number == expected;
+        if (!wfs_candidate_add_shard(candidate, set[i].file))
+            return false;
+    }
+    if (expected == total && from_zero)
+        return set_warning(candidate, set->file->name,
+                           "the shards count from 0 and have no index; if they should end at the "
+                           "total rather than one short of it, the last is missing");
+    return expected > total || note_missing(candidate, set, expected);
+}
+
+static bool group_by_number(grouping *g)
+{
+    WFS_AUTOFREE shard *shards = NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < g->listing->count; i++) {
+        shard found = {.file = &g->listing->entries[i]};
+        if (!S_ISDIR(found.file->mode) && wfs_checkpoint_extension(found.file->name) &&
+            wfs_shard_name(found.file->name, &found.numbering, found.checkpoint) &&
+            !WFS_APPEND(shards, count, found))
+            return false;
+    }
+    if (count)
+        qsort(shards, count, sizeof(*shards), compare_shards);
+    for (size_t start = 0, end = 0; start < count; start = end) {
+        while (end < count && compare_sets(&shards[start], &shards[end]) == 0)
+            end++;
+        if (!group_set(g, shards + start, end - start))
+            return false;
+    }
+    return true;
+}
+
+static bool group_singles(grouping *g)
+{
+    char ignored[NAME_MAX + 1];
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (g->claims[i] != UNCLAIMED || S_ISDIR(file->mode) || wfs_index_name(file->name, ignored))
+            continue;
+        /* A file that the user named is taken whatever its name. */
+        bool named = g->scope->only && strcmp(g->scope->only, file->name) == 0;
+        if (!named && !is_nominated(g, file))
+            continue;
+        wfs_candidate *candidate = add_candidate(g, g->catalog, file->name);
+        if (!candidate || !wfs_candidate_add_shard(candidate, file))
+            return false;
+    }
+    return true;
+}
+
+static bool adopt_orphan(grouping *g, wfs_candidate *orphan)
+{
+    wfs_catalog *catalog = g->catalog;
+    const wfs_dirent *index = &orphan->files[orphan->shard_count];
+    for (size_t i = 0; i < catalog->count; i++) {
+        wfs_candidate *heir = catalog->candidates[i];
+        if (strcmp(heir->name, orphan->name) != 0 || heir->file_count > heir->shard_count)
+            continue;
+        if (!orphan->problem)
+            return set_warning(heir, index->name,
+                               "a stale index, none of whose shards exist; it is ignored");
+        if (heir->shard_count == 1)
+            return set_warning(heir, index->name, "an index that cannot be read; it is ignored");
+        wfs_error problem;
+        wfs_error_set(&problem, EIO, "%s", orphan->problem);
+        return wfs_candidate_add_index(heir, index) && wfs_candidate_set_problem(heir, &problem);
+    }
+    if (!wfs_grow(&catalog->candidates, catalog->count, sizeof(wfs_candidate *)))
+        return false;
+    catalog->candidates[catalog->count++] = wfs_candidate_ref(orphan);
+    return true;
+}
+
+/* A name that is no file's own gives way to every file and directory, and to earlier groups. */
+static bool make_names_unique(wfs_catalog *catalog)
+{
+    WFS_AUTO(wfs_table) taken = {0};
+    WFS_AUTO(wfs_text) name = {0};
+    for (size_t i = 0; i < catalog->listing.count; i++) {
+        const char *real = catalog->listing.entries[i].name;
+        if (!wfs_table_set(&taken, real, strlen(real), 0))
+            return false;
+    }
+    for (size_t i = 0; i < catalog->count; i++) {
+        wfs_candidate *candidate = catalog->candidates[i];
+        bool is_real = wfs_candidate_has_file(candidate, candidate->name) &&
+                       wfs_table_get(&taken, candidate->name, strlen(candidate->name)) == 0 &&
+                       !S_ISDIR(wfs_listing_find(&catalog->listing, candidate->name)->mode);
+        if (!is_real) {
+            wfs_text_reset(&name);
+            wfs_text_puts(&name, candidate->name);
+            wfs_name_fit(&name, NAME_MAX, &taken);
+            candidate->name = name.failed ? NULL : wfs_pool_string(&candidate->pool, name.data);
+        }
+        if (!candidate->name || !wfs_table_set(&taken, candidate->name, strlen(candidate->name), 1))
+            return false;
+        wfs_candidate_seal(candidate);
+    }
+    return true;
+}
+
+static int compare_candidates(const void *a, const void *b)
+{
+    return strcmp((*(wfs_candidate *const *)a)->name, (*(wfs_candidate *const *)b)->name);
+}
+
+static bool group(grouping *g)
+{
+    char name[NAME_MAX + 1];
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (!S_ISDIR(file->mode) && wfs_index_name(file->name, name) &&
+            !group_by_index(g, file, name))
+            return false;
+    }
+    if (!group_by_number(g) || !group_singles(g))
+        return false;
+    for (size_t i = 0; i < g->orphans.count; i++)
+        if (!adopt_orphan(g, g->orphans.candidates[i]))
+            return false;
+    return make_names_unique(g->catalog);
+}
+
+static void keep_only(wfs_catalog *catalog, const char *name)
+{
+    ptrdiff_t owner = wfs_catalog_owner(catalog, name, NULL);
+    wfs_candidate *kept = owner >= 0 ? wfs_candidate_ref(catalog->candidates[owner]) : NULL;
+    while (catalog->count)
+        wfs_candidate_unref(catalog->candidates[--catalog->count]);
+    if (kept)
+        catalog->candidates[catalog->count++] = kept;
+}
+
+int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scope *scope,
+                      wfs_error *error)
+{
+    *catalog = (wfs_catalog){.listing = *listing};
+    *listing = (wfs_listing){0};
+    if (!scope->only && wfs_is_hub_absences(catalog->listing.directory))
+        return 0;
+    WFS_AUTO(grouping) g = {catalog, &catalog->listing, scope};
+    g.claims = calloc(catalog->listing.count + 1, sizeof(claim));
+    if (!g.claims || !group(&g))
+        return wfs_fail_memory(error);
+    if (catalog->count)
+        qsort(catalog->candidates, catalog->count, sizeof(wfs_candidate *), compare_candidates);
+    if (scope->only)
+        keep_only(catalog, scope->only);
+    return 0;
+}

@@ -1,0 +1,185 @@
+#include "format/listing.h"
+
+#include <dirent.h>
+#include <string.h>
+#include <sys/xattr.h>
+
+#include "core/size.h"
+#include "core/text.h"
+
+/* As many as the kernel follows. */
+#define MOST_LINKS 40
+
+WFS_DEFINE_AUTOPTR(DIR, closedir)
+
+char *wfs_path_join(const char *directory, const char *name)
+{
+    return wfs_format("%s%s%s", directory, wfs_has_suffix(directory, "/") ? "" : "/", name);
+}
+
+bool wfs_path_within(const char *inner, const char *outer)
+{
+    size_t length = strcmp(outer, "/") == 0 ? 0 : strlen(outer);
+    return strncmp(inner, outer, length) == 0 && (inner[length] == '\0' || inner[length] == '/');
+}
+
+static bool has_acl(const char *path)
+{
+    return lgetxattr(path, "system.posix_acl_access", NULL, 0) > 0 ||
+           lgetxattr(path, "system.nfs4_acl", NULL, 0) > 0;
+}
+
+/* A path being resolved. The kernel would follow a link into our own mount, and wait for us. */
+typedef struct walk {
+    char real[PATH_MAX]; /* what is resolved; "" for the root */
+    char rest[PATH_MAX];
+    const char *next;
+    struct stat status;
+    int links;
+} walk;
+
+static int follow_link(walk *w, size_t parent_length)
+{
+    char target[PATH_MAX];
+    ssize_t length = readlink(w->real, target, sizeof(target));
+    if (length < 0)
+        return errno;
+    if (++w->links > MOST_LINKS)
+        return ELOOP;
+    if ((size_t)length + strlen(w->next) >= sizeof(target))
+        return ENAMETOOLONG;
+    memcpy(target + length, w->next, strlen(w->next) + 1);
+    w->next = memcpy(w->rest, target, strlen(target) + 1);
+    w->real[target[0] == '/' ? 0 : parent_length] = '\0';
+    return 0;
+}
+
+static int step(walk *w, const wfs_scope *scope)
+{
+    size_t parent_length = strlen(w->real);
+    const char *name = w->next + strspn(w->next, "/");
+    size_t length = strcspn(name, "/");
+    w->next = name + length;
+    if (length == 2 && memcmp(name, "..", 2) == 0 && parent_length) {
+        *strrchr(w->real, '/') = '\0';
+    } else if (length > 2 || strspn(name, ".") < length) {
+        if (parent_length + 1 + length >= sizeof(w->real))
+            return ENAMETOOLONG;
+        w->real[parent_length] = '/';
+        *(char *)mempcpy(w->real + parent_length + 1, name, length) = '\0';
+    }
+    if (scope->fence && strcmp(w->real, scope->fence) == 0)
+        return EXDEV;
+    if (lstat(w->real[0] ? w->real : "/", &w->status) < 0)
+        return errno;
+    if (S_ISLNK(w->status.st_mode))
+        return follow_link(w, parent_length);
+    return *w->next && !S_ISDIR(w->status.st_mode) ? ENOTDIR : 0;
+}
+
+/* Whether the walk stands somewhere that another user might not get through. The directories above
+ * the listing do not count: whoever sees the listing has been let through them. */
+static bool is_guarded(const walk *w, const char *directory)
+{
+    if (S_ISLNK(w->status.st_mode) || (*w->next && wfs_path_within(directory, w->real)))
+        return false;
+    bool passable = !*w->next || (w->status.st_mode & 0111) == 0111;
+    return !passable || wfs_path_within(w->real, "/proc") || has_acl(w->real);
+}
+
+wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_scope *scope,
+                           char real[PATH_MAX])
+{
+    wfs_dirent entry = {.name = name};
+    if (strlen(directory) >= PATH_MAX || strlen(name) >= PATH_MAX) {
+        entry.error = ENAMETOOLONG;
+        return entry;
+    }
+    walk w;
+    w.links = 0;
+    w.next = memcpy(w.rest, name, strlen(name) + 1);
+    *(char *)mempcpy(w.real, directory, directory[1] ? strlen(directory) : 0) = '\0';
+    do {
+        entry.error = step(&w, scope);
+        entry.guarded |= scope->shared && !entry.error && is_guarded(&w, directory);
+    } while (!entry.error && *w.next);
+    entry.is_link = w.links > 0;
+    if (entry.error)
+        return entry;
+    entry.stamp = wfs_stamp_of(&w.status);
+    entry.mode = w.status.st_mode;
+    entry.uid = w.status.st_uid;
+    entry.gid = w.status.st_gid;
+    if (real)
+        memcpy(real, w.real[0] ? w.real : "/", wfs_max(strlen(w.real), 1) + 1);
+    return entry;
+}
+
+bool wfs_dirent_equal(const wfs_dirent *a, const wfs_dirent *b)
+{
+    return strcmp(a->name, b->name) == 0 && wfs_stamp_equal(&a->stamp, &b->stamp) &&
+           a->mode == b->mode && a->uid == b->uid && a->gid == b->gid && a->error == b->error &&
+           a->guarded == b->guarded;
+}
+
+static int add(wfs_listing *listing, const char *name, const wfs_scope *scope, wfs_error *error)
+{
+    wfs_dirent entry = wfs_dirent_look(listing->directory, name, scope, NULL);
+    if (entry.error == ENOMEM)
+        return wfs_fail_memory(error);
+    bool vanished = entry.error == ENOENT && !entry.is_link;
+    bool special = !entry.error && !S_ISREG(entry.mode) && !S_ISDIR(entry.mode);
+    if (vanished || special || entry.error == EXDEV)
+        return 0;
+    entry.name = wfs_pool_string(&listing->pool, name);
+    return entry.name && WFS_APPEND(listing->entries, listing->count, entry)
+               ? 0
+               : wfs_fail_memory(error);
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(((const wfs_dirent *)a)->name, ((const wfs_dirent *)b)->name);
+}
+
+int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scope *scope,
+                     wfs_error *error)
+{
+    listing->directory = wfs_pool_string(&listing->pool, directory);
+    if (!listing->directory)
+        return wfs_fail_memory(error);
+    listing->self = wfs_dirent_look(directory, ".", scope, NULL);
+    WFS_AUTOPTR(DIR) stream = opendir(directory);
+    if (!stream && errno == EACCES && scope->only)
+        return add(listing, scope->only, scope, error);
+    if (!stream)
+        return wfs_fail(error, errno, "%s: %m", directory);
+    for (;;) {
+        errno = 0;
+        const struct dirent *entry = readdir(stream);
+        if (!entry && errno)
+            return wfs_fail(error, errno, "%s: %m", directory);
+        if (!entry)
+            break;
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            WFS_TRY(add(listing, entry->d_name, scope, error));
+    }
+    if (listing->count)
+        qsort(listing->entries, listing->count, sizeof(wfs_dirent), compare_names);
+    return 0;
+}
+
+void wfs_listing_clear(wfs_listing *listing)
+{
+    free(listing->entries);
+    wfs_pool_clear(&listing->pool);
+    *listing = (wfs_listing){0};
+}
+
+const wfs_dirent *wfs_listing_find(const wfs_listing *listing, const char *name)
+{
+    wfs_dirent key = {.name = name};
+    return listing->count
+               ? bsearch(&key, listing->entries, listing->count, sizeof(key), compare_names)
+               : NULL;
+}

@@ -1,0 +1,53 @@
+/* The files and subdirectories of one directory, with links replaced by their targets. */
+#pragma once
+
+#include <limits.h>
+#include <sys/stat.h>
+
+#include "core/pool.h"
+#include "core/source.h"
+
+/* How a directory is looked at. Zero has no restrictions. The strings are borrowed. */
+typedef struct wfs_scope {
+    const char *fence; /* a real path that is never entered: our own mountpoint */
+    const char *only;  /* of all the checkpoints, just the one that this file belongs to */
+    bool shared;       /* other users will see the result, so work out `guarded` */
+} wfs_scope;
+
+typedef struct wfs_dirent {
+    const char *name; /* relative to the directory */
+    wfs_stamp stamp;
+    mode_t mode;
+    uid_t uid;
+    gid_t gid;
+    int error; /* why the target cannot be looked at, or 0 */
+    bool is_link;
+    /* The mode alone overstates who can read it: there is an ACL, or a link leads through a
+     * directory that not everyone may search. */
+    bool guarded;
+} wfs_dirent;
+
+/* Owns all that it points to. Zero is an empty listing. */
+typedef struct wfs_listing {
+    const char *directory; /* a real path */
+    wfs_dirent self;
+    wfs_dirent *entries; /* sorted by name; devices, sockets and FIFOs are left out */
+    size_t count;
+    wfs_pool pool;
+} wfs_listing;
+
+int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scope *scope,
+                     wfs_error *error);
+void wfs_listing_clear(wfs_listing *listing);
+const wfs_dirent *wfs_listing_find(const wfs_listing *listing, const char *name);
+
+/* Looks at the relative path NAME below the real path DIRECTORY. The entry borrows NAME. REAL, if
+ * not NULL, receives the target's real path. A target behind the fence gives the error EXDEV. */
+wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_scope *scope,
+                           char real[PATH_MAX]);
+bool wfs_dirent_equal(const wfs_dirent *a, const wfs_dirent *b);
+
+/* DIRECTORY/NAME, which the caller frees; NULL when memory runs out. */
+char *wfs_path_join(const char *directory, const char *name);
+/* Whether the real path INNER is OUTER or lies below it. */
+bool wfs_path_within(const char *inner, const char *outer);

@@ -1,0 +1,22 @@
+format_library = static_library(
+  'format',
+  'builder.c',
+  'candidate.c',
+  'catalog.c',
+  'describe.c',
+  'file_name.c',
+  'grouping.c',
+  'index.c',
+  'json_scan.c',
+  'listing.c',
+  'model.c',
+  'names.c',
+  'parse.c',
+  'reader.c',
+  'safetensors.c',
+  dependencies: [core, jansson, minizip],
+  gnu_symbol_visibility: 'hidden',
+  implicit_include_directories: false,
+  pic: true,
+)
+format = declare_dependency(link_with: format_library, dependencies: [core, jansson, minizip])

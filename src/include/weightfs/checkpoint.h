@@ -1,0 +1,81 @@
+/* Listing a checkpoint and copying its tensors to host or GPU memory, with or without a mount.
+ *
+ * Engines and checkpoints are safe to share between threads. An engine that has used a GPU does not
+ * survive fork. */
+#ifndef WEIGHTFS_CHECKPOINT_H
+#define WEIGHTFS_CHECKPOINT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include <weightfs/error.h>
+
+/* The settings and staging buffers of the copies that run in this process. */
+typedef struct wfs_engine wfs_engine;
+typedef struct wfs_checkpoint wfs_checkpoint;
+
+/* The library's release, such as "0.1.0". */
+WFS_API const char *wfs_version(void);
+
+/* OPTIONS is NULL or a list like the daemon's -o: "threads=8,io=direct". */
+WFS_API wfs_engine *wfs_engine_new(const char *options, wfs_error *error);
+/* Checkpoints that were opened with the engine keep it alive. */
+WFS_API void wfs_engine_unref(wfs_engine *engine);
+
+#define WFS_HEADROOM_NONE UINT64_MAX
+
+/* The bytes that may still be taken on DEVICE ("cuda:0" or "cpu"): its limit, less what is active
+ * and what is mapped. WFS_HEADROOM_NONE where there is no such GPU. */
+WFS_API uint64_t wfs_engine_headroom(wfs_engine *engine, const char *device);
+
+/* Opens PATH: a checkpoint file, one of its shards, its index, a directory that holds one model, or
+ * any of those inside a mount. ENGINE may be NULL for one of its own with the default options. */
+WFS_API wfs_checkpoint *wfs_checkpoint_open(wfs_engine *engine, const char *path, wfs_error *error);
+WFS_API void wfs_checkpoint_close(wfs_checkpoint *checkpoint);
+
+/* Owned by the checkpoint. Later releases may add members at the end. */
+typedef struct wfs_tensor {
+    const char *name; /* NUL-terminated, though it may also contain NUL */
+    size_t name_length;
+    const char *dtype;
+    const uint64_t *shape;
+    size_t rank;
+    uint64_t size;          /* in bytes */
+    uint64_t layout_offset; /* its place in a copy of the whole checkpoint */
+} wfs_tensor;
+
+WFS_API size_t wfs_checkpoint_count(const wfs_checkpoint *checkpoint);
+/* NULL past the last one. Layout offsets never decrease with INDEX. */
+WFS_API const wfs_tensor *wfs_checkpoint_tensor(const wfs_checkpoint *checkpoint, size_t index);
+/* The index of the tensor called NAME, or -1. */
+WFS_API int64_t wfs_checkpoint_find(const wfs_checkpoint *checkpoint, const char *name,
+                                    size_t name_length);
+/* The size of a copy of the whole checkpoint. */
+WFS_API uint64_t wfs_checkpoint_layout_size(const wfs_checkpoint *checkpoint);
+/* The document that a mount shows under meta/. The caller frees it with free(). */
+WFS_API char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error);
+
+/* In place of a tensor's index: the whole checkpoint, with zeros between the tensors. */
+#define WFS_LAYOUT UINT64_MAX
+
+/* LENGTH bytes from OFFSET in a tensor (or in WFS_LAYOUT), and the address that they go to. */
+typedef struct wfs_piece {
+    uint64_t tensor;
+    uint64_t offset;
+    uint64_t length;
+    void *to;
+} wfs_piece;
+
+/* Called on the calling thread a few times a second. A result other than 0 stops the work, which
+ * then fails with ECANCELED. */
+typedef int (*wfs_progress)(void *context, uint64_t done, uint64_t total);
+
+/* Both return once every byte has arrived; PROGRESS may be NULL. After a failure the destinations
+ * hold unspecified bytes, and nothing else was written. */
+WFS_API int wfs_copy_to_host(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t count,
+                             wfs_progress progress, void *context, wfs_error *error);
+/* Every destination is memory of one GPU, on which the caller has finished its own work. */
+WFS_API int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t count,
+                            wfs_progress progress, void *context, wfs_error *error);
+
+#endif

@@ -1,0 +1,40 @@
+/* Resident copies: one copy of a checkpoint that the daemon keeps and processes share.
+ *
+ * All of this needs a path inside a mount, and fails with ENOTSUP elsewhere. A DEVICE is "cpu",
+ * "cuda" or "cuda:N", numbered as this process numbers its GPUs. */
+#ifndef WEIGHTFS_RESIDENT_H
+#define WEIGHTFS_RESIDENT_H
+
+#include <weightfs/checkpoint.h>
+
+typedef struct wfs_lease wfs_lease;
+
+/* On "cpu": map the copy so that a write goes to a private page instead of faulting. */
+#define WFS_ATTACH_COPY_ON_WRITE 1u
+
+/* Makes CHECKPOINT resident on DEVICE unless it is already, and maps the copy read-only. Each
+ * tensor lies at its layout_offset. The mapping outlives the checkpoint, the mount and the daemon;
+ * it ends with wfs_lease_release, before which the caller finishes its own work on it. */
+WFS_API wfs_lease *wfs_attach(wfs_checkpoint *checkpoint, const char *device, unsigned flags,
+                              wfs_progress progress, void *context, wfs_error *error);
+WFS_API void *wfs_lease_data(const wfs_lease *lease);
+WFS_API void wfs_lease_release(wfs_lease *lease);
+
+/* Makes CHECKPOINT resident on DEVICE and keeps it there until wfs_evict. */
+WFS_API int wfs_keep(wfs_checkpoint *checkpoint, const char *device, wfs_progress progress,
+                     void *context, wfs_error *error);
+
+/* Every copy in PATH's mount that no process holds, rather than those of the checkpoint at PATH. */
+#define WFS_EVICT_ALL 1u
+/* Leave the copies that wfs_keep keeps. */
+#define WFS_EVICT_SPARE_KEPT 2u
+
+/* Drops resident copies on DEVICE, or on any device if that is NULL, and stores the bytes that this
+ * freed in FREED, which may be NULL. Without WFS_EVICT_ALL, a copy that is held gives EBUSY. */
+WFS_API int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *freed,
+                      wfs_error *error);
+
+/* The state of the mount that PATH lies in, as JSON. The caller frees it with free(). */
+WFS_API char *wfs_status_json(const char *path, wfs_error *error);
+
+#endif
