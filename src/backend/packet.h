@@ -1,0 +1,15 @@
+/* Messages on a Unix socket, each with at most one descriptor. Failures are negated errnos. */
+#pragma once
+
+#include <stddef.h>
+#include <sys/types.h>
+
+/* Sends all LENGTH bytes, with FD unless that is -1. Never raises SIGPIPE. */
+int wfs_packet_send(int socket, const void *bytes, size_t length, int fd);
+/* Receives exactly LENGTH bytes; -EPIPE if the peer has gone. FD, unless NULL, receives the
+ * descriptor that came with them, close-on-exec, or -1. */
+int wfs_packet_receive(int socket, void *bytes, size_t length, int *fd);
+
+/* bind and connect for a PATH of any length. */
+int wfs_socket_bind(int socket, const char *path);
+int wfs_socket_connect(int socket, const char *path);
