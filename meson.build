@@ -34,3 +34,4 @@ minizip = dependency('minizip')
 
 subdir('src/core')
 subdir('src/format')
+subdir('tests')

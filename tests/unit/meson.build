@@ -1,0 +1,16 @@
+# Each NAME is a cmocka program, test_NAME.c.
+unit_tests = [
+  'arena',
+]
+
+scratch = static_library('scratch', 'scratch.c', dependencies: [base, cmocka])
+
+foreach name : unit_tests
+  program = executable(
+    'test_' + name,
+    'test_' + name + '.c',
+    dependencies: [format, cmocka],
+    link_with: scratch,
+  )
+  test(name, program, suite: 'unit', timeout: 120)
+endforeach
