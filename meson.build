@@ -34,4 +34,5 @@ minizip = dependency('minizip')
 
 subdir('src/core')
 subdir('src/format')
+subdir('src/backend')
 subdir('tests')
