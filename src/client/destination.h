@@ -1,0 +1,17 @@
+/* The GPU allocations that a list of pieces goes to. */
+#pragma once
+
+#include "backend/gpu.h"
+
+/* Owns its arrays. Zero is no destination. */
+typedef struct wfs_destination {
+    wfs_gpu_allocation *allocations; /* all on one GPU; none if every piece is empty */
+    size_t count;
+    size_t *of_piece; /* the allocation in which each piece that is not empty starts */
+    bool shareable;   /* another process can open every allocation */
+} wfs_destination;
+
+void wfs_destination_clear(wfs_destination *destination);
+/* EINVAL unless every piece lies wholly in memory of one and the same GPU. */
+int wfs_destination_locate(wfs_destination *destination, const wfs_piece *pieces, size_t count,
+                           wfs_error *error);

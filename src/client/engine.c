@@ -1,0 +1,104 @@
+#include "client/engine.h"
+
+#include <ctype.h>
+#include <limits.h>
+#include <string.h>
+
+#include "backend/gpu.h"
+#include "core/size.h"
+
+const char *wfs_version(void)
+{
+    return WFS_VERSION;
+}
+
+wfs_engine *wfs_engine_new(const char *options, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_engine) engine = calloc(1, sizeof(*engine));
+    if (!engine)
+        return wfs_fail_memory_null(error);
+    engine->refs = 1;
+    pthread_mutex_init(&engine->lock, NULL);
+    if (wfs_settings_init(&engine->settings, error) < 0 ||
+        wfs_settings_apply_list(&engine->settings, options, error) < 0)
+        return NULL;
+    wfs_error warning;
+    if (wfs_numa_check(&engine->settings.numa, &warning) < 0)
+        wfs_log("%s", warning.message);
+    engine->ledger.limit = engine->settings.host_limit;
+    return WFS_STEAL(engine);
+}
+
+wfs_engine *wfs_engine_ref(wfs_engine *engine)
+{
+    wfs_refs_take(&engine->refs);
+    return engine;
+}
+
+void wfs_engine_unref(wfs_engine *engine)
+{
+    if (!engine || !wfs_refs_drop(&engine->refs))
+        return;
+    for (unsigned i = 0; i < engine->gpu_count; i++)
+        engine->gpus[i].backend->free(engine->gpus[i].backend);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+wfs_backend *wfs_engine_backend(wfs_engine *engine, const wfs_device *device, wfs_error *error)
+{
+    WFS_LOCK(&engine->lock);
+    for (unsigned i = 0; i < engine->gpu_count; i++)
+        if (wfs_device_equal(&engine->gpus[i].device, device))
+            return engine->gpus[i].backend;
+    if (engine->gpu_count == WFS_MAX_GPUS)
+        return wfs_fail_null(error, ENODEV, "an engine serves at most %d GPUs", WFS_MAX_GPUS);
+    wfs_account account = {&engine->ledger, engine->gpu_count};
+    wfs_backend *backend = wfs_cuda_backend_new(device, &engine->settings, account, error);
+    if (backend) {
+        engine->gpus[engine->gpu_count].device = *device;
+        engine->gpus[engine->gpu_count++].backend = backend;
+    }
+    return backend;
+}
+
+uint64_t wfs_engine_headroom(wfs_engine *engine, const char *device)
+{
+    wfs_error error;
+    wfs_device named;
+    if (wfs_device_parse(device, &named, &error) < 0)
+        return WFS_HEADROOM_NONE;
+    if (named.type == WFS_DEVICE_CPU)
+        return wfs_ledger_headroom(&engine->ledger);
+    wfs_backend *backend = wfs_engine_backend(engine, &named, &error);
+    wfs_memory memory;
+    if (!backend || backend->memory(backend, &memory, &error) < 0)
+        return WFS_HEADROOM_NONE;
+    return wfs_min(engine->settings.gpu_limit, memory.free);
+}
+
+int wfs_device_ordinal(const char *text, int *ordinal, wfs_error *error)
+{
+    static const char prefix[] = "cuda:";
+    text = text ? text : "";
+    *ordinal = strcmp(text, "cpu") == 0 ? -1 : 0;
+    if (*ordinal < 0 || strcmp(text, "cuda") == 0)
+        return 0;
+    if (strncmp(text, prefix, strlen(prefix)) == 0 &&
+        isdigit((unsigned char)text[strlen(prefix)])) {
+        char *end;
+        unsigned long number = strtoul(text + strlen(prefix), &end, 10);
+        *ordinal = (int)wfs_min(number, INT_MAX);
+        if (!*end && number <= INT_MAX)
+            return 0;
+    }
+    return wfs_fail(error, EINVAL, "\"%s\" is no device: give cpu, cuda or cuda:N", text);
+}
+
+int wfs_device_parse(const char *text, wfs_device *device, wfs_error *error)
+{
+    int ordinal;
+    WFS_TRY(wfs_device_ordinal(text, &ordinal, error));
+    *device = (wfs_device){.type = WFS_DEVICE_CPU};
+    return ordinal < 0 ? 0 : wfs_gpu_identify(ordinal, device, error);
+}

@@ -1,0 +1,34 @@
+client_library = static_library(
+  'client',
+  'checkpoint.c',
+  'copy.c',
+  'destination.c',
+  'engine.c',
+  'mount.c',
+  'place.c',
+  'resident.c',
+  'search.c',
+  'walk.c',
+  dependencies: [backend, format],
+  gnu_symbol_visibility: 'hidden',
+  implicit_include_directories: false,
+  pic: true,
+)
+client = declare_dependency(link_with: client_library, dependencies: [backend, format])
+
+libweightfs = shared_library(
+  'weightfs',
+  dependencies: [backend, format],
+  install: true,
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libweightfs.map',
+  link_depends: 'libweightfs.map',
+  link_whole: [client_library, core_library],
+  version: meson.project_version(),
+)
+
+install_subdir('../include/weightfs', install_dir: get_option('includedir'))
+import('pkgconfig').generate(
+  name: 'weightfs',
+  description: 'Loads model weights into host and GPU memory',
+  libraries: '-L${libdir} -lweightfs',
+)

@@ -1,0 +1,28 @@
+/* Talking to a mount: its ioctls, with their sentences turned into errors. */
+#pragma once
+
+#include <weightfs/ioctl.h>
+
+#include "core/error.h"
+#include "core/text.h"
+
+/* How long the daemon works on a request before a caller that watches progress hears of it. */
+#define WFS_SLICE_MS 250
+
+/* Sends the struct that starts with HEADER, once. PATH is for the message. ENOTTY means that FD
+ * belongs to another file system. */
+int wfs_mount_try(int fd, const char *path, unsigned long request, struct wfs_ioc_header *header,
+                  wfs_error *error);
+/* The same, sent again for as long as signals interrupt it. */
+int wfs_mount_ask(int fd, const char *path, unsigned long request, struct wfs_ioc_header *header,
+                  wfs_error *error);
+/* Appends a whole document of WFS_IOC_DESCRIBE to OUT, whose data is then never NULL. */
+int wfs_mount_describe(int fd, const char *path, uint32_t subject, uint64_t version, wfs_text *out,
+                       wfs_error *error);
+
+/* Opens a file or directory of a FUSE file system, and returns its descriptor. ENOTTY if PATH lies
+ * on any other, or does not exist. */
+int wfs_mount_open(const char *path, wfs_error *error);
+
+#define wfs_fail_unmounted(error, code, path)                                                      \
+    wfs_fail((error), (code), "%s: not inside a weightfs mount", (path))

@@ -1,0 +1,35 @@
+/* The commands of weightfsctl, and what they share. */
+#pragma once
+
+#include <stdio.h>
+
+#include <weightfs/weightfs.h>
+
+#include "client/checkpoint.h"
+
+enum {
+    WFS_EXIT_FINE = 0,
+    WFS_EXIT_FAULT = 1,
+    WFS_EXIT_USAGE = 2,
+};
+
+/* The strings are borrowed from the command line. */
+typedef struct wfs_arguments {
+    const char *paths[2];
+    const char *device; /* NULL if not given */
+    wfs_engine *engine; /* made from -o */
+    unsigned runs;
+    bool json;
+    bool all;
+    bool cold;
+} wfs_arguments;
+
+#define WFS_DEFAULT_DEVICE "cuda:0"
+
+/* Each returns an exit status, or a negated errno with an error for main to print. */
+int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_check(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_status(const wfs_arguments *arguments, wfs_error *error);

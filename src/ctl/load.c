@@ -1,0 +1,33 @@
+/* weightfsctl load: makes a checkpoint resident, and keeps it. */
+#include "core/clock.h"
+#include "ctl/command.h"
+#include "ctl/output.h"
+
+int wfs_command_load(const wfs_arguments *arguments, wfs_error *error)
+{
+    const char *device = arguments->device ? arguments->device : WFS_DEFAULT_DEVICE;
+    double start = wfs_now();
+    WFS_AUTOPTR(wfs_checkpoint) checkpoint =
+        wfs_checkpoint_open(arguments->engine, arguments->paths[0], error);
+    if (!checkpoint)
+        return wfs_fail_with(error, error);
+    wfs_bar bar = {0};
+    int result = wfs_keep(checkpoint, device, wfs_bar_draw, &bar, error);
+    wfs_bar_clear(&bar);
+    WFS_TRY(result);
+
+    double seconds = wfs_now() - start;
+    uint64_t size = wfs_checkpoint_layout_size(checkpoint);
+    WFS_AUTO(wfs_text) out = {0};
+    if (arguments->json) {
+        wfs_text_puts(&out, "{\"path\": ");
+        wfs_text_json_string(&out, checkpoint->place.path);
+        wfs_text_printf(&out, ", \"device\": \"%s\", \"size\": %ju, \"seconds\": %.6f}\n", device,
+                        (uintmax_t)size, seconds);
+    } else {
+        wfs_text_safe(&out, checkpoint->place.path);
+        wfs_text_printf(&out, ": %s resident on %s after %.2f s\n", WFS_SIZE(size), device,
+                        seconds);
+    }
+    return wfs_print(&out, error);
+}

@@ -1,0 +1,151 @@
+/* weightfsctl: reads the command line, runs one command, and turns its result into a status. */
+#include <getopt.h>
+#include <string.h>
+
+#include "core/size.h"
+#include "ctl/command.h"
+
+#define DEFAULT_RUNS 5
+#define MOST_RUNS 1000
+
+static const char usage[] =
+    "Usage: weightfsctl COMMAND PATH [OPTION...]\n"
+    "\n"
+    "  ls PATH            list a checkpoint's tensors\n"
+    "  check PATH         read every byte of every checkpoint at or below PATH\n"
+    "  bench PATH         load a checkpoint, verify it, and print its speed beside the link's\n"
+    "  status MOUNTPOINT  show a mount's counters, memory and resident copies\n"
+    "  load PATH          make a checkpoint resident, and keep it until it is evicted\n"
+    "  evict PATH         drop a checkpoint's resident copies\n"
+    "\n"
+    "PATH is a checkpoint file, an index, or a directory that holds one model, inside a mount or\n"
+    "outside. status, load and evict need a mount.\n"
+    "\n"
+    "  --json           print JSON\n"
+    "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
+    "  --all            evict: every copy in PATH's mount that no process holds\n"
+    "  --runs N         bench: how many loads to time after the first (default 5)\n"
+    "  --cold           bench: drop the files from the page cache before each load\n"
+    "  -o OPTION,...    bench, check: for copies in this process, as in threads=8,io=direct\n"
+    "  -h, --help       print this\n"
+    "  -V, --version    print the release\n"
+    "\n"
+    "Exit status: 0 fine (warnings included), 1 a fault found, 2 wrong usage.\n";
+
+static const struct option long_options[] = {
+    {"all", no_argument, NULL, 'a'},
+    {"cold", no_argument, NULL, 'c'},
+    {"device", required_argument, NULL, 'd'},
+    {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},
+    {"options", required_argument, NULL, 'o'},
+    {"runs", required_argument, NULL, 'r'},
+    {"version", no_argument, NULL, 'V'},
+    {0},
+};
+
+typedef struct command {
+    const char *name;
+    int (*run)(const wfs_arguments *arguments, wfs_error *error);
+    int paths;
+    const char *options; /* the letters of long_options that it takes */
+} command;
+
+static const command commands[] = {
+    {"bench", wfs_command_bench, 1, "cdjor"}, {"check", wfs_command_check, 1, "jo"},
+    {"evict", wfs_command_evict, 1, "adj"},   {"load", wfs_command_load, 1, "dj"},
+    {"ls", wfs_command_ls, 1, "j"},           {"status", wfs_command_status, 1, "j"},
+};
+
+typedef struct invocation {
+    const command *command;
+    wfs_arguments arguments;
+    wfs_text options; /* every -o, joined by commas */
+    bool given[128];  /* by letter */
+} invocation;
+
+static void invocation_clear(invocation *self)
+{
+    wfs_engine_unref(self->arguments.engine);
+    wfs_text_clear(&self->options);
+}
+
+static int parse_runs(const char *text, unsigned *runs, wfs_error *error)
+{
+    char *end;
+    long number = strtol(text, &end, 10);
+    if (*end || number < 1 || number > MOST_RUNS)
+        return wfs_fail(error, EINVAL, "--runs %s: give a number from 1 to %d", text, MOST_RUNS);
+    *runs = (unsigned)number;
+    return 0;
+}
+
+static int parse_options(invocation *self, int argc, char **argv, wfs_error *error)
+{
+    wfs_arguments *arguments = &self->arguments;
+    for (int letter, ordinal;
+         (letter = getopt_long(argc, argv, ":ho:V", long_options, NULL)) > 0;) {
+        if (letter == ':')
+            return wfs_fail(error, EINVAL, "%s needs a value", argv[optind - 1]);
+        if (letter == '?' && optopt && strncmp(argv[optind - 1], "--", 2) != 0)
+            return wfs_fail(error, EINVAL, "-%c: no such option", optopt);
+        if (letter == '?')
+            return wfs_fail(error, EINVAL, "%s: no such option", argv[optind - 1]);
+        self->given[letter] = true;
+        if (letter == 'd')
+            WFS_TRY(wfs_device_ordinal(arguments->device = optarg, &ordinal, error));
+        if (letter == 'o')
+            wfs_text_printf(&self->options, "%s,", optarg);
+        if (letter == 'r')
+            WFS_TRY(parse_runs(optarg, &arguments->runs, error));
+    }
+    arguments->all = self->given['a'];
+    arguments->cold = self->given['c'];
+    arguments->json = self->given['j'];
+    return 0;
+}
+
+static int parse_command(invocation *self, int count, char **words, wfs_error *error)
+{
+    if (count < 1)
+        return wfs_fail(error, EINVAL, "give a command");
+    for (size_t i = 0; i < WFS_COUNT(commands); i++)
+        if (strcmp(words[0], commands[i].name) == 0)
+            self->command = &commands[i];
+    if (!self->command)
+        return wfs_fail(error, EINVAL, "%s: no such command", words[0]);
+    if (count - 1 != self->command->paths)
+        return wfs_fail(error, EINVAL, "%s takes %s", words[0],
+                        self->command->paths == 1 ? "one path" : "two paths");
+    for (const struct option *option = long_options; option->name; option++)
+        if (self->given[option->val] && !strchr(self->command->options, option->val))
+            return wfs_fail(error, EINVAL, "%s does not take --%s", words[0], option->name);
+    for (int i = 1; i < count; i++)
+        self->arguments.paths[i - 1] = words[i];
+    self->arguments.engine = wfs_engine_new(self->options.data, error);
+    return self->arguments.engine ? 0 : -EINVAL;
+}
+
+static int wrong_usage(const wfs_error *error)
+{
+    fprintf(stderr, "weightfsctl: %s\nTry `weightfsctl --help`.\n", error->message);
+    return WFS_EXIT_USAGE;
+}
+
+int main(int argc, char **argv)
+{
+    WFS_AUTO(invocation) self = {.arguments.runs = DEFAULT_RUNS};
+    wfs_error error;
+    if (parse_options(&self, argc, argv, &error) < 0)
+        return wrong_usage(&error);
+    if (self.given['h'] || self.given['V']) {
+        fputs(self.given['h'] ? usage : "weightfsctl " WFS_VERSION "\n", stdout);
+        return fflush(stdout) == 0 ? WFS_EXIT_FINE : WFS_EXIT_FAULT;
+    }
+    if (parse_command(&self, argc - optind, argv + optind, &error) < 0)
+        return wrong_usage(&error);
+    int status = self.command->run(&self.arguments, &error);
+    if (status < 0)
+        fprintf(stderr, "weightfsctl: %s\n", error.message);
+    return status < 0 ? WFS_EXIT_FAULT : status;
+}

@@ -1,0 +1,15 @@
+weightfsctl = executable(
+  'weightfsctl',
+  'bench.c',
+  'check.c',
+  'evict.c',
+  'load.c',
+  'ls.c',
+  'main.c',
+  'output.c',
+  'page_cache.c',
+  'status.c',
+  dependencies: client,
+  implicit_include_directories: false,
+  install: true,
+)

@@ -1,0 +1,44 @@
+#include "ctl/output.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* With its figures, the bar fits a terminal of 80 columns. */
+#define BAR_WIDTH 40
+#define ERASE_LINE "\r\033[K"
+
+int wfs_print(wfs_text *text, wfs_error *error)
+{
+    if (text->failed)
+        return wfs_fail_memory(error);
+    if ((text->length && fwrite(text->data, text->length, 1, stdout) != 1) || fflush(stdout) != 0)
+        return wfs_fail(error, errno, "cannot write the output: %m");
+    wfs_text_reset(text);
+    return 0;
+}
+
+void wfs_text_safe(wfs_text *text, const char *string)
+{
+    if (string)
+        wfs_text_printable(text, string, strlen(string));
+}
+
+int wfs_bar_draw(void *bar, uint64_t done, uint64_t total)
+{
+    if (!total || !isatty(STDERR_FILENO))
+        return 0;
+    double part = done < total ? (double)done / (double)total : 1;
+    char cells[BAR_WIDTH + 1] = "";
+    memset(cells, '#', (size_t)(part * BAR_WIDTH));
+    fprintf(stderr, ERASE_LINE "[%-*s] %3d%%  %s of %s", BAR_WIDTH, cells, (int)(part * 100),
+            WFS_SIZE(done), WFS_SIZE(total));
+    ((wfs_bar *)bar)->drawn = true;
+    return 0;
+}
+
+void wfs_bar_clear(wfs_bar *bar)
+{
+    if (bar->drawn)
+        fputs(ERASE_LINE, stderr);
+    bar->drawn = false;
+}

@@ -1,0 +1,25 @@
+/* What weightfsctl writes: text to stdout, and a progress bar where stderr is a terminal. */
+#pragma once
+
+#include <jansson.h>
+
+#include "core/cleanup.h"
+#include "core/error.h"
+#include "core/text.h"
+
+WFS_DEFINE_AUTOPTR(json_t, json_decref)
+
+/* Writes TEXT to stdout and empties it. */
+int wfs_print(wfs_text *text, wfs_error *error);
+/* Appends a C string with whatever a terminal would act on escaped. */
+void wfs_text_safe(wfs_text *text, const char *string);
+
+/* Zero is a bar that has not been drawn. */
+typedef struct wfs_bar {
+    bool drawn;
+} wfs_bar;
+
+/* A wfs_progress whose context is a wfs_bar. */
+int wfs_bar_draw(void *bar, uint64_t done, uint64_t total);
+/* Takes the bar off the screen. */
+void wfs_bar_clear(wfs_bar *bar);

@@ -1,0 +1,122 @@
+/* weightfsctl status: a mount's counters, memory and resident copies. */
+#include <string.h>
+
+#include "ctl/command.h"
+#include "ctl/output.h"
+
+static const char *string_at(const json_t *object, const char *key)
+{
+    const char *string = json_string_value(json_object_get(object, key));
+    return string ? string : "";
+}
+
+static uintmax_t number_at(const json_t *object, const char *key)
+{
+    return (uintmax_t)json_number_value(json_object_get(object, key));
+}
+
+/* Null, and the limit of a device that has none, are not sizes. */
+static wfs_size_text size_at(const json_t *object, const char *key)
+{
+    const json_t *value = json_object_get(object, key);
+    if (!json_is_number(value) || json_number_value(value) >= (double)INT64_MAX)
+        return (wfs_size_text){"-"};
+    return wfs_format_size(number_at(object, key));
+}
+
+static void add_mount(wfs_text *out, const json_t *status)
+{
+    static const char *const keys[][2] = {{"source", "source"},
+                                          {"mountpoint", "mountpoint"},
+                                          {"socket", "socket"},
+                                          {"read path", "read_path"}};
+    wfs_text_puts(out, "weightfs ");
+    wfs_text_safe(out, string_at(status, "version"));
+    wfs_text_printf(out, ", pid %ju\n", number_at(status, "pid"));
+    for (size_t i = 0; i < sizeof(keys) / sizeof(*keys); i++) {
+        wfs_text_printf(out, "%-11s ", keys[i][0]);
+        wfs_text_safe(out, string_at(status, keys[i][1]));
+        wfs_text_puts(out, "\n");
+    }
+}
+
+static void add_counters(wfs_text *out, const json_t *counters)
+{
+    wfs_text_printf(out, "reads       %ju (%s)\n", number_at(counters, "reads"),
+                    size_at(counters, "read_bytes").text);
+    wfs_text_printf(out,
+                    "GPU copies  %ju (staged %s, of it direct %s; mapped %s, of it kernel %s)\n",
+                    number_at(counters, "gpu_copies"), size_at(counters, "staged_bytes").text,
+                    size_at(counters, "direct_bytes").text, size_at(counters, "mapped_bytes").text,
+                    size_at(counters, "kernel_bytes").text);
+    wfs_text_printf(out, "loads       %ju\nevictions   %ju\nerrors      %ju\n",
+                    number_at(counters, "loads"), number_at(counters, "evictions"),
+                    number_at(counters, "errors"));
+}
+
+static void add_devices(wfs_text *out, const json_t *devices)
+{
+    static const char row[] = "%10s %10s %10s %10s %10s  ";
+    wfs_text_puts(out, "\n");
+    wfs_text_printf(out, row, "LIMIT", "ACTIVE", "MAPPED", "HEADROOM", "STAGING");
+    wfs_text_puts(out, "DEVICE\n");
+    for (size_t i = 0; i < json_array_size(devices); i++) {
+        const json_t *device = json_array_get(devices, i);
+        wfs_text_printf(out, row, size_at(device, "limit").text, size_at(device, "active").text,
+                        size_at(device, "mapped").text, size_at(device, "headroom").text,
+                        size_at(device, "staging").text);
+        wfs_text_safe(out, string_at(device, "device"));
+        if (number_at(device, "worker"))
+            wfs_text_printf(out, " (worker %ju)", number_at(device, "worker"));
+        wfs_text_puts(out, "\n");
+    }
+}
+
+static void add_copy(wfs_text *out, const json_t *copy)
+{
+    const json_t *holders = json_object_get(copy, "holders");
+    wfs_text_puts(out, "  ");
+    wfs_text_safe(out, string_at(copy, "checkpoint"));
+    wfs_text_printf(out, ": %s on ", size_at(copy, "size").text);
+    wfs_text_safe(out, string_at(copy, "device"));
+    if (strcmp(string_at(copy, "state"), "loading") == 0)
+        wfs_text_printf(out, ", loading (%s so far)", size_at(copy, "loaded").text);
+    if (json_is_true(json_object_get(copy, "kept")))
+        wfs_text_puts(out, ", kept");
+    else if (json_is_number(json_object_get(copy, "idle")))
+        wfs_text_printf(out, ", idle for %ju s", number_at(copy, "idle"));
+    for (size_t i = 0; i < json_array_size(holders); i++)
+        wfs_text_printf(out, ", %spid %ju (uid %ju)", i ? "" : "held by ",
+                        number_at(json_array_get(holders, i), "pid"),
+                        number_at(json_array_get(holders, i), "uid"));
+    wfs_text_puts(out, "\n");
+}
+
+static int add_report(wfs_text *out, const char *json, wfs_error *error)
+{
+    json_error_t problem;
+    WFS_AUTOPTR(json_t) status = json_loads(json, JSON_DECODE_INT_AS_REAL, &problem);
+    if (!status)
+        return wfs_fail(error, EPROTO, "the mount's status cannot be read: %s", problem.text);
+    add_mount(out, status);
+    add_counters(out, json_object_get(status, "counters"));
+    add_devices(out, json_object_get(status, "devices"));
+    const json_t *resident = json_object_get(status, "resident");
+    wfs_text_puts(out, json_array_size(resident) ? "\nResident:\n" : "\nNothing is resident.\n");
+    for (size_t i = 0; i < json_array_size(resident); i++)
+        add_copy(out, json_array_get(resident, i));
+    return 0;
+}
+
+int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
+{
+    WFS_AUTOFREE char *json = wfs_status_json(arguments->paths[0], error);
+    if (!json)
+        return wfs_fail_with(error, error);
+    WFS_AUTO(wfs_text) out = {0};
+    if (arguments->json)
+        wfs_text_puts(&out, json);
+    else
+        WFS_TRY(add_report(&out, json, error));
+    return wfs_print(&out, error);
+}
