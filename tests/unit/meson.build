@@ -1,6 +1,13 @@
 # Each NAME is a cmocka program, test_NAME.c.
 unit_tests = [
   'arena',
+  'dtype',
+  'file',
+  'json_scan',
+  'layout',
+  'names',
+  'settings',
+  'text',
 ]
 
 scratch = static_library('scratch', 'scratch.c', dependencies: [base, cmocka])
