@@ -89,6 +89,27 @@ checkpoint() {
     python -m stwriter "$@"
 }
 
+# write PYTHON: runs the code with stwriter's names, to make files that `checkpoint` cannot.
+write() {
+    python -c "from stwriter import *
+$1"
+}
+
+# meta CHECKPOINT FILTER: asks jq about the checkpoint's JSON in mnt.
+meta() {
+    jq --raw-output --compact-output "$2" "mnt/meta/$1.json"
+}
+
+# attribute NAME PATH
+attribute() {
+    getfattr --absolute-names --only-values --name "user.weightfs.$1" "$2"
+}
+
+# names DIRECTORY: what it holds, sorted, on one line.
+names() {
+    find "$1" -mindepth 1 -maxdepth 1 -printf '%f\n' | sort | paste -sd ' '
+}
+
 # contains TEXT PHRASE...
 contains() {
     local phrase
