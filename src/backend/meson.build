@@ -1,4 +1,15 @@
-backend_sources = files('device.c', 'host.c', 'packet.c')
+backend_sources = files(
+  'admission.c',
+  'device.c',
+  'devices.c',
+  'host.c',
+  'leases.c',
+  'packet.c',
+  'resident.c',
+  'wire.c',
+  'worker.c',
+  'worker_main.c',
+)
 backend_dependencies = [core, cc.find_library('dl', required: false)]
 
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))

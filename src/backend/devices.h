@@ -1,0 +1,33 @@
+/* The daemon's devices: the host, and each GPU that has answered a request. None is ever removed.
+ */
+#pragma once
+
+#include "backend/backend.h"
+
+typedef struct wfs_known_gpu {
+    wfs_device device;
+    wfs_backend *backend;
+} wfs_known_gpu;
+
+/* Zero may be cleared. */
+typedef struct wfs_devices {
+    wfs_settings settings;
+    wfs_ledger *ledger;
+    int ledger_fd;
+    wfs_backend *host;
+    pthread_mutex_t adding;
+    wfs_known_gpu gpus[WFS_MAX_GPUS]; /* the first gpu_count may be read without the lock */
+    atomic_size_t gpu_count;
+
+    _Atomic uint64_t staged; /* the sum of all traffic to GPUs */
+    _Atomic uint64_t mapped;
+    _Atomic uint64_t kernel;
+    _Atomic uint64_t direct;
+} wfs_devices;
+
+int wfs_devices_open(wfs_devices *devices, const wfs_settings *settings, wfs_error *error);
+void wfs_devices_clear(wfs_devices *devices);
+/* Points BACKEND at that of DEVICE, which DEVICES owns. ENODEV if there is no such GPU. */
+int wfs_devices_get(wfs_devices *devices, const wfs_device *device, wfs_backend **backend,
+                    wfs_error *error);
+void wfs_devices_count(wfs_devices *devices, const wfs_traffic *traffic);

@@ -1,0 +1,120 @@
+/* The worker process: runs each job on a thread of its own, on the CUDA back end. */
+#include <poll.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#include "backend/packet.h"
+#include "backend/wire.h"
+#include "backend/worker.h"
+#include "core/team.h"
+
+typedef struct worker {
+    wfs_backend *backend;
+    atomic_size_t busy;
+} worker;
+
+typedef struct connection {
+    worker *owner;
+    int socket;
+} connection;
+
+static int report_progress(void *context, uint64_t done, uint64_t total)
+{
+    const connection *c = context;
+    wfs_report report = {.done = done};
+    struct pollfd stop = {c->socket, POLLIN};
+    return poll(&stop, 1, 0) > 0 || wfs_packet_send(c->socket, &report, sizeof(report), -1) < 0;
+}
+
+/* Returns a descriptor for a load. */
+static int run_job(connection *c, const wfs_job *job, wfs_report *report)
+{
+    wfs_backend *backend = c->owner->backend;
+    if (job->operation == WFS_OPERATION_MEMORY)
+        return backend->memory(backend, &report->memory, &report->error);
+    if (job->operation == WFS_OPERATION_UNPIN) {
+        backend->unpin(backend);
+        return 0;
+    }
+    WFS_AUTO(wfs_transfer) transfer = {0};
+    WFS_TRY(wfs_wire_receive(c->socket, &transfer, &report->error));
+    wfs_watch watch = {report_progress, c};
+    wfs_buffers buffers = {job->buffers, job->buffer_count};
+    int result = job->operation == WFS_OPERATION_LOAD
+                     ? backend->load(backend, &transfer, job->size, -1, &watch, &report->error)
+                     : backend->copy(backend, &transfer, &buffers, &watch, &report->error);
+    report->done = transfer.done;
+    report->traffic = transfer.traffic;
+    return result;
+}
+
+static void *serve(void *argument)
+{
+    connection c = *(connection *)argument;
+    wfs_backend *backend = c.owner->backend;
+    wfs_job job;
+    wfs_report report = {.final = true};
+    free(argument);
+    bool received = wfs_packet_receive(c.socket, &job, sizeof(job), NULL) == 0;
+    int result = received ? run_job(&c, &job, &report) : -EPIPE;
+    if (result >= 0)
+        report.error = (wfs_error){0};
+    else if (result != -ECANCELED)
+        report.broken = backend->memory(backend, &report.memory, NULL) < 0;
+    c.owner->busy--;
+
+    WFS_AUTOCLOSE int fd = result >= 0 && job.operation == WFS_OPERATION_LOAD ? result : -1;
+    if (received)
+        wfs_packet_send(c.socket, &report, sizeof(report), fd);
+    close(c.socket);
+    return NULL;
+}
+
+static void accept_jobs(worker *w)
+{
+    char byte;
+    int socket;
+    while (wfs_packet_receive(WFS_CONTROL_FD, &byte, 1, &socket) == 0) {
+        connection *c = malloc(sizeof(*c));
+        if (c)
+            *c = (connection){w, socket};
+        w->busy++;
+        if (!c || wfs_thread_start(NULL, serve, c, NULL) < 0) {
+            w->busy--;
+            free(c);
+            close(socket);
+        }
+    }
+}
+
+int wfs_worker_main(void)
+{
+    /* A terminal's signals reach the whole process group; the daemon decides when we end. */
+    signal(SIGINT, SIG_IGN);
+    signal(SIGHUP, SIG_IGN);
+    prctl(PR_SET_NAME, "weightfs-gpu");
+    wfs_greeting greeting;
+    WFS_AUTOCLOSE int ledger_fd = -1;
+    void *ledger =
+        wfs_packet_receive(WFS_CONTROL_FD, &greeting, sizeof(greeting), &ledger_fd) < 0
+            ? MAP_FAILED
+            : mmap(NULL, sizeof(wfs_ledger), PROT_READ | PROT_WRITE, MAP_SHARED, ledger_fd, 0);
+    if (ledger == MAP_FAILED) {
+        wfs_log("only the daemon starts " WFS_WORKER_ARGUMENT);
+        return 2;
+    }
+    wfs_report report = {.final = true};
+    wfs_account account = {ledger, (unsigned)greeting.account};
+    worker w = {wfs_cuda_backend_new(&greeting.device, &greeting.settings, account, &report.error)};
+    wfs_packet_send(WFS_CONTROL_FD, &report, sizeof(report), -1);
+    if (!w.backend)
+        return 1;
+    accept_jobs(&w);
+    /* The daemon has died. Its clients have been told so, and nothing more may reach their memory.
+     */
+    if (w.busy)
+        _exit(1);
+    w.backend->free(w.backend);
+    return 0;
+}
