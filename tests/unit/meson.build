@@ -1,5 +1,6 @@
 # Each NAME is a cmocka program, test_NAME.c.
 unit_tests = [
+  'abi',
   'arena',
   'dtype',
   'file',
