@@ -1,7 +1,3 @@
-if not get_variable('with_cuda', false)
-  subdir_done()
-endif
-
 # Never installed: a test chooses it with LD_LIBRARY_PATH.
 shared_library(
   'cuda',

@@ -99,6 +99,12 @@ static bool is_device_range(CUdeviceptr address, size_t length)
     return true;
 }
 
+static CUresult fault(void)
+{
+    driver.sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
 static CUresult perform(const work *job)
 {
     char pattern[16384];
@@ -109,13 +115,12 @@ static CUresult perform(const work *job)
             part = sizeof(pattern);
         const region *r = device_part(job->to + done, &part);
         if (!r || r->access != CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
-            return driver.sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
+            return fault();
         ssize_t written = pwrite(r->fd, job->from ? job->from + done : pattern, part,
                                  (off_t)(job->to + done - r->base));
         /* Pinned pages outlive the truncation of their file, so that is no error. */
         if (written < 0)
-            return errno == EFAULT && job->pinned ? CUDA_SUCCESS
-                                                  : (driver.sticky = CUDA_ERROR_ILLEGAL_ADDRESS);
+            return errno == EFAULT && job->pinned ? CUDA_SUCCESS : fault();
         done += (size_t)written;
     }
     return CUDA_SUCCESS;

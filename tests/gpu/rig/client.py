@@ -1,0 +1,135 @@
+"""A client in a process of its own, which runs the methods of Actions as they are asked for."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+import zlib
+from pathlib import Path
+
+from . import cuda, ioctls, library
+
+# The variable that names a sanitizer's runtime, which only Python processes preload.
+PYTHON_PRELOAD = "WFS_PYTHON_PRELOAD"
+
+
+class Actions:
+    def use(self, device):
+        if device != "cpu":
+            self.gpu = cuda.Gpu(int(device.partition(":")[2]))
+
+    def attach(self, path, device):
+        with library.Checkpoint(path) as checkpoint:
+            self.lease = checkpoint.attach(device)
+
+    def timed(self, action, *arguments):
+        library.load()
+        start = time.perf_counter()
+        getattr(self, action)(*arguments)
+        return time.perf_counter() - start
+
+    def checksum(self):
+        return zlib.crc32(self.lease.read())
+
+    def write(self):
+        self.lease.write(0x5A)
+
+    def copy(self, path):
+        with library.Checkpoint(path) as checkpoint, cuda.Memory(checkpoint.size) as memory:
+            checkpoint.copy_whole(memory.address)
+            return zlib.crc32(memory.read())
+
+    def request(self, path, name):
+        """Sends one raw request that concerns a checkpoint, and needs no CUDA here."""
+        gpu = ioctls.Device.gpu(bytes(16))
+        with ioctls.Node(path) as node:
+            if name == "copy":
+                node.send(node.copy_request(gpu, [bytes(64)], [ioctls.Piece(ioctls.THIS, 0, 0, 1)]))
+            elif name == "attach":
+                node.attach(gpu)
+            else:
+                node.evict()
+
+    def become(self, uid):
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+
+    def exists(self, path):
+        return os.path.exists(path)
+
+    def pid(self):
+        return os.getpid()
+
+    def headroom(self, device):
+        return library.headroom(device)
+
+
+class Client:
+    """`call` waits for the result. `send` and `receive` let several clients work at once."""
+
+    def __init__(self, device="cpu", wrapper=(), env=None):
+        preload = f"LD_PRELOAD={os.environ.get(PYTHON_PRELOAD, '')}"
+        # Without `site` and NumPy, a client starts in a few hundredths of a second.
+        self.process = subprocess.Popen(
+            [*wrapper, "env", preload, sys.executable, "-S", "-m", "rig.client"],
+            cwd=Path(__file__).parents[1],
+            env={**os.environ, **(env or {})},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.unanswered = 0
+        self.send("use", device)
+
+    def send(self, action, *arguments):
+        print(json.dumps([action, *arguments], default=str), file=self.process.stdin, flush=True)
+        self.unanswered += 1
+
+    def receive(self):
+        """The result of the last action; raises the error of any."""
+        while self.unanswered:
+            self.unanswered -= 1
+            line = self.process.stdout.readline()
+            if not line:
+                raise ChildProcessError(f"the client ended with status {self.process.wait()}")
+            kind, result = json.loads(line)
+            if kind != "ok":
+                raise {"os": OSError, "cuda": cuda.CudaError}[kind](*result)
+        return result
+
+    def call(self, action, *arguments):
+        self.send(action, *arguments)
+        return self.receive()
+
+    def kill(self):
+        self.process.kill()
+
+    def close(self):
+        self.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+def serve():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A test expects the fault of a write to read-only memory, which a sanitizer would report.
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+    actions = Actions()
+    for line in sys.stdin:
+        action, *arguments = json.loads(line)
+        try:
+            reply = "ok", getattr(actions, action)(*arguments)
+        except OSError as error:
+            reply = "os", error.args
+        except cuda.CudaError as error:
+            reply = "cuda", error.args
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    serve()

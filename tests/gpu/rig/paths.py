@@ -1,0 +1,23 @@
+"""Where the built programs are, and the sizes that the tests are made from."""
+
+import os
+import re
+from pathlib import Path
+
+TOP = Path(__file__).resolve().parents[3]
+BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
+DAEMON = BUILD / "src/fs/weightfs"
+CTL = BUILD / "src/ctl/weightfsctl"
+LIBRARY = BUILD / "src/client/libweightfs.so"
+DOUBLE = BUILD / "tests/gpu/double/libcuda.so.1"
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+_kernel_header = (TOP / "src/backend/copy_kernel.h").read_text()
+MAPPED_CHUNK = int(re.search(r"WFS_MAPPED_CHUNK \((\d+) << 20\)", _kernel_header)[1]) * MIB
+# Every size that the staged road may choose for its chunks.
+STAGED_CHUNKS = (256 * KIB, 512 * KIB, MIB, 2 * MIB, 4 * MIB)
+CHUNK = max(MAPPED_CHUNK, *STAGED_CHUNKS)
+# Shorter ranges take the staged road, whatever the options say.
+LEAST_MAPPED = 256 * KIB
