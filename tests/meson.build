@@ -3,6 +3,10 @@ if cmocka.found()
   subdir('unit')
 endif
 
-if not get_option('tests').disabled() and import('fs').exists('gpu/double/meson.build')
-  subdir('gpu/double')
+if not get_option('tests').disabled()
+  subdir('bench')
+  subdir('numa')
+  if with_cuda
+    subdir('gpu/double')
+  endif
 endif

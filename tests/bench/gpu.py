@@ -1,0 +1,341 @@
+#!/usr/bin/env python3
+"""Measures copies to a GPU and resident copies, each against a baseline from the same run."""
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "gpu"))
+
+import gpu_data
+from rig import cuda, ioctls, library, models, paths
+from rig.checks import counting, device_of
+from rig.client import Client
+from rig.mount import Mount
+from rig.paths import MIB
+
+BASELINE = paths.BUILD / "tests/bench/gpu-baseline"
+GIGA = 1e9
+# Threads and chunk sizes, among which the disk's best is looked for.
+DIRECT_SHAPES = [(4, 16 * MIB), (8, 4 * MIB), (16, MIB), (16, 16 * MIB), (64, MIB)]
+HOST_THREADS = 8
+HOLDERS = 8
+# Each step, with the checkpoints that it needs.
+STEPS = {
+    "cached": ["aligned", "misaligned", "small"],
+    "host": ["misaligned"],
+    "attach": ["misaligned"],
+    "registered": ["misaligned"],
+    "first-byte": ["misaligned"],
+    "sweep": ["misaligned", "small"],
+    "cold": ["cold"],
+}
+
+
+def output(*command):
+    return subprocess.run(map(str, command), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def cpu_seconds(pids):
+    """What clock_getcpuclockid would give, which Python lacks."""
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+
+def link_speed(runs):
+    """Bytes a second from pinned memory, by the GPU's clock; None on the double, which has none."""
+    size = 1024 * MIB
+    start, end = (cuda.ask(ctypes.c_void_p, "cuEventCreate", 0) for _ in range(2))
+
+    def once(address, pinned, length):
+        cuda.call("cuEventRecord", start, None)
+        cuda.call("cuMemcpyHtoDAsync_v2", address, pinned, length, None)
+        cuda.call("cuEventRecord", end, None)
+        cuda.call("cuEventSynchronize", end)
+        return length * 1e3 / cuda.ask(ctypes.c_float, "cuEventElapsedTime", start, end)
+
+    if not cuda.has_real_gpu():
+        return None
+    pinned = cuda.ask(ctypes.c_void_p, "cuMemHostAlloc", size, 0)
+    ctypes.memset(pinned, 1, size)
+    with cuda.Memory(size) as memory:
+        speeds = [once(memory.address, pinned, size) for _ in range(runs + 1)]
+    cuda.call("cuMemFreeHost", pinned)
+    return median(speeds[1:])
+
+
+def spot_check(mount, workload, address):
+    """Compares both ends of about 250 tensors with the file; `weightfsctl bench` checks all."""
+    tensors = mount.meta(workload)["tensors"]
+    with workload.path.open("rb") as file:
+        for tensor in tensors[:: max(1, len(tensors) // 250)]:
+            for at in 0, tensor["size"] - 4096:
+                expected = os.pread(file.fileno(), 4096, tensor["source_offset"] + at)
+                found = cuda.read(address + tensor["layout_offset"] + at, 4096)
+                models.assert_same(found, expected)
+
+
+class Benchmark:
+    def __init__(self, arguments, workloads):
+        self.arguments, self.workloads, self.runs = arguments, workloads, arguments.runs
+        self.gpu = cuda.Gpu()
+        self.link = link_speed(self.runs)
+        self.results = {
+            "gpu": self.gpu.model,
+            "processors": len(os.sched_getaffinity(0)),
+            "kernel": platform.release(),
+            "runs": self.runs,
+            "link_GBps": self.link and self.link / GIGA,
+            "rows": [],
+        }
+        print(", ".join(f"{key} {value}" for key, value in self.results.items() if key != "rows"))
+
+    def report(self, name, **figures):
+        if not self.link:
+            print(f"{name:34} ran; the double yields no figure", flush=True)
+            return
+        self.results["rows"].append({"name": name, **figures})
+        shown = {k: v for k, v in figures.items() if not isinstance(v, list)}
+        cells = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in shown.items())
+        print(f"{name:34}", "  ".join(cells), flush=True)
+        if self.arguments.json:
+            self.arguments.json.write_text(json.dumps(self.results, indent=1) + "\n")
+
+    def report_speed(self, name, size, seconds, baseline, **more):
+        """Gives the median of SECONDS as a speed, and as a ratio to the speed BASELINE."""
+        speed = size / median(seconds)
+        ratio = {"of_GBps": baseline / GIGA, "ratio": speed / baseline} if baseline else {}
+        self.report(name, GBps=speed / GIGA, **ratio, **more, seconds=seconds)
+
+    def mount(self, options="", tuning=""):
+        return Mount(self.arguments.directory, options, tuning)
+
+    def bench(self, mount, workload, *options):
+        path = mount.checkpoint(workload)
+        found = json.loads(
+            output(paths.CTL, "bench", path, "--json", "--runs", self.runs, *options)
+        )
+        assert found["verified"] and found["copied_by"] == "daemon", found
+        # The double's answer has no figures, and nothing is reported from it.
+        return found if self.link else {"seconds": [1], "first_seconds": 1, "cached": 0, **found}
+
+    def baseline(self, mode, workload, threads, chunk):
+        return float(output(BASELINE, mode, workload.path, threads, chunk))
+
+    def step_cached(self):
+        for name, target in ("aligned", 0.9), ("misaligned", 0.9), ("small", 0.8):
+            workload = self.workloads[name]
+            workload.warm()
+            with self.mount() as mount:
+                found = self.bench(mount, workload)
+                self.report_speed(
+                    f"cached, {name}",
+                    found["size"],
+                    found["seconds"],
+                    found.get("link_bytes_per_second"),
+                    target=target,
+                    first_load_s=found["first_seconds"],
+                    staging_MiB=mount.stats().staging / MIB,
+                    worker_anonymous_MiB=anonymous_memory(mount.workers()[0]) / MIB,
+                )
+
+    def step_cold(self):
+        workload = self.workloads["cold"]
+
+        def direct(shape):
+            models.drop_cache(workload.path)
+            return self.baseline("direct", workload, *shape)
+
+        best = min(DIRECT_SHAPES, key=direct)
+        disk = workload.path.stat().st_size / median(direct(best) for _ in range(self.runs))
+        with self.mount() as mount, counting(mount) as growth:
+            found = self.bench(mount, workload, "--cold")
+        self.report_speed(
+            "not cached",
+            found["size"],
+            found["seconds"],
+            disk,
+            target=0.95,
+            read_directly=growth.direct_bytes / growth.staged_bytes,
+            disk_shape=f"{best[0]}x{best[1] // MIB}MiB",
+        )
+
+    def step_host(self):
+        workload = self.workloads["misaligned"]
+        workload.warm()
+        # In turns, after a pair that warms up the machine's free pages.
+        pairs = [
+            [self.baseline(mode, workload, HOST_THREADS, 16 * MIB) for mode in ("pread", "ranges")]
+            for _ in range(self.runs + 1)
+        ]
+        preads, ranges = map(list, zip(*pairs[1:], strict=True))
+        size = workload.path.stat().st_size
+        self.report_speed("read_ranges to host", size, ranges, size / median(preads), target=0.9)
+
+    def step_attach(self):
+        workload = self.workloads["misaligned"]
+        workload.warm()
+        with self.mount() as mount, contextlib.ExitStack() as stack:
+            path = mount.checkpoint(workload)
+            clients = [Client(self.gpu.name) for _ in range(HOLDERS)]
+            for client in clients:
+                stack.callback(client.close)
+            for client in clients:
+                client.receive()
+            mount.stats(device_of(self.gpu))
+            free = self.gpu.free_memory()
+            with mount.open(workload) as node:
+                load = timed(node.attach, device_of(self.gpu), ioctls.ATTACH_KEEP)
+            firsts = [client.call("timed", "attach", path, self.gpu.name) for client in clients]
+            (copy,) = mount.status()["resident"]
+            self.report(
+                "attach, first in a process",
+                ms=median(firsts) * 1e3,
+                target_ms=5,
+                load_s=load,
+                holders=len(copy["holders"]),
+                copies_in_memory=(free - self.gpu.free_memory()) / copy["size"],
+                seconds=firsts,
+            )
+            self.attach_again(mount, workload)
+
+    def attach_again(self, mount, workload):
+        seconds = []
+        for _ in range(self.runs):
+            start = time.perf_counter()
+            with library.Checkpoint(mount.checkpoint(workload)) as checkpoint:
+                lease = checkpoint.attach(self.gpu.name)
+            seconds.append(time.perf_counter() - start)
+            with lease:
+                spot_check(mount, workload, lease.address)
+        self.report("attach, again", ms=median(seconds) * 1e3, target_ms=5, seconds=seconds)
+
+    def repeat_copy(self, name, mount, workload, **more):
+        workload.warm()
+        with (
+            library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
+            cuda.Memory(checkpoint.size) as memory,
+        ):
+            first = timed(checkpoint.copy_whole, memory.address)
+            memory.clear()
+            pids = [mount.daemon.pid, *mount.workers()]
+            with counting(mount) as growth:
+                before = cpu_seconds(pids)
+                seconds = [timed(checkpoint.copy_whole, memory.address) for _ in range(self.runs)]
+                cores = (cpu_seconds(pids) - before) / sum(seconds)
+            spot_check(mount, workload, memory.address)
+        assert growth.gpu_copies, "the daemon did not do the copy"
+        total = growth.mapped_bytes + growth.staged_bytes
+        roads = {"mapped": growth.mapped_bytes / total, "by_kernel": growth.kernel_bytes / total}
+        more |= {"cores": cores, "first_load_s": first, **roads}
+        self.report_speed(name, checkpoint.size, seconds, self.link, **more)
+
+    def step_registered(self):
+        workload = self.workloads["misaligned"]
+        options = f"pin,host_limit={2 * workload.size}"
+        with self.mount(options) as mount:
+            self.repeat_copy("registered mapping", mount, workload, target=0.97)
+        with self.mount(options, "kernel") as mount:
+            self.repeat_copy("copy kernel", mount, workload)
+
+    def first_byte(self, checkpoint, memory):
+        """The seconds until the destination's first word changes, and until the call returns."""
+        memory.clear()
+        untouched = cuda.read(memory.address, 8)
+        piece = library.Piece(library.LAYOUT, 0, memory.size, memory.address)
+
+        def copy():
+            start = time.perf_counter()
+            checkpoint.copy([piece])
+            return start, time.perf_counter()
+
+        with ThreadPoolExecutor(1) as pool:
+            times = pool.submit(copy)
+            while cuda.read(memory.address, 8) == untouched and not times.done():
+                pass
+            seen = time.perf_counter()
+            start, end = times.result()
+        return seen - start, end - start
+
+    def step_first_byte(self):
+        workload = self.workloads["misaligned"]
+        workload.warm()
+        for chunk in 2, 4, 8, 32:
+            with (
+                self.mount("copy=mapped", f"mapped_chunk={chunk}M") as mount,
+                library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
+                cuda.Memory(min(checkpoint.size, 512 * MIB)) as memory,
+            ):
+                runs = [self.first_byte(checkpoint, memory) for _ in range(self.runs + 1)]
+            firsts, wholes = map(list, zip(*runs[1:], strict=True))
+            name = f"unregistered, {chunk} MiB chunks"
+            self.report_speed(
+                name, memory.size, wholes, self.link, first_byte_ms=median(firsts) * 1e3
+            )
+
+    def step_sweep(self):
+        for setting in self.arguments.sweep:
+            options, _, tuning = setting.partition(";")
+            with self.mount(options, tuning) as mount:
+                for name in STEPS["sweep"]:
+                    self.repeat_copy(f"{setting} {name}", mount, self.workloads[name])
+
+
+def anonymous_memory(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) * 1024
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("directory", type=Path, help="for 17 GB of checkpoints, on the disk to be measured")
+    add("--json", type=Path, metavar="FILE", help="write the figures here as they come")
+    add("--only", nargs="+", choices=STEPS, metavar="STEP", help=f"of {', '.join(STEPS)}")
+    add("--sweep", nargs="+", default=[], metavar="'OPTIONS;TUNING'", help="more settings to time")
+    add("--runs", type=int, default=5, help="of which each figure is the median (5)")
+    add("--scale", type=float, default=1, help="of the checkpoints' sizes (1)")
+    arguments = parser.parse_args()
+    arguments.directory = arguments.directory.resolve()
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    if not cuda.has_real_gpu():
+        os.environ["LD_LIBRARY_PATH"] = str(paths.DOUBLE.parent)
+        cuda.load(str(paths.DOUBLE))
+    steps = [step for step in arguments.only or STEPS if step != "sweep"]
+    steps += ["sweep"] * bool(arguments.sweep)
+    needed = {name for step in steps for name in STEPS[step]}
+    start = time.monotonic()
+    benchmark = Benchmark(arguments, gpu_data.prepare(arguments.directory, needed, arguments.scale))
+    failed = []
+    for step in steps:
+        print(f"-- {step}, at {time.monotonic() - start:.0f} s", flush=True)
+        try:
+            getattr(benchmark, f"step_{step.replace('-', '_')}")()
+        except Exception:
+            traceback.print_exc()
+            failed.append(step)
+    print(f"-- done, at {time.monotonic() - start:.0f} s")
+    return f"these steps failed: {', '.join(failed)}" if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

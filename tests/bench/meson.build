@@ -1,0 +1,1 @@
+executable('gpu-baseline', 'gpu_baseline.c', dependencies: core)

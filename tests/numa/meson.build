@@ -1,0 +1,1 @@
+executable('placement', 'placement.c', dependencies: client)
