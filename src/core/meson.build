@@ -1,7 +1,23 @@
+# Apart, because its loops are vectorised only at -O3, and because a fused multiply-add would round
+# differently from the reference.
+widen_library = static_library(
+  'widen',
+  'decode/widen.c',
+  c_args: '-ffp-contract=off',
+  dependencies: base,
+  gnu_symbol_visibility: 'hidden',
+  implicit_include_directories: false,
+  override_options: ['optimization=3'],
+  pic: true,
+)
 core_library = static_library(
   'core',
   'arena.c',
   'cgroup.c',
+  'decode/cache.c',
+  'decode/gather.c',
+  'decode/inflate.c',
+  'decode/words.c',
   'decoder.c',
   'dtype.c',
   'error.c',
@@ -21,6 +37,7 @@ core_library = static_library(
   dependencies: [base, numa, threads, zlib],
   gnu_symbol_visibility: 'hidden',
   implicit_include_directories: false,
+  link_whole: widen_library,
   pic: true,
 )
 core = declare_dependency(link_with: core_library, dependencies: [base, numa, threads, zlib])

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "core/decode/cache.h"
 #include "core/size.h"
 
 #define NOT_TRIED (-2)
@@ -94,6 +95,7 @@ void wfs_source_unref(wfs_source *source)
 {
     if (!source || !wfs_refs_drop(&source->refs))
         return;
+    wfs_cache_forget(source);
     close_file(source);
     pthread_mutex_destroy(&source->lock);
     free(source);

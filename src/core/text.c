@@ -1,5 +1,7 @@
 #include "core/text.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -163,6 +165,26 @@ void wfs_text_json_string(wfs_text *text, const char *string)
         wfs_text_json(text, string, strlen(string));
     else
         wfs_text_puts(text, "null");
+}
+
+void wfs_text_real(wfs_text *text, double value, bool single)
+{
+    if (!isfinite(value)) {
+        wfs_text_puts(text, isnan(value) ? "\"NaN\""
+                            : value < 0  ? "\"-Infinity\""
+                                         : "\"Infinity\"");
+        return;
+    }
+    char digits[40];
+    snprintf(digits, sizeof(digits), "%.*g", single ? FLT_DIG : DBL_DIG, value);
+    if ((single ? strtof(digits, NULL) : strtod(digits, NULL)) != value)
+        snprintf(digits, sizeof(digits), "%.*g", single ? FLT_DECIMAL_DIG : DBL_DECIMAL_DIG, value);
+    /* The library runs in its caller's locale. */
+    char *comma = strchr(digits, ',');
+    if (comma)
+        *comma = '.';
+    wfs_text_puts(text, digits);
+    wfs_text_puts(text, strpbrk(digits, ".e") ? "" : ".0");
 }
 
 void wfs_text_printable(wfs_text *text, const char *bytes, size_t length)

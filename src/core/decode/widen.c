@@ -1,0 +1,137 @@
+#include "core/decode/widen.h"
+
+#include <math.h>
+
+#include "core/decode/blocks.h"
+#include "core/decoder.h"
+
+#define RUN(name)                                                                                  \
+    INLINE void name(const uint8_t *restrict from, wfs_float *restrict to, size_t count)
+
+RUN(run_BF16)
+{
+    for (size_t i = 0; i < count; i++) {
+        uint16_t top;
+        memcpy(&top, from + 2 * i, sizeof(top));
+        to[i] = from_bits((uint32_t)top << 16);
+    }
+}
+
+RUN(run_F16)
+{
+    for (size_t i = 0; i < count; i++)
+        to[i] = half_at(from + 2 * i);
+}
+
+/* The first element is in the low bits. */
+RUN(run_F4)
+{
+    static const float values[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                     -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    for (size_t i = 0; i < count; i++) {
+        to[2 * i] = values[from[i] & 15];
+        to[2 * i + 1] = values[from[i] >> 4];
+    }
+}
+
+/* A sign, an exponent and FRACTION bits, where no pattern is infinite or NaN. */
+INLINE float finite_float8(uint32_t byte, uint32_t fraction, uint32_t bias)
+{
+    uint32_t rest = byte & 0x7f;
+    float value = rest >> fraction ? from_bits((rest << (23 - fraction)) + ((127 - bias) << 23))
+                                   : (float)rest * from_bits((128 - bias - fraction) << 23);
+    return byte & 0x80 ? -value : value;
+}
+
+INLINE float value_F8_E5M2(uint32_t byte)
+{
+    return from_half(byte << 8);
+}
+
+INLINE float value_F8_E4M3(uint32_t byte)
+{
+    return (byte & 0x7f) == 0x7f ? from_bits(byte << 24 | 0xc00000) : finite_float8(byte, 3, 7);
+}
+
+INLINE float value_F8_E4M3FNUZ(uint32_t byte)
+{
+    return byte == 0x80 ? NAN : finite_float8(byte, 3, 8);
+}
+
+INLINE float value_F8_E5M2FNUZ(uint32_t byte)
+{
+    return byte == 0x80 ? NAN : finite_float8(byte, 2, 16);
+}
+
+INLINE float value_F8_E8M0(uint32_t byte)
+{
+    return byte == 0xff ? NAN : byte == 0 ? 0x1p-127F : from_bits(byte << 23);
+}
+
+#define FLOAT8_TYPES(X) X(F8_E5M2) X(F8_E4M3) X(F8_E4M3FNUZ) X(F8_E5M2FNUZ) X(F8_E8M0)
+#define BLOCK_TYPES(X)                                                                             \
+    X(Q4_0)                                                                                        \
+    X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS)    \
+        X(TQ1_0) X(TQ2_0) X(MXFP4)
+#define ALL_TYPES(X) X(BF16) X(F16) X(F4) FLOAT8_TYPES(X) BLOCK_TYPES(X)
+
+#define RUN_BY_TABLE(name)                                                                         \
+    RUN(run_##name)                                                                                \
+    {                                                                                              \
+        float values[256];                                                                         \
+        for (uint32_t byte = 0; byte < 256; byte++)                                                \
+            values[byte] = value_##name(byte);                                                     \
+        for (size_t i = 0; i < count; i++)                                                         \
+            to[i] = values[from[i]];                                                               \
+    }
+FLOAT8_TYPES(RUN_BY_TABLE)
+
+#define RUN_BY_BLOCK(name)                                                                         \
+    RUN(run_##name)                                                                                \
+    {                                                                                              \
+        const wfs_dtype_info info = *wfs_dtype_describe(WFS_DTYPE_##name);                         \
+        for (size_t i = 0; i < count; i++)                                                         \
+            block_##name(from + i * info.block_bytes, to + i * info.block_elements);               \
+    }
+BLOCK_TYPES(RUN_BY_BLOCK)
+
+#ifdef __x86_64__
+#define VECTOR_TARGET __attribute__((target("avx2")))
+#define HAS_VECTOR_TARGET __builtin_cpu_supports("avx2")
+#else
+#define VECTOR_TARGET
+#define HAS_VECTOR_TARGET false
+#endif
+
+#define COMPILE_TWICE(name)                                                                        \
+    static void baseline_##name(const uint8_t *restrict from, wfs_float *restrict to, size_t n)    \
+    {                                                                                              \
+        run_##name(from, to, n);                                                                   \
+    }                                                                                              \
+    VECTOR_TARGET static void vector_##name(const uint8_t *restrict from, wfs_float *restrict to,  \
+                                            size_t n)                                              \
+    {                                                                                              \
+        run_##name(from, to, n);                                                                   \
+    }
+ALL_TYPES(COMPILE_TWICE)
+
+#define LIST(name) [WFS_DTYPE_##name] = {baseline_##name, vector_##name},
+static const struct {
+    wfs_widener baseline;
+    wfs_widener vector;
+} wideners[WFS_DTYPE_COUNT] = {ALL_TYPES(LIST)};
+
+wfs_widener wfs_widener_for(wfs_dtype dtype)
+{
+    return HAS_VECTOR_TARGET ? wideners[dtype].vector : wideners[dtype].baseline;
+}
+
+wfs_widener wfs_widener_baseline(wfs_dtype dtype)
+{
+    return wideners[dtype].baseline;
+}
+
+bool wfs_dtype_widens(wfs_dtype dtype)
+{
+    return wideners[dtype].baseline != NULL;
+}
