@@ -6,6 +6,7 @@
 
 #include "core/size.h"
 #include "format/names.h"
+#include "format/npy.h"
 
 #define MOST_WARNINGS 100
 
@@ -67,28 +68,39 @@ static int check_limits(const wfs_builder *builder, const wfs_tensor_spec *spec,
     return 0;
 }
 
-static const char *name_unknown_dtype(wfs_builder *builder, wfs_slice given)
+static const char *name_unknown_dtype(wfs_builder *builder, const wfs_tensor_spec *spec)
 {
     WFS_AUTO(wfs_text) name = {0};
-    wfs_name_escape(&name, given.bytes, given.length);
+    wfs_name_escape(&name, spec->dtype_name.bytes, spec->dtype_name.length);
     wfs_name_fit(&name, WFS_MAX_DTYPE_NAME, &(wfs_table){0});
     if (name.failed)
         return NULL;
-    wfs_builder_warn(builder, "the dtype %s is unknown; its tensors are served as raw bytes",
-                     name.data);
+    wfs_builder_warn(builder, "the dtype %s is unknown; its tensors are served as raw bytes%s",
+                     name.data, spec->numpy_dtype ? "" : ", and are absent from npy/");
     return wfs_pool_string(&builder->model->pool, name.data);
+}
+
+static void warn_without_decoder(wfs_builder *builder, const wfs_tensor_spec *spec)
+{
+    if (!spec->dtype || wfs_npy_serves(spec->dtype) || builder->warned_dtypes[spec->dtype])
+        return;
+    builder->warned_dtypes[spec->dtype] = true;
+    wfs_builder_warn(builder,
+                     "%s has no decoder, so its tensors, such as %.*s, are absent from npy/",
+                     wfs_dtype_describe(spec->dtype)->name, WFS_SLICE_ARGS(spec->name));
 }
 
 int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_error *error)
 {
     WFS_TRY(check_limits(builder, spec, error));
+    warn_without_decoder(builder, spec);
     wfs_model *model = builder->model;
     wfs_pool *pool = &model->pool;
     wfs_item item = {
         .tensor = {.name = wfs_pool_copy(pool, spec->name.bytes, spec->name.length),
                    .name_length = spec->name.length,
                    .dtype = spec->dtype ? wfs_dtype_describe(spec->dtype)->name
-                                        : name_unknown_dtype(builder, spec->dtype_name),
+                                        : name_unknown_dtype(builder, spec),
                    .shape = wfs_pool_copy(pool, spec->shape, spec->rank * sizeof(uint64_t)),
                    .rank = spec->rank,
                    .size = spec->size},
@@ -97,11 +109,63 @@ int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_er
         .source = (uint32_t)builder->shard,
         .dtype = (uint16_t)spec->dtype,
         .made_up_name = spec->made_up_name,
+        .numpy_dtype = spec->numpy_dtype,
     };
     if (!item.tensor.name || !item.tensor.dtype || !item.tensor.shape ||
         (spec->decoder && !item.decoder) || !WFS_APPEND(model->items, model->item_count, item))
         return wfs_fail_memory(error);
     return 0;
+}
+
+int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_decoder *decoder,
+                        wfs_error *error)
+{
+    const wfs_extent *extent = &decoder->extent;
+    spec.source_offset = extent->file_offset + (extent->deflated_size ? 0 : decoder->start);
+    spec.decoder = spec.size && !wfs_decoder_is_plain(decoder) ? decoder : NULL;
+    return wfs_builder_tensor(builder, &spec, error);
+}
+
+int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const uint64_t *strides,
+                        wfs_decoder *decoder, wfs_error *error)
+{
+    if (!wfs_decoder_set_strides(decoder, spec->shape, strides, spec->rank))
+        return wfs_builder_fail(builder, error,
+                                "tensor %.*s: more dimensions out of order than the limit of %d",
+                                WFS_SLICE_ARGS(spec->name), WFS_MAX_STRIDED_RANK);
+    if (!decoder->strides.rank)
+        return 0;
+    uint64_t span = decoder->unit;
+    for (size_t i = 0; i < spec->rank; i++)
+        span += (spec->shape[i] - 1) * strides[i] * decoder->unit;
+    if (!wfs_within(builder->repeated, wfs_less(spec->size, span), WFS_MAX_REPEATED))
+        return wfs_builder_fail(builder, error,
+                                "tensor %.*s: zero or overlapping strides expand the checkpoint by "
+                                "more than the limit of %s",
+                                WFS_SLICE_ARGS(spec->name), WFS_SIZE(WFS_MAX_REPEATED));
+    builder->repeated += wfs_less(spec->size, span);
+    if (decoder->extent.deflated_size && span > WFS_MAX_STRIDED_DEFLATED)
+        return wfs_builder_fail(builder, error,
+                                "tensor %.*s: it is both strided and deflated, and over the limit "
+                                "of %s for that; store it without compression",
+                                WFS_SLICE_ARGS(spec->name), WFS_SIZE(WFS_MAX_STRIDED_DEFLATED));
+    return 0;
+}
+
+static int compare_items(const void *left, const void *right)
+{
+    const wfs_item *a = left;
+    const wfs_item *b = right;
+    int order = wfs_compare(a->source_offset, b->source_offset);
+    order = order ? order : wfs_compare(a->tensor.size, b->tensor.size);
+    return order ? order : strcmp(a->tensor.name, b->tensor.name);
+}
+
+void wfs_builder_sort(wfs_builder *builder, size_t first)
+{
+    wfs_model *model = builder->model;
+    if (model->item_count > first)
+        qsort(model->items + first, model->item_count - first, sizeof(wfs_item), compare_items);
 }
 
 int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error)

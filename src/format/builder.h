@@ -9,6 +9,11 @@
 #define WFS_MAX_NAME 65535
 #define WFS_MAX_DTYPE_NAME 63
 #define WFS_MAX_METADATA 1000000
+/* The bytes that zero or overlapping strides may add to what is stored. */
+#define WFS_MAX_REPEATED ((uint64_t)16 << 30)
+/* A tensor that is both strided and deflated is inflated once for each band of it that is cached.
+ */
+#define WFS_MAX_STRIDED_DEFLATED ((uint64_t)2 << 30)
 
 typedef struct wfs_builder {
     wfs_model *model;
@@ -16,6 +21,8 @@ typedef struct wfs_builder {
     size_t shard;       /* its place among the checkpoint's files, from 0 */
     size_t shard_count;
     wfs_table metadata_keys;
+    uint64_t repeated; /* towards WFS_MAX_REPEATED */
+    bool warned_dtypes[WFS_DTYPE_COUNT];
 } wfs_builder;
 
 typedef struct wfs_tensor_spec {
@@ -23,6 +30,7 @@ typedef struct wfs_tensor_spec {
     bool made_up_name;
     wfs_dtype dtype;
     wfs_slice dtype_name; /* for WFS_DTYPE_UNKNOWN, which earns a warning */
+    bool numpy_dtype;     /* NumPy knows that name */
     const uint64_t *shape;
     size_t rank;
     uint64_t size;
@@ -32,6 +40,14 @@ typedef struct wfs_tensor_spec {
 
 void wfs_builder_clear(wfs_builder *builder);
 int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_error *error);
+/* The same for a tensor that DECODER makes, or a plain copy if that has no stages. */
+int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_decoder *decoder,
+                        wfs_error *error);
+/* Gives DECODER the STRIDES of SPEC, which stay inside its extent, if the limits allow. */
+int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const uint64_t *strides,
+                        wfs_decoder *decoder, wfs_error *error);
+/* Puts the tensors from number FIRST on in the order of their data. */
+void wfs_builder_sort(wfs_builder *builder, size_t first);
 /* JSON is valid and free of control characters. The first value of a key stays. */
 int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error);
 /* Notes a sentence, unless it has been said already or very many have. */

@@ -48,6 +48,22 @@ int wfs_model_place(const wfs_model *model, const wfs_item *item, uint64_t offse
                           error);
 }
 
+uint64_t wfs_item_widened_size(const wfs_item *item)
+{
+    const wfs_dtype_info *info = wfs_dtype_describe(item->dtype);
+    return item->tensor.size / info->block_bytes * info->block_elements * sizeof(float);
+}
+
+int wfs_model_place_widened(const wfs_model *model, const wfs_item *item, wfs_layout *layout,
+                            wfs_error *error)
+{
+    wfs_extent plain = {item->source_offset, item->tensor.size};
+    wfs_decoder decoder = item->decoder ? *item->decoder : wfs_decoder_new(plain, item->dtype);
+    decoder.widen = true;
+    return wfs_layout_add(layout, layout->length, model->sources[item->source], &decoder, 0,
+                          wfs_item_widened_size(item), error);
+}
+
 int wfs_model_check_piece(const wfs_model *model, uint64_t tensor, uint64_t offset, uint64_t length,
                           wfs_error *error)
 {

@@ -7,12 +7,20 @@
 /* safetensors comes first: its length field can spell the start of any other format's magic. */
 static const wfs_reader *const readers[] = {
     &wfs_safetensors_reader,
+    &wfs_gguf_reader,
+    &wfs_torch_reader,
+    &wfs_numpy_reader,
 };
 
 int wfs_head_read(wfs_source *source, wfs_head *head, wfs_error *error)
 {
     head->length = wfs_min(wfs_source_size(source), sizeof(head->bytes));
     return wfs_source_read(source, 0, head->bytes, head->length, error);
+}
+
+bool wfs_head_starts(const wfs_head *head, const char *magic, size_t length)
+{
+    return head->length >= length && memcmp(head->bytes, magic, length) == 0;
 }
 
 const wfs_reader *wfs_reader_for(const wfs_head *head)

@@ -17,8 +17,12 @@ typedef struct wfs_reader {
 } wfs_reader;
 
 extern const wfs_reader wfs_safetensors_reader;
+extern const wfs_reader wfs_gguf_reader;
+extern const wfs_reader wfs_torch_reader;
+extern const wfs_reader wfs_numpy_reader;
 
 int wfs_head_read(wfs_source *source, wfs_head *head, wfs_error *error);
+bool wfs_head_starts(const wfs_head *head, const char *magic, size_t length);
 /* NULL if no reader recognises the content. */
 const wfs_reader *wfs_reader_for(const wfs_head *head);
 /* What a failed download looks like and what to do about it; NULL if this is not one. */

@@ -227,20 +227,10 @@ static int read_header(parsing *p, wfs_error *error)
                                                      : 0;
 }
 
-static int compare_items(const void *left, const void *right)
-{
-    const wfs_item *a = left;
-    const wfs_item *b = right;
-    int order = wfs_compare(a->source_offset, b->source_offset);
-    order = order ? order : wfs_compare(a->tensor.size, b->tensor.size);
-    return order ? order : strcmp(a->tensor.name, b->tensor.name);
-}
-
 static int check_extents(wfs_builder *builder, size_t first, uint64_t data_start, wfs_error *error)
 {
     wfs_model *model = builder->model;
-    if (model->item_count > first)
-        qsort(model->items + first, model->item_count - first, sizeof(wfs_item), compare_items);
+    wfs_builder_sort(builder, first);
     const char *previous = "";
     uint64_t end = data_start;
     for (size_t i = first; i < model->item_count; i++) {
