@@ -3,6 +3,7 @@
 
 #include "core/size.h"
 #include "ctl/command.h"
+#include "ctl/finite.h"
 #include "ctl/output.h"
 
 /* What is read at a time: large enough to stream from a disk, small enough for any machine. */
@@ -21,6 +22,7 @@ typedef struct finding {
     size_t tensors;
     uint64_t size;
     json_t *warnings;
+    wfs_survey survey;
     const char *problem; /* borrowed; NULL if all is well */
 } finding;
 
@@ -33,6 +35,7 @@ static void checking_clear(checking *self)
 static void finding_clear(finding *self)
 {
     json_decref(self->warnings);
+    wfs_survey_clear(&self->survey);
 }
 
 /* Only this member is parsed: a tree of the whole document would be ten times its size. */
@@ -62,6 +65,18 @@ static int read_bytes(const checking *self, wfs_checkpoint *checkpoint, wfs_erro
     return 0;
 }
 
+static int read_values(wfs_checkpoint *checkpoint, wfs_survey *survey, wfs_error *error)
+{
+    const wfs_model *model = wfs_checkpoint_readable(checkpoint, error);
+    if (!model)
+        return wfs_fail_with(error, error);
+    WFS_TRY(wfs_survey_values(survey, model, error));
+    if (survey->count)
+        return wfs_fail(error, EDOM, "%s: NaN or infinity in %zu tensor%s", checkpoint->place.path,
+                        survey->count, survey->count == 1 ? "" : "s");
+    return 0;
+}
+
 static int examine(const checking *self, wfs_place *place, finding *found, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint =
@@ -72,7 +87,8 @@ static int examine(const checking *self, wfs_place *place, finding *found, wfs_e
     for (size_t i = 0; i < found->tensors; i++)
         found->size += wfs_checkpoint_tensor(checkpoint, i)->size;
     WFS_TRY(read_warnings(checkpoint, found, error));
-    return read_bytes(self, checkpoint, error);
+    return self->arguments->values ? read_values(checkpoint, &found->survey, error)
+                                   : read_bytes(self, checkpoint, error);
 }
 
 static void add_json(wfs_text *out, const char *path, const finding *found)
@@ -87,6 +103,8 @@ static void add_json(wfs_text *out, const char *path, const finding *found)
     }
     wfs_text_puts(out, "], \"error\": ");
     wfs_text_json_string(out, found->problem);
+    if (found->survey.model)
+        wfs_survey_json(out, &found->survey);
     wfs_text_puts(out, "}");
 }
 
@@ -105,6 +123,7 @@ static void add_text(wfs_text *out, const char *path, const finding *found)
     else
         wfs_text_printf(out, ": ok, %zu tensor%s, %s\n", found->tensors,
                         found->tensors == 1 ? "" : "s", WFS_SIZE(found->size));
+    wfs_survey_text(out, &found->survey);
     for (size_t i = 0; i < json_array_size(found->warnings); i++)
         add_line(out, "  warning: ", json_string_value(json_array_get(found->warnings, i)));
 }

@@ -17,11 +17,13 @@ enum {
 typedef struct wfs_arguments {
     const char *paths[2];
     const char *device; /* NULL if not given */
+    const char *prefix; /* "" if not given */
     wfs_engine *engine; /* made from -o */
     unsigned runs;
     bool json;
     bool all;
     bool cold;
+    bool values;
 } wfs_arguments;
 
 #define WFS_DEFAULT_DEVICE "cuda:0"
@@ -29,6 +31,7 @@ typedef struct wfs_arguments {
 /* Each returns an exit status, or a negated errno with an error for main to print. */
 int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_check(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);

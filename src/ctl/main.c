@@ -13,6 +13,7 @@ static const char usage[] =
     "\n"
     "  ls PATH            list a checkpoint's tensors\n"
     "  check PATH         read every byte of every checkpoint at or below PATH\n"
+    "  diff PATH PATH     compare two checkpoints by value, worst tensor first\n"
     "  bench PATH         load a checkpoint, verify it, and print its speed beside the link's\n"
     "  status MOUNTPOINT  show a mount's counters, memory and resident copies\n"
     "  load PATH          make a checkpoint resident, and keep it until it is evicted\n"
@@ -22,6 +23,8 @@ static const char usage[] =
     "outside. status, load and evict need a mount.\n"
     "\n"
     "  --json           print JSON\n"
+    "  --values         check: also fail on NaN or infinity\n"
+    "  --strip-prefix P diff: drop P from the names that start with it\n"
     "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
     "  --all            evict: every copy in PATH's mount that no process holds\n"
     "  --runs N         bench: how many loads to time after the first (default 5)\n"
@@ -40,6 +43,8 @@ static const struct option long_options[] = {
     {"json", no_argument, NULL, 'j'},
     {"options", required_argument, NULL, 'o'},
     {"runs", required_argument, NULL, 'r'},
+    {"strip-prefix", required_argument, NULL, 's'},
+    {"values", no_argument, NULL, 'v'},
     {"version", no_argument, NULL, 'V'},
     {0},
 };
@@ -52,9 +57,10 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
-    {"bench", wfs_command_bench, 1, "cdjor"}, {"check", wfs_command_check, 1, "jo"},
-    {"evict", wfs_command_evict, 1, "adj"},   {"load", wfs_command_load, 1, "dj"},
-    {"ls", wfs_command_ls, 1, "j"},           {"status", wfs_command_status, 1, "j"},
+    {"bench", wfs_command_bench, 1, "cdjor"}, {"check", wfs_command_check, 1, "jov"},
+    {"diff", wfs_command_diff, 2, "js"},      {"evict", wfs_command_evict, 1, "adj"},
+    {"load", wfs_command_load, 1, "dj"},      {"ls", wfs_command_ls, 1, "j"},
+    {"status", wfs_command_status, 1, "j"},
 };
 
 typedef struct invocation {
@@ -96,12 +102,15 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
             WFS_TRY(wfs_device_ordinal(arguments->device = optarg, &ordinal, error));
         if (letter == 'o')
             wfs_text_printf(&self->options, "%s,", optarg);
+        if (letter == 's')
+            arguments->prefix = optarg;
         if (letter == 'r')
             WFS_TRY(parse_runs(optarg, &arguments->runs, error));
     }
     arguments->all = self->given['a'];
     arguments->cold = self->given['c'];
     arguments->json = self->given['j'];
+    arguments->values = self->given['v'];
     return 0;
 }
 
@@ -134,7 +143,7 @@ static int wrong_usage(const wfs_error *error)
 
 int main(int argc, char **argv)
 {
-    WFS_AUTO(invocation) self = {.arguments.runs = DEFAULT_RUNS};
+    WFS_AUTO(invocation) self = {.arguments = {.prefix = "", .runs = DEFAULT_RUNS}};
     wfs_error error;
     if (parse_options(&self, argc, argv, &error) < 0)
         return wrong_usage(&error);

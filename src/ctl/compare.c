@@ -1,0 +1,174 @@
+#include "ctl/compare.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "core/size.h"
+#include "ctl/output.h"
+#include "ctl/values.h"
+
+typedef struct comparing {
+    const wfs_model *const *models;
+    wfs_table names_in_b;
+    bool *paired; /* for each tensor of B */
+    wfs_values values[2];
+    wfs_bar bar;
+} comparing;
+
+static void comparing_clear(comparing *c)
+{
+    wfs_table_clear(&c->names_in_b);
+    free(c->paired);
+    wfs_values_clear(&c->values[0]);
+    wfs_values_clear(&c->values[1]);
+    wfs_bar_clear(&c->bar);
+}
+
+void wfs_comparison_clear(wfs_comparison *comparison)
+{
+    free(comparison->differences);
+}
+
+static wfs_slice stripped_name(const wfs_model *model, const wfs_item *item, const char *prefix)
+{
+    wfs_slice name = {item->tensor.name, item->tensor.name_length};
+    size_t length = strlen(prefix);
+    if (name.length < length || memcmp(name.bytes, prefix, length) != 0)
+        return name;
+    wfs_slice rest = {name.bytes + length, name.length - length};
+    return wfs_table_get(&model->by_name, rest.bytes, rest.length) == WFS_ABSENT ? rest : name;
+}
+
+/* Adds numbers that are not NaN to an L2 norm, scaled so that no square overflows. */
+static void add_to_norm(double *norm, double *largest, const double *numbers, size_t count)
+{
+    double scale = 0;
+    double sum = 0;
+    for (size_t i = 0; i < count; i++)
+        scale = fabs(numbers[i]) > scale ? fabs(numbers[i]) : scale;
+    for (size_t i = 0; scale > 0 && i < count; i++)
+        sum += (numbers[i] / scale) * (numbers[i] / scale);
+    *norm = hypot(*norm, isinf(scale) ? scale : scale * sqrt(sum));
+    *largest = fmax(*largest, scale);
+}
+
+/* Leaves the errors in B's window, and A's finite numbers in its own. NaN equals NaN, and is
+ * infinitely far from anything else. */
+static void subtract(wfs_values *a, wfs_values *b, bool is_complex)
+{
+    for (size_t i = 0; i < a->count; i++) {
+        double x = a->numbers[i];
+        double y = b->numbers[i];
+        if (isfinite(x) && isfinite(y))
+            b->numbers[i] = (y - x) + (b->remainders[i] - a->remainders[i]);
+        else
+            b->numbers[i] = x == y || (isnan(x) && isnan(y)) ? 0 : INFINITY;
+        a->numbers[i] = isfinite(x) ? x : 0;
+    }
+    for (size_t i = 0; is_complex && i < b->count; i += 2) {
+        b->numbers[i] = hypot(b->numbers[i], b->numbers[i + 1]);
+        b->numbers[i + 1] = 0;
+    }
+}
+
+static bool is_complex(const wfs_item *item)
+{
+    return item->dtype == WFS_DTYPE_C64 || item->dtype == WFS_DTYPE_C128;
+}
+
+static int measure(comparing *c, wfs_difference *d, wfs_error *error)
+{
+    wfs_values *a = &c->values[0];
+    wfs_values *b = &c->values[1];
+    double norm = 0;
+    double distance = 0;
+    double unwanted = 0;
+    WFS_TRY(wfs_values_open(a, c->models[0], d->items[0], error));
+    WFS_TRY(wfs_values_open(b, c->models[1], d->items[1], error));
+    do {
+        WFS_TRY(wfs_values_next(a, error));
+        WFS_TRY(wfs_values_next(b, error));
+        subtract(a, b, is_complex(d->items[0]));
+        add_to_norm(&norm, &unwanted, a->numbers, a->count);
+        add_to_norm(&distance, &d->largest, b->numbers, b->count);
+    } while (a->count);
+    d->relative_l2 = distance == 0 || isinf(distance) ? distance : distance / norm;
+    return 0;
+}
+
+static int judge(comparing *c, wfs_difference *d, wfs_error *error)
+{
+    const wfs_tensor *a = &d->items[0]->tensor;
+    const wfs_tensor *b = &d->items[1]->tensor;
+    bool same_dtype = strcmp(a->dtype, b->dtype) == 0;
+    bool by_value = wfs_has_values(d->items[0]) && wfs_has_values(d->items[1]) &&
+                    is_complex(d->items[0]) == is_complex(d->items[1]);
+    if (a->rank != b->rank || memcmp(a->shape, b->shape, a->rank * sizeof(*a->shape)) != 0) {
+        d->verdict = WFS_OTHER_SHAPE;
+    } else if (!by_value && (!same_dtype || a->size != b->size)) {
+        d->verdict = WFS_INCOMPARABLE;
+    } else {
+        WFS_TRY(measure(c, d, error));
+        if (d->largest > 0)
+            d->verdict = by_value ? WFS_OTHER_VALUES : WFS_INCOMPARABLE;
+        else
+            d->verdict = same_dtype ? WFS_EQUAL : WFS_OTHER_DTYPE;
+    }
+    return 0;
+}
+
+static int record(wfs_comparison *comparison, wfs_difference d, wfs_error *error)
+{
+    if (d.verdict == WFS_EQUAL)
+        comparison->equal++;
+    else if (!WFS_APPEND(comparison->differences, comparison->count, d))
+        return wfs_fail_memory(error);
+    return 0;
+}
+
+static int compare_differences(const void *left, const void *right)
+{
+    const wfs_difference *a = left;
+    const wfs_difference *b = right;
+    int order = wfs_compare(a->verdict, b->verdict);
+    if (!order && a->verdict == WFS_OTHER_VALUES)
+        order = (a->relative_l2 < b->relative_l2) - (a->relative_l2 > b->relative_l2);
+    return order ? order : strverscmp(a->name.bytes, b->name.bytes);
+}
+
+int wfs_compare_models(wfs_comparison *comparison, const wfs_model *const models[2],
+                       const char *prefix, wfs_error *error)
+{
+    const wfs_model *a = models[0];
+    const wfs_model *b = models[1];
+    WFS_AUTO(comparing) c = {models, .paired = calloc(b->item_count + 1, sizeof(bool))};
+    if (!c.paired)
+        return wfs_fail_memory(error);
+    for (uint32_t i = 0; i < b->item_count; i++) {
+        wfs_slice name = stripped_name(b, &b->items[i], prefix);
+        if (!wfs_table_set(&c.names_in_b, name.bytes, name.length, i))
+            return wfs_fail_memory(error);
+    }
+    for (size_t i = 0; i < a->item_count; i++) {
+        wfs_difference d = {stripped_name(a, &a->items[i], prefix), {&a->items[i]}, WFS_ONLY_IN_A};
+        uint32_t other = wfs_table_get(&c.names_in_b, d.name.bytes, d.name.length);
+        if (a->items[i].tensor.size >= WFS_MIB)
+            wfs_bar_draw(&c.bar, a->items[i].tensor.layout_offset, a->layout_size);
+        if (other != WFS_ABSENT) {
+            c.paired[other] = true;
+            d.items[1] = &b->items[other];
+            WFS_TRY(judge(&c, &d, error));
+        }
+        WFS_TRY(record(comparison, d, error));
+    }
+    for (size_t i = 0; i < b->item_count; i++) {
+        wfs_difference d = {
+            stripped_name(b, &b->items[i], prefix), {NULL, &b->items[i]}, WFS_ONLY_IN_B};
+        if (!c.paired[i])
+            WFS_TRY(record(comparison, d, error));
+    }
+    if (comparison->count)
+        qsort(comparison->differences, comparison->count, sizeof(wfs_difference),
+              compare_differences);
+    return 0;
+}

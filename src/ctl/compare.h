@@ -1,0 +1,36 @@
+/* Pairs the tensors of two checkpoints by name, and measures how far apart each pair is. */
+#pragma once
+
+#include "format/json_scan.h"
+#include "format/model.h"
+
+/* From the worst to the mildest. */
+typedef enum wfs_verdict {
+    WFS_ONLY_IN_A,
+    WFS_ONLY_IN_B,
+    WFS_OTHER_SHAPE,
+    WFS_INCOMPARABLE, /* not the same bytes, and no decoder; or complex against real */
+    WFS_OTHER_VALUES,
+    WFS_OTHER_DTYPE, /* with equal values */
+    WFS_EQUAL,
+} wfs_verdict;
+
+/* Borrows from the models. */
+typedef struct wfs_difference {
+    wfs_slice name;
+    const wfs_item *items[2]; /* NULL on the side that lacks it */
+    wfs_verdict verdict;
+    double relative_l2; /* |B - A| / |A| */
+    double largest;
+} wfs_difference;
+
+typedef struct wfs_comparison {
+    wfs_difference *differences; /* worst first, without the equal ones */
+    size_t count;
+    size_t equal;
+} wfs_comparison;
+
+void wfs_comparison_clear(wfs_comparison *comparison);
+/* PREFIX is dropped from each name that has it, unless that gives another tensor's name. */
+int wfs_compare_models(wfs_comparison *comparison, const wfs_model *const models[2],
+                       const char *prefix, wfs_error *error);

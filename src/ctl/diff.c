@@ -1,0 +1,115 @@
+/* weightfsctl diff: compares two checkpoints by value, across formats and dtypes. */
+#include <string.h>
+
+#include "core/size.h"
+#include "ctl/command.h"
+#include "ctl/compare.h"
+#include "ctl/output.h"
+
+static const char *const verdicts[] = {
+    [WFS_ONLY_IN_A] = "only_in_a",       [WFS_ONLY_IN_B] = "only_in_b", [WFS_OTHER_SHAPE] = "shape",
+    [WFS_INCOMPARABLE] = "incomparable", [WFS_OTHER_VALUES] = "values", [WFS_OTHER_DTYPE] = "dtype",
+};
+
+static void add_side_json(wfs_text *out, const char *key, const wfs_item *item)
+{
+    wfs_text_printf(out, ", \"%s\": %s", key, item ? "{\"dtype\": " : "null");
+    if (!item)
+        return;
+    wfs_text_json_string(out, item->tensor.dtype);
+    wfs_text_puts(out, ", \"shape\": ");
+    wfs_text_shape(out, item->tensor.shape, item->tensor.rank);
+    wfs_text_puts(out, "}");
+}
+
+static void add_error_json(wfs_text *out, const char *key, const wfs_difference *d, double error)
+{
+    wfs_text_printf(out, ", \"%s\": ", key);
+    if (d->verdict >= WFS_OTHER_VALUES)
+        wfs_text_real(out, error, false);
+    else
+        wfs_text_puts(out, "null");
+}
+
+static void add_json(wfs_text *out, const wfs_comparison *comparison)
+{
+    wfs_text_printf(out, "{\"equal\": %zu, \"differences\": [", comparison->equal);
+    for (size_t i = 0; i < comparison->count; i++) {
+        const wfs_difference *d = &comparison->differences[i];
+        wfs_text_puts(out, i ? ",\n  {\"name\": " : "\n  {\"name\": ");
+        wfs_text_json(out, d->name.bytes, d->name.length);
+        wfs_text_printf(out, ", \"kind\": \"%s\"", verdicts[d->verdict]);
+        add_side_json(out, "a", d->items[0]);
+        add_side_json(out, "b", d->items[1]);
+        add_error_json(out, "relative_l2", d, d->relative_l2);
+        add_error_json(out, "largest_error", d, d->largest);
+        wfs_text_puts(out, "}");
+    }
+    wfs_text_puts(out, comparison->count ? "\n]}\n" : "]}\n");
+}
+
+static void add_line(wfs_text *out, const wfs_difference *d)
+{
+    wfs_text_printable(out, d->name.bytes, d->name.length);
+    if (d->verdict <= WFS_ONLY_IN_B) {
+        wfs_text_printf(out, ": only in %s\n", d->verdict == WFS_ONLY_IN_A ? "A" : "B");
+        return;
+    }
+    const wfs_tensor *a = &d->items[0]->tensor;
+    const wfs_tensor *b = &d->items[1]->tensor;
+    if (d->verdict == WFS_OTHER_SHAPE) {
+        wfs_text_puts(out, ": shape ");
+        wfs_text_shape(out, a->shape, a->rank);
+        wfs_text_puts(out, " against ");
+        wfs_text_shape(out, b->shape, b->rank);
+    } else if (d->verdict == WFS_OTHER_VALUES) {
+        wfs_text_printf(out, ": relative L2 %.3g, largest error %.3g", d->relative_l2, d->largest);
+    } else {
+        wfs_text_puts(out, d->verdict == WFS_OTHER_DTYPE
+                               ? ": equal values"
+                               : ": not the same bytes, and the values cannot be compared");
+    }
+    if (strcmp(a->dtype, b->dtype) != 0)
+        wfs_text_printf(out, ", dtype %s against %s", a->dtype, b->dtype);
+    wfs_text_puts(out, "\n");
+}
+
+/* Another dtype alone is worth a line, but is no difference in value. */
+static size_t count_faults(const wfs_comparison *comparison)
+{
+    size_t faults = 0;
+    for (size_t i = 0; i < comparison->count; i++)
+        faults += comparison->differences[i].verdict != WFS_OTHER_DTYPE;
+    return faults;
+}
+
+static void add_text(wfs_text *out, const wfs_comparison *comparison)
+{
+    size_t faults = count_faults(comparison);
+    for (size_t i = 0; i < comparison->count; i++)
+        add_line(out, &comparison->differences[i]);
+    wfs_text_printf(out, "%zu equal in value, %zu different\n",
+                    comparison->equal + comparison->count - faults, faults);
+}
+
+int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_checkpoint) a =
+        wfs_checkpoint_open(arguments->engine, arguments->paths[0], error);
+    WFS_AUTOPTR(wfs_checkpoint) b =
+        a ? wfs_checkpoint_open(arguments->engine, arguments->paths[1], error) : NULL;
+    const wfs_model *models[2] = {b ? wfs_checkpoint_readable(a, error) : NULL};
+    models[1] = models[0] ? wfs_checkpoint_readable(b, error) : NULL;
+    if (!models[1])
+        return wfs_fail_with(error, error);
+
+    WFS_AUTO(wfs_comparison) comparison = {0};
+    WFS_AUTO(wfs_text) out = {0};
+    WFS_TRY(wfs_compare_models(&comparison, models, arguments->prefix, error));
+    if (arguments->json)
+        add_json(&out, &comparison);
+    else
+        add_text(&out, &comparison);
+    WFS_TRY(wfs_print(&out, error));
+    return count_faults(&comparison) ? WFS_EXIT_FAULT : WFS_EXIT_FINE;
+}

@@ -1,0 +1,29 @@
+/* A tensor's values as doubles, a window at a time, whatever its format and dtype. */
+#pragma once
+
+#include "format/model.h"
+
+/* Numbers in a window: whole blocks of every dtype, and few enough to stay in the L2 cache. */
+#define WFS_VALUES_WINDOW 32768
+
+/* Zero is ready for wfs_values_open, which may be called again and again. */
+typedef struct wfs_values {
+    wfs_layout layout;
+    wfs_dtype dtype; /* of the layout's bytes */
+    uint64_t done;   /* bytes */
+    void *bytes;
+    /* The window. A complex element is two numbers. */
+    size_t count;
+    double *numbers;
+    double *remainders; /* what a 64-bit integer loses as a double; else zeros */
+} wfs_values;
+
+/* Whether ITEM's bytes can be read as numbers. */
+bool wfs_has_values(const wfs_item *item);
+
+void wfs_values_clear(wfs_values *values);
+/* An item without values is read as unsigned bytes. */
+int wfs_values_open(wfs_values *values, const wfs_model *model, const wfs_item *item,
+                    wfs_error *error);
+/* Reads the next window. After the last, `count` is 0. */
+int wfs_values_next(wfs_values *values, wfs_error *error);
