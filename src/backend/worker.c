@@ -33,6 +33,7 @@ typedef struct call {
     proxy *owner;
     pid_t pid;
     int socket;
+    bool is_work; /* rather than a question, which does not put off the idle worker's end */
     bool broken;
     int fd;
     wfs_report report;
@@ -102,6 +103,7 @@ static int start(proxy *p, wfs_error *error)
         result = wfs_fail_with(error, &report.error);
     if (result < 0)
         reap(p, true);
+    p->idle_since = wfs_now();
     return result;
 }
 
@@ -127,7 +129,7 @@ static int begin(call *c, proxy *p, const wfs_job *job, wfs_error *error)
         wfs_packet_send(p->control, "", 1, theirs) < 0)
         return fail_gone(error);
     p->jobs++;
-    *c = (call){p, p->pid, wfs_steal_fd(&ours), .fd = -1};
+    *c = (call){p, p->pid, wfs_steal_fd(&ours), job->operation != WFS_OPERATION_MEMORY, .fd = -1};
     return 0;
 }
 
@@ -142,7 +144,8 @@ static void call_clear(call *c)
     if (c->broken && c->owner->pid == c->pid)
         reap(c->owner, true);
     c->owner->jobs--;
-    c->owner->idle_since = wfs_now();
+    if (c->is_work)
+        c->owner->idle_since = wfs_now();
 }
 
 static int await(call *c, uint64_t total, const wfs_watch *watch, wfs_error *error)

@@ -1,0 +1,114 @@
+/* The ioctls that say what a file is: WFS_IOC_INFO and WFS_IOC_DESCRIBE. */
+#include <stdio.h>
+#include <string.h>
+
+#include "core/size.h"
+#include "format/describe.h"
+#include "fs/call.h"
+
+int wfs_call_info(wfs_call *call, wfs_error *error)
+{
+    const wfs_node *node = call->handle->node;
+    struct wfs_ioc_info *info = &call->info;
+    *info = (struct wfs_ioc_info){.abi = WFS_ABI_VERSION};
+    info->header.version = node->content.slot ? node->content.slot->candidate->version : 0;
+    const wfs_model *model;
+    WFS_TRY(wfs_call_model(call, true, &model, error));
+    info->count = model->item_count;
+    info->kind = WFS_KIND_CHECKPOINT;
+    info->size = model->layout_size;
+    if (node->kind == WFS_NODE_CHECKPOINT)
+        return 0;
+    const wfs_tensor *tensor = &wfs_content_item(&node->content)->tensor;
+    info->kind = WFS_KIND_TENSOR;
+    info->size = tensor->size;
+    info->index = node->content.item;
+    info->layout_offset = tensor->layout_offset;
+    info->rank = tensor->rank;
+    memcpy(info->shape, tensor->shape, tensor->rank * sizeof(uint64_t));
+    snprintf(info->dtype, sizeof(info->dtype), "%s", tensor->dtype);
+    return 0;
+}
+
+/* The checkpoint in its folder that NODE stands for; "" for a directory that holds none. */
+static int name_checkpoint(const wfs_node *node, wfs_text *out, wfs_error *error)
+{
+    const wfs_slot *slot = node->content.slot;
+    if (slot && !node->view->mirrors) {
+        wfs_text_puts(out, slot->candidate->name);
+        return 0;
+    }
+    WFS_AUTOPTR(wfs_snapshot) snapshot = NULL;
+    WFS_TRY(wfs_folder_snapshot(node->folder, &snapshot, NULL, error));
+    const wfs_catalog *catalog = &snapshot->catalog;
+    if (!slot && catalog->count == 0)
+        return 0;
+    ptrdiff_t found = slot ? wfs_catalog_owner(catalog, slot->candidate->files[0].name, error)
+                           : wfs_catalog_choose(catalog, error);
+    if (found < 0)
+        return (int)found;
+    wfs_text_puts(out, catalog->candidates[found]->name);
+    return 0;
+}
+
+/* The caller opens the result itself, so the kernel checks its right to every directory. */
+static int describe_location(const wfs_node *node, wfs_text *out, wfs_error *error)
+{
+    bool in_checkpoint = node->kind == WFS_NODE_CHECKPOINT || node->kind == WFS_NODE_TENSOR;
+    if (node->view == &wfs_tensors_view) {
+        wfs_text_puts(out, in_checkpoint ? "." : "./");
+        return in_checkpoint ? 0 : name_checkpoint(node, out, error);
+    }
+    wfs_text_puts(out, in_checkpoint ? "../../" : node->view ? "../" : "");
+    for (const wfs_folder *folder = node->folder; folder->parent; folder = folder->parent)
+        wfs_text_puts(out, "../");
+    wfs_text_printf(out, "%s/%s", wfs_tensors_view.name, node->folder->path);
+    return name_checkpoint(node, out, error);
+}
+
+static int write_document(wfs_call *call, wfs_text *out, wfs_error *error)
+{
+    const wfs_node *node = call->handle->node;
+    uint32_t subject = call->describe.subject;
+    if (subject == WFS_DESCRIBE_LOCATION)
+        return describe_location(node, out, error);
+    if (subject == WFS_DESCRIBE_STATUS) {
+        wfs_status_describe(call->mount, wfs_call_is_owner(call), out);
+        return 0;
+    }
+    if (subject < WFS_DESCRIBE_META || subject > WFS_DESCRIBE_SOURCE)
+        return wfs_fail(error, EINVAL, "the subject %u is unknown", subject);
+    const wfs_model *model;
+    WFS_TRY(wfs_call_model(call, false, &model, error));
+    if (subject == WFS_DESCRIBE_META)
+        wfs_slot_describe(node->content.slot, out);
+    else if (subject == WFS_DESCRIBE_TENSORS)
+        wfs_describe_records(out, model);
+    else
+        wfs_text_puts(out, wfs_source_path(model->index ? model->index : model->sources[0]));
+    return 0;
+}
+
+int wfs_call_describe(wfs_call *call, wfs_error *error)
+{
+    struct wfs_ioc_describe *page = &call->describe;
+    wfs_handle *handle = call->handle;
+    wfs_text *document = &handle->document;
+    WFS_LOCK(&handle->lock);
+    if (page->offset == 0) {
+        handle->subject = 0;
+        wfs_text_clear(document);
+        WFS_TRY(write_document(call, document, error));
+        if (document->failed)
+            return wfs_fail_memory(error);
+        handle->subject = page->subject;
+    }
+    if (!handle->subject || handle->subject != page->subject || page->offset > document->length)
+        return wfs_fail(error, EINVAL,
+                        "a document is read from offset 0 to its end, one at a time");
+    page->total = document->length;
+    page->length = (uint32_t)wfs_min(sizeof(page->data), document->length - page->offset);
+    if (page->length)
+        memcpy(page->data, document->data + page->offset, page->length);
+    return 0;
+}

@@ -1,0 +1,65 @@
+/* weightfs SOURCE MOUNTPOINT. Exit status: 0 fine, 1 it could not mount, 2 wrong usage. */
+#include <fcntl.h>
+#include <malloc.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "backend/worker.h"
+#include "core/size.h"
+#include "fs/background.h"
+#include "fs/session.h"
+
+static void prepare_process(void)
+{
+    /* A closed standard descriptor would be taken by the first file opened. */
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", O_RDWR);
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+    /* Reply buffers are reused from the heap, and the large blocks of parsing go back at once. */
+    mallopt(M_MMAP_THRESHOLD, 2 * WFS_MIB);
+    mallopt(M_TRIM_THRESHOLD, 4 * WFS_MIB);
+    signal(SIGPIPE, SIG_IGN);
+}
+
+static int serve(const wfs_options *options, int ready, wfs_error *error)
+{
+    WFS_AUTO(wfs_mount) mount;
+    WFS_TRY(wfs_mount_open(&mount, options, error));
+    /* Every path is absolute by now, and the caller's directory should stay free to unmount. */
+    if (chdir("/") < 0)
+        return wfs_fail(error, errno, "/: %m");
+    return wfs_session_run(&mount, ready, error);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 2 && strcmp(argv[1], WFS_WORKER_ARGUMENT) == 0)
+        return wfs_worker_main();
+    WFS_AUTO(wfs_options) options = {0};
+    wfs_error error;
+    int result = wfs_options_parse(&options, argc, argv, &error);
+    if (result < 0)
+        wfs_log("%s", error.message);
+    if (result)
+        return result < 0 ? 2 : 0;
+
+    prepare_process();
+    int ready = -1;
+    int status = 0;
+    int handed_over = wfs_is_descriptor_mountpoint(options.mountpoint)
+                          ? (int)strtol(strrchr(options.mountpoint, '/') + 1, NULL, 10)
+                          : -1;
+    if (!options.foreground)
+        result = wfs_background_fork(handed_over, &ready, &status, &error);
+    if (result == 0)
+        result = serve(&options, ready, &error);
+    if (result < 0)
+        wfs_log("%s", error.message);
+    return result < 0 ? 1 : status;
+}

@@ -1,0 +1,55 @@
+/* Everything that one mount has. */
+#pragma once
+
+#include <limits.h>
+
+#include "backend/leases.h"
+#include "format/listing.h"
+#include "fs/intern.h"
+#include "fs/options.h"
+
+typedef struct wfs_mount {
+    const wfs_options *options; /* borrowed */
+    char directory[PATH_MAX];   /* the real path of SOURCE, or of the directory that it lies in */
+    char file[NAME_MAX + 1];    /* its name there, if SOURCE is a file */
+    char mountpoint[PATH_MAX];
+    char socket[sizeof(((struct wfs_ioc_attach *)0)->socket)];
+    wfs_scope scope;
+    uid_t uid;
+    gid_t gid;
+    _Atomic dev_t device; /* ours, once mounted */
+
+    wfs_set slots;
+    wfs_set folders;
+    wfs_set nodes;
+    wfs_set handles;
+    struct wfs_node *root;
+
+    wfs_devices devices;
+    wfs_residents residents;
+    wfs_leases *leases;
+
+    pthread_mutex_t lock; /* guards `requests` and changes of `stopping` */
+    pthread_cond_t changed;
+    size_t requests; /* ioctls running on threads of their own */
+    atomic_bool stopping;
+    pthread_t keeper;
+    bool has_keeper;
+
+    _Atomic uint64_t reads;
+    _Atomic uint64_t read_bytes;
+    _Atomic uint64_t gpu_copies;
+    _Atomic uint64_t errors;
+} wfs_mount;
+
+/* Checks the paths, reads the checkpoints at the top of SOURCE, and opens the lease socket. MOUNT
+ * is to be cleared even after a failure. */
+int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *error);
+/* Ends the ioctls that are running, and waits for their replies. */
+void wfs_mount_stop(wfs_mount *mount);
+void wfs_mount_clear(wfs_mount *mount);
+
+/* Whether MOUNTPOINT is /dev/fd/N, a mount that a privileged parent has made already. */
+bool wfs_is_descriptor_mountpoint(const char *mountpoint);
+/* Fills in the paths and the scope. */
+int wfs_mount_resolve_paths(wfs_mount *mount, wfs_error *error);

@@ -1,0 +1,138 @@
+#include "fs/options.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "core/size.h"
+
+#define DEFAULT_REFRESH 1
+
+static const char usage[] =
+    "usage: weightfs SOURCE MOUNTPOINT [-f] [-o OPTION,...]\n"
+    "\n"
+    "Mounts a directory of model weights, or one checkpoint, read-only, with each\n"
+    "tensor as a file. `fusermount3 -u MOUNTPOINT` or `umount` ends it.\n"
+    "\n"
+    "  -f                  stay in the foreground, and log to stderr\n"
+    "  -h, --help          show this help\n"
+    "  -V, --version       show the version\n"
+    "\n"
+    "Options for -o:\n"
+    "  gpu_limit=SIZE      most memory for resident copies on each GPU (all that is free)\n"
+    "  host_limit=SIZE     most host memory for resident copies and pinned pages\n"
+    "                      (a quarter of the RAM or of the cgroup's limit)\n"
+    "  keep=SECONDS        how long an unused resident copy or GPU worker stays (600)\n"
+    "  pin                 keep source pages registered with the GPU between copies\n"
+    "  copy=ROAD           auto, staged or mapped: the way to the GPU (auto)\n"
+    "  io=MODE             auto, buffered or direct: how sources are read (auto)\n"
+    "  threads=N           threads that read for one copy (chosen for each)\n"
+    "  numa=STRATEGY       disabled, distribute, isolate, numactl or mirror (disabled)\n"
+    "  refresh=SECONDS     how soon a change in SOURCE shows (1)\n"
+    "  socket=PATH         the lease socket, or a directory for it\n"
+    "  allow_other         let other users read what they could read in SOURCE\n"
+    "  gpu_other           let those users make GPU requests too\n";
+
+void wfs_options_clear(wfs_options *options)
+{
+    free(options->source);
+    free(options->mountpoint);
+    free(options->socket);
+    free(options->mount_options);
+}
+
+static bool is_among(const char *option, const char *const *names, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (wfs_option_value(option, names[i]))
+            return true;
+    return false;
+}
+
+static int apply_mount_option(wfs_options *options, const char *option, wfs_error *error)
+{
+    static const char *const sharing[] = {"allow_other", "allow_root"};
+    static const char *const passed[] = {
+        "auto_unmount", "debug", "fsname", "context", "fscontext",          "defcontext",
+        "rootcontext",  "exec",  "noexec", "noatime", "default_permissions"};
+    /* What mount(8) passes on from fstab. The mount is always ro, nosuid and nodev. */
+    static const char *const ignored[] = {"ro",     "rw",       "dev",    "nodev",   "suid",
+                                          "nosuid", "defaults", "auto",   "noauto",  "nofail",
+                                          "user",   "users",    "nouser", "_netdev", "relatime",
+                                          "atime",  "subtype",  "comment"};
+    if (is_among(option, ignored, WFS_COUNT(ignored)) || strncmp(option, "x-", 2) == 0)
+        return 0;
+    bool shares = is_among(option, sharing, WFS_COUNT(sharing));
+    if (!shares && !is_among(option, passed, WFS_COUNT(passed)))
+        return wfs_fail(error, EINVAL, "%s: no such option; `weightfs --help` lists them", option);
+    options->shared |= shares;
+    options->foreground |= strcmp(option, "debug") == 0;
+    return fuse_opt_add_opt_escaped(&options->mount_options, option) < 0 ? wfs_fail_memory(error)
+                                                                         : 0;
+}
+
+static int apply(wfs_options *options, const char *option, wfs_error *error)
+{
+    const char *value;
+    if ((value = wfs_option_value(option, "refresh")))
+        return wfs_option_seconds(option, value, &options->refresh, error);
+    if ((value = wfs_option_value(option, "gpu_other")))
+        return wfs_option_flag(option, value, &options->gpu_other, error);
+    if ((value = wfs_option_value(option, "socket"))) {
+        if (!*value)
+            return wfs_fail(error, EINVAL, "%s: give a path", option);
+        free(options->socket);
+        return (options->socket = strdup(value)) ? 0 : wfs_fail_memory(error);
+    }
+    int result = wfs_settings_apply(&options->settings, option, error);
+    return result > 0 ? apply_mount_option(options, option, error) : result;
+}
+
+static int apply_list(wfs_options *options, const char *list, wfs_error *error)
+{
+    WFS_AUTOFREE char *copy = strdup(list);
+    if (!copy)
+        return wfs_fail_memory(error);
+    char *rest = NULL;
+    for (char *option = strtok_r(copy, ",", &rest); option; option = strtok_r(NULL, ",", &rest))
+        WFS_TRY(apply(options, option, error));
+    return 0;
+}
+
+static int parse_flags(wfs_options *options, int argc, char **argv, wfs_error *error)
+{
+    static const struct option words[] = {
+        {"help", no_argument, NULL, 'h'}, {"version", no_argument, NULL, 'V'}, {0}};
+    for (int flag; (flag = getopt_long(argc, argv, ":fo:hV", words, NULL)) != -1;) {
+        if (flag == 'h' || flag == 'V') {
+            fputs(flag == 'h' ? usage : "weightfs " WFS_VERSION "\n", stdout);
+            return 1;
+        }
+        if (flag == 'f')
+            options->foreground = true;
+        else if (flag == 'o')
+            WFS_TRY(apply_list(options, optarg, error));
+        else if (flag == ':')
+            return wfs_fail(error, EINVAL, "-o needs a list of options; see `weightfs --help`");
+        else
+            return wfs_fail(error, EINVAL, "%s: no such flag; `weightfs --help` lists them",
+                            optopt ? (char[]){'-', (char)optopt, '\0'} : argv[optind - 1]);
+    }
+    return 0;
+}
+
+int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *error)
+{
+    *options = (wfs_options){.refresh = DEFAULT_REFRESH};
+    WFS_TRY(wfs_settings_init(&options->settings, error));
+    int result = parse_flags(options, argc, argv, error);
+    if (result)
+        return result;
+    if (argc - optind != 2)
+        return wfs_fail(error, EINVAL,
+                        "give a SOURCE and a MOUNTPOINT, as in `weightfs ./model /mnt/model`; see "
+                        "`weightfs --help`");
+    options->source = strdup(argv[optind]);
+    options->mountpoint = strdup(argv[optind + 1]);
+    return options->source && options->mountpoint ? 0 : wfs_fail_memory(error);
+}

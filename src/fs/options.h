@@ -1,0 +1,23 @@
+/* The daemon's command line. */
+#pragma once
+
+#include <fuse_opt.h>
+
+#include "core/settings.h"
+
+/* Owns its strings. */
+typedef struct wfs_options {
+    char *source;
+    char *mountpoint;
+    char *socket;        /* or NULL */
+    char *mount_options; /* those that libfuse and the kernel are to see */
+    bool foreground;
+    bool shared; /* allow_other or allow_root */
+    bool gpu_other;
+    double refresh;
+    wfs_settings settings;
+} wfs_options;
+
+/* Returns 1 if it has answered --help or --version. */
+int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *error);
+void wfs_options_clear(wfs_options *options);

@@ -1,0 +1,162 @@
+/* Resolves SOURCE, MOUNTPOINT and the socket's path, and says what to do where one is wrong. */
+#include <inttypes.h>
+#include <libgen.h>
+#include <mntent.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/vfs.h>
+
+#include "core/hash.h"
+#include "core/text.h"
+#include "fs/mount.h"
+
+bool wfs_is_descriptor_mountpoint(const char *mountpoint)
+{
+    const char *number = strncmp(mountpoint, "/dev/fd/", 8) == 0 ? mountpoint + 8 : "";
+    return *number && strspn(number, "0123456789") == strlen(number);
+}
+
+/* A file keeps its own name even if it is a link, since shards are grouped by name. */
+static int resolve_file(const char *path, char directory[PATH_MAX], char name[NAME_MAX + 1])
+{
+    WFS_AUTOFREE char *for_directory = strdup(path);
+    WFS_AUTOFREE char *for_name = strdup(path);
+    if (!for_directory || !for_name || !realpath(dirname(for_directory), directory))
+        return -1;
+    snprintf(name, NAME_MAX + 1, "%s", basename(for_name));
+    return 0;
+}
+
+static int resolve_source(wfs_mount *mount, wfs_error *error)
+{
+    const char *source = mount->options->source;
+    struct stat status;
+    if (stat(source, &status) < 0)
+        return wfs_fail(error, errno,
+                        "%s: %m; SOURCE is a directory of weights or a checkpoint file", source);
+    if (!S_ISDIR(status.st_mode) && !S_ISREG(status.st_mode))
+        return wfs_fail(error, EINVAL, "%s: SOURCE must be a directory or a regular file", source);
+    if (S_ISDIR(status.st_mode) ? !realpath(source, mount->directory)
+                                : resolve_file(source, mount->directory, mount->file) < 0)
+        return wfs_fail(error, errno, "%s: %m", source);
+    return 0;
+}
+
+static bool has_weightfs_on(const char *path)
+{
+    FILE *mounts = setmntent("/proc/self/mounts", "re");
+    bool found = false;
+    for (const struct mntent *entry; mounts && (entry = getmntent(mounts));)
+        if (strcmp(entry->mnt_dir, path) == 0)
+            found = strcmp(entry->mnt_type, "fuse.weightfs") == 0;
+    if (mounts)
+        endmntent(mounts);
+    return found;
+}
+
+static int resolve_mountpoint(wfs_mount *mount, wfs_error *error)
+{
+    const char *given = mount->options->mountpoint;
+    if (wfs_is_descriptor_mountpoint(given)) {
+        snprintf(mount->mountpoint, sizeof(mount->mountpoint), "%s", given);
+        return 0;
+    }
+    /* statfs always reaches the daemon, whereas stat may be answered from the kernel's cache. */
+    struct statfs system;
+    struct stat status;
+    if (statfs(given, &system) < 0 && errno == ENOTCONN)
+        return wfs_fail(error, ENOTCONN,
+                        "%s: the daemon of an earlier mount has died; run `fusermount3 -uz %s`",
+                        given, given);
+    if (!realpath(given, mount->mountpoint) || stat(mount->mountpoint, &status) < 0)
+        return wfs_fail(error, errno, "%s: %m; MOUNTPOINT is a directory, which `mkdir -p` makes",
+                        given);
+    if (!S_ISDIR(status.st_mode))
+        return wfs_fail(error, ENOTDIR, "%s: MOUNTPOINT must be a directory", given);
+    if (has_weightfs_on(mount->mountpoint))
+        return wfs_fail(error, EBUSY,
+                        "%s: weightfs is mounted there already; run `fusermount3 -u %s`", given,
+                        given);
+    if (wfs_path_within(mount->directory, mount->mountpoint))
+        return wfs_fail(error, EINVAL, "%s: a mount there would hide SOURCE; choose another",
+                        given);
+    if (access("/dev/fuse", F_OK) < 0)
+        return wfs_fail(error, ENODEV,
+                        "/dev/fuse is missing; run `modprobe fuse`, or start the container with "
+                        "`--device /dev/fuse` (weightfsctl and the library work without a mount)");
+    mount->scope.fence = mount->mountpoint;
+    return 0;
+}
+
+static bool is_own_directory(const char *path, uid_t uid)
+{
+    struct stat status;
+    if (mkdir(path, 0755) == 0)
+        chmod(path, 0755);
+    return lstat(path, &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == uid &&
+           !(status.st_mode & 0022) && access(path, W_OK) == 0;
+}
+
+static int default_socket_directory(const wfs_mount *mount, char path[PATH_MAX], wfs_error *error)
+{
+    /* Other users cannot enter XDG_RUNTIME_DIR. */
+    const char *runtime = mount->uid == 0          ? "/run"
+                          : mount->options->shared ? NULL
+                                                   : getenv("XDG_RUNTIME_DIR");
+    if (runtime && runtime[0] == '/') {
+        snprintf(path, PATH_MAX, "%s/weightfs", runtime);
+        if (is_own_directory(path, mount->uid))
+            return 0;
+    }
+    snprintf(path, PATH_MAX, "/tmp/weightfs-%u", mount->uid);
+    if (is_own_directory(path, mount->uid))
+        return 0;
+    return wfs_fail(error, EACCES,
+                    "%s: not a directory of ours for the socket; give -o socket=PATH", path);
+}
+
+/* The default name depends on the mountpoint alone, so a restart gives the same one. Namespaces may
+ * each have a mount at one path, though, and a descriptor says nothing of where it is mounted. */
+static uint64_t socket_hash(const wfs_mount *mount)
+{
+    struct stat covered = {0};
+    if (!mount->scope.fence)
+        return wfs_hash_number(wfs_hash_string(0, mount->directory), (uint64_t)getpid());
+    stat(mount->mountpoint, &covered);
+    return wfs_hash_number(wfs_hash_string(0, mount->mountpoint), covered.st_ino);
+}
+
+static int resolve_socket(wfs_mount *mount, wfs_error *error)
+{
+    const char *given = mount->options->socket;
+    char directory[PATH_MAX];
+    char name[NAME_MAX + 1];
+    struct stat status;
+    snprintf(name, sizeof(name), "%016" PRIx64 ".sock", socket_hash(mount));
+    if (!given)
+        WFS_TRY(default_socket_directory(mount, directory, error));
+    else if (stat(given, &status) == 0 && S_ISDIR(status.st_mode)
+                 ? !realpath(given, directory)
+                 : resolve_file(given, directory, name) < 0)
+        return wfs_fail(error, errno, "socket=%s: %m; make its directory first", given);
+
+    WFS_AUTOFREE char *path = wfs_path_join(directory, name);
+    if (!path)
+        return wfs_fail_memory(error);
+    if (strlen(path) >= sizeof(mount->socket))
+        return wfs_fail(error, ENAMETOOLONG, "socket=%s: the path is too long", path);
+    if (mount->scope.fence && wfs_path_within(path, mount->mountpoint))
+        return wfs_fail(error, EINVAL,
+                        "%s: the mount would hide the socket; choose another socket=", path);
+    memcpy(mount->socket, path, strlen(path) + 1);
+    return 0;
+}
+
+int wfs_mount_resolve_paths(wfs_mount *mount, wfs_error *error)
+{
+    WFS_TRY(resolve_source(mount, error));
+    mount->scope.only = mount->file[0] ? mount->file : NULL;
+    mount->scope.shared = mount->options->shared;
+    WFS_TRY(resolve_mountpoint(mount, error));
+    return resolve_socket(mount, error);
+}

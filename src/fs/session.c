@@ -1,0 +1,107 @@
+#include "fs/session.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/sysmacros.h>
+
+#include "core/team.h"
+#include "fs/background.h"
+#include "fs/operations.h"
+
+/* Threads start on demand. A stalled read occupies one, so this bounds the stalls that the rest of
+ * the mount survives. */
+#define MOST_THREADS 256
+
+/* The kernel's 128 KiB makes a round trip of every 32 pages, and INIT can only lower it. */
+#define READ_AHEAD_KIB 1024
+
+typedef struct announcement {
+    wfs_mount *mount;
+    int ready;
+} announcement;
+
+/* Only root may; for anyone else the default stays. */
+static void raise_read_ahead(dev_t device)
+{
+    char path[64];
+    snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u/read_ahead_kb", major(device),
+             minor(device));
+    WFS_AUTOCLOSE int fd = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd >= 0)
+        dprintf(fd, "%d", READ_AHEAD_KIB);
+}
+
+/* The stat returns once the session's threads have answered it. */
+static void *announce(void *argument)
+{
+    announcement *a = argument;
+    wfs_mount *mount = a->mount;
+    struct stat status;
+    if (mount->scope.fence) {
+        if (stat(mount->mountpoint, &status) < 0 || mount->stopping)
+            return NULL;
+        mount->device = status.st_dev;
+        raise_read_ahead(status.st_dev);
+    }
+    if (a->ready >= 0)
+        wfs_background_ready(wfs_steal_fd(&a->ready));
+    return NULL;
+}
+
+static struct fuse_session *new_session(wfs_mount *mount)
+{
+    WFS_AUTOFREE char *name =
+        wfs_format("fsname=%s%s%s", mount->directory, mount->file[0] ? "/" : "", mount->file);
+    WFS_AUTOFREE char *options = NULL;
+    const char *given = mount->options->mount_options;
+    if (!name || fuse_opt_add_opt_escaped(&options, name) < 0 ||
+        (given && fuse_opt_add_opt(&options, given) < 0) ||
+        (mount->options->shared && fuse_opt_add_opt(&options, "default_permissions") < 0) ||
+        fuse_opt_add_opt(&options, "ro,nosuid,nodev,subtype=weightfs") < 0)
+        return NULL;
+    char *words[] = {"weightfs", "-o", options, NULL};
+    struct fuse_args arguments = FUSE_ARGS_INIT(3, words);
+    struct fuse_session *session =
+        fuse_session_new(&arguments, &wfs_operations, sizeof(wfs_operations), mount);
+    fuse_opt_free_args(&arguments);
+    return session;
+}
+
+static int loop(struct fuse_session *session, wfs_error *error)
+{
+    struct fuse_loop_config *config = fuse_loop_cfg_create();
+    if (!config)
+        return wfs_fail_memory(error);
+    fuse_loop_cfg_set_max_threads(config, MOST_THREADS);
+    int result = fuse_session_loop_mt(session, config);
+    fuse_loop_cfg_destroy(config);
+    /* A positive result is the signal that asked us to end. */
+    errno = -result;
+    return result < 0 ? wfs_fail(error, -result, "the connection to the kernel failed: %m") : 0;
+}
+
+int wfs_session_run(wfs_mount *mount, int ready, wfs_error *error)
+{
+    struct fuse_session *session = new_session(mount);
+    if (!session)
+        return wfs_fail(error, EINVAL, "libfuse refuses the mount options");
+    announcement a = {mount, ready};
+    pthread_t announcer;
+    int result =
+        fuse_set_signal_handlers(session) < 0 || fuse_session_mount(session, mount->mountpoint) < 0
+            ? wfs_fail(error, EIO,
+                       "%s: cannot mount; a user needs fusermount3 and write access to the "
+                       "directory, and a container needs CAP_SYS_ADMIN",
+                       mount->mountpoint)
+            : wfs_thread_start(&announcer, announce, &a, error);
+    bool announcing = result == 0;
+    if (announcing)
+        result = loop(session, error);
+    wfs_mount_stop(mount);
+    fuse_session_unmount(session);
+    fuse_remove_signal_handlers(session);
+    fuse_session_destroy(session);
+    if (announcing)
+        pthread_join(announcer, NULL);
+    return result;
+}

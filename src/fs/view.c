@@ -1,0 +1,64 @@
+#include "fs/view.h"
+
+#include <string.h>
+
+#include "core/size.h"
+#include "format/names.h"
+
+const wfs_view *const wfs_views[] = {&wfs_tensors_view, &wfs_aligned_view, &wfs_meta_view, NULL};
+_Static_assert(WFS_COUNT(wfs_views) <= WFS_MAX_VIEWS, "a snapshot has room for every view");
+
+static int add(wfs_entries *entries, wfs_entry entry, wfs_error *error)
+{
+    if (!entry.name ||
+        !wfs_table_set(&entries->by_name, entry.name, strlen(entry.name),
+                       (uint32_t)entries->count) ||
+        !WFS_APPEND(entries->entries, entries->count, entry))
+        return wfs_fail_memory(error);
+    return 0;
+}
+
+int wfs_entries_add_subdirectory(wfs_entries *entries, const wfs_dirent *subdirectory,
+                                 wfs_error *error)
+{
+    return add(entries, (wfs_entry){subdirectory->name, subdirectory}, error);
+}
+
+int wfs_entries_add(wfs_entries *entries, const char *stem, const char *suffix, wfs_content content,
+                    wfs_error *error)
+{
+    WFS_AUTO(wfs_text) name = {0};
+    WFS_AUTO(wfs_table) tried = {0};
+    wfs_text_puts(&name, stem);
+    wfs_name_fit(&name, NAME_MAX - strlen(suffix), &tried);
+    wfs_text_puts(&name, suffix);
+    while (!name.failed && wfs_table_get(&entries->by_name, name.data, name.length) != WFS_ABSENT) {
+        name.length -= strlen(suffix);
+        const char *taken = wfs_pool_copy(&entries->pool, name.data, name.length);
+        name.failed = !taken || !wfs_table_set(&tried, taken, name.length, 0);
+        wfs_name_fit(&name, NAME_MAX - strlen(suffix), &tried);
+        wfs_text_puts(&name, suffix);
+    }
+    const char *kept = name.failed ? NULL : wfs_pool_string(&entries->pool, name.data);
+    WFS_TRY(add(entries, (wfs_entry){kept, .content = content}, error));
+    wfs_slot_ref(content.slot);
+    return 0;
+}
+
+void wfs_entries_clear(wfs_entries *entries)
+{
+    for (size_t i = 0; i < entries->count; i++)
+        wfs_slot_unref(entries->entries[i].content.slot);
+    free(entries->entries);
+    wfs_table_clear(&entries->by_name);
+    wfs_pool_clear(&entries->pool);
+    *entries = (wfs_entries){0};
+}
+
+int wfs_list_checkpoints(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error)
+{
+    for (size_t i = 0; i < shelf->catalog->count; i++)
+        WFS_TRY(wfs_entries_add(entries, shelf->catalog->candidates[i]->name, "",
+                                (wfs_content){.slot = shelf->slots[i]}, error));
+    return 0;
+}

@@ -1,0 +1,86 @@
+/* The views at the top of a mount. A view says what a directory holds, and builds layouts. */
+#pragma once
+
+#include "format/catalog.h"
+#include "fs/slot.h"
+
+typedef struct wfs_maker wfs_maker;
+
+/* What a file is made from. It is the same for as long as these three are. */
+typedef struct wfs_content {
+    const wfs_maker *maker;
+    wfs_slot *slot;
+    uint32_t item; /* a tensor's index, or whatever the maker likes */
+} wfs_content;
+
+struct wfs_maker {
+    int (*build)(const wfs_content *content, wfs_layout *layout, wfs_error *error);
+    /* The size, if that takes no reading. If this is NULL, listing the directory leaves the file
+     * alone, and looking it up builds it once to measure it. */
+    uint64_t (*size)(const wfs_content *content);
+};
+
+/* A name in a directory: a subdirectory of SOURCE (no slot), a checkpoint's directory of tensors
+ * (no maker), or a file. */
+typedef struct wfs_entry {
+    const char *name;
+    const wfs_dirent *subdirectory;
+    wfs_content content;
+} wfs_entry;
+
+/* One view's entries in one directory. It owns the names, and a reference to each slot. */
+typedef struct wfs_entries {
+    wfs_entry *entries;
+    size_t count;
+    wfs_table by_name;
+    wfs_pool pool;
+} wfs_entries;
+
+/* One scan of a directory of SOURCE, as a view sees it. */
+typedef struct wfs_shelf {
+    wfs_mount *mount;
+    const wfs_catalog *catalog;
+    wfs_slot *const *slots; /* for each of the catalog's candidates */
+} wfs_shelf;
+
+typedef struct wfs_view {
+    const char *name;
+    /* Adds all but the subdirectories, which are there already. */
+    int (*list)(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error);
+    /* It shows SOURCE's own files, so also the directories that can hold no checkpoint. */
+    bool mirrors;
+
+    /* For a view that lists checkpoints as directories: a tensor's file is its name and SUFFIX. */
+    const wfs_maker *tensor_maker; /* has a `size` */
+    const char *suffix;
+    bool (*shows)(const wfs_item *item); /* NULL for every tensor */
+} wfs_view;
+
+#define WFS_MAX_VIEWS 8
+
+/* Ends with NULL. */
+extern const wfs_view *const wfs_views[];
+extern const wfs_view wfs_tensors_view;
+extern const wfs_view wfs_aligned_view;
+extern const wfs_view wfs_meta_view;
+
+/* Adds STEM followed by SUFFIX, with ~HASH between them if that name is taken or too long: add real
+ * names before made-up ones. Takes a reference to the slot. */
+int wfs_entries_add(wfs_entries *entries, const char *stem, const char *suffix, wfs_content content,
+                    wfs_error *error);
+int wfs_entries_add_subdirectory(wfs_entries *entries, const wfs_dirent *subdirectory,
+                                 wfs_error *error);
+void wfs_entries_clear(wfs_entries *entries);
+
+/* A `list` that gives each checkpoint a directory. */
+int wfs_list_checkpoints(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error);
+
+/* The tensor of a tensor_maker's content, whose checkpoint has been parsed. */
+static inline const wfs_item *wfs_content_item(const wfs_content *content)
+{
+    const wfs_model *model = content->slot->model;
+    return &model->items[content->item];
+}
+
+/* The JSON under meta/. */
+void wfs_slot_describe(wfs_slot *slot, wfs_text *out);
