@@ -73,7 +73,7 @@ static const char *path_of(const wfs_model *model, const wfs_item *item)
 
 static bool lies_in(const naming *n, const wfs_item *item, uint32_t shard)
 {
-    return shard != WFS_ABSENT &&
+    return shard < n->index.shard_count &&
            strcmp(n->candidate->files[item->source].name, n->index.shards[shard]) == 0;
 }
 
@@ -121,7 +121,7 @@ static int settle_across_shards(naming *n, uint32_t earlier, uint32_t later, wfs
     wfs_item *second = &model->items[later];
     uint32_t shard;
     WFS_TRY(indexed_shard(n, &first->tensor, &shard, error));
-    if (shard == WFS_ABSENT)
+    if (shard >= n->index.shard_count)
         return wfs_fail(error, EIO,
                         "%s: tensor %s is also in %s, and no index says which one is meant",
                         path_of(model, second), first->tensor.name, path_of(model, first));
