@@ -250,15 +250,15 @@ def test_a_worker_killed_at_work_fails_that_request_only(bench, gpu, source, dur
 
 @pytest.mark.double
 @pytest.mark.parametrize("options", ROADS)
-def test_a_source_truncated_during_a_copy_gives_estale(bench, gpu, tmp_path, options):
+def test_a_source_truncated_during_a_copy_fails_it(bench, gpu, tmp_path, options):
     model = Model(tmp_path, "model", {"w": 32 * MIB})
-    mount = bench.mount(options, source=tmp_path)
+    mount = bench.mount(options, "staged_ring=8M", source=tmp_path)
     with whole_copy(mount, model, gpu) as (node, request, _), ThreadPoolExecutor() as pool:
         with mount.fault("transfer", delay=-1) as stall:
             answer = pool.submit(node.send, request)
             eventually(stall.hits)
             os.truncate(model.path, MIB)
-        with refused(errno.ESTALE):
+        with refused(errno.EIO, "changed"):
             answer.result()
     assert mount.stats().workers == 1
 
