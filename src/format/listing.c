@@ -36,6 +36,8 @@ typedef struct walk {
     const char *next;
     struct stat status;
     int links;
+    bool guarded;
+    bool guarded_above;
 } walk;
 
 static int follow_link(walk *w, size_t parent_length)
@@ -77,14 +79,23 @@ static int step(walk *w, const wfs_scope *scope)
     return *w->next && !S_ISDIR(w->status.st_mode) ? ENOTDIR : 0;
 }
 
-/* Whether the walk stands somewhere that another user might not get through. The directories above
- * the listing do not count: whoever sees the listing has been let through them. */
-static bool is_guarded(const walk *w, const char *directory)
+/* Whether the walk stands somewhere that another user might not get through. */
+static bool is_guarded(const walk *w)
 {
-    if (S_ISLNK(w->status.st_mode) || (*w->next && wfs_path_within(directory, w->real)))
+    if (S_ISLNK(w->status.st_mode))
         return false;
     bool passable = !*w->next || (w->status.st_mode & 0111) == 0111;
     return !passable || wfs_path_within(w->real, "/proc") || has_acl(w->real);
+}
+
+/* Whoever sees a listing has been let through the shared directories above it. Those above the
+ * shared tree were never asked, so they count for whatever lies outside that tree. */
+static void note_guard(walk *w, const char *directory, const char *shared)
+{
+    if (!*w->next || !wfs_path_within(directory, w->real))
+        w->guarded |= is_guarded(w);
+    else if (!wfs_path_within(w->real, shared))
+        w->guarded_above |= is_guarded(w);
 }
 
 wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_scope *scope,
@@ -97,13 +108,16 @@ wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_sc
     }
     walk w;
     w.links = 0;
+    w.guarded = w.guarded_above = false;
     w.next = memcpy(w.rest, name, strlen(name) + 1);
     *(char *)mempcpy(w.real, directory, directory[1] ? strlen(directory) : 0) = '\0';
     do {
         entry.error = step(&w, scope);
-        entry.guarded |= scope->shared && !entry.error && is_guarded(&w, directory);
+        if (scope->shared && !entry.error)
+            note_guard(&w, directory, scope->shared);
     } while (!entry.error && *w.next);
     entry.is_link = w.links > 0;
+    entry.guarded = w.guarded || (w.guarded_above && !wfs_path_within(w.real, scope->shared));
     if (entry.error)
         return entry;
     entry.stamp = wfs_stamp_of(&w.status);

@@ -11,7 +11,8 @@
 typedef struct wfs_scope {
     const char *fence; /* a real path that is never entered: our own mountpoint */
     const char *only;  /* of all the checkpoints, just the one that this file belongs to */
-    bool shared;       /* other users will see the result, so work out `guarded` */
+    /* The real path of a directory that other users will see; if set, `guarded` is worked out. */
+    const char *shared;
 } wfs_scope;
 
 typedef struct wfs_dirent {

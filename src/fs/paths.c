@@ -156,7 +156,7 @@ int wfs_mount_resolve_paths(wfs_mount *mount, wfs_error *error)
 {
     WFS_TRY(resolve_source(mount, error));
     mount->scope.only = mount->file[0] ? mount->file : NULL;
-    mount->scope.shared = mount->options->shared;
+    mount->scope.shared = mount->options->shared ? mount->directory : NULL;
     WFS_TRY(resolve_mountpoint(mount, error));
     return resolve_socket(mount, error);
 }
