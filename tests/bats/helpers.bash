@@ -21,8 +21,12 @@ teardown() {
     while read -r target; do
         unmount "$target"
     done < <(findmnt --list --noheadings --output TARGET | grep -F "$BATS_TEST_TMPDIR/" | tac)
-    # The daemon keeps this lock until it has ended, and written any sanitizer's report.
-    flock --timeout 20 "$BATS_TEST_TMPDIR/daemons.lock" true
+    wait_for_daemons
+}
+
+# A daemon's stderr holds a lock until it has ended, and written any sanitizer's report.
+wait_for_daemons() {
+    flock --timeout 20 "$BATS_TEST_TMPDIR/daemon.log" true
 }
 
 python() {
@@ -73,9 +77,9 @@ mount_weights() {
     need_mount
     local log=$BATS_TEST_TMPDIR/daemon.log status=0
     (
-        flock --shared 9
+        flock --shared 2
         exec weightfs "${1:-src}" "${2:-mnt}" "${@:3}"
-    ) 9>>"$BATS_TEST_TMPDIR/daemons.lock" >>"$log" 2>&1 3>&- || status=$?
+    ) >>"$log" 2>&1 3>&- || status=$?
     ((status == 0)) || cat "$log" >&2
     return "$status"
 }
@@ -108,6 +112,24 @@ attribute() {
 # names DIRECTORY: what it holds, sorted, on one line.
 names() {
     find "$1" -mindepth 1 -maxdepth 1 -printf '%f\n' | sort | paste -sd ' '
+}
+
+# refused CHECKPOINT PHRASE...: mounts src, where this checkpoint must be listed but unreadable, for a
+# cause that has these phrases and is logged once, while a sound one beside it works.
+refused() {
+    local cause
+    checkpoint src/sound.safetensors w
+    mount_weights src mnt
+    contains " $(names mnt/tensors) " " $1 "
+    run ! ls "mnt/tensors/$1/"
+    # shellcheck disable=SC2154  # set by run
+    contains "$output" "Input/output error"
+    cause=$(meta "$1" .error)
+    contains "$cause" "$PWD/src/" "${@:2}"
+    same "$(attribute error "mnt/tensors/$1")" "$cause"
+    same "$(meta "$1" .tensors)" "[]"
+    same "$(grep -cF "$cause" daemon.log)" 1
+    cmp mnt/tensors/sound.safetensors/w <(tail -c 16 src/sound.safetensors)
 }
 
 # contains TEXT PHRASE...

@@ -1,0 +1,22 @@
+# Completion for weightfsctl(1). Where it offers nothing, bash completes file names.
+
+_weightfsctl() {
+    local choices=
+    if ((COMP_CWORD == 1)); then
+        choices="bench check diff evict load ls status --help --version"
+    elif [[ $3 == --device ]]; then
+        choices="cpu cuda:0"
+    elif [[ $2 == -* ]]; then
+        case ${COMP_WORDS[1]} in
+        bench) choices="--cold --device --runs -o" ;;
+        check) choices="--values -o" ;;
+        diff) choices="--strip-prefix" ;;
+        evict) choices="--all --device" ;;
+        load) choices="--device" ;;
+        esac
+        choices+=" --json"
+    fi
+    mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$2")
+}
+
+complete -o default -F _weightfsctl weightfsctl

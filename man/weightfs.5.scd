@@ -1,0 +1,110 @@
+weightfs(5)
+
+# NAME
+
+weightfs - the tree and the ioctls of a weightfs mount
+
+# THE TREE
+
+_tensors/DIR/CHECKPOINT/NAME_
+	The tensor's bytes in its own dtype, row-major and little-endian.
+
+_npy/DIR/CHECKPOINT/NAME.npy_
+	Its values as NumPy can read them, with the data at byte 4096.
+
+_aligned/DIR/..._
+	The source again, with safetensors files realigned, and pickles also as safetensors.
+
+_meta/DIR/CHECKPOINT.json_
+	What the checkpoint holds, or why it cannot be read.
+
+_DIR_ is the path below the source. Links appear as their targets; cycles, the mountpoint and a
+Hugging Face cache's _blobs_ are left out.
+
+_CHECKPOINT_ is the file's name. Shards form one checkpoint, named without _-00001-of-00004_ or
+_.index.json_. Where such a name meets a real one, it ends in _~HASH_ (16 hex digits).
+
+_NAME_ is the tensor's name, with %XX for %, /, control bytes and a leading . or -. The empty name
+is %. A name over 251 bytes is cut between characters and ends in _~HASH_.
+
+Times, owners and modes follow the source. Inode numbers are the same from one mount to the next.
+Every change fails with EROFS. A checkpoint that cannot be read whole is listed, but opening it
+fails with EIO.
+
+# EXTENDED ATTRIBUTES
+
+*user.weightfs.name*, *.dtype*, *.shape*, *.source*, *.source_offset*
+	Of a tensor: its exact name; its dtype as safetensors or ggml spells it; its shape,
+	as in [4096,128]; the file that it comes from; and its offset there, if it is a plain copy.
+
+*user.weightfs.format*, *.error*
+	Of a checkpoint's directory: its format, or why it cannot be read.
+
+# META
+
+A document has *format*, *version*, *files*, *metadata*, *warnings*, *error* and *tensors*. Each
+tensor has *index*, *name*, *file* (its _NAME_), *dtype*, *shape*, *size*, *source*,
+*source_offset* (null unless it is a plain copy) and *layout_offset* (its place in a copy of the
+whole checkpoint). *version* changes when the sources do.
+
+# IOCTLS
+
+_<weightfs/ioctl.h>_ declares the requests and documents every field; libweightfs (*pkg-config
+weightfs*) wraps them. Zero a struct before filling it. A failure returns -1 with errno, and leaves
+a sentence in _header.message_. A request on a checkpoint carries the version that *WFS_IOC_INFO*
+gave. A tensor or a checkpoint here is its file or directory under _tensors_.
+
+*WFS_IOC_INFO* (tensor, checkpoint)
+	The ABI version; a tensor's dtype, shape and size; a checkpoint's version and layout size.
+
+*WFS_IOC_GPU_COPY* (tensor, checkpoint)
+	Copies up to 256 ranges of tensors, or of the whole layout, into GPU memory that the caller
+	names by CUDA IPC handles.
+
+*WFS_IOC_ATTACH* (checkpoint)
+	Makes it resident on a device, and gives a token and the path of a socket. Within 5 seconds the
+	socket trades the token, once, for the copy's descriptor. That connection is the lease.
+
+*WFS_IOC_EVICT* (checkpoint)
+	Drops the resident copies that nobody holds.
+
+*WFS_IOC_STATS* (any file)
+	Counters, memory in use, and headroom.
+
+*WFS_IOC_DESCRIBE* (checkpoint; for status and location, any file)
+	Reads a document a page at a time: the status, the meta document, the list of tensors, the
+	source's path, or where a file's checkpoint lies.
+
+# ERRORS
+
+*EINVAL*
+	A bad range, an unknown flag, a reserved field that is not zero, too small a struct, or a file
+	that the request does not apply to.
+
+*E2BIG*
+	A larger struct whose tail is not zero.
+
+*ESTALE*
+	The version is not the checkpoint's, or its source has changed. Open it again.
+
+*EACCES*
+	The caller is neither the mounting user nor root, and may not make this request.
+
+*ENODEV*
+	There is no CUDA driver, or no such GPU.
+
+*ENOTSUP*
+	The daemon cannot open a handle. The library then copies in the caller's process.
+
+*ENOMEM*
+	The copy does not fit. The sentence gives the bytes needed, the headroom and the holders.
+
+*EBUSY*
+	A process holds the copy.
+
+*EINTR*
+	A signal arrived. Send the same struct again to go on.
+
+# SEE ALSO
+
+*weightfs*(1), *weightfsctl*(1), *getfattr*(1), *ioctl*(2)

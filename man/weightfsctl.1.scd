@@ -1,0 +1,82 @@
+weightfsctl(1)
+
+# NAME
+
+weightfsctl - list, check, compare and load checkpoints
+
+# SYNOPSIS
+
+*weightfsctl* _COMMAND_ _PATH_... [_OPTION_...]
+
+# DESCRIPTION
+
+A _PATH_ is a checkpoint file, an index, or a directory that holds one model, inside a *weightfs*(1)
+mount or outside. Among several checkpoints _model.safetensors_ is chosen, as transformers would;
+where there is no such favourite, the command fails and lists them. Only *status*, *load* and
+*evict* need a mount.
+
+# COMMANDS
+
+*ls* _PATH_
+	List the tensors with their dtypes, sizes and shapes.
+
+*check* _PATH_
+	Read every byte of every checkpoint at or below _PATH_, and print the warnings and errors.
+
+*diff* _PATH_ _PATH_
+	Compare two checkpoints by value, worst tensor first.
+
+*bench* _PATH_
+	Load the checkpoint onto a device, verify it, and print its speed beside the link's.
+
+*status* _MOUNTPOINT_
+	Show the mount's counters, memory, resident copies and read path.
+
+*load* _PATH_
+	Make the checkpoint resident, and keep it until it is evicted.
+
+*evict* _PATH_
+	Drop the checkpoint's resident copies. This fails while a process holds one.
+
+# OPTIONS
+
+*--json*
+	Print JSON.
+
+*--device* *cpu*|*cuda:*_N_
+	For *bench*, *load* and *evict*. The default is cuda:0, and for *evict* every device.
+
+*--all*
+	For *evict*: every copy in the mount that no process holds.
+
+*--values*
+	For *check*: also fail on NaN or infinity.
+
+*--strip-prefix* _PREFIX_
+	For *diff*: drop _PREFIX_ from the names that start with it.
+
+*--runs* _N_
+	For *bench*: how many loads to time after the first. The default is 5.
+
+*--cold*
+	For *bench*: drop the files from the page cache before each load.
+
+*-o* _OPTION_,...
+	For *bench* and *check*: options of *weightfs*(1) for copies made in this process, such as
+	*threads=8,io=direct*.
+
+*-h*, *--help*, *-V*, *--version*
+	Print the usage or the release, and exit.
+
+# ENVIRONMENT
+
+*WEIGHTFS_SOCKET*
+	The daemon's socket or its directory, where a container has it at another path.
+
+# EXIT STATUS
+
+0 if all is well (warnings included), 1 if a fault was found, 2 for wrong usage.
+
+# SEE ALSO
+
+*weightfs*(1), *weightfs*(5)
