@@ -5,6 +5,7 @@ endif
 
 if not get_option('tests').disabled()
   subdir('bench')
+  subdir('faulty')
   subdir('numa')
   if with_cuda
     subdir('gpu/double')

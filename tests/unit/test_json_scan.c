@@ -18,7 +18,7 @@ static void members_come_one_at_a_time(void **state)
 {
     WFS_AUTO(wfs_text) scratch = {0};
     wfs_scanner scanner = scan(document);
-    wfs_slice slice;
+    wfs_slice slice = {0};
     uint64_t number;
     assert_true(wfs_scan_open(&scanner, '{') && wfs_scan_member(&scanner, &slice, &scratch));
     assert_int_equal(slice.length, 4);

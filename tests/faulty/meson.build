@@ -1,0 +1,1 @@
+executable('faultyfs', 'faultyfs.c', dependencies: [base, dependency('fuse3'), threads])

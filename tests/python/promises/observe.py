@@ -1,0 +1,46 @@
+"""Ways to wait for, and to look at, what a mount does."""
+
+import errno
+import os
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+PATIENCE = 30  # seconds
+
+
+def eventually(condition):
+    """Waits until CONDITION gives something true rather than false or an OSError."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            if result := condition():
+                return result
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+@contextmanager
+def fails_with(*codes):
+    with pytest.raises(OSError) as caught:
+        yield
+    assert caught.value.errno in codes, errno.errorcode[caught.value.errno]
+
+
+def descriptors(process):
+    return len(os.listdir(f"/proc/{process.pid}/fd"))
+
+
+def resident_kib(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.split("RssAnon:")[1].split()[0])
+
+
+def is_sanitized(program):
+    data = Path(program).read_bytes()
+    return b"__asan_init" in data or b"__tsan_init" in data

@@ -1,0 +1,121 @@
+"""Each test is a promise of docs/semantics.md, under the same name."""
+
+import errno
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from observe import eventually, fails_with
+from stwriter import tensor, write, write_shards
+
+M = "model.safetensors"
+OLD, NEW = (tensor("U8", [3 << 20], seed) for seed in (1, 2))
+
+
+def replace(path, tensors):
+    write(path.with_name("partial"), tensors).replace(path)
+
+
+def rewrite_in_place(path):
+    """Gives every tensor byte another value. The mtime is set, as the clock may not have ticked."""
+    with path.open("r+b") as file:
+        file.seek(-len(NEW.data), os.SEEK_END)
+        file.write(NEW.data)
+    os.utime(path, (1, 1))
+
+
+def truncate(path):
+    os.truncate(path, 1000)
+
+
+def test_changes_show_within_refresh(source, mount):
+    mounted = mount(source, "refresh=0.2")
+    views = [mounted / view for view in ("tensors", "npy", "aligned")]
+
+    def seen():
+        time.sleep(0.3)
+        assert all(os.listdir(view) == os.listdir(source) for view in views)
+        path = mounted / f"tensors/{M}/w"
+        return path.read_bytes() if path.exists() else None
+
+    assert seen() is None
+    write(source / M, {"w": OLD})
+    assert seen() == OLD.data
+    version = mounted.meta(M)["version"]
+    replace(source / M, {"w": NEW})
+    assert seen() == NEW.data
+    assert mounted.meta(M)["version"] != version
+    (source / M).unlink()
+    assert seen() is None
+
+
+def test_half_written_appears_when_whole(source, mount, tmp_path):
+    mounted = mount(source, "refresh=0.05")
+    write_shards(tmp_path / "whole", [{"a": OLD}, {"b": NEW}], index=False)
+    first, second = sorted((tmp_path / "whole").iterdir())
+    first.rename(source / first.name)
+    eventually(lambda: "missing" in (mounted.meta(M)["error"] or ""))
+    with (source / second.name).open("wb", buffering=0) as download:
+        download.write(second.read_bytes()[:5000])
+        eventually(lambda: "truncated" in (mounted.meta(M)["error"] or ""))
+        with fails_with(errno.EIO):
+            os.listdir(mounted / "tensors" / M)
+        download.write(second.read_bytes()[5000:])
+    assert sorted(eventually(lambda: os.listdir(mounted / "tensors" / M))) == ["a", "b"]
+    assert (mounted / f"tensors/{M}/b").read_bytes() == NEW.data
+
+
+@pytest.mark.parametrize("name", [f"tensors/{M}/w", f"npy/{M}/w.npy", f"aligned/{M}"])
+def test_open_file_keeps_its_version(source, mount, name):
+    write(source / M, {"w": OLD})
+    path = mount(source, "refresh=0.05") / name
+    with path.open("rb") as opened:
+        replace(source / M, {"w": NEW})
+        eventually(lambda: path.read_bytes().endswith(NEW.data))
+        assert opened.read().endswith(OLD.data)
+
+
+@pytest.mark.parametrize("io", ["buffered", "direct"])
+@pytest.mark.parametrize("change", [truncate, rewrite_in_place])
+def test_change_in_place_gives_eio(source, mount, change, io):
+    write(source / M, {"w": OLD})
+    mounted = mount(source, f"io={io}", "refresh=1000")
+    with (mounted / f"tensors/{M}/w").open("rb") as opened:
+        change(source / M)
+        with fails_with(errno.EIO):
+            os.pread(opened.fileno(), 4096, 2 << 20)
+        # The reader's own mapping faults, as a mapping of the source would; it never shows zeros.
+        touch = "import mmap; print(mmap.mmap(0, 0, access=mmap.ACCESS_READ)[2 << 20])"
+        reader = subprocess.run([sys.executable, "-c", touch], stdin=opened, check=False)
+    assert reader.returncode == -signal.SIGBUS
+    assert mounted.process.poll() is None
+    assert "changed" in mounted.log
+
+
+def test_unchanged_file_behaves_as_its_source(source, mount):
+    write(source / M, {"w": tensor()})
+    (source / "notes.txt").write_bytes(b"old")
+    path = mount(source, "refresh=0.05") / "aligned/notes.txt"
+    with path.open("rb") as opened:
+        (source / "next").write_bytes(b"newer")
+        (source / "next").replace(source / "notes.txt")
+        eventually(lambda: path.read_bytes() == b"newer")
+        assert mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)[:] == b"old"
+    with (source / "notes.txt").open("ab") as log:
+        log.write(b" still")
+    eventually(lambda: path.read_bytes() == b"newer still")
+
+
+@pytest.mark.parametrize("change", [truncate, rewrite_in_place])
+def test_load_never_mixes_versions(source, mount, weightfsctl, change):
+    write(source / M, {"w": OLD})
+    mounted = mount(source, "refresh=1000")
+    version = mounted.meta(M)["version"]
+    change(source / M)
+    result = weightfsctl("load", mounted, "--device", "cpu", status=None)
+    assert result.returncode == 0 or M in result.stderr
+    assert version not in weightfsctl("status", mounted, "--json").stdout
