@@ -16,6 +16,10 @@ client_library = static_library(
 )
 client = declare_dependency(link_with: client_library, dependencies: [backend, format])
 
+if get_option('wheel')
+  subdir_done()
+endif
+
 libweightfs = shared_library(
   'weightfs',
   dependencies: [backend, format],

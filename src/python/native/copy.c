@@ -1,0 +1,159 @@
+/* A copy that runs on a thread of its own, while Python makes the tensors or uses earlier ones. */
+#include "python/native/native.h"
+
+#include <sys/mman.h>
+
+#include "core/clock.h"
+#include "core/pages.h"
+#include "core/team.h"
+
+#define CAPSULE "weightfs.copy"
+
+typedef struct copy {
+    PyObject *held; /* the checkpoint's capsule and the destinations' owners */
+    wfs_checkpoint *checkpoint;
+    wfs_piece *pieces;
+    size_t count;
+    bool to_gpu;
+    atomic_bool stopped;
+    _Atomic uint64_t done;
+    pthread_mutex_t lock; /* guards `running`, after which the result is fixed */
+    pthread_cond_t ended;
+    bool running;
+    int result;
+    wfs_error error;
+} copy;
+
+static int note_progress(void *context, uint64_t done, uint64_t total)
+{
+    copy *self = context;
+    self->done = done;
+    return self->stopped;
+}
+
+/* A framework's fresh memory is otherwise faulted in 4 KiB at a time, which outweighs the read. */
+static void ask_for_huge_pages(const wfs_piece *piece)
+{
+    uint64_t start = wfs_round_up((uintptr_t)piece->to, WFS_HUGE_PAGE);
+    uint64_t end = ((uintptr_t)piece->to + piece->length) / WFS_HUGE_PAGE * WFS_HUGE_PAGE;
+    if (start < end)
+        madvise(wfs_pointer(start), end - start, MADV_HUGEPAGE);
+}
+
+static void *run(void *context)
+{
+    copy *self = context;
+    for (size_t i = 0; !self->to_gpu && i < self->count; i++)
+        ask_for_huge_pages(&self->pieces[i]);
+    self->result = (self->to_gpu ? wfs_copy_to_gpu : wfs_copy_to_host)(
+        self->checkpoint, self->pieces, self->count, note_progress, self, &self->error);
+    WFS_LOCK(&self->lock);
+    self->running = false;
+    pthread_cond_broadcast(&self->ended);
+    return NULL;
+}
+
+/* True once the copy has ended. */
+static bool wait_for(copy *self, double seconds)
+{
+    WFS_LOCK(&self->lock);
+    for (double deadline = wfs_now() + seconds; self->running && wfs_now() < deadline;)
+        wfs_wait_until(&self->ended, &self->lock, deadline);
+    return !self->running;
+}
+
+static void stop(copy *self)
+{
+    self->stopped = true;
+    while (!WFS_UNLOCKED(wait_for(self, 1)))
+        continue;
+}
+
+static void destroy(PyObject *capsule)
+{
+    WFS_AUTOFREE copy *self = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (!wfs_py_is_inherited(capsule))
+        stop(self);
+    Py_DecRef(self->held);
+    free(self->pieces);
+}
+
+static bool read_pieces(copy *self, PyObject *list)
+{
+    self->count = (size_t)PyList_Size(list);
+    self->pieces = calloc(self->count + 1, sizeof(*self->pieces));
+    if (!self->pieces)
+        return PyErr_NoMemory() != NULL;
+    for (size_t i = 0; i < self->count; i++) {
+        long long tensor; /* -1 becomes WFS_LAYOUT */
+        unsigned long long offset;
+        unsigned long long length;
+        unsigned long long to;
+        if (!PyArg_ParseTuple(PyList_GetItem(list, (Py_ssize_t)i), "LKKK", &tensor, &offset,
+                              &length, &to))
+            return false;
+        self->pieces[i] = (wfs_piece){(uint64_t)tensor, offset, length, wfs_pointer(to)};
+    }
+    return true;
+}
+
+PyObject *wfs_py_start(PyObject *module, PyObject *arguments)
+{
+    wfs_checkpoint *checkpoint;
+    PyObject *pieces;
+    PyObject *owners;
+    int to_gpu;
+    if (!PyArg_ParseTuple(arguments, "O&O!pO", wfs_py_to_checkpoint, &checkpoint, &PyList_Type,
+                          &pieces, &to_gpu, &owners))
+        return NULL;
+    copy *self = malloc(sizeof(*self));
+    WFS_AUTOPTR(PyObject) capsule =
+        self ? wfs_py_capsule(self, CAPSULE, destroy) : PyErr_NoMemory();
+    if (!capsule) {
+        free(self);
+        return NULL;
+    }
+    *self = (copy){Py_NewRef(arguments), checkpoint, .to_gpu = to_gpu};
+    pthread_mutex_init(&self->lock, NULL);
+    wfs_cond_init(&self->ended);
+    if (!read_pieces(self, pieces))
+        return NULL;
+    self->running = true;
+    if (wfs_thread_start(NULL, run, self, &self->error) < 0) {
+        self->running = false;
+        return wfs_py_raise(&self->error);
+    }
+    return WFS_STEAL(capsule);
+}
+
+static int to_copy(PyObject *capsule, void *self)
+{
+    if (!(*(void **)self = PyCapsule_GetPointer(capsule, CAPSULE)))
+        return 0;
+    if (wfs_py_is_inherited(capsule))
+        PyErr_SetString(PyExc_RuntimeError, "a load cannot go on in a forked process");
+    return !PyErr_Occurred();
+}
+
+PyObject *wfs_py_wait(PyObject *module, PyObject *arguments)
+{
+    copy *self;
+    double seconds;
+    if (!PyArg_ParseTuple(arguments, "O&d", to_copy, &self, &seconds))
+        return NULL;
+    if (!WFS_UNLOCKED(wait_for(self, seconds)))
+        return PyLong_FromUnsignedLongLong(self->done);
+    return self->result < 0 ? wfs_py_raise(&self->error) : Py_NewRef(Py_None);
+}
+
+PyObject *wfs_py_stop(PyObject *module, PyObject *arguments)
+{
+    PyObject *capsule;
+    copy *self;
+    if (!PyArg_ParseTuple(arguments, "O", &capsule) ||
+        !(self = PyCapsule_GetPointer(capsule, CAPSULE)))
+        return NULL;
+    if (!wfs_py_is_inherited(capsule))
+        stop(self);
+    return Py_NewRef(Py_None);
+}

@@ -1,0 +1,83 @@
+/* The module, its errors, and the calls that concern a whole mount. */
+#include "python/native/native.h"
+
+PyObject *wfs_py_raise(const wfs_error *error)
+{
+    if (error->code == ENOMEM) {
+        PyErr_SetString(PyExc_MemoryError, error->message);
+        return NULL;
+    }
+    WFS_AUTOPTR(PyObject) arguments = Py_BuildValue("(is)", error->code, error->message);
+    if (arguments)
+        PyErr_SetObject(PyExc_OSError, arguments);
+    return NULL;
+}
+
+PyObject *wfs_py_capsule(void *pointer, const char *name, PyCapsule_Destructor destroy)
+{
+    PyObject *capsule = PyCapsule_New(pointer, name, destroy);
+    if (capsule)
+        PyCapsule_SetContext(capsule, wfs_pointer((uint64_t)getpid()));
+    return capsule;
+}
+
+bool wfs_py_is_inherited(PyObject *capsule)
+{
+    return PyCapsule_GetContext(capsule) != wfs_pointer((uint64_t)getpid());
+}
+
+static PyObject *status(PyObject *module, PyObject *arguments)
+{
+    const char *path;
+    if (!PyArg_ParseTuple(arguments, "y", &path))
+        return NULL;
+    wfs_error error;
+    WFS_AUTOFREE char *json = WFS_UNLOCKED(wfs_status_json(path, &error));
+    return json ? PyUnicode_FromString(json) : wfs_py_raise(&error);
+}
+
+static PyObject *evict(PyObject *module, PyObject *arguments)
+{
+    const char *path;
+    const char *device;
+    int all;
+    int spare_kept;
+    if (!PyArg_ParseTuple(arguments, "yzpp", &path, &device, &all, &spare_kept))
+        return NULL;
+    unsigned flags = (all ? WFS_EVICT_ALL : 0) | (spare_kept ? WFS_EVICT_SPARE_KEPT : 0);
+    uint64_t freed = 0;
+    wfs_error error;
+    if (WFS_UNLOCKED(wfs_evict(path, device, flags, &freed, &error)) < 0)
+        return wfs_py_raise(&error);
+    return PyLong_FromUnsignedLongLong(freed);
+}
+
+static const PyMethodDef functions[] = {
+    {"allocate", wfs_py_allocate, METH_VARARGS},
+    {"attach", wfs_py_attach, METH_VARARGS},
+    {"describe", wfs_py_describe, METH_VARARGS},
+    {"engine", wfs_py_engine, METH_VARARGS},
+    {"entries", wfs_py_entries, METH_VARARGS},
+    {"evict", evict, METH_VARARGS},
+    {"export", (PyCFunction)(void (*)(void))wfs_py_export, METH_FASTCALL},
+    {"map", wfs_py_map, METH_VARARGS},
+    {"open", wfs_py_open, METH_VARARGS},
+    {"origins", wfs_py_origins, METH_VARARGS},
+    {"start", wfs_py_start, METH_VARARGS},
+    {"status", status, METH_VARARGS},
+    {"stop", wfs_py_stop, METH_VARARGS},
+    {"wait", wfs_py_wait, METH_VARARGS},
+    {0},
+};
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "weightfs._native",
+                                     .m_methods = (PyMethodDef *)functions};
+    WFS_AUTOPTR(PyObject) module = PyModule_Create(&definition);
+    if (!module || PyModule_AddStringConstant(module, "VERSION", wfs_version()) < 0)
+        return NULL;
+    return WFS_STEAL(module);
+}

@@ -1,0 +1,49 @@
+/* weightfs._native: libweightfs as functions on capsules, within Python's stable ABI.
+ *
+ * A capsule owns what it points to. _native.pyi gives each function's Python signature. */
+#pragma once
+
+#include <Python.h>
+
+#include <weightfs/weightfs.h>
+
+#include "client/checkpoint.h"
+
+#define WFS_PY_ENGINE "weightfs.engine"
+#define WFS_PY_CHECKPOINT "weightfs.checkpoint"
+
+WFS_DEFINE_AUTOPTR(PyObject, Py_DecRef)
+
+/* The value of CALL, which runs without the GIL. */
+#define WFS_UNLOCKED(call)                                                                         \
+    ({                                                                                             \
+        PyThreadState *thread_ = PyEval_SaveThread();                                              \
+        __typeof__(call) value_ = (call);                                                          \
+        PyEval_RestoreThread(thread_);                                                             \
+        value_;                                                                                    \
+    })
+
+/* Raises ERROR as a MemoryError or an OSError, and returns NULL. */
+PyObject *wfs_py_raise(const wfs_error *error);
+/* A capsule of POINTER that remembers which process made it. */
+PyObject *wfs_py_capsule(void *pointer, const char *name, PyCapsule_Destructor destroy);
+/* Whether CAPSULE came through a fork, which leaves its threads, locks and GPU behind. */
+bool wfs_py_is_inherited(PyObject *capsule);
+/* A converter for "O&" that yields a wfs_checkpoint pointer. */
+int wfs_py_to_checkpoint(PyObject *capsule, void *checkpoint);
+
+PyObject *wfs_py_engine(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_open(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_entries(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_describe(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_origins(PyObject *module, PyObject *arguments);
+
+PyObject *wfs_py_allocate(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_attach(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_map(PyObject *module, PyObject *arguments);
+
+PyObject *wfs_py_start(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_wait(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_stop(PyObject *module, PyObject *arguments);
+
+PyObject *wfs_py_export(PyObject *module, PyObject *const *arguments, Py_ssize_t count);

@@ -1,0 +1,85 @@
+"""The ranks that share a load: each reads its part of every slab, and gathers the others'."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from ._checkpoint import Entry
+from ._frameworks import Framework, Slab, Torch
+from ._plan import ALIGNMENT
+
+
+class Alone:
+    """A process that reads everything itself."""
+
+    size = 1
+
+    def part(self, size: int) -> tuple[int, int, int]:
+        """Of SIZE bytes: where this rank's part starts and ends, and how much to allocate."""
+        return 0, size, size
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Fails on every rank if the block fails on one, so that none waits for ever."""
+        yield
+
+    def agree(self, entries: list[Entry]) -> None:
+        """Fails unless every rank is about to load the same."""
+
+    def gather(self, slab: Slab) -> None:
+        """Fills in the other ranks' parts."""
+
+
+class Group(Alone):
+    def __init__(self, group: Any, framework: Framework) -> None:
+        if not isinstance(framework, Torch):
+            raise ValueError('group= needs framework="torch"')
+        import torch.distributed
+
+        self._torch = torch
+        self._group = group
+        self._framework = framework
+        self._rank = torch.distributed.get_rank(group)
+        if self._rank < 0:
+            raise ValueError("this process is not in the group")
+        self.size = torch.distributed.get_world_size(group)
+
+    def part(self, size: int) -> tuple[int, int, int]:
+        each = -(-size // (self.size * ALIGNMENT)) * ALIGNMENT
+        return self._rank * each, (self._rank + 1) * each, self.size * each
+
+    def _exchange(self, value: str | None) -> list[str | None]:
+        values: list[str | None] = [None] * self.size
+        with contextlib.ExitStack() as stack:
+            if self._framework.on_gpu:  # NCCL sends objects from the current device
+                stack.enter_context(self._torch.cuda.device(self._framework.ordinal))
+            self._torch.distributed.all_gather_object(values, value, group=self._group)
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._exchange(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self._exchange(None)):
+            if failure:
+                raise RuntimeError(f"rank {rank} could not load its part: {failure}")
+
+    def agree(self, entries: list[Entry]) -> None:
+        digest = hashlib.sha256(ascii((self._framework.cast_name, entries)).encode()).hexdigest()
+        if len(set(self._exchange(digest))) > 1:
+            raise ValueError(
+                "with group=, every rank must name the same checkpoint, tensors, slices and dtype"
+            )
+
+    def gather(self, slab: Slab) -> None:
+        distributed = self._torch.distributed
+        # torch is renaming it.
+        gather = (
+            getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+        )
+        if slab.owner.numel():
+            gather(slab.owner, slab.owner.chunk(self.size)[self._rank], group=self._group)

@@ -1,0 +1,60 @@
+"""attach, status and evict: the copies that a mount keeps, and processes share."""
+
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from . import _native
+from ._checkpoint import Checkpoint, Entry, Path
+from ._frameworks import Framework, FrameworkName, Slab, choose, device_name
+from ._progress import Bar
+
+
+def share(
+    checkpoint: Checkpoint, entries: list[Entry], framework: Framework, progress: bool
+) -> dict[str, Any]:
+    size = sum(entry.size for entry in entries)
+    with Bar(progress, size) as bar:
+
+        def report(done: int, total: int) -> None:
+            bar.update(size * done // max(total, 1))
+
+        lease = Slab(*_native.attach(checkpoint.handle, framework.device, report))
+        bar.finish_step(size)
+    return {entry.name: framework.tensor(entry, lease, entry.offset) for entry in entries}
+
+
+def attach(
+    path: Path,
+    device: object = "cpu",
+    *,
+    framework: FrameworkName = "torch",
+    names: Iterable[str] | None = None,
+    prefix: str | tuple[str, ...] | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """The tensors of the mount's resident copy, which is loaded first if there is none.
+
+    On a GPU they are read-only, and a write is a CUDA error in this process. On "cpu" they are
+    copy-on-write. The lease ends with the last tensor. The arguments are those of `load`.
+    """
+    target = choose(framework, device)
+    checkpoint = Checkpoint(path)
+    return share(checkpoint, checkpoint.select(names, prefix), target, progress)
+
+
+def status(path: Path) -> dict[str, Any]:
+    """The state of the mount that PATH lies in, as `weightfsctl status --json` prints it."""
+    state: dict[str, Any] = json.loads(_native.status(os.fsencode(path)))
+    return state
+
+
+def evict(path: Path, device: object = None, *, all: bool = False) -> int:
+    """Drops a checkpoint's resident copies, on DEVICE or everywhere; returns the bytes freed.
+
+    A copy that a process holds gives EBUSY. With `all`, drops every copy in PATH's mount that no
+    process holds.
+    """
+    name = None if device is None else device_name(device)
+    return _native.evict(os.fsencode(path), name, all, False)

@@ -1,0 +1,36 @@
+# The package is put together in the build directory too, so that
+# PYTHONPATH=BUILD/src/python imports it without installing.
+package_files = [
+  '__init__.py',
+  '_checkpoint.py',
+  '_dtypes.py',
+  '_frameworks.py',
+  '_group.py',
+  '_loading.py',
+  '_native.pyi',
+  '_plan.py',
+  '_pretrained.py',
+  '_progress.py',
+  '_resident.py',
+  'py.typed',
+]
+foreach file : package_files
+  import('fs').copyfile(file)
+endforeach
+python.install_sources(package_files, subdir: 'weightfs')
+
+# Not python.extension_module, which knows the stable ABI only from meson 1.3 on.
+shared_module(
+  '_native',
+  native_sources,
+  c_args: '-DPy_LIMITED_API=0x030a0000',
+  dependencies: [client, python_headers],
+  gnu_symbol_visibility: 'hidden',
+  implicit_include_directories: false,
+  install: true,
+  install_dir: python.get_install_dir(subdir: 'weightfs'),
+  install_tag: 'python-runtime',
+  link_args: '-Wl,--exclude-libs,ALL',
+  name_prefix: '',
+  name_suffix: 'abi3.so',
+)

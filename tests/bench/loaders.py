@@ -1,0 +1,274 @@
+#!/usr/bin/env python3
+"""Times path-to-usable-torch-tensors for weightfs and its peers, each in fresh processes, in turn.
+
+The clock starts after the imports and the CUDA context, and every byte is verified afterwards.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import loaders_report
+import torch
+from loaders_data import Workload, pool
+from loaders_peers import FIRST_TOKEN, LOADERS, PACKAGES, Task
+
+BUILD = Path(os.environ.get("WEIGHTFS_BUILD", Path(__file__).resolve().parents[2] / "build"))
+PACKAGE = str(BUILD.resolve() / "src/python")
+WORKLOADS = ["dense", "small", "misaligned"]
+STEPS = ["cached", "first-token", "cold"]
+NEED_MOUNT = {"weightfs-mount", "weightfs-attach"}
+
+
+def memory(field, pid="self"):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def synchronize(device):
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+def measure_link(device):
+    if device == "cpu":
+        return {"gpu": None, "link": None}
+    pinned = torch.ones(1 << 30, dtype=torch.uint8).pin_memory()
+    there = torch.empty_like(pinned, device=device)
+    seconds = []
+    for _ in range(9):
+        start = time.perf_counter()
+        there.copy_(pinned, non_blocking=True)
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    link = pinned.nbytes / statistics.median(seconds)
+    return {"gpu": torch.cuda.get_device_name(device), "link": link}
+
+
+def measure_load(loader, task, workload):
+    load = LOADERS[loader](task)
+    torch.ones(1).to(task.device)
+    synchronize(task.device)
+    with contextlib.suppress(OSError):  # resets the peak; without that it can only be overstated
+        Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmRSS")
+    start = time.perf_counter()
+    tensors = load()
+    synchronize(task.device)
+    seconds = time.perf_counter() - start
+    peak = memory("VmHWM") - before
+    workload.verify(tensors, task.device)
+    return {"seconds": seconds, "host_bytes": peak}
+
+
+def in_child(timeout, function, *arguments):
+    """The result of FUNCTION in a fork of this process, which has no CUDA context; or an error."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def main():
+        try:
+            sender.send(function(*arguments))
+        except Exception as error:
+            sender.send({"error": f"{type(error).__name__}: {error}".splitlines()[0][:300]})
+
+    child = multiprocessing.get_context("fork").Process(target=main)
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(timeout) else {"error": f"over {timeout} s"}
+    except EOFError:
+        child.join()
+        return {"error": f"it ended with status {child.exitcode}"}
+    finally:
+        child.kill()
+        child.join()
+
+
+@contextlib.contextmanager
+def mounted(directory, options):
+    """The mountpoint, or None where mounting fails."""
+    path = tempfile.mkdtemp(prefix="weightfs-loaders-")
+    command = [BUILD / "src/fs/weightfs", directory, path, "-f", *(["-o", options] * bool(options))]
+    daemon = subprocess.Popen(command)
+    try:
+        while daemon.poll() is None and not os.path.ismount(path):
+            time.sleep(0.01)
+        yield path if daemon.poll() is None else None
+    finally:
+        daemon.terminate()  # it unmounts as it ends
+        daemon.wait()
+        os.rmdir(path)
+
+
+def control(*arguments):
+    command = [BUILD / "src/ctl/weightfsctl", *arguments, "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+class Benchmark:
+    def __init__(self, arguments, mount):
+        self.arguments = arguments
+        self.mount = mount
+        self.start = time.monotonic()
+        self.results = {
+            "command": " ".join(sys.argv[1:]),
+            "device": arguments.device,
+            "processors": len(os.sched_getaffinity(0)),
+            "kernel": platform.release(),
+            "versions": {name: version(name) for name in PACKAGES},
+            "loads": [],
+            "first_token": [],
+        } | in_child(arguments.timeout, measure_link, arguments.device)
+        if "error" in self.results:
+            sys.exit(f"cannot measure the link: {self.results['error']}")
+
+    def record(self, label, result):
+        self.arguments.json.write_text(json.dumps(self.results, indent=1))
+        outcome = result.get("error") or f"{result['seconds']:.4f} s"
+        print(f"[{time.monotonic() - self.start:4.0f} s] {label}: {outcome}", flush=True)
+
+    def obstacle(self, loader):
+        if loader in NEED_MOUNT and not self.mount:
+            return {"error": "mounting failed"}
+        if time.monotonic() - self.start > self.arguments.deadline:
+            return {"error": "past the deadline"}
+        return None
+
+    def load(self, loader, workload, cached):
+        if obstacle := self.obstacle(loader):
+            return obstacle
+        try:
+            workload.set_cached(cached)
+        except OSError as error:
+            return {"error": str(error)}
+        inside = self.mount and f"{self.mount}/tensors/{workload.name}"
+        task = Task(workload.files, str(workload.directory), inside, self.arguments.device, cached)
+        return in_child(self.arguments.timeout, measure_load, loader, task, workload)
+
+    def daemon_memory(self):
+        """What the daemon and its workers take after a load; they keep their staging buffers."""
+        status = control("status", self.mount)
+        workers = [device["worker"] for device in status["devices"] if device["worker"]]
+        return sum(memory("VmRSS", pid) for pid in [status["pid"], *workers])
+
+    def compare(self, workload, cached):
+        """The loaders take turns, so that a slow spell of the machine falls on all alike."""
+        case = {"workload": workload.name, "cached": cached, "size": workload.size}
+        rows = [
+            case | {"loader": loader, "runs": []}
+            for loader in self.arguments.only
+            if cached or loader != "weightfs-attach"
+        ]
+        self.results["loads"] += rows
+        label = f"{workload.name}, {'cached' if cached else 'not cached'}"
+        for row in rows:
+            # The first load starts the worker and parses the checkpoint; the first attach loads it.
+            if row["loader"] in NEED_MOUNT and cached:
+                row["first"] = self.load(row["loader"], workload, cached)
+                self.record(f"{label}, {row['loader']}, first", row["first"])
+        for _ in range(self.arguments.runs if cached else self.arguments.cold_runs):
+            for row in [row for row in rows if "error" not in row]:
+                result = self.load(row["loader"], workload, cached)
+                if "error" in result:
+                    row |= result
+                else:
+                    row["runs"].append(result)
+                    if row["loader"] in NEED_MOUNT:
+                        row["daemon_host_bytes"] = self.daemon_memory()
+                self.record(f"{label}, {row['loader']}", result)
+        if self.mount:
+            control("evict", self.mount, "--all")
+
+    def first_token(self, workload, how):
+        if obstacle := self.obstacle(how):
+            return obstacle
+        path = f"{self.mount}/tensors/{workload.name}" if how in NEED_MOUNT else workload.directory
+        search = os.pathsep.join(filter(None, [PACKAGE, os.environ.get("PYTHONPATH")]))
+        try:
+            workload.set_cached(True)
+            if how == "weightfs-attach":
+                control("load", path, "--device", self.arguments.device)
+            start = time.monotonic()
+            program = subprocess.run(
+                [sys.executable, "-c", FIRST_TOKEN, path, self.arguments.device, how],
+                capture_output=True,
+                text=True,
+                env=os.environ | {"PYTHONPATH": search, "HF_HUB_OFFLINE": "1"},
+                timeout=2 * self.arguments.timeout,
+                check=False,
+            )
+        except (OSError, subprocess.SubprocessError) as error:
+            return {"error": str(error)[-300:]}
+        if program.returncode:
+            return {"error": program.stderr.strip()[-300:] or f"status {program.returncode}"}
+        imported, loaded, answered, token = map(float, program.stdout.split()[-4:])
+        times = {"imports": imported - start, "model": loaded - imported}
+        return times | {"seconds": answered - start, "token": int(token)}
+
+    def first_tokens(self, workload):
+        # The first program also brings transformers and the GPU's libraries into the page cache.
+        self.first_token(workload, "weightfs")
+        for _ in range(self.arguments.cold_runs):
+            for how in ("transformers", "weightfs-mount", "weightfs-attach"):
+                self.results["first_token"].append({"how": how} | self.first_token(workload, how))
+                self.record(f"first token, {how}", self.results["first_token"][-1])
+        if self.mount:
+            control("evict", self.mount, "--all")
+
+
+def version(package):
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("directory", type=Path, help="where the checkpoints are generated and kept (15 GB)")
+    add("--runs", type=int, default=3, help="of each cached load (3)")
+    add("--cold-runs", type=int, default=1, help="of each other load and each first token (1)")
+    add("--only", nargs="+", choices=LOADERS, default=list(LOADERS), help="these loaders")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--steps", nargs="+", choices=STEPS, default=STEPS)
+    add("--timeout", type=float, default=30, help="seconds for one process (30)")
+    add("--deadline", type=float, default=float("inf"), help="seconds after which nothing starts")
+    add("--device", default="cuda:0")
+    add("--scale", type=float, default=1, help="of the checkpoints, for a trial (1)")
+    add("-o", dest="options", help="the mount's options")
+    add("--json", type=Path, default=Path("loaders.json"), help="written as the results come")
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse_arguments()
+    sys.path.insert(0, PACKAGE)
+    directory = arguments.directory.resolve()
+    workloads = [Workload(directory, name, arguments.scale) for name in arguments.workloads]
+    pool()  # before forking, so that no child makes it again
+    for workload in workloads:
+        workload.generate()
+    with mounted(directory, arguments.options) as mount:
+        benchmark = Benchmark(arguments, mount)
+        for step in arguments.steps:
+            for workload in workloads:
+                if step != "first-token":
+                    benchmark.compare(workload, cached=step == "cached")
+                elif workload.name == "dense":
+                    benchmark.first_tokens(workload)
+    print(loaders_report.tables(benchmark.results))
+
+
+if __name__ == "__main__":
+    main()

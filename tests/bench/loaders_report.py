@@ -1,0 +1,113 @@
+#!/usr/bin/env python3
+"""Prints the results of loaders.py as Markdown tables, and draws them as an SVG chart.
+
+usage: loaders_report.py RESULTS.json [CHART.svg]
+"""
+
+import json
+import statistics
+import sys
+from html import escape
+from pathlib import Path
+
+GIGA = 1e9
+MIB = 1 << 20
+
+
+def median(row):
+    return statistics.median(run["seconds"] for run in row["runs"])
+
+
+def cases(results):
+    grouped = {}
+    for row in results["loads"]:
+        name = f"{row['workload']}, {'cached' if row['cached'] else 'not cached'}"
+        grouped.setdefault(name, []).append(row)
+    return grouped
+
+
+def _line(*cells):
+    return "| " + " | ".join(" ".join(str(c).replace("|", "/").split()) for c in cells) + " |"
+
+
+def _table(heads, rows):
+    return "\n".join([_line(*heads), _line(*["---"] * len(heads)), *(_line(*row) for row in rows)])
+
+
+def _load_cells(row, rows, link):
+    if not row["runs"]:
+        return [row["loader"], f"did not run: {row.get('error')}", *[""] * 5]
+    seconds = median(row)
+    speed = row["size"] / seconds
+    moves = row["loader"] != "weightfs-attach"
+    base = next((r for r in rows if r["loader"] == "safetensors" and r["runs"]), None)
+    host = f"{max(run['host_bytes'] for run in row['runs']) / MIB:.0f}"
+    if "daemon_host_bytes" in row:
+        host += f" + {row['daemon_host_bytes'] / MIB:.0f} in the daemon"
+    return [
+        row["loader"],
+        f"{seconds:.4f}" + (f" (then: {row['error']})" if "error" in row else ""),
+        len(row["runs"]),
+        f"{speed / GIGA:.1f}" if moves else "",
+        f"{speed / link:.2f}" if link and moves else "",
+        f"{median(base) / seconds:.1f}" if base else "",
+        host,
+    ]
+
+
+def _token_cells(row):
+    if "error" in row:
+        return [row["how"], f"did not run: {row['error']}", "", "", ""]
+    return [
+        row["how"],
+        *(f"{row[key]:.2f}" for key in ("seconds", "imports", "model")),
+        row["token"],
+    ]
+
+
+def tables(results):
+    link = results["link"]
+    machine = f"{results['gpu'] or 'No GPU'}, {results['processors']} cores, {results['kernel']}"
+    parts = [machine + (f"; the link: {link / GIGA:.1f} GB/s" if link else "")]
+    heads = ["loader", "median s", "runs", "GB/s", "of the link", "times safetensors", "host MiB"]
+    for name, rows in cases(results).items():
+        parts.append(f"{name} ({rows[0]['size'] / GIGA:.2f} GB)")
+        parts.append(_table(heads, [_load_cells(row, rows, link) for row in rows]))
+    if results["first_token"]:
+        heads = ["first token by", "s from the start", "imports", "context and model", "token"]
+        parts.append(_table(heads, map(_token_cells, results["first_token"])))
+    return "\n\n".join(parts)
+
+
+def chart(results, case="dense, cached"):
+    """A bar for each loader's speed in one case, under one for the link."""
+    rows = [r for r in cases(results)[case] if r["runs"] and r["loader"] != "weightfs-attach"]
+    bars = sorted(((row["size"] / median(row), row["loader"]) for row in rows), reverse=True)
+    bars = ([(results["link"], "the link")] if results["link"] else []) + bars
+    left, span, pitch, top = 170, 440, 26, 44
+    height = top + pitch * len(bars) + 8
+    title = f"{rows[0]['size'] / GIGA:.1f} GB, {case}, to {results['gpu'] or 'the CPU'}"
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}"'
+        ' font-family="sans-serif" font-size="14" fill="#222">',
+        '<rect width="100%" height="100%" fill="#fff"/>',
+        f'<text x="12" y="26" font-weight="bold">{escape(title)}</text>',
+    ]
+    for number, (speed, name) in enumerate(bars):
+        y, width = top + pitch * number, span * speed / max(bars)[0]
+        colour = "#1f6feb" if name.startswith("weightfs") else "#9aa4af"
+        lines += [
+            f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{name}</text>',
+            f'<rect x="{left}" y="{y}" width="{width:.1f}" height="18" fill="{colour}"/>',
+            f'<text x="{left + width + 6:.1f}" y="{y + 14}">{speed / GIGA:.1f} GB/s</text>',
+        ]
+    return "\n".join([*lines, "</svg>\n"])
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
+    measured = json.loads(Path(sys.argv[1]).read_text())
+    print(tables(measured))
+    if sys.argv[2:]:
+        Path(sys.argv[2]).write_text(chart(measured))

@@ -1,0 +1,186 @@
+"""The Python package on a real GPU."""
+
+import gc
+import os
+
+import pytest
+from package import (
+    MIB,
+    assert_same,
+    built,
+    eventually,
+    holders,
+    logits,
+    need,
+    run,
+    sample,
+    save_model,
+    write_sparse,
+)
+
+weightfs = built()
+torch = need("torch")
+reference = need("safetensors.torch")
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+GPU = "cuda:0"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A directory with a checkpoint of three slabs, and its tensors."""
+    directory = tmp_path_factory.mktemp("saved")
+    generator = torch.Generator().manual_seed(2)
+    tensors = sample() | {
+        f"large{size}": torch.randn((size, MIB // 4 + 1), generator=generator)
+        for size in (40, 130, 260)
+    }
+    reference.save_file(tensors, directory / "model.safetensors")
+    return directory, tensors
+
+
+@pytest.fixture(params=["plain", "mounted"])
+def path(request, saved):
+    return saved[0] if request.param == "plain" else request.getfixturevalue("mount")(saved[0]).path
+
+
+def test_load_iterate_cast_and_slice(path, saved):
+    expected = saved[1]
+    loaded = weightfs.load(path, GPU)
+    assert {str(tensor.device) for tensor in loaded.values()} == {GPU}
+    assert_same(loaded, expected)
+    assert loaded["a.f32"].fill_(2).sum().item() == 2 * 33 * 7
+    assert_same(dict(weightfs.iterate(path, "cuda")), expected)
+    slices = {"large130": (1, 5, 1000), "large260": (0, 3, 200)}
+    parts = weightfs.load(path, 0, prefix="large", dtype=torch.bfloat16, slices=slices)
+    cut = {"large40": ..., "large130": (slice(None), slice(5, 1000)), "large260": slice(3, 200)}
+    assert_same(parts, {name: expected[name][part].bfloat16() for name, part in cut.items()})
+
+
+def test_in_a_mount_it_is_the_daemon_that_copies(saved, mount):
+    mounted = mount(saved[0])
+    size = sum(tensor.nbytes for tensor in weightfs.load(mounted, GPU).values())
+    counters = weightfs.status(mounted)["counters"]
+    assert counters["staged_bytes"] + counters["mapped_bytes"] >= size
+
+
+def test_memory_goes_back_to_torch_with_the_last_tensor(saved):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    last = weightfs.load(saved[0], GPU)["large260"]
+    assert last.nbytes <= torch.cuda.memory_allocated() - before < last.nbytes + 4 * MIB
+    del last
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_work_queued_on_the_stream_does_not_overwrite_the_load(path, saved):
+    expected = {"large40": saved[1]["large40"]}
+    weightfs.load(path, GPU, names=expected)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        earlier = torch.empty(expected["large40"].nbytes, dtype=torch.uint8, device=GPU)
+        address = earlier.fill_(1).data_ptr()
+        torch.cuda._sleep(10**9)
+        earlier.fill_(7)
+        del earlier
+        loaded = weightfs.load(path, GPU, names=expected)
+        assert loaded["large40"].data_ptr() == address
+        assert_same(loaded, expected)
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_allocators_without_handles(saved, mount, allocator):
+    script = """
+    import torch
+    expected = weightfs.load(sys.argv[1], prefix="large")
+    for path in sys.argv[1:]:
+        loaded = weightfs.load(path, "cuda:0", prefix="large")
+        assert all(torch.equal(loaded[name].cpu(), tensor) for name, tensor in expected.items())
+    """
+    run(script, saved[0], mount(saved[0]), env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
+
+
+def test_attach_shares_one_copy_and_waits_for_kernels_before_letting_go(saved, mount):
+    mounted = mount(saved[0])
+    tensors = weightfs.attach(mounted, GPU)
+    assert_same(tensors, saved[1])
+    assert holders(mounted) == [os.getpid()]
+    tensors["large260"].max()
+    torch.cuda._sleep(10**9)
+    largest = tensors["large260"].max()
+    del tensors
+    assert largest.item() == saved[1]["large260"].max().item()
+    eventually(lambda: holders(mounted) == [])
+    writer = "weightfs.attach(sys.argv[1], 0)['a.f32'].zero_().cpu()"
+    assert "CUDA error" in run(writer, mounted, status=None).stderr
+    assert_same(weightfs.attach(mounted, GPU), saved[1])
+    assert weightfs.status(mounted)["counters"]["loads"] == 1
+
+
+def test_a_full_gpu_evicts_idle_copies(source, mount):
+    write_sparse(source / "model.safetensors", [256 * MIB] * 8)
+    mounted = mount(source)
+    weightfs.attach(mounted, GPU)
+    eventually(lambda: holders(mounted) == [])
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 1024 * MIB, dtype=torch.uint8, device=GPU)
+    try:
+        assert [t[0].item() for t in weightfs.load(mounted, GPU).values()] == list(range(1, 9))
+        assert weightfs.status(mounted)["resident"] == []
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_dlpack_reaches_other_libraries(saved, mount, library):
+    pytest.importorskip(library.partition(".")[0])
+    script = """
+    import importlib, numpy
+    library = importlib.import_module(sys.argv[2])
+    expected = weightfs.load(sys.argv[1], framework="numpy", names=["a.f32"])["a.f32"]
+    for get in (weightfs.load, weightfs.attach):
+        array = library.from_dlpack(get(sys.argv[1], "cuda:0", framework="dlpack")["a.f32"])
+        assert array.tolist() == expected.tolist()
+    """
+    run(script, mount(saved[0]), library, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+
+
+def test_nccl_with_one_rank(saved, tmp_path):
+    script = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("nccl", "file://" + sys.argv[2], rank=0, world_size=1)
+    expected = weightfs.load(sys.argv[1], prefix="large")
+    loaded = weightfs.load(sys.argv[1], "cuda:0", prefix="large", group=dist.group.WORLD)
+    assert all(torch.equal(loaded[name].cpu(), tensor) for name, tensor in expected.items())
+    dist.destroy_process_group()
+    """
+    run(script, saved[0], tmp_path / "store", env={"NCCL_SOCKET_IFNAME": "lo"})
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_llama_gives_the_same_logits_loaded_and_shared(source, mount, tied):
+    auto = need("transformers").AutoModelForCausalLM
+    mounted = mount(save_model(source, "llama", torch.bfloat16, tie_word_embeddings=tied))
+    expected = logits(auto.from_pretrained(source, device_map=GPU))
+    for path in (source, mounted):
+        assert torch.equal(logits(weightfs.from_pretrained(auto, path, GPU)), expected)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model = weightfs.from_pretrained(auto, mounted, GPU, shared=True)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    assert torch.cuda.max_memory_allocated() - before < size / 4
+    assert torch.equal(logits(model), expected)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_mixtral_is_shared_only_with_allow_copy(source, mount):
+    auto = need("transformers").AutoModelForCausalLM
+    mounted = mount(save_model(source, "mixtral", torch.bfloat16))
+    expected = logits(auto.from_pretrained(source, device_map=GPU))
+    with pytest.raises(ValueError, match="allow_copy=True"):
+        weightfs.from_pretrained(auto, mounted, GPU, shared=True)
+    for arguments in ({"shared": True, "allow_copy": True}, {}):
+        model = weightfs.from_pretrained(auto, mounted, GPU, **arguments)
+        assert torch.equal(logits(model), expected)
