@@ -18,6 +18,7 @@
     X(PrimaryRetain, "cuDevicePrimaryCtxRetain", (CUcontext *, CUdevice))                          \
     X(PrimaryRelease, "cuDevicePrimaryCtxRelease_v2", (CUdevice))                                  \
     X(CtxPush, "cuCtxPushCurrent_v2", (CUcontext))                                                 \
+    X(CtxSynchronize, "cuCtxSynchronize", (void))                                                  \
     X(CtxPop, "cuCtxPopCurrent_v2", (CUcontext *))                                                 \
     X(MemGetInfo, "cuMemGetInfo_v2", (size_t *, size_t *))                                         \
     X(MemAlloc, "cuMemAlloc_v2", (CUdeviceptr *, size_t))                                          \
