@@ -5,7 +5,8 @@
 #include "core/size.h"
 #include "format/names.h"
 
-const wfs_view *const wfs_views[] = {&wfs_tensors_view, &wfs_aligned_view, &wfs_meta_view, NULL};
+const wfs_view *const wfs_views[] = {&wfs_tensors_view, &wfs_npy_view, &wfs_aligned_view,
+                                     &wfs_meta_view, NULL};
 _Static_assert(WFS_COUNT(wfs_views) <= WFS_MAX_VIEWS, "a snapshot has room for every view");
 
 static int add(wfs_entries *entries, wfs_entry entry, wfs_error *error)

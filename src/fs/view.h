@@ -61,6 +61,7 @@ typedef struct wfs_view {
 /* Ends with NULL. */
 extern const wfs_view *const wfs_views[];
 extern const wfs_view wfs_tensors_view;
+extern const wfs_view wfs_npy_view;
 extern const wfs_view wfs_aligned_view;
 extern const wfs_view wfs_meta_view;
 

@@ -1,5 +1,9 @@
-/* aligned/: SOURCE again. */
-#include "fs/view.h"
+/* aligned/: SOURCE again, with safetensors realigned where they need it, and twins for pickles. */
+#include <strings.h>
+
+#include "format/file_name.h"
+#include "format/rewrite.h"
+#include "fs/twins.h"
 
 static uint64_t size_unchanged(const wfs_content *content)
 {
@@ -17,6 +21,29 @@ static int build_unchanged(const wfs_content *content, wfs_layout *layout, wfs_e
 
 static const wfs_maker unchanged = {build_unchanged, size_unchanged};
 
+/* A file that cannot be parsed stays as it is, so that its loader can say what it makes of it. */
+static int build_realigned(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+{
+    const wfs_model *model;
+    int result = wfs_slot_model(content->slot, &model, error);
+    if (result < 0 && !content->slot->failure)
+        return result;
+    return result == 0 && wfs_rewrite_is_needed(model) ? wfs_rewrite_layout(model, 0, layout, error)
+                                                       : build_unchanged(content, layout, error);
+}
+
+static const wfs_maker realigned = {build_realigned};
+
+/* The usual names are taken at their word, so that listing them reads nothing. */
+static bool is_safetensors(const wfs_shelf *shelf, const wfs_dirent *file)
+{
+    const char *extension = wfs_checkpoint_extension(file->name);
+    if (extension && (!strcasecmp(extension, ".safetensors") || !strcasecmp(extension, ".sft")))
+        return true;
+    return (extension || shelf->mount->scope.only) &&
+           wfs_sniff(shelf->catalog->listing.directory, file) == &wfs_safetensors_reader;
+}
+
 static bool is_shown(const wfs_shelf *shelf, const wfs_dirent *file)
 {
     const wfs_catalog *catalog = shelf->catalog;
@@ -28,6 +55,7 @@ static bool is_shown(const wfs_shelf *shelf, const wfs_dirent *file)
 static int list(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error)
 {
     const wfs_listing *listing = &shelf->catalog->listing;
+    bool any_safetensors = false;
     for (size_t i = 0; i < listing->count; i++) {
         const wfs_dirent *file = &listing->entries[i];
         if (!is_shown(shelf, file))
@@ -36,9 +64,11 @@ static int list(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error)
         WFS_AUTOPTR(wfs_slot) slot = alone ? wfs_slot_get(shelf->mount, alone) : NULL;
         if (!slot)
             return wfs_fail_memory(error);
-        WFS_TRY(wfs_entries_add(entries, file->name, "", (wfs_content){&unchanged, slot}, error));
+        const wfs_maker *maker = is_safetensors(shelf, file) ? &realigned : &unchanged;
+        any_safetensors |= maker == &realigned;
+        WFS_TRY(wfs_entries_add(entries, file->name, "", (wfs_content){maker, slot}, error));
     }
-    return 0;
+    return any_safetensors ? 0 : wfs_list_twins(shelf, entries, error);
 }
 
 const wfs_view wfs_aligned_view = {.name = "aligned", .list = list, .mirrors = true};

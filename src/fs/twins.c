@@ -1,0 +1,130 @@
+#include "fs/twins.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "core/size.h"
+#include "format/file_name.h"
+#include "format/rewrite.h"
+
+/* What transformers calls a model in each format. */
+#define STANDARD_PICKLE "pytorch_model.bin"
+#define STANDARD_STEM "model"
+
+#define SUFFIX ".safetensors"
+#define INDEX_SUFFIX ".safetensors.index.json"
+
+/* Longer than a file's name may be, so that one which is too long shows. */
+typedef struct twin_name {
+    char text[NAME_MAX + 64];
+} twin_name;
+
+static twin_name stem_of(const wfs_candidate *candidate)
+{
+    twin_name stem;
+    const char *name = strcmp(candidate->name, STANDARD_PICKLE) ? candidate->name : STANDARD_STEM;
+    const char *extension = wfs_checkpoint_extension(name);
+    snprintf(stem.text, sizeof(stem.text), "%.*s", extension ? (int)(extension - name) : NAME_MAX,
+             name);
+    return stem;
+}
+
+/* The name of a shard, or of the index for the number after the last. */
+static twin_name name_of(const wfs_candidate *candidate, size_t shard)
+{
+    twin_name name = stem_of(candidate);
+    size_t length = strlen(name.text);
+    if (shard < candidate->shard_count)
+        snprintf(name.text + length, sizeof(name.text) - length, "-%05zu-of-%05zu" SUFFIX,
+                 shard + 1, candidate->shard_count);
+    else
+        snprintf(name.text + length, sizeof(name.text) - length, INDEX_SUFFIX);
+    return name;
+}
+
+static int build_shard(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+{
+    return wfs_rewrite_layout(content->slot->model, content->item, layout, error);
+}
+
+static int build_index(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+{
+    const wfs_candidate *candidate = content->slot->candidate;
+    WFS_AUTO(wfs_pool) pool = {0};
+    const char **names = wfs_pool_new(&pool, candidate->shard_count * sizeof(*names));
+    for (size_t i = 0; i < candidate->shard_count; i++)
+        if (!names || !(names[i] = wfs_pool_string(&pool, name_of(candidate, i).text)))
+            return wfs_fail_memory(error);
+    WFS_AUTO(wfs_text) json = {0};
+    wfs_rewrite_index(&json, content->slot->model, names);
+    size_t length = json.length;
+    char *text = wfs_text_take(&json);
+    if (!text)
+        return wfs_fail_memory(error);
+    wfs_layout_set_header(layout, text, length);
+    return 0;
+}
+
+static const wfs_maker twin_shard = {build_shard};
+static const wfs_maker twin_index = {build_index};
+
+/* An index names its shards, so none of them can take a ~HASH. */
+static bool names_are_free(const wfs_entries *entries, const wfs_candidate *candidate)
+{
+    for (size_t i = 0; i <= candidate->shard_count; i++) {
+        twin_name name = name_of(candidate, i);
+        size_t length = strlen(name.text);
+        if (length > NAME_MAX || wfs_table_get(&entries->by_name, name.text, length) != WFS_ABSENT)
+            return false;
+    }
+    return true;
+}
+
+const wfs_reader *wfs_sniff(const char *directory, const wfs_dirent *file)
+{
+    wfs_head head;
+    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(directory, file, NULL);
+    return source && wfs_head_read(source, &head, NULL) == 0 ? wfs_reader_for(&head) : NULL;
+}
+
+/* Loaders open whatever their glob finds, so a twin is listed only once it is known to be a model
+ * that can be read whole. That takes parsing, which files of other formats are spared. */
+static bool deserves_twin(wfs_slot *slot)
+{
+    const wfs_candidate *candidate = slot->candidate;
+    const wfs_model *model;
+    wfs_error logged;
+    return !candidate->problem && !wfs_is_training_state(candidate->name) &&
+           wfs_sniff(candidate->directory, candidate->files) == &wfs_torch_reader &&
+           wfs_slot_model(slot, &model, &logged) == 0 && wfs_has_twin(model);
+}
+
+static int add_twin(wfs_entries *entries, wfs_slot *slot, wfs_error *error)
+{
+    const wfs_candidate *candidate = slot->candidate;
+    if (!deserves_twin(slot))
+        return 0;
+    if (candidate->file_count == 1)
+        return wfs_entries_add(entries, stem_of(candidate).text, SUFFIX,
+                               (wfs_content){&twin_shard, slot}, error);
+    if (!names_are_free(entries, candidate)) {
+        wfs_log("warning: %s/%s: it has no safetensors twin, whose names are taken or too long",
+                candidate->directory, candidate->name);
+        return 0;
+    }
+    for (uint32_t i = 0; i <= candidate->shard_count; i++) {
+        wfs_content content = {i < candidate->shard_count ? &twin_shard : &twin_index, slot, i};
+        WFS_TRY(wfs_entries_add(entries, name_of(candidate, i).text, "", content, error));
+    }
+    return 0;
+}
+
+int wfs_list_twins(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error)
+{
+    ptrdiff_t standard = wfs_catalog_find(shelf->catalog, STANDARD_PICKLE);
+    if (standard >= 0)
+        return add_twin(entries, shelf->slots[standard], error);
+    for (size_t i = 0; i < shelf->catalog->count; i++)
+        WFS_TRY(add_twin(entries, shelf->slots[i], error));
+    return 0;
+}
