@@ -1,1 +1,2 @@
 executable('gpu-baseline', 'gpu_baseline.c', dependencies: core)
+executable('bench-decode', 'decode.c', dependencies: client)

@@ -2,6 +2,7 @@
 unit_tests = [
   'abi',
   'arena',
+  'decoder',
   'dtype',
   'file',
   'json_scan',

@@ -1,0 +1,106 @@
+"""Compares the decoders with gguf and torch on one core, and times reads in any order.
+
+usage: python tests/bench/decode.py [--large]
+
+weightfs's times include reading the file from the page cache; the libraries start from memory.
+Both fill new memory, on huge pages where the system has them. --large adds tensors that overflow
+the cache. The exit status is 1 if a target is missed.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # torch's switch for what NumPy and weightfs do anyway
+
+import gguf
+import numpy as np
+import torch
+
+BUILD = Path(os.environ.get("WEIGHTFS_BUILD", Path(__file__).resolve().parents[2] / "build"))
+SIDE = 4096
+RUNS = 9
+TARGETS = {"Q4_K": 5, "Q6_K": 5, "Q8_0": 5, "BF16": 1}
+OTHERS = [
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q5_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "TQ1_0",
+    "TQ2_0",
+    "MXFP4",
+]
+
+
+def ours(path, runs=RUNS, order="sequential"):
+    command = [BUILD / "tests/bench/bench-decode", path, "tensor", str(runs), order]
+    return float(subprocess.check_output(command))
+
+
+def sample(name):
+    """Blocks of random bits, with scales of an ordinary size."""
+    kind = gguf.GGMLQuantizationType[name]
+    elements, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE // elements * size), np.uint8)
+    blocks[:, 1::2] = blocks[:, 1::2] & 0x8F | 0x20
+    if name == "MXFP4":
+        blocks[:, ::size] = 120
+    return kind, blocks
+
+
+def compare(directory, name):
+    kind, blocks = sample(name)
+    writer = gguf.GGUFWriter(directory / "m.gguf", "bench")
+    writer.add_tensor("tensor", blocks, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    if name == "BF16":
+        reference = torch.from_numpy(blocks).view(torch.bfloat16).float
+    else:
+        reference = lambda: gguf.dequantize(blocks, kind)  # noqa: E731
+    theirs = min(timeit.repeat(reference, number=1, repeat=RUNS))
+    mine = ours(directory / "m.gguf")
+    rates = [SIDE * SIDE * 4 / seconds / 1e9 for seconds in (mine, theirs)]
+    target = f"  (target {TARGETS[name]})" if name in TARGETS else ""
+    print(f"{name:8}{rates[0]:9.2f}{rates[1]:11.2f}{theirs / mine:8.2f}{target}", flush=True)
+    return theirs / mine >= TARGETS.get(name, 0)
+
+
+def orders(directory, sides):
+    print("\ntensor      MiB   ms a MiB: in order  4 KiB reads, scattered")
+    for kind in ["strided", "deflated"]:
+        for side in sides:
+            array = np.random.default_rng(0).integers(0, 16, (side, side), np.int32)
+            if kind == "strided":
+                np.savez(directory / "m.npz", tensor=array.T)
+            else:
+                np.savez_compressed(directory / "m.npz", tensor=array)
+            size = array.nbytes / 2**20
+            times = [
+                ours(directory / "m.npz", 1, o) / size * 1e3 for o in ("sequential", "scattered")
+            ]
+            print(f"{kind:9}{size:6.0f}{times[0]:21.2f}{times[1]:24.2f}", flush=True)
+
+
+def main():
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        print(f"GB/s of float32, best of {RUNS}\ndtype    weightfs  reference   ratio")
+        met = [compare(Path(name), dtype) for dtype in [*TARGETS, *OTHERS]]
+        orders(Path(name), [1000, 2000, 4000] + ([12000] if "--large" in sys.argv else []))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
