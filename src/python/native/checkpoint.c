@@ -76,27 +76,49 @@ static PyObject *new_string(const char *bytes, size_t length)
     return PyUnicode_DecodeUTF8(bytes, (Py_ssize_t)length, "surrogateescape");
 }
 
-static PyObject *new_entry(const wfs_tensor *tensor, size_t index)
+/* The members of Entry in _checkpoint.py. */
+enum {
+    NUMBER,
+    NAME,
+    DTYPE,
+    SHAPE,
+    SIZE,
+    OFFSET,
+    SKIPPED,
+    CUT,
+    MEMBER_COUNT
+};
+
+static PyObject *new_entry(PyTypeObject *type, const wfs_tensor *tensor, size_t number)
 {
-    WFS_AUTOPTR(PyObject) entry = PyTuple_New(6);
-    bool made = entry && put(entry, 0, PyLong_FromSize_t(index)) &&
-                put(entry, 1, new_string(tensor->name, tensor->name_length)) &&
-                put(entry, 2, new_string(tensor->dtype, strlen(tensor->dtype))) &&
-                put(entry, 3, new_shape(tensor)) &&
-                put(entry, 4, PyLong_FromUnsignedLongLong(tensor->size)) &&
-                put(entry, 5, PyLong_FromUnsignedLongLong(tensor->layout_offset));
-    return made ? WFS_STEAL(entry) : NULL;
+    WFS_AUTOPTR(PyObject) entry = PyType_GenericAlloc(type, MEMBER_COUNT);
+    bool made = entry && put(entry, NUMBER, PyLong_FromSize_t(number)) &&
+                put(entry, NAME, new_string(tensor->name, tensor->name_length)) &&
+                put(entry, DTYPE, new_string(tensor->dtype, strlen(tensor->dtype))) &&
+                put(entry, SHAPE, new_shape(tensor)) &&
+                put(entry, SIZE, PyLong_FromUnsignedLongLong(tensor->size)) &&
+                put(entry, OFFSET, PyLong_FromUnsignedLongLong(tensor->layout_offset)) &&
+                put(entry, SKIPPED, PyLong_FromLong(0)) && put(entry, CUT, Py_NewRef(Py_None));
+    if (!made)
+        return NULL;
+    /* It can be in no cycle, and 40,000 more tracked objects would set off a full collection. */
+    PyObject_GC_UnTrack(entry);
+    return WFS_STEAL(entry);
 }
 
 PyObject *wfs_py_entries(PyObject *module, PyObject *arguments)
 {
     wfs_checkpoint *checkpoint;
-    if (!PyArg_ParseTuple(arguments, "O&", wfs_py_to_checkpoint, &checkpoint))
+    PyTypeObject *type;
+    if (!PyArg_ParseTuple(arguments, "O&O!", wfs_py_to_checkpoint, &checkpoint, &PyType_Type,
+                          &type))
         return NULL;
+    if (!PyType_IsSubtype(type, &PyTuple_Type))
+        return PyErr_Format(PyExc_TypeError, "entries: the type must be a kind of tuple");
     size_t count = wfs_checkpoint_count(checkpoint);
     WFS_AUTOPTR(PyObject) entries = PyTuple_New((Py_ssize_t)count);
     for (size_t i = 0; entries && i < count; i++)
-        if (!put(entries, i, new_entry(wfs_checkpoint_tensor(checkpoint, i), i)))
+        if (!put(entries, i, new_entry(type, wfs_checkpoint_tensor(checkpoint, i), i)))
             return NULL;
     return WFS_STEAL(entries);
 }

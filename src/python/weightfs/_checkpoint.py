@@ -15,7 +15,7 @@ Slice = tuple[int, int, int]
 
 
 class Entry(NamedTuple):
-    """A tensor, or the one range of it that a slice needs."""
+    """A tensor, or the one range of it that a slice needs. native/checkpoint.c fills these in."""
 
     number: int
     name: str
@@ -44,8 +44,7 @@ class Checkpoint:
         slices: Mapping[str, Slice] | None = None,
     ) -> list[Entry]:
         """The chosen tensors, in the order of their bytes."""
-        # Twice as fast as Entry(*row), which counts with tens of thousands of tensors.
-        entries = [tuple.__new__(Entry, (*row, 0, None)) for row in _native.entries(self.handle)]
+        entries = list(_native.entries(self.handle, Entry))
         wanted = None if names is None else {names} if isinstance(names, str) else set(names)
         if wanted or slices:
             self._check_names({*(wanted or ()), *(slices or ())}, entries)

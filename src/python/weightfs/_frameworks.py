@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+import gc
+import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from . import _native
@@ -56,6 +58,16 @@ class Framework(ABC):
     def tensor(self, entry: Entry, slab: Slab, at: int) -> Any:
         """A tensor at AT in SLAB, which it keeps alive. The bytes need not have arrived."""
 
+    def tensors(self, places: Iterable[tuple[Entry, Slab, int]]) -> list[Any]:
+        """The same for many, which would otherwise set off a full and futile garbage collection."""
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            return list(itertools.starmap(self.tensor, places))
+        finally:
+            if collecting:
+                gc.enable()
+
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the queued work that may still use newly allocated memory."""
 
@@ -88,8 +100,6 @@ class Torch(Framework):
         if device != "cpu" and not torch.cuda.is_available():
             raise OSError(errno.ENODEV, f"{device}: torch sees no GPU")
         super().__init__(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device)
-        if self.on_gpu and self.ordinal >= (count := torch.cuda.device_count()):
-            raise OSError(errno.ENODEV, f"{device}: torch sees only {count} GPU(s)")
         self._torch = torch
         # The public function spends as long again on finding out that it was given a capsule.
         self._from_dlpack = getattr(torch._C, "_from_dlpack", torch.from_dlpack)

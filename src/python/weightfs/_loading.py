@@ -70,13 +70,12 @@ class Loader:
         self, batches: list[Batch], slabs: list[Slab], copy: _native.Copy, bar: Bar
     ) -> list[Any]:
         """Makes the tensors while their bytes are on the way."""
-        make = self.framework.tensor
         try:
-            tensors = [
-                make(entry, slab, at)
+            tensors = self.framework.tensors(
+                (entry, slab, at)
                 for batch, slab in zip(batches, slabs, strict=True)
                 for entry, at in zip(batch.entries, batch.places, strict=True)
-            ]
+            )
             while (done := _native.wait(copy, PERIOD)) is not None:
                 bar.update(done * self.ranks.size)
         finally:

@@ -22,7 +22,8 @@ def share(
 
         lease = Slab(*_native.attach(checkpoint.handle, framework.device, report))
         bar.finish_step(size)
-    return {entry.name: framework.tensor(entry, lease, entry.offset) for entry in entries}
+    tensors = framework.tensors((entry, lease, entry.offset) for entry in entries)
+    return dict(zip([entry.name for entry in entries], tensors, strict=True))
 
 
 def attach(
