@@ -45,7 +45,7 @@ static int open_checkpoints(bench *self, wfs_error *error)
     if (!buffered ||
         !(self->checkpoint = wfs_checkpoint_open(self->arguments->engine, path, error)) ||
         !(self->reference = wfs_checkpoint_open(buffered, path, error)))
-        return wfs_fail_with(error, error);
+        return -EIO;
     self->size = wfs_checkpoint_layout_size(self->checkpoint);
     return self->size ? 0 : wfs_fail(error, EINVAL, "%s: it holds no bytes to load", path);
 }
@@ -96,7 +96,7 @@ static int prepare_cache(bench *self, unsigned run, wfs_error *error)
 {
     const wfs_model *files = wfs_checkpoint_readable(self->reference, error);
     if (!files)
-        return wfs_fail_with(error, error);
+        return -EIO;
     /* A model made from a mount's tensor files has no format. */
     if (self->arguments->cold && !files->format)
         return wfs_fail(error, ENOTSUP, "%s: --cold needs its source, which is out of reach",

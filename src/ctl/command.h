@@ -28,7 +28,7 @@ typedef struct wfs_arguments {
 
 #define WFS_DEFAULT_DEVICE "cuda:0"
 
-/* Each returns an exit status, or a negated errno with an error for main to print. */
+/* Each returns an exit status, or a negative number with an error for main to print. */
 int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_check(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error);

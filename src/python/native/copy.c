@@ -107,8 +107,9 @@ PyObject *wfs_py_start(PyObject *module, PyObject *arguments)
                           &pieces, &to_gpu, &owners))
         return NULL;
     copy *self = malloc(sizeof(*self));
-    WFS_AUTOPTR(PyObject) capsule =
-        self ? wfs_py_capsule(self, CAPSULE, destroy) : PyErr_NoMemory();
+    if (!self)
+        return PyErr_NoMemory();
+    WFS_AUTOPTR(PyObject) capsule = wfs_py_capsule(self, CAPSULE, destroy);
     if (!capsule) {
         free(self);
         return NULL;

@@ -40,11 +40,11 @@ static void destroy(PyObject *capsule)
 static PyObject *wrap(memory made, const void *address)
 {
     memory *self = malloc(sizeof(*self));
-    PyObject *capsule = self ? wfs_py_capsule(self, CAPSULE, destroy) : PyErr_NoMemory();
+    PyObject *capsule = self ? wfs_py_capsule(self, CAPSULE, destroy) : NULL;
     if (!capsule) {
         release(&made);
         free(self);
-        return NULL;
+        return PyErr_NoMemory();
     }
     *self = made;
     return Py_BuildValue("NK", capsule, (unsigned long long)(uintptr_t)address);
