@@ -20,7 +20,7 @@
 /* Enough to fill a PCIe 5 link from the page cache. */
 #define MOST_READERS 16
 
-/* A reader that uses O_DIRECT also has a bounce buffer of a chunk and two pages. */
+/* A reader that uses O_DIRECT also has a bounce buffer of at most two chunks. */
 _Static_assert(LARGE_RINGS *(LARGE_RING + MOST_READERS * 2 * STAGED_CHUNK) +
                        SMALL_RINGS * (SMALL_SLOTS + 2 * SMALL_READERS) * SMALL_CHUNK <
                    256 * WFS_MIB,

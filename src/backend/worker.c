@@ -133,6 +133,12 @@ static int begin(call *c, proxy *p, const wfs_job *job, wfs_error *error)
     return 0;
 }
 
+static void end_if_idle(proxy *p)
+{
+    if (!p->jobs && wfs_now() - p->idle_since >= p->greeting.settings.keep + SHORTEST_IDLE)
+        reap(p, false);
+}
+
 /* A worker that has stopped answering is dead before its job's caller hears of it. */
 static void call_clear(call *c)
 {
@@ -146,6 +152,8 @@ static void call_clear(call *c)
     c->owner->jobs--;
     if (c->is_work)
         c->owner->idle_since = wfs_now();
+    /* Under a stream of questions, this is the only moment at which none is open. */
+    end_if_idle(c->owner);
 }
 
 static int await(call *c, uint64_t total, const wfs_watch *watch, wfs_error *error)
@@ -244,8 +252,7 @@ void wfs_worker_expire(wfs_backend *backend)
         return;
     if (has_died(p))
         reap(p, true);
-    if (!p->jobs && wfs_now() - p->idle_since >= p->greeting.settings.keep + SHORTEST_IDLE)
-        reap(p, false);
+    end_if_idle(p);
     pthread_mutex_unlock(&p->lock);
 }
 

@@ -8,7 +8,7 @@
 #define RUN_PARTS 256
 
 /* The largest direct read: disks are no faster with more, and each reading thread keeps one. */
-#define LARGEST_DIRECT_READ (2 * WFS_MIB)
+#define LARGEST_DIRECT_READ WFS_HUGE_PAGE
 
 /* Below this, read-ahead serves neighbouring reads better than O_DIRECT does. */
 #define SMALLEST_DIRECT_READ (64 * WFS_KIB)
@@ -33,6 +33,9 @@ static bool reserve_bounce(wfs_reading *reading, uint64_t length)
 {
     size_t wanted = wfs_min(wfs_round_up(length, WFS_DIRECT_ALIGNMENT) + WFS_DIRECT_ALIGNMENT,
                             LARGEST_DIRECT_READ);
+    /* A huge page is one segment for the disk. Hundreds of small ones would split the request. */
+    if (wanted > LARGEST_DIRECT_READ / 4)
+        wanted = LARGEST_DIRECT_READ;
     if (reading->bounce_size < wanted) {
         wfs_reading_clear(reading);
         reading->bounce = wfs_pages_new(wanted);

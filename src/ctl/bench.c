@@ -1,4 +1,4 @@
-/* weightfsctl bench: times whole loads, verifies each, and measures the link in the same run. */
+/* weightfsctl bench: times whole loads, in turns with the link, and verifies the first and last. */
 #include <string.h>
 
 #include "backend/gpu.h"
@@ -25,7 +25,7 @@ typedef struct bench {
     char *host;      /* the destination on "cpu" */
     double *seconds; /* the first load, then each run */
     double cached;   /* the least part of the files that was cached before a run */
-    double link;     /* bytes a second; 0 on "cpu" */
+    double *links;   /* the link's bytes a second after each of those; 0 on "cpu" */
     bool untimed;    /* the GPU has no clock, so it is not real hardware */
 } bench;
 
@@ -36,6 +36,7 @@ static void bench_clear(bench *self)
     wfs_gpu_block_clear(&self->block);
     wfs_pages_free(self->host, self->size);
     free(self->seconds);
+    free(self->links);
 }
 
 static int open_checkpoints(bench *self, wfs_error *error)
@@ -55,7 +56,8 @@ static int allocate(bench *self, wfs_error *error)
     wfs_device device;
     WFS_TRY(wfs_device_parse(self->device, &device, error));
     self->seconds = calloc(self->arguments->runs + 1, sizeof(*self->seconds));
-    if (!self->seconds)
+    self->links = calloc(self->arguments->runs + 1, sizeof(*self->links));
+    if (!self->seconds || !self->links)
         return wfs_fail_memory(error);
     if (device.type == WFS_DEVICE_CPU)
         return (self->host = wfs_pages_new(self->size)) ? 0 : wfs_fail_memory(error);
@@ -123,20 +125,26 @@ static int load_once(bench *self, unsigned run, wfs_error *error)
     WFS_TRY((self->host ? wfs_copy_to_host : wfs_copy_to_gpu)(self->checkpoint, &whole, 1, NULL,
                                                               NULL, error));
     self->seconds[run] = wfs_now() - start;
-    return verify(self, error);
+    /* Verifying takes many times as long as a load. */
+    if (run == 0 || run == self->arguments->runs)
+        WFS_TRY(verify(self, error));
+    /* On a shared host the link's speed moves from one second to the next. */
+    int result = self->host ? 0 : wfs_gpu_link_speed(&self->block, &self->links[run], error);
+    self->untimed = result == -ENOTSUP;
+    return self->untimed ? 0 : result;
 }
 
-static int compare_seconds(const void *a, const void *b)
+static int compare_figures(const void *a, const void *b)
 {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* Sorts the runs. */
-static double median(bench *self)
+/* Of the runs after the first load, which it sorts. */
+static double median(const bench *self, double *figures)
 {
     unsigned count = self->arguments->runs;
-    double *runs = self->seconds + 1;
-    qsort(runs, count, sizeof(*runs), compare_seconds);
+    double *runs = figures + 1;
+    qsort(runs, count, sizeof(*runs), compare_figures);
     return (runs[(count - 1) / 2] + runs[count / 2]) / 2;
 }
 
@@ -152,12 +160,12 @@ static void add_json_figures(wfs_text *out, bench *self)
                     self->cached, self->seconds[0]);
     for (unsigned run = 1; run <= self->arguments->runs; run++)
         wfs_text_printf(out, "%s%.6f", run > 1 ? ", " : "", self->seconds[run]);
-    double speed = (double)self->size / median(self);
-    wfs_text_printf(out, "], \"median_seconds\": %.6f, \"bytes_per_second\": %.0f", median(self),
-                    speed);
+    double speed = (double)self->size / median(self, self->seconds);
+    wfs_text_printf(out, "], \"median_seconds\": %.6f, \"bytes_per_second\": %.0f",
+                    median(self, self->seconds), speed);
     if (!self->host)
-        wfs_text_printf(out, ", \"link_bytes_per_second\": %.0f, \"ratio\": %.4f", self->link,
-                        speed / self->link);
+        wfs_text_printf(out, ", \"link_bytes_per_second\": %.0f, \"ratio\": %.4f",
+                        median(self, self->links), speed / median(self, self->links));
 }
 
 static void add_json(wfs_text *out, bench *self)
@@ -178,14 +186,14 @@ static void add_json(wfs_text *out, bench *self)
 static void add_text_figures(wfs_text *out, bench *self)
 {
     double size = (double)self->size;
-    double speed = size / median(self);
+    double speed = size / median(self, self->seconds);
     wfs_text_printf(out, "first load  %7.2f GB/s  %.3f s\n", size / self->seconds[0] / GIGA,
                     self->seconds[0]);
     wfs_text_printf(out, "median      %7.2f GB/s  %.3f s  (of %u; %.0f%% cached)\n", speed / GIGA,
-                    median(self), self->arguments->runs, self->cached * 100);
+                    median(self, self->seconds), self->arguments->runs, self->cached * 100);
     if (!self->host)
-        wfs_text_printf(out, "link        %7.2f GB/s\nratio       %7.2f\n", self->link / GIGA,
-                        speed / self->link);
+        wfs_text_printf(out, "link        %7.2f GB/s\nratio       %7.2f\n",
+                        median(self, self->links) / GIGA, speed / median(self, self->links));
 }
 
 static void add_text(wfs_text *out, bench *self)
@@ -194,8 +202,8 @@ static void add_text(wfs_text *out, bench *self)
     wfs_text_printf(out, ": %s to %s%s", WFS_SIZE(self->size), self->device,
                     self->host ? "" : ", ");
     wfs_text_safe(out, self->model);
-    wfs_text_printf(out, ", copied by %s\nverified every byte of %u loads\n",
-                    by_daemon(self) ? "the daemon" : "this process", self->arguments->runs + 1);
+    wfs_text_printf(out, ", copied by %s\nverified every byte of the first load and the last\n",
+                    by_daemon(self) ? "the daemon" : "this process");
     if (self->untimed)
         wfs_text_puts(out, "no figures: this GPU has no clock to measure its link by\n");
     else
@@ -209,9 +217,6 @@ int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error)
     WFS_TRY(allocate(&self, error));
     for (unsigned run = 0; run <= arguments->runs; run++)
         WFS_TRY(load_once(&self, run, error));
-    int result = self.host ? 0 : wfs_gpu_link_speed(&self.block, &self.link, error);
-    self.untimed = result == -ENOTSUP;
-    WFS_TRY(self.untimed ? 0 : result);
     WFS_AUTO(wfs_text) out = {0};
     (arguments->json ? add_json : add_text)(&out, &self);
     return wfs_print(&out, error);
