@@ -1,7 +1,8 @@
 fuse = dependency('fuse3', version: '>=3.14')
+fs_dependencies = [backend, format, fuse, declare_dependency(compile_args: '-DFUSE_USE_VERSION=312')]
 
-weightfs = executable(
-  'weightfs',
+fs_library = static_library(
+  'fs',
   'attributes.c',
   'background.c',
   'folder.c',
@@ -10,7 +11,6 @@ weightfs = executable(
   'ioctl.c',
   'ioctl_describe.c',
   'ioctl_device.c',
-  'main.c',
   'mount.c',
   'node.c',
   'operations.c',
@@ -25,8 +25,15 @@ weightfs = executable(
   'view_meta.c',
   'view_npy.c',
   'view_tensors.c',
-  c_args: '-DFUSE_USE_VERSION=312',
-  dependencies: [backend, format, fuse],
+  dependencies: fs_dependencies,
+  implicit_include_directories: false,
+)
+fs = declare_dependency(link_with: fs_library, dependencies: fs_dependencies)
+
+weightfs = executable(
+  'weightfs',
+  'main.c',
+  dependencies: fs,
   implicit_include_directories: false,
   install: true,
 )
