@@ -6,6 +6,7 @@ endif
 if not get_option('tests').disabled()
   subdir('bench')
   subdir('faulty')
+  subdir('fuzz')
   subdir('numa')
   if with_cuda
     subdir('gpu/double')

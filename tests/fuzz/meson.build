@@ -1,0 +1,22 @@
+# These link only with clang's libFuzzer; `run` builds them in a directory of their own.
+fuzzing = declare_dependency(sources: 'fuzz.c', link_args: '-fsanitize=fuzzer', dependencies: jansson)
+
+foreach target, file : {
+  'gguf': 'model.gguf',
+  'index': 'model.safetensors.index.json',
+  'numpy': 'model.npz',
+  'pickle': 'model.pt',
+  'safetensors': 'model.safetensors',
+  'torch': 'model.pt',
+}
+  executable(
+    'fuzz-' + target,
+    'checkpoint.c',
+    build_by_default: false,
+    c_args: '-DFUZZ_FILE="@0@"'.format(file),
+    dependencies: [client, fuzzing],
+  )
+endforeach
+
+executable('fuzz-socket', 'socket.c', build_by_default: false, dependencies: [backend, fuzzing])
+executable('fuzz-ioctl', 'ioctl.c', build_by_default: false, dependencies: [fs, fuzzing])

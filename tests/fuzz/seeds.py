@@ -1,0 +1,86 @@
+"""Writes the first inputs of the file formats' fuzz targets, with the reference libraries."""
+
+import argparse
+import collections
+import json
+import sys
+import zipfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+import safetensors.numpy
+import torch
+
+MATRIX = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+def seed_safetensors(directory):
+    tensors = {"a/b": MATRIX, "": np.zeros((0, 2), np.int8), "é": np.array(True)}
+    safetensors.numpy.save_file(tensors, directory / "plain", {"format": "pt"})
+    header = b' {"__metadata__":{"n":[1.5e3,null,{"x":"\\u001b\\ud83d\\ude00"}]},'
+    header += b'"w":{"dtype":"F4","shape":[2,2],"data_offsets":[1,3]}}'
+    (directory / "odd").write_bytes(len(header).to_bytes(8, "little") + header + bytes(5))
+
+
+def seed_index(directory):
+    first, second = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
+    index = {"metadata": {"total_size": 5009}, "weight_map": {"a": first, "b": first, "c": second}}
+    (directory / "index").write_text(json.dumps(index))
+
+
+def seed_gguf(directory):
+    for order in gguf.GGUFEndian:
+        writer = gguf.GGUFWriter(directory / order.name, "llama", endianess=order)
+        writer.add_array("tokens", ["a", "bc"])
+        writer.add_array("nested", [[1, 2], [3]])
+        writer.add_float32("scale", 0.5)
+        writer.add_bool("flag", True)
+        writer.add_custom_alignment(16)
+        writer.add_tensor("plain", MATRIX.copy())
+        writer.add_tensor("q", np.ones((1, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+
+def torch_state():
+    matrix = torch.from_numpy(MATRIX)
+    views = [matrix.T, matrix[1:, ::2], matrix[0].expand(2, 4), torch.tensor([1j]).conj()]
+    weights = collections.OrderedDict(w=torch.nn.Parameter(matrix), h=matrix.bfloat16())
+    return {"model": weights, 7: views, "args": argparse.Namespace(rate=0.1), "step": 2**40}
+
+
+def seed_pickle(directory):
+    for protocol in 2, 4:
+        path = directory / f"protocol-{protocol}"
+        torch.save(
+            torch_state(), path, pickle_protocol=protocol, _use_new_zipfile_serialization=False
+        )
+
+
+def seed_torch(directory):
+    stored = directory / "stored"
+    torch.save({**torch_state(), "f8": torch.zeros(3, dtype=torch.float8_e5m2)}, stored)
+    with (
+        zipfile.ZipFile(stored) as source,
+        zipfile.ZipFile(directory / "deflated", "w", zipfile.ZIP_DEFLATED) as copy,
+    ):
+        for name in source.namelist():
+            copy.writestr(name, source.read(name))
+
+
+def seed_numpy(directory):
+    arrays = {"c": MATRIX, "f": np.asfortranarray(MATRIX), "big": MATRIX.astype(">c8")}
+    for name, array in arrays.items():
+        np.save(directory / name, array)
+    np.savez(directory / "stored", **arrays)
+    np.savez_compressed(directory / "deflated", **arrays)
+
+
+if __name__ == "__main__":
+    for seed in seed_safetensors, seed_index, seed_gguf, seed_pickle, seed_torch, seed_numpy:
+        target = Path(sys.argv[1]) / seed.__name__.removeprefix("seed_")
+        target.mkdir(parents=True, exist_ok=True)
+        seed(target)
