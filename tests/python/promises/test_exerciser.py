@@ -63,10 +63,13 @@ class World:
             for n in range(8)
         }
         self.files, self.listings = defaultdict(list), defaultdict(list)
+        self.originals = defaultdict(list)  # aligned/ leaves a truncated file as it is
+        self.truncated = set()
         for version in range(VERSIONS):
             at_rest = tmp_path / f"version{version}"
             for name, versions in self.checkpoints.items():
-                write(at_rest / name, versions[version])
+                original = write(at_rest / name, versions[version]).read_bytes()
+                self.originals[f"aligned/{name}"].append(original)
             mounted = mount(at_rest)
             for name, versions in self.checkpoints.items():
                 for path, data in verified_files(mounted, name, versions[version]).items():
@@ -79,6 +82,7 @@ class World:
         write(self.source / "partial", self.checkpoints[name][version])
         (self.source / name).parent.mkdir(parents=True, exist_ok=True)
         (self.source / "partial").replace(self.source / name)
+        self.truncated.discard(name)
 
     def restore(self):
         for name in self.checkpoints:
@@ -86,9 +90,9 @@ class World:
 
     def disturb(self, chance):
         name = chance.choice(list(self.checkpoints))
-        size = (self.source / name).stat().st_size
-        if size and chance.random() < 0.2:
-            os.truncate(self.source / name, chance.randrange(size))
+        if chance.random() < 0.2 and name not in self.truncated:
+            os.truncate(self.source / name, chance.randrange((self.source / name).stat().st_size))
+            self.truncated.add(name)
         else:
             self.replace(name, chance.randrange(VERSIONS))
 
@@ -122,6 +126,7 @@ def read_one_file(world, root, chance, scratch):
     try:
         size = os.fstat(fd).st_size
         versions = [data for data in world.files[path] if len(data) == size]
+        versions += [data[:size] for data in world.originals[path] if len(data) > size]
         assert versions, f"{path}: no version has {size} bytes"
         for _ in range(chance.randrange(1, 10) if size else 0):
             offset, length = chance.randrange(size), chance.randrange(1, LARGEST_READ)
