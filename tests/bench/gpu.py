@@ -57,26 +57,30 @@ def cpu_seconds(pids):
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
-def link_speed(runs):
-    """Bytes a second from pinned memory, by the GPU's clock; None on the double, which has none."""
-    size = 1024 * MIB
-    start, end = (cuda.ask(ctypes.c_void_p, "cuEventCreate", 0) for _ in range(2))
+class LinkProbe:
+    """Copies from pinned memory, timed by the GPU's clock, to be run in turns with a workload."""
 
-    def once(address, pinned, length):
+    SIZE = 1024 * MIB
+
+    def __init__(self, stack):
+        self.events = [cuda.ask(ctypes.c_void_p, "cuEventCreate", 0) for _ in range(2)]
+        if cuda.has_real_gpu():
+            self.memory = stack.enter_context(cuda.Memory(self.SIZE))
+            self.pinned = cuda.ask(ctypes.c_void_p, "cuMemHostAlloc", self.SIZE, 0)
+            stack.callback(cuda.call, "cuMemFreeHost", self.pinned)
+            ctypes.memset(self.pinned, 1, self.SIZE)
+
+    def once(self):
+        start, end = self.events
         cuda.call("cuEventRecord", start, None)
-        cuda.call("cuMemcpyHtoDAsync_v2", address, pinned, length, None)
+        cuda.call("cuMemcpyHtoDAsync_v2", self.memory.address, self.pinned, self.SIZE, None)
         cuda.call("cuEventRecord", end, None)
         cuda.call("cuEventSynchronize", end)
-        return length * 1e3 / cuda.ask(ctypes.c_float, "cuEventElapsedTime", start, end)
+        return self.SIZE * 1e3 / cuda.ask(ctypes.c_float, "cuEventElapsedTime", start, end)
 
-    if not cuda.has_real_gpu():
-        return None
-    pinned = cuda.ask(ctypes.c_void_p, "cuMemHostAlloc", size, 0)
-    ctypes.memset(pinned, 1, size)
-    with cuda.Memory(size) as memory:
-        speeds = [once(memory.address, pinned, size) for _ in range(runs + 1)]
-    cuda.call("cuMemFreeHost", pinned)
-    return median(speeds[1:])
+    def speed(self):
+        """Bytes a second; None on the double, which has no clock."""
+        return median(self.once() for _ in range(3)) if cuda.has_real_gpu() else None
 
 
 def spot_check(mount, workload, address):
@@ -91,10 +95,11 @@ def spot_check(mount, workload, address):
 
 
 class Benchmark:
-    def __init__(self, arguments, workloads):
+    def __init__(self, arguments, workloads, stack):
         self.arguments, self.workloads, self.runs = arguments, workloads, arguments.runs
         self.gpu = cuda.Gpu()
-        self.link = link_speed(self.runs)
+        self.probe = LinkProbe(stack)
+        self.link = self.probe.speed()
         self.results = {
             "gpu": self.gpu.model,
             "processors": len(os.sched_getaffinity(0)),
@@ -162,14 +167,27 @@ class Benchmark:
             return self.baseline("direct", workload, *shape)
 
         best = min(DIRECT_SHAPES, key=direct)
-        disk = workload.path.stat().st_size / median(direct(best) for _ in range(self.runs))
-        with self.mount() as mount, counting(mount) as growth:
-            found = self.bench(mount, workload, "--cold")
+        with (
+            self.mount() as mount,
+            library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
+            cuda.Memory(checkpoint.size) as memory,
+            counting(mount) as growth,
+        ):
+
+            def load():
+                models.drop_cache(workload.path)
+                return timed(checkpoint.copy_whole, memory.address)
+
+            mount.stats(device_of(self.gpu))
+            # In turns: a shared disk's speed drifts.
+            pairs = [(direct(best), load()) for _ in range(self.runs)]
+            spot_check(mount, workload, memory.address)
+        directs, loads = map(list, zip(*pairs, strict=True))
         self.report_speed(
             "not cached",
-            found["size"],
-            found["seconds"],
-            disk,
+            workload.size,
+            loads,
+            workload.size / median(directs),
             target=0.95,
             read_directly=growth.direct_bytes / growth.staged_bytes,
             disk_shape=f"{best[0]}x{best[1] // MIB}MiB",
@@ -236,14 +254,17 @@ class Benchmark:
             pids = [mount.daemon.pid, *mount.workers()]
             with counting(mount) as growth:
                 before = cpu_seconds(pids)
-                seconds = [timed(checkpoint.copy_whole, memory.address) for _ in range(self.runs)]
+                seconds, links = [], []
+                for _ in range(self.runs):
+                    seconds.append(timed(checkpoint.copy_whole, memory.address))
+                    links.append(self.probe.speed())
                 cores = (cpu_seconds(pids) - before) / sum(seconds)
             spot_check(mount, workload, memory.address)
         assert growth.gpu_copies, "the daemon did not do the copy"
         total = growth.mapped_bytes + growth.staged_bytes
         roads = {"mapped": growth.mapped_bytes / total, "by_kernel": growth.kernel_bytes / total}
         more |= {"cores": cores, "first_load_s": first, **roads}
-        self.report_speed(name, checkpoint.size, seconds, self.link, **more)
+        self.report_speed(name, checkpoint.size, seconds, self.link and median(links), **more)
 
     def step_registered(self):
         workload = self.workloads["misaligned"]
@@ -324,15 +345,17 @@ def main():
     steps += ["sweep"] * bool(arguments.sweep)
     needed = {name for step in steps for name in STEPS[step]}
     start = time.monotonic()
-    benchmark = Benchmark(arguments, gpu_data.prepare(arguments.directory, needed, arguments.scale))
+    workloads = gpu_data.prepare(arguments.directory, needed, arguments.scale)
     failed = []
-    for step in steps:
-        print(f"-- {step}, at {time.monotonic() - start:.0f} s", flush=True)
-        try:
-            getattr(benchmark, f"step_{step.replace('-', '_')}")()
-        except Exception:
-            traceback.print_exc()
-            failed.append(step)
+    with contextlib.ExitStack() as stack:
+        benchmark = Benchmark(arguments, workloads, stack)
+        for step in steps:
+            print(f"-- {step}, at {time.monotonic() - start:.0f} s", flush=True)
+            try:
+                getattr(benchmark, f"step_{step.replace('-', '_')}")()
+            except Exception:
+                traceback.print_exc()
+                failed.append(step)
     print(f"-- done, at {time.monotonic() - start:.0f} s")
     return f"these steps failed: {', '.join(failed)}" if failed else 0
 
