@@ -5,11 +5,13 @@ sets the length of the run and WEIGHTFS_SEED its choices, though not their inter
 """
 
 import errno
+import itertools
 import json
 import mmap
 import multiprocessing
 import os
 import random
+import select
 import signal
 import time
 from collections import defaultdict
@@ -138,10 +140,10 @@ def read_one_file(world, root, chance, scratch):
         os.close(fd)
 
 
-def read_for_ever(world, root, seed, counts, slot):
+def read_for_ever(world, root, seed, turns, counts, slot):
     chance = random.Random(seed)
     scratch = os.memfd_create("scratch")
-    while True:
+    while os.read(turns, 1):
         try:
             if chance.random() < 0.1:
                 path = chance.choice(list(world.listings))
@@ -163,24 +165,32 @@ def kill(reader):
 def exercise(world, root, chance, operations):
     context = multiprocessing.get_context("fork")
     counts = context.RawArray("q", READERS)
+    # Readers wait for a byte before each file, or they would starve what disturbs them.
+    turns, grant = os.pipe()
 
     def start(slot):
-        arguments = (world, root, chance.random(), counts, slot)
+        arguments = (world, root, chance.random(), turns, counts, slot)
         reader = context.Process(target=read_for_ever, args=arguments)
         reader.start()
         return reader
 
     readers = [start(slot) for slot in range(READERS)]
     try:
-        while (before := sum(counts)) < operations:
+        for batch in itertools.count():
+            if sum(counts) >= operations:
+                break
+            assert batch < 100 + sum(counts), "nearly every read fails"
+            os.write(grant, bytes(READERS))
             world.disturb(chance)
             if chance.random() < 0.3:
                 slot = chance.randrange(READERS)
                 assert kill(readers[slot]) == -signal.SIGKILL, "a reader failed; see its stderr"
                 readers[slot] = start(slot)
-            eventually(lambda: sum(counts) > before + READERS)
+            eventually(lambda: not select.select([turns], [], [], 0)[0])
     finally:
         endings = {kill(reader) for reader in readers}
+        os.close(turns)
+        os.close(grant)
     assert endings == {-signal.SIGKILL}, "a reader failed; see its stderr"
 
 
