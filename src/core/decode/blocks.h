@@ -179,11 +179,17 @@ INLINE void scale_k_groups(const uint8_t *restrict b, const int8_t *restrict q,
     float factor = half_at(b);
     float less = half_at(b + 2);
     const uint8_t *s = b + 4;
-    for (int g = 0; g < 8; g++) {
-        int times = g < 4 ? s[g] & 63 : (s[g + 4] & 15) | (s[g - 4] >> 6) << 4;
-        int least = g < 4 ? s[g + 4] & 63 : s[g + 4] >> 4 | (s[g] >> 6) << 4;
-        scale_less(to + 32 * g, q + 32 * g, 32, factor * (float)times, less * (float)least);
+    int times[8];
+    int least[8];
+    for (int g = 0; g < 4; g++) {
+        times[g] = s[g] & 63;
+        least[g] = s[g + 4] & 63;
+        times[g + 4] = (s[g + 8] & 15) | (s[g] >> 6) << 4;
+        least[g + 4] = s[g + 8] >> 4 | (s[g + 4] >> 6) << 4;
     }
+    VECTOR_LOOP
+    for (int g = 0; g < 8; g++)
+        scale_less(to + 32 * g, q + 32 * g, 32, factor * (float)times[g], less * (float)least[g]);
 }
 
 BLOCK(block_Q4_K)
