@@ -70,6 +70,11 @@ static int check_limits(const wfs_builder *builder, const wfs_tensor_spec *spec,
 
 static const char *name_unknown_dtype(wfs_builder *builder, const wfs_tensor_spec *spec)
 {
+    const wfs_model *model = builder->model;
+    const wfs_item *last = model->item_count ? &model->items[model->item_count - 1] : NULL;
+    if (last && !last->dtype && !memchr(spec->dtype_name.bytes, '%', spec->dtype_name.length) &&
+        wfs_slice_is(spec->dtype_name, last->tensor.dtype))
+        return last->tensor.dtype;
     WFS_AUTO(wfs_text) name = {0};
     wfs_name_escape(&name, spec->dtype_name.bytes, spec->dtype_name.length);
     wfs_name_fit(&name, WFS_MAX_DTYPE_NAME, &(wfs_table){0});

@@ -64,12 +64,14 @@ static bool starts_with(wfs_slice slice, const char *prefix)
     return slice.length >= strlen(prefix) && memcmp(slice.bytes, prefix, strlen(prefix)) == 0;
 }
 
-/* The name of a global in torch or one of its modules; empty for anything else. */
+/* The name of a global in torch or one of its modules, cut to fit a dtype's; else empty. */
 static wfs_slice torch_name(const wfs_pickle *pickle, wfs_value global)
 {
     wfs_slice module = wfs_py_string(pickle, wfs_py_part(pickle, global, WFS_PY_GLOBAL, 0));
     bool ours = wfs_slice_is(module, "torch") || starts_with(module, "torch.");
-    return wfs_py_string(pickle, ours ? wfs_py_part(pickle, global, WFS_PY_GLOBAL, 1) : 0);
+    wfs_slice name =
+        wfs_py_string(pickle, ours ? wfs_py_part(pickle, global, WFS_PY_GLOBAL, 1) : 0);
+    return (wfs_slice){name.bytes, wfs_min(name.length, WFS_MAX_DTYPE_NAME)};
 }
 
 static uint32_t find_type(wfs_slice name, bool by_storage, wfs_dtype *dtype)
@@ -286,6 +288,17 @@ static int place(const wfs_torch *torch, view *v, wfs_tensor_spec *spec, wfs_dec
     return wfs_builder_strides(torch->builder, spec, v->strides, decoder, error);
 }
 
+static void warn_of_twin(wfs_builder *builder, const wfs_tensor_spec *spec)
+{
+    if (wfs_dtype_in_safetensors(spec->dtype) || builder->warned_dtypes[spec->dtype])
+        return;
+    builder->warned_dtypes[spec->dtype] = true;
+    wfs_builder_warn(
+        builder,
+        "a safetensors twin leaves out tensors such as %.*s, whose dtype that format lacks",
+        WFS_SLICE_ARGS(spec->name));
+}
+
 int wfs_torch_add_tensor(const wfs_torch *torch, wfs_value value, wfs_tensor_spec spec,
                          wfs_error *error)
 {
@@ -315,8 +328,6 @@ int wfs_torch_add_tensor(const wfs_torch *torch, wfs_value value, wfs_tensor_spe
         v.shape[v.rank ? v.rank - 1 : 0] = v.rank ? v.shape[v.rank - 1] * 2 : 2;
         spec.rank += !v.rank;
     }
-    if (!wfs_dtype_in_safetensors(v.dtype))
-        wfs_builder_warn(torch->builder, "safetensors has no %.*s, so a twin leaves those out",
-                         WFS_SLICE_ARGS(v.dtype_name));
+    warn_of_twin(torch->builder, &spec);
     return wfs_builder_decoded(torch->builder, spec, &decoder, error);
 }

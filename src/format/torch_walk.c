@@ -205,7 +205,9 @@ static int add_tensor(walk *w, wfs_value value)
     wfs_tensor_spec spec = {.name = {w->name.data, w->name.length}, .made_up_name = !w->plain_key};
     if (!w->segments)
         spec.name = (wfs_slice){"tensor", strlen("tensor")};
-    return wfs_torch_add_tensor(w->torch, value, spec, w->error);
+    WFS_TRY(wfs_torch_add_tensor(w->torch, value, spec, w->error));
+    /* Its shape and its strides were walked too. */
+    return take_steps(w, 2 * w->torch->builder->model->items[found(w) - 1].tensor.rank);
 }
 
 /* What is on the path is not entered again, which ends cycles; nor is what held no tensor. */

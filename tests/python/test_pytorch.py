@@ -282,7 +282,7 @@ REFUSED = {
     "the pickle expands past the limit of 512": lambda: b"Nr\xff\xff\xff\xff",
     "more instructions than the limit": lambda: b"N0" * 33_000_000,
     "names expand past the limit": lambda: doubling(py_tensor(), 100),
-    "values": lambda: doubling(b"(" + b"N" * 10000 + py_tensor() + b"t", 40),
+    "past the limit of 32000000 values": lambda: doubling(b"(" + b"N" * 10000 + py_tensor() + b"t", 40),
 }
 
 
