@@ -1,13 +1,13 @@
 /* Times the reads behind npy/ on one thread, without FUSE. decode.py runs it.
  *
  * usage: bench-decode CHECKPOINT TENSOR RUNS sequential|scattered
- * Prints the best run's seconds. Each run parses the checkpoint anew, so it starts with nothing
- * decoded, and fills new memory, as the libraries that it is compared with do. */
+ * Prints the best run's processor seconds. Each run parses the checkpoint anew, so it starts with
+ * nothing decoded, and fills new memory, as the libraries that it is compared with do. */
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 
 #include "client/checkpoint.h"
-#include "core/clock.h"
 #include "core/pages.h"
 #include "format/npy.h"
 
@@ -42,12 +42,12 @@ static int time_run(char **argv, double *seconds, wfs_error *error)
     WFS_TRY(wfs_npy_layout(model, &model->items[index], &layout, error));
     WFS_TRY(wfs_layout_hold(&layout, error));
 
-    double start = wfs_now();
+    clock_t start = clock();
     char *to = wfs_pages_new(layout.length);
     if (!to)
         return wfs_fail_memory(error);
     int result = read_all(&layout, to, strcmp(argv[4], "scattered") == 0, error);
-    *seconds = wfs_now() - start;
+    *seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
     wfs_pages_free(to, layout.length);
     return result;
 }

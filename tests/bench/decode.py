@@ -2,7 +2,7 @@
 
 usage: python tests/bench/decode.py [--large]
 
-weightfs's times include reading the file from the page cache; the libraries start from memory.
+Times are processor time. weightfs's include reading the file from the page cache; the libraries start from memory.
 Both fill new memory, on huge pages where the system has them. --large adds tensors that overflow
 the cache. The exit status is 1 if a target is missed.
 """
@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def compare(directory, name):
         reference = torch.from_numpy(blocks).view(torch.bfloat16).float
     else:
         reference = lambda: gguf.dequantize(blocks, kind)  # noqa: E731
-    theirs = min(timeit.repeat(reference, number=1, repeat=RUNS))
+    theirs = min(timeit.repeat(reference, timer=time.process_time, number=1, repeat=RUNS))
     mine = ours(directory / "m.gguf")
     rates = [SIDE * SIDE * 4 / seconds / 1e9 for seconds in (mine, theirs)]
     target = f"  (target {TARGETS[name]})" if name in TARGETS else ""
