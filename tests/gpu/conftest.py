@@ -30,7 +30,7 @@ COMPLAINT = re.compile("libcuda double:|Sanitizer|runtime error:")
 def preload_sanitizer(config):
     """A library built with ASan loads only into a process that started with its runtime."""
     linked = subprocess.run(["ldd", paths.LIBRARY], capture_output=True, text=True, check=False)
-    runtime = re.search(r"=> (\S*libasan\S*)", linked.stdout)
+    runtime = re.search(r"(/\S*libasan\S*)", linked.stdout)
     if not runtime:
         return
     if runtime[1] not in os.environ.get("LD_PRELOAD", ""):
