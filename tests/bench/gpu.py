@@ -233,15 +233,22 @@ class Benchmark:
             self.attach_again(mount, workload)
 
     def attach_again(self, mount, workload):
-        seconds = []
+        seconds, openings = [], []
         for _ in range(self.runs):
             start = time.perf_counter()
             with library.Checkpoint(mount.checkpoint(workload)) as checkpoint:
+                openings.append(time.perf_counter() - start)
                 lease = checkpoint.attach(self.gpu.name)
             seconds.append(time.perf_counter() - start)
             with lease:
                 spot_check(mount, workload, lease.address)
-        self.report("attach, again", ms=median(seconds) * 1e3, target_ms=5, seconds=seconds)
+        self.report(
+            "attach, again",
+            ms=median(seconds) * 1e3,
+            target_ms=5,
+            of_which_opening_ms=median(openings) * 1e3,
+            seconds=seconds,
+        )
 
     def repeat_copy(self, name, mount, workload, **more):
         workload.warm()
