@@ -10,6 +10,8 @@
 #define MOST_INSTRUCTIONS 64000000
 #define MOST_MEMORY (512 * WFS_MIB)
 #define NEWEST_PROTOCOL 5
+/* Picklers number the memo in order, leaving few gaps; a wild number must not size the table. */
+#define SPARE_SLOTS 65536
 
 #define UNSET UINT32_MAX
 #define PY_FALSE 2
@@ -268,6 +270,8 @@ static int remember(machine *m, size_t field)
     if (field)
         WFS_TRY(take_number(m, field, &slot));
     WFS_TRY(require(m, 1));
+    if (slot > m->at + SPARE_SLOTS)
+        return fail_damaged(m, "it numbers a value past the limit for a pickle of its size");
     WFS_TRY(reserve(m, &m->memo.at, &m->memo.capacity, slot + 1, sizeof(wfs_value)));
     while (m->memo.count <= slot)
         m->memo.at[m->memo.count++] = UNSET;
