@@ -92,16 +92,22 @@ static void add_text(wfs_text *out, const wfs_comparison *comparison)
                     comparison->equal + comparison->count - faults, faults);
 }
 
+static int open_model(const wfs_arguments *arguments, size_t side, wfs_checkpoint **checkpoint,
+                      const wfs_model **model, wfs_error *error)
+{
+    wfs_error cause;
+    *checkpoint = wfs_checkpoint_open(arguments->engine, arguments->paths[side], &cause);
+    *model = *checkpoint ? wfs_checkpoint_readable(*checkpoint, &cause) : NULL;
+    return *model ? 0 : wfs_fail_with(error, &cause);
+}
+
 int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
 {
-    WFS_AUTOPTR(wfs_checkpoint) a =
-        wfs_checkpoint_open(arguments->engine, arguments->paths[0], error);
-    WFS_AUTOPTR(wfs_checkpoint) b =
-        a ? wfs_checkpoint_open(arguments->engine, arguments->paths[1], error) : NULL;
-    const wfs_model *models[2] = {b ? wfs_checkpoint_readable(a, error) : NULL};
-    models[1] = models[0] ? wfs_checkpoint_readable(b, error) : NULL;
-    if (!models[1])
-        return wfs_fail_with(error, error);
+    WFS_AUTOPTR(wfs_checkpoint) a = NULL;
+    WFS_AUTOPTR(wfs_checkpoint) b = NULL;
+    const wfs_model *models[2];
+    WFS_TRY(open_model(arguments, 0, &a, &models[0], error));
+    WFS_TRY(open_model(arguments, 1, &b, &models[1], error));
 
     WFS_AUTO(wfs_comparison) comparison = {0};
     WFS_AUTO(wfs_text) out = {0};

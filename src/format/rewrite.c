@@ -135,12 +135,12 @@ static size_t first_of_shard(const wfs_model *model, size_t shard)
 int wfs_rewrite_layout(const wfs_model *model, size_t shard, wfs_layout *layout, wfs_error *error)
 {
     size_t first = first_of_shard(model, shard);
-    size_t end = first_of_shard(model, shard + 1);
-    WFS_AUTOFREE const wfs_item **items = calloc(end - first + 1, sizeof(*items));
+    size_t room = first_of_shard(model, shard + 1) - first;
+    WFS_AUTOFREE const wfs_item **items = calloc(room ? room : 1, sizeof(*items));
     if (!items)
         return wfs_fail_memory(error);
     size_t count = 0;
-    for (size_t i = first; i < end; i++)
+    for (size_t i = first; i < first + room; i++)
         if (is_written(model, &model->items[i]))
             items[count++] = &model->items[i];
     qsort(items, count, sizeof(*items), compare_items);
