@@ -1,13 +1,15 @@
 /* Times the reads behind npy/ on one thread, without FUSE. decode.py runs it.
  *
- * usage: bench-decode CHECKPOINT TENSOR RUNS sequential|scattered
+ * usage: bench-decode CHECKPOINT TENSOR RUNS sequential|scattered|memory
  * Prints the best run's processor seconds. Each run parses the checkpoint anew, so it starts with
- * nothing decoded, and fills new memory, as the libraries that it is compared with do. */
+ * nothing decoded, and fills new memory, as the libraries that it is compared with do. "memory"
+ * times just the conversion of a plainly stored tensor that has been read already. */
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 
 #include "client/checkpoint.h"
+#include "core/decode/widen.h"
 #include "core/pages.h"
 #include "format/npy.h"
 
@@ -29,6 +31,26 @@ static int read_all(const wfs_layout *layout, char *to, bool scattered, wfs_erro
     return 0;
 }
 
+static int time_conversion(const wfs_model *model, const wfs_item *item, double *seconds,
+                           wfs_error *error)
+{
+    uint64_t size = item->tensor.size;
+    if (item->decoder || !size || !wfs_dtype_widens(item->dtype))
+        return wfs_fail(error, EINVAL, "%s: not a plain tensor that widens", item->tensor.name);
+    uint8_t *from = wfs_pages_new(size);
+    wfs_float *to = wfs_pages_new(wfs_item_widened_size(item));
+    wfs_source *source = model->sources[item->source];
+    int result = from && to ? wfs_source_read(source, item->source_offset, from, size, error)
+                            : wfs_fail_memory(error);
+    clock_t start = clock();
+    if (result == 0)
+        wfs_widener_for(item->dtype)(from, to, size / wfs_dtype_describe(item->dtype)->block_bytes);
+    wfs_pages_free(to, wfs_item_widened_size(item));
+    *seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
+    wfs_pages_free(from, size);
+    return result;
+}
+
 static int time_run(char **argv, double *seconds, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint = wfs_checkpoint_open(NULL, argv[1], error);
@@ -38,6 +60,8 @@ static int time_run(char **argv, double *seconds, wfs_error *error)
     int64_t index = wfs_checkpoint_find(checkpoint, argv[2], strlen(argv[2]));
     if (index < 0 || !wfs_npy_serves_item(&model->items[index]))
         return wfs_fail(error, ENOENT, "%s: no such tensor under npy/", argv[2]);
+    if (strcmp(argv[4], "memory") == 0)
+        return time_conversion(model, &model->items[index], seconds, error);
     WFS_AUTO(wfs_layout) layout = {0};
     WFS_TRY(wfs_npy_layout(model, &model->items[index], &layout, error));
     WFS_TRY(wfs_layout_hold(&layout, error));
@@ -47,15 +71,15 @@ static int time_run(char **argv, double *seconds, wfs_error *error)
     if (!to)
         return wfs_fail_memory(error);
     int result = read_all(&layout, to, strcmp(argv[4], "scattered") == 0, error);
-    *seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
     wfs_pages_free(to, layout.length);
+    *seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
     return result;
 }
 
 int main(int argc, char **argv)
 {
     if (argc != 5) {
-        fputs("usage: bench-decode CHECKPOINT TENSOR RUNS sequential|scattered\n", stderr);
+        fputs("usage: bench-decode CHECKPOINT TENSOR RUNS sequential|scattered|memory\n", stderr);
         return 2;
     }
     double best = 0;

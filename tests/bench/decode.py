@@ -2,9 +2,10 @@
 
 usage: python tests/bench/decode.py [--large]
 
-Times are processor time. weightfs's include reading the file from the page cache; the libraries start from memory.
-Both fill new memory, on huge pages where the system has them. --large adds tensors that overflow
-the cache. The exit status is 1 if a target is missed.
+Times are processor time. Each side converts bytes in memory into new memory, on huge pages where
+the system has them, and frees it. "from file" adds what npy/ also does: reading from the page
+cache, 128 KiB of output at a time. --large adds tensors that overflow the cache. The exit status is
+1 if a target is missed.
 """
 
 import os
@@ -41,8 +42,8 @@ OTHERS = [
 ]
 
 
-def ours(path, runs=RUNS, order="sequential"):
-    command = [BUILD / "tests/bench/bench-decode", path, "tensor", str(runs), order]
+def ours(path, runs, mode):
+    command = [BUILD / "tests/bench/bench-decode", path, "tensor", str(runs), mode]
     return float(subprocess.check_output(command))
 
 
@@ -70,11 +71,13 @@ def compare(directory, name):
     else:
         reference = lambda: gguf.dequantize(blocks, kind)  # noqa: E731
     theirs = min(timeit.repeat(reference, timer=time.process_time, number=1, repeat=RUNS))
-    mine = ours(directory / "m.gguf")
-    rates = [SIDE * SIDE * 4 / seconds / 1e9 for seconds in (mine, theirs)]
+    memory, file = (ours(directory / "m.gguf", RUNS, mode) for mode in ("memory", "sequential"))
+    rates = "".join(
+        f"{SIDE * SIDE * 4 / seconds / 1e9:11.2f}" for seconds in (theirs, memory, file)
+    )
     target = f"  (target {TARGETS[name]})" if name in TARGETS else ""
-    print(f"{name:8}{rates[0]:9.2f}{rates[1]:11.2f}{theirs / mine:8.2f}{target}", flush=True)
-    return theirs / mine >= TARGETS.get(name, 0)
+    print(f"{name:8}{rates}{theirs / memory:8.2f}{theirs / file:11.2f}{target}", flush=True)
+    return theirs / memory >= TARGETS.get(name, 0)
 
 
 def orders(directory, sides):
@@ -87,8 +90,9 @@ def orders(directory, sides):
             else:
                 np.savez_compressed(directory / "m.npz", tensor=array)
             size = array.nbytes / 2**20
+            runs = 3 if size < 100 else 1
             times = [
-                ours(directory / "m.npz", 1, o) / size * 1e3 for o in ("sequential", "scattered")
+                ours(directory / "m.npz", runs, o) / size * 1e3 for o in ("sequential", "scattered")
             ]
             print(f"{kind:9}{size:6.0f}{times[0]:21.2f}{times[1]:24.2f}", flush=True)
 
@@ -97,7 +101,8 @@ def main():
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
-        print(f"GB/s of float32, best of {RUNS}\ndtype    weightfs  reference   ratio")
+        print(f"GB/s of float32, best of {RUNS}")
+        print("dtype     reference   weightfs  from file   ratio  from file")
         met = [compare(Path(name), dtype) for dtype in [*TARGETS, *OTHERS]]
         orders(Path(name), [1000, 2000, 4000] + ([12000] if "--large" in sys.argv else []))
     return 0 if all(met) else 1

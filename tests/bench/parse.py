@@ -1,4 +1,4 @@
-"""Processor time and memory to read each format at 10,000 to 1,000,000 tensors, within 1 GiB of addresses.
+"""Processor time and memory to read 10,000 to 1,000,000 tensors, within 1 GiB of addresses.
 
 usage: python tests/bench/parse.py
 """

@@ -283,7 +283,7 @@ REFUSED = {
     "it numbers a value past the limit": lambda: b"Nr\x00\x00\x00\x04",
     "more instructions than the limit": lambda: b"N0" * 33_000_000,
     "names expand past the limit": lambda: doubling(py_tensor(), 100),
-    "past the limit of 32000000 values": lambda: doubling(b"(" + b"N" * 10000 + py_tensor() + b"t", 40),
+    "of 32000000 values": lambda: doubling(b"(" + b"N" * 10000 + py_tensor() + b"t", 40),
 }
 
 
