@@ -45,6 +45,13 @@ _MOUNTPOINT_ or *umount*(8) ends the mount.
 *pin*
 	Keep cached pages of the sources registered with the GPU, so that later loads need no CPU copy.
 
+*preload*
+	Copy a tensor into host memory when its file is opened, and let the kernel serve reads and
+	mappings from that copy by passthrough. The copy counts against *host_limit=*; once closed, it
+	stays for *keep=* or until room is needed. A tensor that does not fit is served as usual.
+	Passthrough takes libfuse 3.17, Linux 6.9 and CAP_SYS_ADMIN. Without them the option has no
+	effect, and *weightfsctl status* says which is missing.
+
 *copy=auto*|*staged*|*mapped*
 	The road to the GPU: through pinned buffers, or straight from the page cache.
 

@@ -80,11 +80,12 @@ static void *load(void *argument)
     wfs_transfer *transfer = &copy->transfer;
     wfs_watch watch = {note_progress, copy};
     wfs_error error;
+    uint64_t size = copy->as_file ? transfer->layout.length : copy->size;
     int fd = 0;
     for (; fd >= 0 && copy->replica < copy->replicas; copy->replica++) {
         transfer->done = transfer->target_count = 0;
-        fd = copy->backend->load(copy->backend, transfer, copy->size, copy->nodes[copy->replica],
-                                 &watch, &error);
+        fd = copy->backend->load(copy->backend, transfer, size, copy->nodes[copy->replica], &watch,
+                                 &error);
         copy->fds[copy->replica] = fd;
     }
     if (copy->device.type == WFS_DEVICE_CUDA)
@@ -109,8 +110,9 @@ static void *load(void *argument)
 static wfs_copy *find(const wfs_residents *table, const wfs_attachment *a)
 {
     for (wfs_copy *copy = table->copies; copy; copy = copy->next)
-        if (copy->version == a->version && !copy->error.code && !copy->cancelled &&
-            wfs_device_equal(&copy->device, &a->device) && strcmp(copy->name, a->name) == 0)
+        if (copy->version == a->version && copy->as_file == a->as_file && !copy->error.code &&
+            !copy->cancelled && wfs_device_equal(&copy->device, &a->device) &&
+            strcmp(copy->name, a->name) == 0)
             return copy;
     return NULL;
 }
@@ -126,8 +128,8 @@ static int plan(wfs_copy *copy, const wfs_attachment *a, bool unpin, wfs_memory 
     WFS_TRY(wfs_devices_get(devices, &a->device, &copy->backend, error));
     WFS_TRY(copy->backend->memory(copy->backend, memory, error));
 
-    bool mirror =
-        a->device.type == WFS_DEVICE_CPU && devices->settings.numa.strategy == WFS_NUMA_MIRROR;
+    bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file &&
+                  devices->settings.numa.strategy == WFS_NUMA_MIRROR;
     copy->replicas = mirror ? wfs_numa_nodes(copy->nodes) : 1;
     if (copy->replicas == 1)
         copy->nodes[0] = -1;
@@ -151,6 +153,7 @@ static int start_load(wfs_residents *table, const wfs_attachment *a, bool unpin,
                        .name = strdup(a->name),
                        .version = a->version,
                        .device = a->device,
+                       .as_file = a->as_file,
                        .loading = true,
                        .waiters = 1};
     wfs_memory memory;

@@ -27,6 +27,7 @@ typedef struct wfs_copy {
     wfs_backend *backend;
     uint64_t size; /* of each replica; only numa=mirror makes more than one */
     size_t replicas;
+    bool as_file;
     int nodes[WFS_MAX_NODES];
     int fds[WFS_MAX_NODES];
 
@@ -63,6 +64,7 @@ typedef struct wfs_attachment {
     /* Called, without the lock, only if the copy has to be made. */
     int (*build)(const void *context, wfs_layout *layout, wfs_error *error);
     const void *context;
+    bool as_file; /* one host copy, whose descriptor ends where the layout does */
 
     wfs_hold *hold; /* this and the rest are results */
     uint64_t size;

@@ -1,15 +1,18 @@
 #include "fs/handle.h"
 
+#include "core/size.h"
+
 void wfs_handle_destroy(void *handle, void *unused)
 {
     wfs_handle *h = handle;
+    wfs_backing_close(h->backing);
     wfs_layout_clear(&h->layout);
     wfs_directory_clear(&h->directory);
     wfs_text_clear(&h->document);
     free(h);
 }
 
-static int prepare(wfs_handle *h, wfs_error *error)
+static int prepare(wfs_handle *h, fuse_req_t request, wfs_error *error)
 {
     const wfs_content *content = &h->node->content;
     if (!content->maker)
@@ -18,17 +21,18 @@ static int prepare(wfs_handle *h, wfs_error *error)
     /* Another open may be holding a version that has been replaced, which this one must not get. */
     for (size_t i = 0; i < h->layout.source_count; i++)
         WFS_TRY(wfs_source_check_path(h->layout.sources[i], error));
-    return wfs_layout_hold(&h->layout, error);
+    WFS_TRY(wfs_layout_hold(&h->layout, error));
+    return wfs_backing_open(h->node, &h->layout, request, &h->backing, error);
 }
 
-int wfs_handle_open(wfs_node *node, wfs_handle **handle, wfs_error *error)
+int wfs_handle_open(wfs_node *node, fuse_req_t request, wfs_handle **handle, wfs_error *error)
 {
     wfs_handle *h = malloc(sizeof(*h));
     if (!h)
         return wfs_fail_memory(error);
     *h = (wfs_handle){
         {.hash = wfs_hash_number(0, (uintptr_t)h)}, node, .lock = PTHREAD_MUTEX_INITIALIZER};
-    int result = prepare(h, error);
+    int result = prepare(h, request, error);
     if (result == 0 && !wfs_set_intern(&node->folder->mount->handles, &h->link, NULL))
         result = wfs_fail_memory(error);
     if (result < 0)
@@ -36,6 +40,42 @@ int wfs_handle_open(wfs_node *node, wfs_handle **handle, wfs_error *error)
     else
         *handle = h;
     return result;
+}
+
+static ssize_t read_version(const wfs_handle *h, uint64_t offset, char *to, size_t size,
+                            wfs_error *error)
+{
+    bool direct = h->node->folder->mount->options->settings.io == WFS_IO_DIRECT;
+    WFS_AUTO(wfs_reading) reading = {direct ? WFS_IO_DIRECT : WFS_IO_BUFFERED};
+    size = wfs_min(size, wfs_less(h->layout.length, offset));
+    if (size)
+        WFS_TRY(wfs_read_ranges(&h->layout, offset, to, size, &reading, error));
+    return (ssize_t)size;
+}
+
+static ssize_t read_present(const wfs_backing *backing, uint64_t offset, char *to, size_t size,
+                            wfs_error *error)
+{
+    size_t got = 0;
+    for (ssize_t n = 1; n && got < size; got += (size_t)n) {
+        n = TEMP_FAILURE_RETRY(
+            pread(backing->source_fd, to + got, size - got, (off_t)(offset + got)));
+        if (n < 0)
+            return wfs_fail(error, EIO, "%s: cannot read at byte %ju: %m",
+                            wfs_source_path(backing->source), (uintmax_t)(offset + got));
+    }
+    return (ssize_t)got;
+}
+
+ssize_t wfs_handle_read(const wfs_handle *handle, uint64_t offset, char *to, size_t size,
+                        wfs_error *error)
+{
+    ssize_t got = read_version(handle, offset, to, size, error);
+    /* An unchanged file shows a change in place, as it does under passthrough. */
+    wfs_source *followed = handle->backing ? handle->backing->source : NULL;
+    if (followed && got != (ssize_t)size && wfs_source_verify(followed, NULL) < 0)
+        return read_present(handle->backing, offset, to, size, error);
+    return got;
 }
 
 void wfs_handle_close(wfs_handle *handle)

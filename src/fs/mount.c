@@ -52,6 +52,7 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
                          .folders.lock = PTHREAD_MUTEX_INITIALIZER,
                          .nodes.lock = PTHREAD_MUTEX_INITIALIZER,
                          .handles.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .backing_lock = PTHREAD_MUTEX_INITIALIZER,
                          .lock = PTHREAD_MUTEX_INITIALIZER};
     wfs_cond_init(&mount->changed);
     WFS_TRY(wfs_mount_resolve_paths(mount, error));
@@ -86,11 +87,11 @@ void wfs_mount_clear(wfs_mount *mount)
     if (mount->has_keeper)
         pthread_join(mount->keeper, NULL);
     wfs_leases_close(mount->leases);
-    wfs_residents_clear(&mount->residents);
-    wfs_devices_clear(&mount->devices);
     /* The kernel says nothing of what it still had when the mount ended. */
     wfs_set_empty(&mount->handles, wfs_handle_destroy, NULL);
     wfs_set_empty(&mount->nodes, wfs_node_destroy, NULL);
+    wfs_residents_clear(&mount->residents);
+    wfs_devices_clear(&mount->devices);
     free(mount->folders.buckets);
     free(mount->slots.buckets);
     pthread_cond_destroy(&mount->changed);

@@ -7,6 +7,7 @@
 #include "format/listing.h"
 #include "fs/intern.h"
 #include "fs/options.h"
+#include "fs/passthrough.h"
 
 typedef struct wfs_mount {
     const wfs_options *options; /* borrowed */
@@ -17,13 +18,16 @@ typedef struct wfs_mount {
     wfs_scope scope;
     uid_t uid;
     gid_t gid;
-    _Atomic dev_t device; /* ours, once mounted */
+    _Atomic dev_t device;    /* ours, once mounted */
+    atomic_bool is_greeting; /* the next reply is the one to INIT */
+    wfs_passthrough passthrough;
 
     wfs_set slots;
     wfs_set folders;
     wfs_set nodes;
     wfs_set handles;
     struct wfs_node *root;
+    pthread_mutex_t backing_lock; /* guards each node's `backing` */
 
     wfs_devices devices;
     wfs_residents residents;

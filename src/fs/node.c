@@ -5,6 +5,7 @@
 
 #include "core/clock.h"
 #include "fs/attributes.h"
+#include "fs/backing.h"
 
 #define ROOT_INODE 1
 
@@ -77,6 +78,7 @@ int wfs_node_stat(wfs_node *node, struct stat *status, wfs_error *error)
     if (node->content.maker && node->size < 0)
         WFS_TRY(measure(node, error));
     *status = wfs_attributes(node);
+    wfs_backing_follow(node, status);
     return 0;
 }
 

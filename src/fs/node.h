@@ -1,7 +1,8 @@
 /* What the kernel has looked up. A node's address is its id, and its references are the kernel's
  * lookup count, so a request reaches its node with no search and no lock.
  *
- * A file or checkpoint never changes: a new version of its source is another node. */
+ * A file or checkpoint never changes: a new version of its source is another node. The
+ * exception is a file that aligned/ leaves unchanged, which follows its source while it is open. */
 #pragma once
 
 #include "fs/folder.h"
@@ -24,7 +25,8 @@ typedef struct wfs_node {
     const wfs_view *view;
     wfs_folder *folder; /* itself, or the one that it lies in */
     wfs_content content;
-    _Atomic int64_t size; /* -1 until a file has been measured */
+    _Atomic int64_t size;        /* -1 until a file has been measured */
+    struct wfs_backing *backing; /* or NULL; only while the file is open */
 } wfs_node;
 
 /* A directory's names at one moment. `snapshot` is a reference; the rest is borrowed. */

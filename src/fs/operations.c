@@ -6,7 +6,6 @@
 #include <sys/statvfs.h>
 
 #include "core/clock.h"
-#include "core/size.h"
 #include "fs/attributes.h"
 
 /* The kernel's default of 12 lets a dozen stalled reads block every healthy file. */
@@ -30,15 +29,21 @@ static void reply_failure(fuse_req_t request, const wfs_node *node, int result)
     fuse_reply_err(request, -result);
 }
 
-static void init(void *mount, struct fuse_conn_info *connection)
+static void init(void *context, struct fuse_conn_info *connection)
 {
+    wfs_mount *mount = context;
+    mount->is_greeting = true;
+    /* Some names take parsing to look up, which must not hold up their siblings. */
+    connection->want |= connection->capable & FUSE_CAP_PARALLEL_DIROPS;
     connection->max_background = BACKGROUND_REQUESTS;
     connection->congestion_threshold = BACKGROUND_REQUESTS * 3 / 4;
+    wfs_passthrough_negotiate(&mount->passthrough, connection, mount->directory);
 }
 
 static double attribute_timeout(const wfs_node *node)
 {
-    return node->content.slot ? WFS_FOR_GOOD : node->folder->mount->options->refresh;
+    return node->content.slot && !node->view->mirrors ? WFS_FOR_GOOD
+                                                      : node->folder->mount->options->refresh;
 }
 
 static double entry_timeout(const wfs_directory *directory)
@@ -90,6 +95,7 @@ static void getattr(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *fi
 {
     wfs_node *node = node_of(request, id);
     struct stat status = wfs_attributes(node);
+    wfs_backing_follow(node, &status);
     fuse_reply_attr(request, &status, attribute_timeout(node));
 }
 
@@ -98,8 +104,9 @@ static void open_node(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *
     wfs_node *node = node_of(request, id);
     wfs_handle *handle;
     wfs_error error;
-    int result =
-        (file->flags & O_ACCMODE) == O_RDONLY ? wfs_handle_open(node, &handle, &error) : -EROFS;
+    int result = (file->flags & O_ACCMODE) == O_RDONLY
+                     ? wfs_handle_open(node, request, &handle, &error)
+                     : -EROFS;
     if (result < 0) {
         reply_failure(request, node, result);
         return;
@@ -108,6 +115,8 @@ static void open_node(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *
     file->keep_cache = node->content.slot != NULL;
     file->cache_readdir = node->kind == WFS_NODE_CHECKPOINT;
     file->noflush = 1;
+    if (handle->backing && handle->backing->id)
+        wfs_passthrough_apply(file, handle->backing->id);
     if (fuse_reply_open(request, file) == -ENOENT)
         wfs_handle_close(handle);
 }
@@ -125,15 +134,10 @@ static void read_file(fuse_req_t request, fuse_ino_t id, size_t size, off_t offs
 {
     wfs_mount *mount = mount_of(request);
     wfs_handle *handle = wfs_handle_of(file);
-    size = wfs_min(size, wfs_less(handle->layout.length, (uint64_t)offset));
     WFS_AUTOFREE char *bytes = malloc(size + 1);
-    bool direct = mount->options->settings.io == WFS_IO_DIRECT;
-    WFS_AUTO(wfs_reading) reading = {direct ? WFS_IO_DIRECT : WFS_IO_BUFFERED};
     wfs_error error;
-    int result =
-        !bytes ? wfs_fail_memory(&error)
-        : size ? wfs_read_ranges(&handle->layout, (uint64_t)offset, bytes, size, &reading, &error)
-               : 0;
+    ssize_t result = bytes ? wfs_handle_read(handle, (uint64_t)offset, bytes, size, &error)
+                           : wfs_fail_memory(&error);
     if (result < 0) {
         if (!atomic_exchange(&handle->has_logged, true))
             wfs_log("%s", error.message);
@@ -142,8 +146,8 @@ static void read_file(fuse_req_t request, fuse_ino_t id, size_t size, off_t offs
         return;
     }
     mount->reads++;
-    mount->read_bytes += size;
-    fuse_reply_buf(request, bytes, size);
+    mount->read_bytes += (size_t)result;
+    fuse_reply_buf(request, bytes, (size_t)result);
 }
 
 typedef struct page {

@@ -24,6 +24,8 @@ static const char usage[] =
     "                      (a quarter of the RAM or of the cgroup's limit)\n"
     "  keep=SECONDS        how long an unused resident copy or GPU worker stays (600)\n"
     "  pin                 keep source pages registered with the GPU between copies\n"
+    "  preload             copy a tensor to host memory when it is opened, and let the\n"
+    "                      kernel serve it (needs passthrough; see `weightfsctl status`)\n"
     "  copy=ROAD           auto, staged or mapped: the way to the GPU (auto)\n"
     "  io=MODE             auto, buffered or direct: how sources are read (auto)\n"
     "  threads=N           threads that read for one copy (chosen for each)\n"
@@ -78,6 +80,8 @@ static int apply(wfs_options *options, const char *option, wfs_error *error)
         return wfs_option_seconds(option, value, &options->refresh, error);
     if ((value = wfs_option_value(option, "gpu_other")))
         return wfs_option_flag(option, value, &options->gpu_other, error);
+    if ((value = wfs_option_value(option, "preload")))
+        return wfs_option_flag(option, value, &options->preload, error);
     if ((value = wfs_option_value(option, "socket"))) {
         if (!*value)
             return wfs_fail(error, EINVAL, "%s: give a path", option);

@@ -14,6 +14,7 @@ typedef struct wfs_options {
     bool foreground;
     bool shared; /* allow_other or allow_root */
     bool gpu_other;
+    bool preload;
     double refresh;
     wfs_settings settings;
 } wfs_options;

@@ -6,6 +6,7 @@
 
 #include "core/team.h"
 #include "fs/background.h"
+#include "fs/channel.h"
 #include "fs/operations.h"
 
 /* Threads start on demand. A stalled read occupies one, so this bounds the stalls that the rest of
@@ -67,8 +68,10 @@ static struct fuse_session *new_session(wfs_mount *mount)
     return session;
 }
 
-static int loop(struct fuse_session *session, wfs_error *error)
+static int loop(wfs_mount *mount, struct fuse_session *session, wfs_error *error)
 {
+    WFS_TRY(wfs_channel_amend(session, error));
+    mount->passthrough.channel = fuse_session_fd(session);
     struct fuse_loop_config *config = fuse_loop_cfg_create();
     if (!config)
         return wfs_fail_memory(error);
@@ -96,8 +99,9 @@ int wfs_session_run(wfs_mount *mount, int ready, wfs_error *error)
             : wfs_thread_start(&announcer, announce, &a, error);
     bool announcing = result == 0;
     if (announcing)
-        result = loop(session, error);
+        result = loop(mount, session, error);
     wfs_mount_stop(mount);
+    mount->passthrough.agreed = false;
     fuse_session_unmount(session);
     fuse_remove_signal_handlers(session);
     fuse_session_destroy(session);

@@ -139,6 +139,14 @@ static void add_copies(wfs_residents *table, wfs_text *out)
     }
 }
 
+static void add_read_path(const wfs_mount *mount, wfs_text *out)
+{
+    WFS_AUTO(wfs_text) sentence = {0};
+    wfs_passthrough_describe(&mount->passthrough, mount->options->preload, &sentence);
+    out->failed |= sentence.failed;
+    add_string(out, "read_path", sentence.failed ? "" : sentence.data);
+}
+
 void wfs_status_describe(wfs_mount *mount, bool with_names, wfs_text *out)
 {
     struct wfs_ioc_stats s = {0};
@@ -149,7 +157,7 @@ void wfs_status_describe(wfs_mount *mount, bool with_names, wfs_text *out)
     add_string(out, "source", file ? file : mount->directory);
     add_string(out, "mountpoint", mount->mountpoint);
     add_string(out, "socket", mount->socket);
-    add_string(out, "read_path", "through the daemon and the kernel's page cache");
+    add_read_path(mount, out);
     wfs_text_printf(out, ", \"counters\": {\"reads\": %" PRIu64, s.reads);
     add_number(out, "read_bytes", s.read_bytes, true);
     add_number(out, "gpu_copies", s.gpu_copies, true);

@@ -16,6 +16,7 @@ import signal
 import time
 from collections import defaultdict
 
+import pytest
 from observe import descriptors, eventually, is_sanitized, resident_kib
 from stwriter import tensor, write
 
@@ -24,6 +25,7 @@ SEED = int(os.environ.get("WEIGHTFS_SEED", "1"))
 READERS = 64
 VERSIONS = 3
 LARGEST_READ = 1 << 18
+BLOCK = 4096
 # What a changing source may cause. EFAULT is the SIGBUS of a mapping that the kernel reads for us.
 ALLOWED = {errno.EIO, errno.ENOENT, errno.ESTALE, errno.EFAULT}
 
@@ -132,6 +134,8 @@ def read_one_file(world, root, chance, scratch):
         assert versions, f"{path}: no version has {size} bytes"
         for _ in range(chance.randrange(1, 10) if size else 0):
             offset, length = chance.randrange(size), chance.randrange(1, LARGEST_READ)
+            if way is by_direct_read:  # passthrough has the alignment rules of the source
+                offset, length = offset - offset % BLOCK, length + -length % BLOCK
             got = way(fd, offset, length, scratch)
             versions = [data for data in versions if got and data.startswith(got, offset)]
             assert versions, f"{path}: {way.__name__} gave {len(got)} wrong bytes at {offset}"
@@ -203,10 +207,11 @@ def settle(world, root):
             assert (root / path).read_bytes() == data
 
 
-def test_no_wrong_byte_under_churn(source, mount, build, tmp_path):
+@pytest.mark.parametrize("options", [[], ["preload", "keep=0"]], ids=["defaults", "preload"])
+def test_no_wrong_byte_under_churn(source, mount, build, tmp_path, options):
     chance = random.Random(SEED)
     world = World(chance, source, mount, tmp_path)
-    mounted = mount(source, "refresh=0.02")
+    mounted = mount(source, "refresh=0.02", *options)
     settle(world, mounted)
     idle = descriptors(mounted.process)
     memory = []

@@ -98,6 +98,16 @@ def test_stalled_parse_blocks_no_sibling(source, faulty, mount, stall, tmp_path)
     assert len(future.result()) == STALLED
 
 
+def test_stalled_lookup_blocks_no_sibling(faulty, mount, stall, tmp_path):
+    (tmp_path / "top").mkdir()
+    (tmp_path / "top/deeper").symlink_to(faulty)
+    meta = mount(tmp_path / "top") / "meta/deeper"
+    [future] = stall(lambda _: (meta / "bad.safetensors.json").stat(), 1)
+    assert b'"error": null' in read_elsewhere(meta / "good.safetensors.json")
+    stall.end()
+    assert future.result().st_size
+
+
 def test_load_keeps_reads_in_flight(source, faulty, mount, weightfsctl):
     size = 512 << 20
     header = {"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}
