@@ -8,6 +8,14 @@
 /* Batches of copies that may be in flight. */
 #define WFS_QUEUE_DEPTH 8
 
+/* A request that finds every ring of its kind in use takes one of the next. */
+typedef enum wfs_ring_kind {
+    WFS_RING_DISK,
+    WFS_RING_CACHE,
+    WFS_RING_SMALL,
+    WFS_RING_KINDS,
+} wfs_ring_kind;
+
 typedef struct wfs_gpu {
     wfs_backend base;
     const wfs_cuda *cu;
@@ -19,7 +27,7 @@ typedef struct wfs_gpu {
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t ring_returned;
     struct wfs_ring *spare_rings;
-    size_t ring_counts[2]; /* large, small */
+    size_t ring_counts[WFS_RING_KINDS];
     CUmodule module;
     CUfunction kernel;
 

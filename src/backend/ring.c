@@ -4,27 +4,27 @@
 #include "core/pages.h"
 #include "core/team.h"
 
-/* A reader's unit. It and the ring are small so that the link takes the bytes from the processor's
- * cache; the copies are larger, since neighbouring slots are sent together. */
-#define STAGED_CHUNK WFS_MIB
-#define LARGE_RING (48 * WFS_MIB)
-#define LARGE_RINGS 2
-
-#define SMALL_CHUNK (256 * WFS_KIB)
-#define SMALL_SLOTS 4
-#define SMALL_READERS 2
-#define SMALL_RINGS 32
-
 /* Even on few processors, enough reads in flight to hide a slow source's latency. */
 #define FEWEST_READERS 8
 /* Enough to fill a PCIe 5 link from the page cache. */
 #define MOST_READERS 16
 
-/* A reader that uses O_DIRECT also has a bounce buffer of at most two chunks. */
-_Static_assert(LARGE_RINGS *(LARGE_RING + MOST_READERS * 2 * STAGED_CHUNK) +
-                       SMALL_RINGS * (SMALL_SLOTS + 2 * SMALL_READERS) * SMALL_CHUNK <
-                   256 * WFS_MIB,
-               "staging memory stays under 256 MiB");
+typedef struct geometry {
+    uint64_t chunk; /* a reader's unit; copies are larger, since neighbouring slots go together */
+    uint64_t size;
+    size_t readers;
+    size_t rings;
+} geometry;
+
+/* With every reader's bounce buffer for O_DIRECT, these come to 96 + 3 * 32 + 32 * 0.8 MiB, which
+ * keeps staging memory under 256 MiB. */
+static const geometry geometries[WFS_RING_KINDS] = {
+    /* The longest read that fits the bounce buffer at any alignment. */
+    [WFS_RING_DISK] = {WFS_HUGE_PAGE - 64 * WFS_KIB, 64 * WFS_MIB, MOST_READERS, 1},
+    /* Small enough to stay in the processor's cache, from where the link then takes the bytes. */
+    [WFS_RING_CACHE] = {512 * WFS_KIB, 24 * WFS_MIB, MOST_READERS, 3},
+    [WFS_RING_SMALL] = {128 * WFS_KIB, 512 * WFS_KIB, 2, 32},
+};
 
 /* Registering huge pages takes half as long as cuMemHostAlloc, and lets numa= place them. */
 static int take_pinned(void *context, uint64_t size, uint64_t *base, wfs_error *error)
@@ -57,27 +57,31 @@ static void free_ring(wfs_ring *ring)
 }
 WFS_DEFINE_AUTOPTR(wfs_ring, free_ring)
 
-static size_t reader_count(const wfs_settings *settings)
+static geometry geometry_for(const wfs_settings *settings, wfs_ring_kind kind)
 {
-    /* One processor is left to the thread that feeds the GPU. */
-    return settings->threads
-               ? settings->threads
-               : wfs_min(wfs_max(wfs_processor_count() - 1, FEWEST_READERS), MOST_READERS);
+    geometry g = geometries[kind];
+    if (kind == WFS_RING_CACHE) {
+        g.chunk = settings->tuning.staged_chunk ? settings->tuning.staged_chunk : g.chunk;
+        g.size = settings->tuning.staged_ring ? settings->tuning.staged_ring : g.size;
+        /* One processor is left to the thread that feeds the GPU. */
+        g.readers = wfs_min(wfs_max(wfs_processor_count() - 1, FEWEST_READERS), g.readers);
+    }
+    if (settings->threads)
+        g.readers =
+            kind == WFS_RING_SMALL ? wfs_min(settings->threads, g.readers) : settings->threads;
+    return g;
 }
 
-static int make_ring(wfs_gpu *gpu, bool small, wfs_ring **made, wfs_error *error)
+static int make_ring(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **made, wfs_error *error)
 {
-    const wfs_tuning *tuning = &gpu->settings.tuning;
-    uint64_t chunk = small                  ? SMALL_CHUNK
-                     : tuning->staged_chunk ? tuning->staged_chunk
-                                            : STAGED_CHUNK;
-    uint64_t slots = (tuning->staged_ring ? tuning->staged_ring : LARGE_RING) / chunk;
+    geometry g = geometry_for(&gpu->settings, kind);
+    uint64_t chunk = g.chunk;
     WFS_AUTOPTR(wfs_ring) ring = calloc(1, sizeof(*ring));
     if (!ring)
         return wfs_fail_memory(error);
-    ring->small = small;
-    ring->slot_count = small ? SMALL_SLOTS : wfs_min(wfs_max(slots, 2), WFS_MAX_SLOTS);
-    ring->readers = wfs_min(reader_count(&gpu->settings), small ? SMALL_READERS : ring->slot_count);
+    ring->kind = kind;
+    ring->slot_count = wfs_min(wfs_max(g.size / chunk, 2), WFS_MAX_SLOTS);
+    ring->readers = wfs_min(g.readers, ring->slot_count);
 
     wfs_provider pinned = {take_pinned, give_back_pinned, gpu};
     WFS_TRY(wfs_arena_open(&ring->block, &pinned, ring->slot_count * chunk, error));
@@ -88,42 +92,45 @@ static int make_ring(wfs_gpu *gpu, bool small, wfs_ring **made, wfs_error *error
 }
 
 /* Gives a spare ring, or leave to make one (with RING NULL), or neither. */
-static bool claim(wfs_gpu *gpu, bool small, wfs_ring **ring)
+static bool claim(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **ring)
 {
     for (wfs_ring **link = &gpu->spare_rings; *link; link = &(*link)->next) {
-        if ((*link)->small == small) {
+        if ((*link)->kind == kind) {
             *ring = *link;
             *link = (*ring)->next;
             return true;
         }
     }
-    if (gpu->ring_counts[small] == (small ? SMALL_RINGS : LARGE_RINGS))
+    if (gpu->ring_counts[kind] == geometries[kind].rings)
         return false;
-    gpu->ring_counts[small]++;
+    gpu->ring_counts[kind]++;
     return true;
 }
 
-static bool claim_or_wait(wfs_gpu *gpu, bool *small, wfs_ring **ring)
+static bool claim_or_wait(wfs_gpu *gpu, wfs_ring_kind *kind, wfs_ring **ring)
 {
     WFS_LOCK(&gpu->lock);
-    *small = !claim(gpu, false, ring);
-    if (!*small || claim(gpu, true, ring))
-        return true;
+    for (wfs_ring_kind next = *kind; next < WFS_RING_KINDS; next++) {
+        if (claim(gpu, next, ring)) {
+            *kind = next;
+            return true;
+        }
+    }
     wfs_wait_until(&gpu->ring_returned, &gpu->lock, wfs_now() + WFS_WATCH_PERIOD);
     return false;
 }
 
-int wfs_ring_take(wfs_gpu *gpu, const wfs_watch *watch, wfs_ring **ring, wfs_error *error)
+int wfs_ring_take(wfs_gpu *gpu, wfs_ring_kind kind, const wfs_watch *watch, wfs_ring **ring,
+                  wfs_error *error)
 {
-    bool small;
     *ring = NULL;
-    while (!claim_or_wait(gpu, &small, ring))
+    while (!claim_or_wait(gpu, &kind, ring))
         if (wfs_watch_stops(watch, 0, 1))
             return wfs_fail_stopped(error);
-    int result = *ring ? 0 : make_ring(gpu, small, ring, error);
+    int result = *ring ? 0 : make_ring(gpu, kind, ring, error);
     if (result < 0) {
         WFS_LOCK(&gpu->lock);
-        gpu->ring_counts[small]--;
+        gpu->ring_counts[kind]--;
     }
     return result;
 }
@@ -133,7 +140,7 @@ void wfs_ring_return(wfs_gpu *gpu, wfs_ring *ring)
     WFS_LOCK(&gpu->lock);
     ring->next = gpu->spare_rings;
     gpu->spare_rings = ring;
-    pthread_cond_signal(&gpu->ring_returned);
+    pthread_cond_broadcast(&gpu->ring_returned);
 }
 
 void wfs_rings_free(wfs_gpu *gpu)

@@ -15,11 +15,12 @@ typedef struct wfs_ring {
     wfs_tiles slots; /* one after another, so that neighbours go in one copy */
     size_t slot_count;
     size_t readers;
-    bool small;
+    wfs_ring_kind kind;
     wfs_queue queue;
 } wfs_ring;
 
 /* Waits for one if all are in use. */
-int wfs_ring_take(wfs_gpu *gpu, const wfs_watch *watch, wfs_ring **ring, wfs_error *error);
+int wfs_ring_take(wfs_gpu *gpu, wfs_ring_kind kind, const wfs_watch *watch, wfs_ring **ring,
+                  wfs_error *error);
 void wfs_ring_return(wfs_gpu *gpu, wfs_ring *ring);
 void wfs_rings_free(wfs_gpu *gpu);

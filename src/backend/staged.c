@@ -1,7 +1,10 @@
 /* The staged road: readers fill a ring of pinned slots, and the calling thread sends them.
  *
  * Chunk N is a window of the layout, whatever tensors that holds, and lies in slot N modulo the
- * ring. Only the sender calls CUDA, so the readers never meet in the driver's locks. */
+ * ring. Only the sender calls CUDA, so the readers never meet in the driver's locks.
+ *
+ * Nobody waits on a lock or a condition. At the link's speed the whole ring turns over in half a
+ * millisecond, and on a virtual machine waking a few threads takes as long. */
 #include <sched.h>
 
 #include "backend/ring.h"
@@ -15,24 +18,45 @@
 #define BUSY_DEPTH 2
 #define FULL_DEPTH 3
 
+/* Seconds. A wait that outlasts the first is for a disk, and goes on in naps up to the second. */
+#define LONGEST_SPIN 500e-6
+#define LONGEST_NAP 2e-3
+
+/* Set in `taken` once no more chunks may be taken. */
+#define CLOSED ((uint64_t)1 << 63)
+#define CACHE_LINE 64
+#define DISK_SAMPLES 8
+
 typedef struct staging {
     wfs_transfer *transfer;
     wfs_ring *ring;
     wfs_io io;
     uint64_t start; /* of chunk 0 in the layout */
-    uint64_t sent;
-    uint64_t batch_ends[WFS_QUEUE_DEPTH];
-    _Atomic uint64_t filled[WFS_MAX_SLOTS]; /* one more than the last chunk read into each slot */
+    uint64_t count;
     atomic_bool failed;
+    wfs_error error; /* written by the reader that set `failed` */
+    _Atomic uint64_t direct;
 
-    pthread_mutex_t lock; /* guards the rest; only the sender changes `count` and `arrived` */
-    pthread_cond_t slot_freed;
-    pthread_cond_t slot_filled;
-    uint64_t count; /* chunks to copy, which a stop lowers */
-    uint64_t taken;
-    uint64_t arrived;
-    wfs_error error;
+    _Alignas(CACHE_LINE) _Atomic uint64_t taken;
+    _Alignas(CACHE_LINE) _Atomic uint64_t arrived;
+    /* One more than the last chunk read into each slot. */
+    _Alignas(CACHE_LINE) _Atomic uint64_t filled[WFS_MAX_SLOTS];
+
+    uint64_t sent; /* this and the rest are the sender's own */
+    uint64_t goal; /* `count`, or fewer after a stop */
+    uint64_t batch_ends[WFS_QUEUE_DEPTH];
 } staging;
+
+/* One turn of a wait that began at SINCE. */
+static void pause_since(double since)
+{
+    double waited = wfs_now() - since;
+    double nap = waited / 8 < LONGEST_NAP ? waited / 8 : LONGEST_NAP;
+    if (waited < LONGEST_SPIN)
+        sched_yield();
+    else
+        nanosleep(&(struct timespec){.tv_nsec = (long)(nap * 1e9)}, NULL);
+}
 
 static uint64_t offset_of(const staging *s, uint64_t chunk)
 {
@@ -46,38 +70,35 @@ static char *slot_of(const staging *s, uint64_t chunk)
 
 static bool is_filled(const staging *s, uint64_t chunk)
 {
-    return chunk < s->count && s->filled[chunk % s->ring->slot_count] == chunk + 1;
+    return s->filled[chunk % s->ring->slot_count] == chunk + 1;
+}
+
+/* Waits for the next chunk's slot; false when there is none to read. */
+static bool take_chunk(staging *s, uint64_t *chunk)
+{
+    for (double since = wfs_now(); (*chunk = s->taken) < s->count;) {
+        if (*chunk >= s->arrived + s->ring->slot_count)
+            pause_since(since);
+        else if (atomic_compare_exchange_weak(&s->taken, chunk, *chunk + 1))
+            return true;
+    }
+    return false;
 }
 
 static void read_chunks(void *context)
 {
     staging *s = context;
     WFS_AUTO(wfs_reading) reading = {.io = s->io};
-    WFS_LOCK(&s->lock);
-    while (s->taken < s->count && !s->failed) {
-        if (s->taken == s->arrived + s->ring->slot_count) {
-            pthread_cond_wait(&s->slot_freed, &s->lock);
-            continue;
-        }
-        uint64_t chunk = s->taken++;
-        /* Each reader wakes the next, which spares the sender all wake-ups but one. */
-        if (s->taken < s->arrived + s->ring->slot_count)
-            pthread_cond_signal(&s->slot_freed);
-        pthread_mutex_unlock(&s->lock);
-        wfs_error error;
+    wfs_error error;
+    for (uint64_t chunk; !s->failed && take_chunk(s, &chunk);) {
         uint64_t offset = offset_of(s, chunk);
-        int result = wfs_read_ranges(&s->transfer->layout, offset, slot_of(s, chunk),
-                                     offset_of(s, chunk + 1) - offset, &reading, &error);
-        if (result == 0)
+        if (wfs_read_ranges(&s->transfer->layout, offset, slot_of(s, chunk),
+                            offset_of(s, chunk + 1) - offset, &reading, &error) == 0)
             s->filled[chunk % s->ring->slot_count] = chunk + 1;
-        pthread_mutex_lock(&s->lock);
-        if (result < 0 && !s->failed) {
+        else if (!atomic_exchange(&s->failed, true))
             s->error = error;
-            s->failed = true;
-        }
-        pthread_cond_signal(&s->slot_filled);
     }
-    s->transfer->traffic.direct += reading.direct_bytes;
+    s->direct += reading.direct_bytes;
 }
 
 /* How many chunks to send now. */
@@ -113,42 +134,39 @@ static int send_batch(staging *s, uint64_t chunks, wfs_error *error)
     return wfs_queue_issue(queue, error);
 }
 
-/* Polls while a batch is in flight: it ends sooner than a sleeping thread would wake. */
-static int await(staging *s, double deadline, wfs_error *error)
+/* Sends a batch or retires one, and returns 1; or returns 0 if neither is due. */
+static int advance(staging *s, wfs_error *error)
 {
     wfs_queue *queue = &s->ring->queue;
-    if (queue->retired == queue->issued) {
-        WFS_LOCK(&s->lock);
-        if (!is_filled(s, s->sent) && !s->failed)
-            wfs_wait_until(&s->slot_filled, &s->lock, deadline);
-        return 0;
+    uint64_t chunks = next_batch(s);
+    if (chunks) {
+        WFS_TRY(send_batch(s, chunks, error));
+        return 1;
     }
     uint64_t end = s->batch_ends[queue->retired % WFS_QUEUE_DEPTH];
-    int retired = wfs_queue_retire(queue, false, error);
-    if (retired <= 0) {
-        sched_yield();
-        return retired;
-    }
-    WFS_LOCK(&s->lock);
-    s->arrived = end;
-    pthread_cond_signal(&s->slot_freed);
-    return 0;
+    int retired = queue->retired < queue->issued ? wfs_queue_retire(queue, false, error) : 0;
+    if (retired > 0)
+        s->arrived = end;
+    return retired;
 }
 
 /* Lets the readers finish the chunks that they have, and take no more. */
 static void wind_down(staging *s)
 {
-    WFS_LOCK(&s->lock);
-    s->count = s->taken;
-    pthread_cond_broadcast(&s->slot_freed);
+    s->goal = atomic_fetch_or(&s->taken, CLOSED) & ~CLOSED;
 }
 
 static int send_chunks(staging *s, const wfs_watch *watch, wfs_error *error)
 {
-    double deadline = wfs_now() + WFS_WATCH_PERIOD;
-    while (s->arrived < s->count && !s->failed) {
-        uint64_t chunks = next_batch(s);
-        WFS_TRY(chunks ? send_batch(s, chunks, error) : await(s, deadline, error));
+    double since = wfs_now();
+    double deadline = since + WFS_WATCH_PERIOD;
+    while (s->arrived < s->goal && !s->failed) {
+        int advanced = advance(s, error);
+        WFS_TRY(advanced);
+        if (advanced)
+            since = wfs_now();
+        else
+            pause_since(since);
         if (wfs_now() < deadline)
             continue;
         if (wfs_watch_stops(watch, offset_of(s, s->arrived), s->transfer->layout.length)) {
@@ -175,25 +193,40 @@ static int run(staging *s, const wfs_numa *numa, const wfs_watch *watch, wfs_err
     return s->failed ? wfs_fail_with(error, &s->error) : 0;
 }
 
+/* Whether a sample of what is left will have to come from the disk. */
+static bool needs_disk(const wfs_transfer *transfer, wfs_io io)
+{
+    const wfs_layout *layout = &transfer->layout;
+    uint64_t step = (layout->length - transfer->done) / DISK_SAMPLES;
+    bool cached = io != WFS_IO_DIRECT;
+    for (uint64_t i = 0; cached && i < DISK_SAMPLES; i++) {
+        uint64_t at = transfer->done + i * step + step / 2;
+        size_t index = wfs_layout_seek(layout, at);
+        const wfs_range *range = index < layout->range_count ? &layout->ranges[index] : NULL;
+        wfs_source *source = range ? layout->sources[range->source] : NULL;
+        if (!range || range->decoder != WFS_PLAIN || wfs_source_hold(source, NULL) < 0)
+            continue;
+        cached = wfs_source_is_cached(source, range->from + wfs_less(at, range->offset), 1);
+        wfs_source_release(source);
+    }
+    return !cached;
+}
+
 int wfs_copy_staged(wfs_gpu *gpu, wfs_transfer *transfer, wfs_io io, const wfs_watch *watch,
                     wfs_error *error)
 {
     if (transfer->done == transfer->layout.length)
         return 0;
-    staging s = {.transfer = transfer,
-                 .io = io,
-                 .start = transfer->done,
-                 .lock = PTHREAD_MUTEX_INITIALIZER,
-                 .slot_freed = PTHREAD_COND_INITIALIZER};
-    WFS_TRY(wfs_ring_take(gpu, watch, &s.ring, error));
-    s.count = wfs_divide_up(transfer->layout.length - s.start, s.ring->slots.pitch);
-    wfs_cond_init(&s.slot_filled);
+    staging s = {.transfer = transfer, .io = io, .start = transfer->done};
+    wfs_ring_kind kind = needs_disk(transfer, io) ? WFS_RING_DISK : WFS_RING_CACHE;
+    WFS_TRY(wfs_ring_take(gpu, kind, watch, &s.ring, error));
+    s.goal = s.count = wfs_divide_up(transfer->layout.length - s.start, s.ring->slots.pitch);
     int result = run(&s, &gpu->settings.numa, watch, error);
     uint64_t done = offset_of(&s, s.arrived);
-    pthread_cond_destroy(&s.slot_filled);
     wfs_ring_return(gpu, s.ring);
     WFS_TRY(result);
     transfer->traffic.staged += done - s.start;
+    transfer->traffic.direct += s.direct;
     transfer->done = done;
     return done < transfer->layout.length ? wfs_fail_stopped(error) : 0;
 }

@@ -59,6 +59,8 @@ typedef struct wfs_reading {
     uint64_t direct_bytes;
     char *bounce; /* the aligned buffer that direct reads go through */
     size_t bounce_size;
+    const wfs_source *cached; /* a file found in the page cache, and trusted to be up to... */
+    uint64_t cached_from;     /* ...a little way past this offset */
 } wfs_reading;
 
 void wfs_reading_clear(wfs_reading *reading);

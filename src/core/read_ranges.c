@@ -13,6 +13,10 @@
 /* Below this, read-ahead serves neighbouring reads better than O_DIRECT does. */
 #define SMALLEST_DIRECT_READ (64 * WFS_KIB)
 
+/* How far a file is taken to be cached once a part was. Asking for each small read would have all
+ * readers meet in the address space's lock. */
+#define CACHED_STRETCH (32 * WFS_MIB)
+
 /* Bytes that follow one another in a file, and the places that they go to. */
 typedef struct run {
     wfs_source *source;
@@ -34,7 +38,7 @@ static bool reserve_bounce(wfs_reading *reading, uint64_t length)
     size_t wanted = wfs_min(wfs_round_up(length, WFS_DIRECT_ALIGNMENT) + WFS_DIRECT_ALIGNMENT,
                             LARGEST_DIRECT_READ);
     /* A huge page is one segment for the disk. Hundreds of small ones would split the request. */
-    if (wanted > LARGEST_DIRECT_READ / 4)
+    if (wanted > LARGEST_DIRECT_READ / 2)
         wanted = LARGEST_DIRECT_READ;
     if (reading->bounce_size < wanted) {
         wfs_reading_clear(reading);
@@ -69,12 +73,16 @@ static int read_direct(const run *r, wfs_reading *reading, wfs_error *error)
     return 0;
 }
 
-static bool wants_direct(const run *r, const wfs_reading *reading)
+static bool wants_direct(const run *r, wfs_reading *reading)
 {
     if (!reading || reading->io != WFS_IO_AUTO)
         return reading && reading->io == WFS_IO_DIRECT;
-    return r->length >= SMALLEST_DIRECT_READ &&
-           !wfs_source_is_cached(r->source, r->from, r->length);
+    if (r->length < SMALLEST_DIRECT_READ ||
+        (reading->cached == r->source && r->from - reading->cached_from < CACHED_STRETCH))
+        return false;
+    reading->cached = wfs_source_is_cached(r->source, r->from, r->length) ? r->source : NULL;
+    reading->cached_from = r->from;
+    return !reading->cached;
 }
 
 static int flush(run *r, wfs_reading *reading, wfs_error *error)

@@ -19,7 +19,7 @@ struct wfs_source {
     wfs_refs refs;
     wfs_stamp stamp;
     pthread_mutex_t lock; /* guards the opening and closing of what follows */
-    size_t holds;
+    atomic_size_t holds;
     int fd;
     atomic_int direct_fd;
     _Atomic(char *) probe; /* a mapping for mincore, never touched */
@@ -128,8 +128,19 @@ static int fail_replaced(const wfs_source *source, wfs_error *error)
                     source->path);
 }
 
+/* Changes the count of holds without the lock, unless that would open or close the file. */
+static bool adjust_holds(wfs_source *source, size_t least, size_t change)
+{
+    for (size_t holds = source->holds; holds >= least;)
+        if (atomic_compare_exchange_weak(&source->holds, &holds, holds + change))
+            return true;
+    return false;
+}
+
 int wfs_source_hold(wfs_source *source, wfs_error *error)
 {
+    if (adjust_holds(source, 1, 1))
+        return source->fd;
     WFS_LOCK(&source->lock);
     if (source->holds == 0) {
         /* O_NONBLOCK, in case a FIFO has taken the file's place. */
@@ -149,6 +160,8 @@ int wfs_source_hold(wfs_source *source, wfs_error *error)
 
 void wfs_source_release(wfs_source *source)
 {
+    if (adjust_holds(source, 2, (size_t)-1))
+        return;
     WFS_LOCK(&source->lock);
     if (--source->holds == 0)
         close_file(source);

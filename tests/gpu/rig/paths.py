@@ -17,7 +17,7 @@ MIB = 1 << 20
 _kernel_header = (TOP / "src/backend/copy_kernel.h").read_text()
 MAPPED_CHUNK = int(re.search(r"WFS_MAPPED_CHUNK \((\d+) << 20\)", _kernel_header)[1]) * MIB
 # Every size that the staged road may choose for its chunks.
-STAGED_CHUNKS = (256 * KIB, 512 * KIB, MIB, 2 * MIB, 4 * MIB)
+STAGED_CHUNKS = (128 * KIB, 256 * KIB, 512 * KIB, MIB, 2 * MIB - 64 * KIB, 2 * MIB, 4 * MIB)
 CHUNK = max(MAPPED_CHUNK, *STAGED_CHUNKS)
 # Shorter ranges take the staged road, whatever the options say.
 LEAST_MAPPED = 256 * KIB
