@@ -11,6 +11,7 @@ typedef struct wfs_gguf {
     wfs_stream stream;
     bool big_endian;
     uint64_t values; /* read so far, in arrays too */
+    uint64_t float_bytes;
     /* The metadata that bear on reading, or WFS_GGUF_UNSET. */
     uint64_t alignment;
     uint64_t split_number;

@@ -7,6 +7,8 @@
 #define LARGEST_HEADER (256 * WFS_MIB)
 #define LARGEST_JSON (128 * WFS_MIB)
 #define MOST_VALUES 4000000
+/* Printing one exactly is slow. In bytes, so that a double counts twice: a million token scores. */
+#define MOST_FLOAT_BYTES 4000000
 #define DEEPEST_ARRAY 16
 
 typedef enum value_type {
@@ -148,6 +150,10 @@ static int read_value(pair *p, value_type type, int depth, wfs_error *error)
         wfs_text_json(&p->json, gguf->string.data, gguf->string.length);
     } else {
         uint64_t bits;
+        gguf->float_bytes += type == F32 || type == F64 ? value_sizes[type] : 0;
+        if (gguf->float_bytes > MOST_FLOAT_BYTES)
+            return fail_pair(p, error, "more bytes of floats than the limit of %d",
+                             MOST_FLOAT_BYTES);
         WFS_TRY(wfs_gguf_number(gguf, value_sizes[type], &bits, error));
         add_scalar(&p->json, type, bits);
         if (depth == 0 && type != F32 && type != F64 && type != BOOL)

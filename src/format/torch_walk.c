@@ -20,6 +20,8 @@ enum {
 typedef struct walk {
     const wfs_torch *torch;
     const wfs_pickle *pickle;
+    size_t found;  /* tensors, with those of earlier shards */
+    bool counting; /* the first pass builds no tensor, so that too many are refused cheaply */
     wfs_text name;
     size_t segments;
     bool plain_key; /* the name is one string key at the top, and so is nobody's invention */
@@ -39,11 +41,6 @@ typedef struct walk {
 static void walk_clear(walk *w)
 {
     wfs_text_clear(&w->name);
-}
-
-static size_t found(const walk *w)
-{
-    return w->torch->builder->model->item_count;
 }
 
 /* Appends a None, bool or number, as JSON or as Python prints it. False for any other value. */
@@ -101,12 +98,12 @@ static int note_top_entry(walk *w, const wfs_py_items *item, size_t first)
     wfs_slice key = wfs_py_string(w->pickle, item->key);
     w->optimizer |= wfs_slice_is(key, "param_groups");
     for (size_t i = 0; i < WFS_COUNT(subtrees); i++) {
-        if (wfs_slice_is(key, subtrees[i]) && found(w) > first &&
+        if (wfs_slice_is(key, subtrees[i]) && w->found > first &&
             !wfs_torch_is_tensor(w->pickle, item->value)) {
             w->subtrees++;
             w->subtree = subtrees[i];
             w->subtree_first = first;
-            w->subtree_end = found(w);
+            w->subtree_end = w->found;
         }
     }
     return add_note(w, item);
@@ -141,7 +138,7 @@ static int visit_item(walk *w, const wfs_py_items *item, uint64_t position, bool
 {
     size_t length = w->name.length;
     size_t segments = w->segments;
-    size_t first = found(w);
+    size_t first = w->found;
     WFS_TRY(take_steps(w, 1));
     if (may_hold_tensors(w, item->value)) {
         if (!is_state || !is_module_table(wfs_py_string(w->pickle, item->key)))
@@ -154,7 +151,9 @@ static int visit_item(walk *w, const wfs_py_items *item, uint64_t position, bool
         w->segments = segments;
         w->plain_key = false;
     }
-    return segments == 0 && !is_state && w->depth == 1 ? note_top_entry(w, item, first) : 0;
+    return w->counting && segments == 0 && !is_state && w->depth == 1
+               ? note_top_entry(w, item, first)
+               : 0;
 }
 
 static int visit_items(walk *w, wfs_value container, bool is_state)
@@ -202,12 +201,17 @@ static int add_tensor(walk *w, wfs_value value)
         return wfs_builder_fail(w->torch->builder, w->error,
                                 "the tensors' names expand past the limit of %s",
                                 WFS_SIZE(MOST_NAME_BYTES));
+    if (w->found++ == WFS_MAX_TENSORS)
+        return wfs_builder_fail(w->torch->builder, w->error, "more tensors than the limit of %d",
+                                WFS_MAX_TENSORS);
+    if (w->counting)
+        return 0;
     wfs_tensor_spec spec = {.name = {w->name.data, w->name.length}, .made_up_name = !w->plain_key};
     if (!w->segments)
         spec.name = (wfs_slice){"tensor", strlen("tensor")};
     WFS_TRY(wfs_torch_add_tensor(w->torch, value, spec, w->error));
     /* Its shape and its strides were walked too. */
-    return take_steps(w, 2 * w->torch->builder->model->items[found(w) - 1].tensor.rank);
+    return take_steps(w, 2 * w->torch->builder->model->items[w->found - 1].tensor.rank);
 }
 
 /* What is on the path is not entered again, which ends cycles; nor is what held no tensor. */
@@ -219,13 +223,13 @@ static int visit(walk *w, wfs_value value, bool is_state)
         return wfs_builder_fail(w->torch->builder, w->error,
                                 "the pickle nests deeper than the limit of %d", DEEPEST);
     wfs_node *node = wfs_py_node(w->pickle, value);
-    size_t first = found(w);
+    size_t first = w->found;
     node->marks = ON_PATH;
     w->plain_key = false;
     w->depth++;
     WFS_TRY(node->kind == WFS_PY_OBJECT ? visit_object(w, value) : visit_items(w, value, is_state));
     w->depth--;
-    node->marks = found(w) > first ? 0 : BARREN;
+    node->marks = w->found > first ? 0 : BARREN;
     return 0;
 }
 
@@ -241,14 +245,23 @@ static void mark_subtree(const walk *w)
                      w->subtree_end - w->subtree_first, w->subtree);
 }
 
+static int visit_root(walk *w)
+{
+    for (size_t i = 0; i < w->pickle->node_count; i++)
+        w->pickle->nodes[i].marks = 0;
+    w->found = w->torch->builder->model->item_count;
+    wfs_text_puts(&w->name, "");
+    return may_hold_tensors(w, w->pickle->root) ? visit(w, w->pickle->root, false) : 0;
+}
+
 int wfs_torch_walk(const wfs_torch *torch, wfs_error *error)
 {
-    WFS_AUTO(walk) w = {torch, torch->pickle, .error = error};
-    wfs_text_puts(&w.name, "");
-    if (may_hold_tensors(&w, torch->pickle->root))
-        WFS_TRY(visit(&w, torch->pickle->root, false));
-    if (w.subtrees == 1 && torch->builder->shard_count == 1)
-        mark_subtree(&w);
-    torch->builder->model->training_state |= w.optimizer && !w.subtrees;
+    WFS_AUTO(walk) first = {torch, torch->pickle, .counting = true, .error = error};
+    WFS_AUTO(walk) second = {torch, torch->pickle, .error = error};
+    WFS_TRY(visit_root(&first));
+    WFS_TRY(visit_root(&second));
+    if (first.subtrees == 1 && torch->builder->shard_count == 1)
+        mark_subtree(&first);
+    torch->builder->model->training_state |= first.optimizer && !first.subtrees;
     return 0;
 }

@@ -198,6 +198,9 @@ REFUSED = {
     "more values in arrays than the limit": gguf_file(
         pairs=[gguf_pair("k", ARRAY, array_of(0, 2**63))]
     ),
+    "more bytes of floats than the limit": gguf_file(
+        pairs=[gguf_pair("k", ARRAY, array_of(12, 600000) + bytes(4800000))]
+    ),
     "nest deeper than the limit": gguf_file(pairs=[gguf_pair("k", ARRAY, array_of(ARRAY, 1) * 99)]),
     "over the limit of 65535": b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**62),
 }

@@ -282,6 +282,7 @@ REFUSED = {
     "the pickle expands past the limit of 512": lambda: b"]" * 60_000_000,
     "it numbers a value past the limit": lambda: b"Nr\x00\x00\x00\x04",
     "more instructions than the limit": lambda: b"N0" * 33_000_000,
+    "more tensors than the limit": lambda: doubling(py_tensor(), 22),
     "names expand past the limit": lambda: doubling(py_tensor(), 100),
     "of 32000000 values": lambda: doubling(b"(" + b"N" * 10000 + py_tensor() + b"t", 40),
 }
