@@ -98,6 +98,12 @@ def test_a_large_deflated_fortran_array_reads_at_any_offset(source, mount):
         assert_reads_anywhere(mounted / "tensors/m.npz" / name, little(array))
 
 
+def test_a_fortran_array_of_several_bands_is_served_whole(source, mount):
+    array = np.arange(1999 * 3 * 1777, dtype=np.uint32).reshape(1999, 3, 1777)
+    np.save(source / "m.npy", np.asfortranarray(array))
+    assert np.array_equal(load_npy(mount(source), "m.npy", "tensor"), array)
+
+
 WIDENED = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E5M2": ml_dtypes.float8_e5m2,
