@@ -130,7 +130,7 @@ closed_to() {
     local user=65534 # nobody: fusermount3 wants a user with a name
     chown $user . mnt
     # A libfuse that is not the system's may lie where that user cannot read.
-    cp "$(ldd weightfs | awk '/libfuse3/ { print $3 }')" .
+    cp "$(ldd "$BUILD/src/fs/weightfs" | awk '/libfuse3/ { print $3 }')" .
     # Distributions open /dev/fuse to all, but containers may not; so this namespace gets its own.
     unshare --mount bash -ec "mkdir dev && mount -t tmpfs none dev
         cp -a /dev/fuse dev/fuse && chmod 666 dev/fuse && mount --bind dev/fuse /dev/fuse
