@@ -19,14 +19,41 @@ static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *bu
     return wfs_transfer_fill(transfer, &((host *)self)->settings, false, watch, error);
 }
 
+/* Linux 6.1; older headers lack it. */
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+/* Maps FD on a huge page's boundary, which the kernel chooses only if shmem_enabled is set. */
+static char *map_aligned(int fd, uint64_t size)
+{
+    char *room = wfs_pages_new(size);
+    uint64_t used = wfs_mapping_size(size);
+    if (!room ||
+        mmap(room, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        wfs_pages_free(room, size);
+        return MAP_FAILED;
+    }
+    munmap(room + used, wfs_copy_size(size) - used);
+    return room;
+}
+
+/* Most systems give shared memory small pages, which read at half the speed of a file's large
+ * folios. A collapse asks for a huge one all the same; it needs one page there to start from. */
+static void ask_for_huge_pages(char *bytes, uint64_t size)
+{
+    for (uint64_t at = 0; at + WFS_HUGE_PAGE <= size; at += WFS_HUGE_PAGE)
+        if (madvise(bytes + at, 1, MADV_POPULATE_WRITE) < 0 ||
+            (madvise(bytes + at, WFS_HUGE_PAGE, MADV_COLLAPSE) < 0 && errno != EAGAIN))
+            return;
+}
+
 static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int node,
                 const wfs_watch *watch, wfs_error *error)
 {
     const wfs_settings *settings = &((host *)self)->settings;
     WFS_AUTOCLOSE int fd = memfd_create("weightfs", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    void *bytes = fd < 0 || ftruncate(fd, (off_t)size) < 0
-                      ? MAP_FAILED
-                      : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *bytes = fd < 0 || ftruncate(fd, (off_t)size) < 0 ? MAP_FAILED : map_aligned(fd, size);
     if (bytes == MAP_FAILED)
         return wfs_fail(error, errno, "cannot make %s of shared memory: %m", WFS_SIZE(size));
     /* A spawned worker must not hold a writable mapping, even briefly: sealing would fail. */
@@ -36,6 +63,8 @@ static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int no
         wfs_numa_bind_memory(node, bytes, size);
     else
         wfs_numa_place_memory(&settings->numa, bytes, size);
+    if (transfer->wants_huge_pages)
+        ask_for_huge_pages(bytes, size);
     int result = wfs_transfer_aim(transfer, 0, (uintptr_t)bytes, error);
     if (result == 0)
         result = wfs_transfer_fill(transfer, settings, true, watch, error);

@@ -135,6 +135,7 @@ static int plan(wfs_copy *copy, const wfs_attachment *a, bool unpin, wfs_memory 
         copy->nodes[0] = -1;
     for (size_t i = 0; i < copy->replicas; i++)
         copy->fds[i] = -1;
+    copy->transfer.wants_huge_pages = a->as_file;
     copy->size = wfs_round_up(wfs_max(copy->transfer.layout.length, 1), memory->granule);
     copy->total = copy->transfer.layout.length * copy->replicas;
     if (copy->size > INT64_MAX / copy->replicas)

@@ -29,6 +29,7 @@ typedef struct wfs_transfer {
     size_t target_count;
     uint64_t done; /* everything before this has arrived; a copy starts here and advances it */
     wfs_traffic traffic;
+    bool wants_huge_pages; /* for a load into host memory: insist, though that takes one thread */
 } wfs_transfer;
 
 /* Asked on the thread that started a copy, every WFS_WATCH_PERIOD. Zero never stops it. */
