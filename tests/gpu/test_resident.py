@@ -259,6 +259,19 @@ def test_a_token_is_good_once(bench, source, device):
             RawLease(grant)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_a_token_is_tied_to_its_user(bench, source):
+    with bench.shared().open(source.mixed) as node:
+        grant = node.attach(ioctls.CPU)
+        os.seteuid(65534)
+        try:
+            with refused(errno.EACCES, "another user"):
+                RawLease(grant)
+        finally:
+            os.seteuid(0)
+        RawLease(grant).close()
+
+
 def test_a_wrong_token_is_refused(bench, source):
     with bench.shared().open(source.mixed) as node:
         grant = node.attach(ioctls.CPU)
