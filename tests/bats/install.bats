@@ -50,26 +50,25 @@ completions() {
     done
 }
 
-@test "a C program builds with pkg-config alone, and runs" {
+@test "the C example of the docs builds with pkg-config alone, and runs" {
     if ldd "$LIBDIR/libweightfs.so" | grep -q 'lib[at]san'; then
         skip "a sanitized library needs more than pkg-config gives"
     fi
-    cat >count.c <<'END'
-#include <stdio.h>
-#include <weightfs/weightfs.h>
-
-int main(int argc, char **argv)
-{
-    wfs_checkpoint *checkpoint = wfs_checkpoint_open(NULL, argv[argc - 1], NULL);
-    printf("%s %zu\n", wfs_version(), wfs_checkpoint_count(checkpoint));
-    wfs_checkpoint_close(checkpoint);
-}
-END
+    # shellcheck disable=SC2016  # Markdown's backticks
+    sed -n '/^```c$/,/^```$/ { /^```/!p }' "$TOP/docs/library.md" >example.c
     export PKG_CONFIG_PATH=$LIBDIR/pkgconfig PKG_CONFIG_SYSROOT_DIR=$ROOT
     # shellcheck disable=SC2046  # several flags
-    cc count.c $(pkg-config --cflags --libs weightfs)
+    cc -Wall -Werror example.c $(pkg-config --cflags --libs weightfs)
     checkpoint src/model.safetensors a b
-    same "$(LD_LIBRARY_PATH=$LIBDIR ./a.out src)" "$(pkg-config --modversion weightfs) 2"
+    LD_LIBRARY_PATH=$LIBDIR run -0 ./a.out src
+    contains "$output" "a is at 0x" "b is at 0x"
+}
+
+@test "the programs, pkg-config and the Debian package name one release" {
+    local release
+    release=$(PKG_CONFIG_PATH=$LIBDIR/pkgconfig pkg-config --modversion weightfs)
+    same "$(weightfs --version)" "weightfs $release"
+    contains "$(head -n 1 "$TOP/debian/changelog")" "($release)"
 }
 
 @test "the man pages cover every option, command and ioctl" {

@@ -1,1 +1,2 @@
 executable('faultyfs', 'faultyfs.c', dependencies: [base, dependency('fuse3'), threads])
+shared_module('failmalloc', 'failmalloc.c')
