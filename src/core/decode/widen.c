@@ -68,12 +68,12 @@ INLINE float value_F8_E8M0(uint32_t byte)
     return byte == 0xff ? NAN : byte == 0 ? 0x1p-127F : from_bits(byte << 23);
 }
 
+/* clang-format off */
 #define FLOAT8_TYPES(X) X(F8_E5M2) X(F8_E4M3) X(F8_E4M3FNUZ) X(F8_E5M2FNUZ) X(F8_E8M0)
-#define BLOCK_TYPES(X)                                                                             \
-    X(Q4_0)                                                                                        \
-    X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS)    \
-        X(TQ1_0) X(TQ2_0) X(MXFP4)
+#define BLOCK_TYPES(X) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K)     \
+                       X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(TQ1_0) X(TQ2_0) X(MXFP4)
 #define ALL_TYPES(X) X(BF16) X(F16) X(F4) FLOAT8_TYPES(X) BLOCK_TYPES(X)
+/* clang-format on */
 
 #define RUN_BY_TABLE(name)                                                                         \
     RUN(run_##name)                                                                                \
