@@ -1,0 +1,31 @@
+"""Tensors that are not a plain copy of their file reach the GPU decoded, on every road."""
+
+import numpy as np
+import pytest
+from rig import cuda
+from rig.checks import counting
+from rig.library import Checkpoint
+from rig.models import assert_same, image
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("options", ["copy=staged", "pin"])
+def test_strided_swapped_and_deflated_tensors_arrive_row_major(bench, gpu, tmp_path, save, options):
+    values = np.random.default_rng(5).integers(1 << 16, size=(701, 1013), dtype="<i4")
+    arrays = {"plain": values, "strided": values.T, "swapped": (values + 1).astype(">i4")}
+    save(tmp_path / "arrays.npz", **arrays)
+    mount = bench.mount(options, source=tmp_path)
+    tensors = mount.meta(tmp_path / "arrays.npz")["tensors"]
+    assert {tensor["name"] for tensor in tensors if tensor["source_offset"] is None} >= {
+        "strided",
+        "swapped",
+    }
+    for path, by_daemon in (mount.path, 1), (tmp_path, 0):
+        with Checkpoint(path, options) as checkpoint, cuda.Memory(checkpoint.size) as memory:
+            with counting(mount) as growth:
+                checkpoint.copy_whole(memory.address)
+            parts = [
+                (t["layout_offset"], arrays[t["name"]].astype("<i4").tobytes()) for t in tensors
+            ]
+            assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
+        assert growth.gpu_copies == by_daemon
