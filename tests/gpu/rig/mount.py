@@ -61,6 +61,7 @@ class Mount:
         for directory in self.path, self.sockets, self.control:
             directory.mkdir()
         options = ",".join(filter(None, [f"socket={self.sockets}", options]))
+        tuning = tuning or os.environ.get("WEIGHTFS_TUNING", "")
         own = {"WFS_DOUBLE_CONTROL": str(self.control), "WEIGHTFS_TUNING": tuning}
         own["ASAN_OPTIONS"] = os.environ.get("ASAN_OPTIONS", "").removesuffix(":detect_leaks=0")
         with (self.home / "log").open("w") as log:
