@@ -2,6 +2,10 @@
 
 #include "core/size.h"
 
+/* Larger requests come from a raised read-ahead, which keeps several in flight. For smaller ones
+ * the source's own read-ahead has to do that, so they are buffered. */
+#define SMALLEST_DIRECT_REPLY (256 * WFS_KIB)
+
 void wfs_handle_destroy(void *handle, void *unused)
 {
     wfs_handle *h = handle;
@@ -42,14 +46,14 @@ int wfs_handle_open(wfs_node *node, fuse_req_t request, wfs_handle **handle, wfs
     return result;
 }
 
-static ssize_t read_version(const wfs_handle *h, uint64_t offset, char *to, size_t size,
+static ssize_t read_version(const wfs_handle *h, uint64_t offset, wfs_buffer *to, size_t size,
                             wfs_error *error)
 {
-    bool direct = h->node->folder->mount->options->settings.io == WFS_IO_DIRECT;
-    WFS_AUTO(wfs_reading) reading = {direct ? WFS_IO_DIRECT : WFS_IO_BUFFERED};
+    wfs_io io = h->node->folder->mount->options->settings.io;
+    to->reading.io = io == WFS_IO_AUTO && size < SMALLEST_DIRECT_REPLY ? WFS_IO_BUFFERED : io;
     size = wfs_min(size, wfs_less(h->layout.length, offset));
     if (size)
-        WFS_TRY(wfs_read_ranges(&h->layout, offset, to, size, &reading, error));
+        WFS_TRY(wfs_read_ranges(&h->layout, offset, to->bytes, size, &to->reading, error));
     return (ssize_t)size;
 }
 
@@ -67,14 +71,14 @@ static ssize_t read_present(const wfs_backing *backing, uint64_t offset, char *t
     return (ssize_t)got;
 }
 
-ssize_t wfs_handle_read(const wfs_handle *handle, uint64_t offset, char *to, size_t size,
+ssize_t wfs_handle_read(const wfs_handle *handle, uint64_t offset, wfs_buffer *to, size_t size,
                         wfs_error *error)
 {
     ssize_t got = read_version(handle, offset, to, size, error);
     /* An unchanged file shows a change in place, as it does under passthrough. */
     wfs_source *followed = handle->backing ? handle->backing->source : NULL;
     if (followed && got != (ssize_t)size && wfs_source_verify(followed, NULL) < 0)
-        return read_present(handle->backing, offset, to, size, error);
+        return read_present(handle->backing, offset, to->bytes, size, error);
     return got;
 }
 

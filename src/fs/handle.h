@@ -20,7 +20,7 @@ typedef struct wfs_handle {
 /* -ESTALE if the node's source is no longer there. */
 int wfs_handle_open(wfs_node *node, fuse_req_t request, wfs_handle **handle, wfs_error *error);
 /* Returns the bytes read, which are fewer than SIZE only at the end of the file. */
-ssize_t wfs_handle_read(const wfs_handle *handle, uint64_t offset, char *to, size_t size,
+ssize_t wfs_handle_read(const wfs_handle *handle, uint64_t offset, wfs_buffer *to, size_t size,
                         wfs_error *error);
 void wfs_handle_close(wfs_handle *handle);
 void wfs_handle_destroy(void *handle, void *unused);

@@ -6,6 +6,7 @@ fs_library = static_library(
   'attributes.c',
   'background.c',
   'backing.c',
+  'buffer.c',
   'channel.c',
   'folder.c',
   'handle.c',

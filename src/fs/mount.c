@@ -92,6 +92,7 @@ void wfs_mount_clear(wfs_mount *mount)
     wfs_set_empty(&mount->nodes, wfs_node_destroy, NULL);
     wfs_residents_clear(&mount->residents);
     wfs_devices_clear(&mount->devices);
+    wfs_buffer_pool_clear(&mount->buffers);
     free(mount->folders.buckets);
     free(mount->slots.buckets);
     pthread_cond_destroy(&mount->changed);

@@ -5,6 +5,7 @@
 
 #include "backend/leases.h"
 #include "format/listing.h"
+#include "fs/buffer.h"
 #include "fs/intern.h"
 #include "fs/options.h"
 #include "fs/passthrough.h"
@@ -21,6 +22,7 @@ typedef struct wfs_mount {
     _Atomic dev_t device;    /* ours, once mounted */
     atomic_bool is_greeting; /* the next reply is the one to INIT */
     wfs_passthrough passthrough;
+    wfs_buffer_pool buffers;
 
     wfs_set slots;
     wfs_set folders;

@@ -134,10 +134,10 @@ static void read_file(fuse_req_t request, fuse_ino_t id, size_t size, off_t offs
 {
     wfs_mount *mount = mount_of(request);
     wfs_handle *handle = wfs_handle_of(file);
-    WFS_AUTOFREE char *bytes = malloc(size + 1);
+    WFS_AUTOPTR(wfs_buffer) buffer = wfs_buffer_take(&mount->buffers, size);
     wfs_error error;
-    ssize_t result = bytes ? wfs_handle_read(handle, (uint64_t)offset, bytes, size, &error)
-                           : wfs_fail_memory(&error);
+    ssize_t result = buffer ? wfs_handle_read(handle, (uint64_t)offset, buffer, size, &error)
+                            : wfs_fail_memory(&error);
     if (result < 0) {
         if (!atomic_exchange(&handle->has_logged, true))
             wfs_log("%s", error.message);
@@ -147,7 +147,7 @@ static void read_file(fuse_req_t request, fuse_ino_t id, size_t size, off_t offs
     }
     mount->reads++;
     mount->read_bytes += (size_t)result;
-    fuse_reply_buf(request, bytes, (size_t)result);
+    fuse_reply_buf(request, buffer->bytes, (size_t)result);
 }
 
 typedef struct page {
