@@ -9,6 +9,9 @@
 /* Long enough that starting a copy is nothing beside it. */
 #define LINK_PROBE (256 * WFS_MIB)
 #define LINK_RUNS 9
+/* The driver opens the IPC handle of a large allocation a hundred times as fast if its size is a
+ * multiple of this. */
+#define SHARING_GRANULE (2 * WFS_MIB)
 
 static int name_device(const wfs_cuda *cu, CUdevice handle, wfs_device *device, wfs_error *error)
 {
@@ -99,7 +102,8 @@ int wfs_gpu_allocate(const wfs_device *device, uint64_t size, wfs_gpu_block *blo
     WFS_TRY(enter_device(&scope, device, error));
     CUdeviceptr address;
     size = wfs_max(size, 1);
-    WFS_CUDA_TRY(scope.cu, "allocating GPU memory", MemAlloc(&address, size));
+    uint64_t rounded = size > SHARING_GRANULE ? wfs_round_up(size, SHARING_GRANULE) : size;
+    WFS_CUDA_TRY(scope.cu, "allocating GPU memory", MemAlloc(&address, rounded));
     hand_over(&scope, block, (wfs_gpu_block){address, size});
     return 0;
 }

@@ -88,7 +88,7 @@ static int try_mapped(mapping *m, const wfs_range *range, uint64_t from, uint64_
 {
     wfs_source *source = m->transfer->layout.sources[range->source];
     wfs_pin *pin = m->pins[range->source];
-    uint64_t chunk = wfs_pin_chunk_size(m->gpu);
+    uint64_t chunk = wfs_pin_chunk_size(m->gpu, wfs_source_size(source));
     if (!pin)
         return 1;
     *length = wfs_min(*length, chunk - from % chunk);

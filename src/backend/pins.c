@@ -5,6 +5,9 @@
 #include "backend/copy_kernel.h"
 #include "core/pages.h"
 
+#define FEWEST_KEPT_CHUNKS 32
+#define LARGEST_KEPT_CHUNK (128 * WFS_MIB)
+
 struct wfs_pin {
     wfs_pin *next; /* most recently used first */
     wfs_stamp stamp;
@@ -15,14 +18,22 @@ struct wfs_pin {
     bool ready[];
 };
 
-uint64_t wfs_pin_chunk_size(const wfs_gpu *gpu)
+/* One copy cannot span two registrations, and each costs the link a pause. Small chunks start a
+ * copy sooner, which matters less once the registration is kept. */
+uint64_t wfs_pin_chunk_size(const wfs_gpu *gpu, uint64_t file_size)
 {
-    return gpu->settings.tuning.mapped_chunk ? gpu->settings.tuning.mapped_chunk : WFS_MAPPED_CHUNK;
+    if (gpu->settings.tuning.mapped_chunk)
+        return gpu->settings.tuning.mapped_chunk;
+    if (!gpu->settings.pin || gpu->host_tables)
+        return WFS_MAPPED_CHUNK;
+    uint64_t share = wfs_min(file_size / FEWEST_KEPT_CHUNKS, LARGEST_KEPT_CHUNK);
+    return wfs_max(share - share % WFS_MAPPED_CHUNK, WFS_MAPPED_CHUNK);
 }
 
 static uint64_t chunk_length(const wfs_gpu *gpu, const wfs_pin *pin, uint64_t start)
 {
-    return wfs_mapping_size(wfs_min(wfs_pin_chunk_size(gpu), pin->stamp.size - start));
+    return wfs_mapping_size(
+        wfs_min(wfs_pin_chunk_size(gpu, pin->stamp.size), pin->stamp.size - start));
 }
 
 static _Atomic uint64_t *counter(const wfs_gpu *gpu)
@@ -33,7 +44,7 @@ static _Atomic uint64_t *counter(const wfs_gpu *gpu)
 static void drop(wfs_gpu *gpu, wfs_pin **link)
 {
     wfs_pin *pin = *link;
-    uint64_t chunk = wfs_pin_chunk_size(gpu);
+    uint64_t chunk = wfs_pin_chunk_size(gpu, pin->stamp.size);
     *link = pin->next;
     for (uint64_t start = 0; start < pin->stamp.size && !gpu->host_tables; start += chunk) {
         if (pin->ready[start / chunk]) {
@@ -67,7 +78,8 @@ void wfs_pins_drop(wfs_gpu *gpu)
 /* MAP_SHARED, since the driver would copy every page of a private mapping to register it. */
 static wfs_pin *map(const wfs_gpu *gpu, const wfs_stamp *stamp, int fd)
 {
-    wfs_pin *pin = calloc(1, sizeof(*pin) + wfs_divide_up(stamp->size, wfs_pin_chunk_size(gpu)));
+    uint64_t chunks = wfs_divide_up(stamp->size, wfs_pin_chunk_size(gpu, stamp->size));
+    wfs_pin *pin = calloc(1, sizeof(*pin) + chunks);
     void *bytes = pin ? mmap(NULL, stamp->size, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
     if (bytes == MAP_FAILED) {
         free(pin);
@@ -130,7 +142,7 @@ static bool make_ready(wfs_gpu *gpu, wfs_pin *pin, uint64_t start)
 
 char *wfs_pin_prepare(wfs_gpu *gpu, wfs_pin *pin, wfs_source *source, uint64_t offset)
 {
-    uint64_t chunk = wfs_pin_chunk_size(gpu);
+    uint64_t chunk = wfs_pin_chunk_size(gpu, pin->stamp.size);
     uint64_t start = offset - offset % chunk;
     bool *ready = &pin->ready[offset / chunk];
     WFS_LOCK(&pin->lock);

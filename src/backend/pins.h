@@ -9,7 +9,7 @@
 
 typedef struct wfs_pin wfs_pin;
 
-uint64_t wfs_pin_chunk_size(const wfs_gpu *gpu);
+uint64_t wfs_pin_chunk_size(const wfs_gpu *gpu, uint64_t file_size);
 /* The mapping of a held source, or NULL if it cannot be mapped. */
 wfs_pin *wfs_pin_take(wfs_gpu *gpu, wfs_source *source, int fd);
 void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin);

@@ -16,13 +16,13 @@ typedef struct geometry {
     size_t rings;
 } geometry;
 
-/* With every reader's bounce buffer for O_DIRECT, these come to 96 + 3 * 32 + 32 * 0.8 MiB, which
+/* With every reader's bounce buffer for O_DIRECT, these come to 96 + 3 * 40 + 32 * 0.8 MiB, which
  * keeps staging memory under 256 MiB. */
 static const geometry geometries[WFS_RING_KINDS] = {
     /* The longest read that fits the bounce buffer at any alignment. */
     [WFS_RING_DISK] = {WFS_HUGE_PAGE - 64 * WFS_KIB, 64 * WFS_MIB, MOST_READERS, 1},
     /* Small enough to stay in the processor's cache, from where the link then takes the bytes. */
-    [WFS_RING_CACHE] = {512 * WFS_KIB, 24 * WFS_MIB, MOST_READERS, 3},
+    [WFS_RING_CACHE] = {512 * WFS_KIB, 32 * WFS_MIB, MOST_READERS, 3},
     [WFS_RING_SMALL] = {128 * WFS_KIB, 512 * WFS_KIB, 2, 32},
 };
 

@@ -52,6 +52,11 @@ def timed(function, *arguments):
     return time.perf_counter() - start
 
 
+def destination(checkpoint):
+    """In whole 2 MiB pages, as docs/gpu.md advises and as PyTorch allocates."""
+    return cuda.Memory(checkpoint.size + -checkpoint.size % (2 * MIB))
+
+
 def cpu_seconds(pids):
     """What clock_getcpuclockid would give, which Python lacks."""
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
@@ -170,7 +175,7 @@ class Benchmark:
         with (
             self.mount() as mount,
             library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
-            cuda.Memory(checkpoint.size) as memory,
+            destination(checkpoint) as memory,
             counting(mount) as growth,
         ):
 
@@ -254,7 +259,7 @@ class Benchmark:
         workload.warm()
         with (
             library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
-            cuda.Memory(checkpoint.size) as memory,
+            destination(checkpoint) as memory,
         ):
             first = timed(checkpoint.copy_whole, memory.address)
             memory.clear()

@@ -134,6 +134,29 @@ def test_a_pinned_file_is_registered_once(bench, gpu, cached):
         assert registrations.hits() == 0
 
 
+@pytest.fixture(scope="module")
+def huge(tmp_path_factory):
+    """A file whose 32nd is a little over two of the smallest chunks."""
+    sizes = {"a": 31 * MAPPED_CHUNK + 5, "b": 34 * MAPPED_CHUNK - 3}
+    model = Model(tmp_path_factory.mktemp("huge"), "huge", sizes)
+    yield model
+    model.path.unlink()
+
+
+@pytest.mark.parametrize("tuning", ["", "kernel"])
+def test_a_large_pinned_file_gives_the_same_bytes(bench, gpu, huge, tuning):
+    mount = bench.mount("pin", tuning, source=huge.path.parent)
+    assert copy_whole(mount, huge, gpu).mapped_bytes == sum(map(len, huge.tensors.values()))
+
+
+@pytest.mark.double
+def test_a_large_pinned_file_is_registered_in_larger_chunks(bench, gpu, huge):
+    mount = bench.mount("pin", source=huge.path.parent)
+    with mount.fault("cuMemHostRegister_v2") as registrations:
+        copy_whole(mount, huge, gpu)
+        assert 33 <= registrations.hits() <= 34  # and perhaps a ring, for the padding
+
+
 @pytest.mark.double
 def test_a_mapping_that_cannot_be_registered_is_staged(bench, gpu, cached):
     mount = bench.mount("pin")
