@@ -45,7 +45,7 @@ int wfs_packet_receive(int socket, void *bytes, size_t length, int *fd)
     if (fd)
         *fd = -1;
     while (rest.iov_len) {
-        control extra;
+        control extra = {0};
         struct msghdr message = {.msg_iov = &rest, .msg_iovlen = 1};
         if (fd && received < 0) {
             message.msg_control = &extra;

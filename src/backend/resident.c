@@ -138,7 +138,8 @@ static int plan(wfs_copy *copy, const wfs_attachment *a, bool unpin, wfs_memory 
     copy->transfer.wants_huge_pages = a->as_file;
     copy->size = wfs_round_up(wfs_max(copy->transfer.layout.length, 1), memory->granule);
     copy->total = copy->transfer.layout.length * copy->replicas;
-    if (copy->size > INT64_MAX / copy->replicas)
+    int64_t all;
+    if (__builtin_mul_overflow(copy->size, copy->replicas, &all))
         return wfs_fail(error, ENOMEM, "%s is too large for any memory", a->name);
     return 0;
 }

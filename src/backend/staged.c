@@ -27,6 +27,7 @@
 #define CACHE_LINE 64
 #define DISK_SAMPLES 8
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it keeps the counters apart */
 typedef struct staging {
     wfs_transfer *transfer;
     wfs_ring *ring;

@@ -30,7 +30,7 @@ void wfs_log(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Hands CAUSE on to ERROR and yields its negated code. */
 static inline int wfs_fail_with(wfs_error *error, const wfs_error *cause)
 {
-    if (error && error != cause)
+    if (error != cause && error)
         *error = *cause;
     return cause->code > 0 ? -cause->code : -EIO;
 }

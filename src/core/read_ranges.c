@@ -1,4 +1,5 @@
 /* Fills a window of a layout. Every byte that weightfs copies comes through here. */
+#include <assert.h>
 #include <string.h>
 
 #include "core/layout.h"
@@ -62,6 +63,7 @@ static int read_direct(const run *r, wfs_reading *reading, wfs_error *error)
         if (result)
             return result;
         while (at < stop) {
+            assert(part < r->parts + r->count);
             size_t n = wfs_min(part->iov_len - filled, stop - at);
             memcpy((char *)part->iov_base + filled, reading->bounce + (at - start), n);
             at += n;

@@ -11,13 +11,13 @@ void wfs_transfer_clear(wfs_transfer *transfer)
 
 int wfs_transfer_aim(wfs_transfer *transfer, uint64_t buffer, uint64_t address, wfs_error *error)
 {
-    wfs_target *last =
-        transfer->target_count ? &transfer->targets[transfer->target_count - 1] : NULL;
-    uint64_t offset = last ? last->offset + last->length : 0;
+    size_t count = transfer->target_count;
+    wfs_target *last = count ? &transfer->targets[count - 1] : NULL;
+    uint64_t offset = count ? last->offset + last->length : 0;
     wfs_target target = {offset, transfer->layout.length - offset, address, buffer};
     if (!wfs_within(address, target.length, UINT64_MAX))
         return wfs_fail(error, EINVAL, "the destination's address overflows");
-    if (last && last->buffer == buffer && last->address + last->length == address)
+    if (count && last->buffer == buffer && last->address + last->length == address)
         last->length += target.length;
     else if (target.length && !WFS_APPEND(transfer->targets, transfer->target_count, target))
         return wfs_fail_memory(error);

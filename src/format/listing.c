@@ -117,7 +117,8 @@ wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_sc
             note_guard(&w, directory, scope->shared);
     } while (!entry.error && *w.next);
     entry.is_link = w.links > 0;
-    entry.guarded = w.guarded || (w.guarded_above && !wfs_path_within(w.real, scope->shared));
+    entry.guarded = scope->shared &&
+                    (w.guarded || (w.guarded_above && !wfs_path_within(w.real, scope->shared)));
     if (entry.error)
         return entry;
     entry.stamp = wfs_stamp_of(&w.status);

@@ -1,4 +1,5 @@
 /* The ioctls that say what a file is: WFS_IOC_INFO and WFS_IOC_DESCRIBE. */
+#include <assert.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -34,6 +35,7 @@ int wfs_call_info(wfs_call *call, wfs_error *error)
 static int name_checkpoint(const wfs_node *node, wfs_text *out, wfs_error *error)
 {
     const wfs_slot *slot = node->content.slot;
+    assert(node->view || !slot);
     if (slot && !node->view->mirrors) {
         wfs_text_puts(out, slot->candidate->name);
         return 0;

@@ -172,7 +172,7 @@ int wfs_directory_enter(const wfs_directory *directory, size_t position, wfs_nod
     WFS_AUTOPTR(wfs_folder) below = NULL;
     if (directory->model) {
         wanted.content =
-            (wfs_content){parent->view->tensor_maker, parent->content.slot, (uint32_t)position};
+            (wfs_content){wanted.view->tensor_maker, parent->content.slot, (uint32_t)position};
     } else if (directory->entries) {
         const wfs_entry *entry = &directory->entries->entries[position];
         wanted.content = entry->content;

@@ -1,6 +1,8 @@
 /* The views at the top of a mount. A view says what a directory holds, and builds layouts. */
 #pragma once
 
+#include <assert.h>
+
 #include "format/catalog.h"
 #include "fs/slot.h"
 
@@ -79,6 +81,7 @@ int wfs_list_checkpoints(const wfs_shelf *shelf, wfs_entries *entries, wfs_error
 /* The tensor of a tensor_maker's content, whose checkpoint has been parsed. */
 static inline const wfs_item *wfs_content_item(const wfs_content *content)
 {
+    assert(content->slot);
     const wfs_model *model = content->slot->model;
     return &model->items[content->item];
 }
