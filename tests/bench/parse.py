@@ -1,4 +1,5 @@
-"""Processor time and memory to read 10,000 to 1,000,000 tensors, within 1 GiB of addresses.
+"""Time and memory, within 1 GiB of addresses, to read 10,000 to 1,000,000 tensors, and to refuse
+each of the tests' bad files.
 
 usage: python tests/bench/parse.py
 """
@@ -14,17 +15,26 @@ import zipfile
 from pathlib import Path
 
 TOP = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(TOP / "tests/python"))
+sys.path[:0] = [str(TOP / "tests/python"), str(TOP / "tests/python/promises")]
 
 import numpy as np  # noqa: E402
+import stwriter  # noqa: E402
+import test_gguf  # noqa: E402
+import test_hostile_files  # noqa: E402
+import test_numpy  # noqa: E402
+import test_pytorch  # noqa: E402
 import torch  # noqa: E402
-from rawfiles import gguf_file  # noqa: E402
+from rawfiles import gguf_file, write_torch_zip  # noqa: E402
 
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build"))
 
 
 def names(count):
     return (f"model.layers.{i // 1000}.mlp.experts.{i % 1000}.weight" for i in range(count))
+
+
+def write_safetensors(path, count):
+    stwriter.write(path, dict.fromkeys(names(count), stwriter.tensor("F32", (2, 4))))
 
 
 def write_gguf(path, count):
@@ -48,33 +58,55 @@ def write_npz(path, count):
             archive.writestr(f"{name}.npy", array.getvalue())
 
 
-WRITERS = {"gguf": write_gguf, "zip": write_zip, "legacy": write_legacy, "npz": write_npz}
+WRITERS = {
+    "m.safetensors": write_safetensors,
+    "m.gguf": write_gguf,
+    "zip.pt": write_zip,
+    "legacy.pt": write_legacy,
+    "m.npz": write_npz,
+}
 
 
-def measure(path):
-    """GNU time reports the peak: a child of this process would inherit this one's."""
-    command = ["/usr/bin/time", "-f", "%U %S %M", BUILD / "src/ctl/weightfsctl", "ls", path]
+def bad_files(directory):
+    """Writes each in turn, and yields its path and what is wrong with it."""
+    for what in test_hostile_files.PAST_A_LIMIT:
+        yield test_hostile_files.write_past_a_limit(directory, what), what
+    for what, body in test_pytorch.REFUSED.items():
+        yield write_torch_zip(directory / "m.pt", body(), compression=zipfile.ZIP_DEFLATED), what
+    for name, cases in ("m.gguf", test_gguf.REFUSED), ("m.npz", test_numpy.REFUSED):
+        for what, content in cases.items():
+            (directory / name).write_bytes(content)
+            yield directory / name, what
+
+
+def measure(path, status):
+    """Removes PATH too. GNU time reports the peak, since a child would inherit this process's."""
+    command = ["/usr/bin/time", "-f", "%e %M", BUILD / "src/ctl/weightfsctl", "ls", path]
     result = subprocess.run(
         command,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)),
     )
-    if result.returncode:
-        sys.exit(result.stderr.decode())
-    user, system, peak = map(float, result.stderr.split())
-    return user + system, peak / 1024
+    path.unlink()
+    if result.returncode != status or b"out of memory" in result.stderr:
+        sys.exit(f"{path}: status {result.returncode}: {result.stderr.decode()}")
+    seconds, peak = map(float, result.stderr.split()[-2:])
+    return seconds, peak / 1024
 
 
 def main():
-    print("format    tensors  seconds  peak MiB")
     with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, "m.bin")
+        refusals = [(*measure(p, 1), p.name, what) for p, what in bad_files(Path(directory))]
+        print(f"{len(refusals)} bad files; the slowest:")
+        for seconds, peak, name, what in sorted(refusals, reverse=True)[:3]:
+            print(f"{seconds:6.2f} s{peak:6.0f} MiB  {name}: {what}")
+        print("file            tensors  seconds  peak MiB")
         for name, write in WRITERS.items():
             for count in [10**4, 10**5, 10**6]:
-                write(path, count)
-                seconds, peak = measure(path)
-                print(f"{name:7}{count:10}{seconds:9.2f}{peak:10.0f}", flush=True)
+                write(Path(directory, name), count)
+                seconds, peak = measure(Path(directory, name), 0)
+                print(f"{name:13}{count:10}{seconds:9.2f}{peak:10.0f}", flush=True)
 
 
 if __name__ == "__main__":

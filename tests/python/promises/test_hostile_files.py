@@ -37,6 +37,15 @@ PAST_A_LIMIT = {
 }
 
 
+def write_past_a_limit(directory, what):
+    text = PAST_A_LIMIT[what]()
+    if not text.startswith('{"weight_map"'):
+        return write_raw(directory / "m.safetensors", text)
+    path = directory / "m.safetensors.index.json"
+    path.write_text(text)
+    return path
+
+
 @pytest.fixture
 def check_in_1_gib(build):
     """Runs `weightfsctl check` with 1 GiB of address space, unless a sanitizer needs terabytes."""
@@ -53,11 +62,7 @@ def check_in_1_gib(build):
 
 @pytest.mark.parametrize("what", PAST_A_LIMIT)
 def test_past_a_limit_is_refused(source, check_in_1_gib, what):
-    text = PAST_A_LIMIT[what]()
-    if text.startswith('{"weight_map"'):
-        (source / "m.safetensors.index.json").write_text(text)
-    else:
-        write_raw(source / "m.safetensors", text)
+    write_past_a_limit(source, what)
     result = check_in_1_gib(source)
     assert result.returncode == 1
     assert re.search(r"m\.safetensors.*(the limit of \d+|more than 128 deep)", result.stdout)
