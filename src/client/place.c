@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "client/mount.h"
+#include "core/path.h"
 
 void wfs_place_clear(wfs_place *place)
 {

@@ -9,6 +9,7 @@
 #include "backend/packet.h"
 #include "client/checkpoint.h"
 #include "client/mount.h"
+#include "core/path.h"
 
 /* A token is void if the copy is evicted before it is traded, which rarely happens twice. */
 #define MOST_ATTEMPTS 4

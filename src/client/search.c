@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "client/place.h"
+#include "core/path.h"
 
 /* Enough for a Hub cache: a repository, snapshots, a revision, and a folder in that. */
 #define MOST_LEVELS 4

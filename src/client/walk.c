@@ -3,6 +3,7 @@
 
 #include "client/mount.h"
 #include "client/place.h"
+#include "core/path.h"
 
 typedef struct walk {
     wfs_visitor visit;

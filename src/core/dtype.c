@@ -26,6 +26,11 @@ bool wfs_dtype_in_safetensors(wfs_dtype dtype)
     return dtype != WFS_DTYPE_UNKNOWN && dtype < WFS_DTYPE_C128;
 }
 
+bool wfs_dtype_is_complex(wfs_dtype dtype)
+{
+    return dtype == WFS_DTYPE_C64 || dtype == WFS_DTYPE_C128;
+}
+
 uint32_t wfs_dtype_alignment(wfs_dtype dtype)
 {
     return dtypes[dtype].block_elements == 1 ? dtypes[dtype].block_bytes : 1;

@@ -75,6 +75,7 @@ typedef struct wfs_dtype_info {
 const wfs_dtype_info *wfs_dtype_describe(wfs_dtype dtype);
 wfs_dtype wfs_dtype_find(const char *name, size_t length);
 bool wfs_dtype_in_safetensors(wfs_dtype dtype);
+bool wfs_dtype_is_complex(wfs_dtype dtype);
 /* The size of an element, or 1 for a type that packs several into a block. */
 uint32_t wfs_dtype_alignment(wfs_dtype dtype);
 

@@ -27,6 +27,7 @@ core_library = static_library(
   'layout.c',
   'numa.c',
   'pages.c',
+  'path.c',
   'pool.c',
   'read_ranges.c',
   'settings.c',

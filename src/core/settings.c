@@ -128,9 +128,9 @@ static int parse_chunk(const char *option, const char *value, uint64_t *size, wf
     return 0;
 }
 
-static int apply_tuning(wfs_settings *settings, const char *option, wfs_error *error)
+static int apply_tuning(void *context, const char *option, wfs_error *error)
 {
-    wfs_tuning *tuning = &settings->tuning;
+    wfs_tuning *tuning = context;
     const char *value;
     if ((value = wfs_option_value(option, "staged_chunk")))
         return parse_chunk(option, value, &tuning->staged_chunk, error);
@@ -145,24 +145,28 @@ static int apply_tuning(wfs_settings *settings, const char *option, wfs_error *e
     return 1;
 }
 
-static int apply_each(wfs_settings *settings, const char *list,
-                      int (*apply)(wfs_settings *, const char *, wfs_error *), wfs_error *error)
+int wfs_option_each(const char *list, wfs_option_taker take, void *context, wfs_error *error)
 {
     WFS_AUTOFREE char *copy = strdup(list ? list : "");
     if (!copy)
         return wfs_fail_memory(error);
     char *rest = NULL;
     for (char *option = strtok_r(copy, ",", &rest); option; option = strtok_r(NULL, ",", &rest)) {
-        int result = apply(settings, option, error);
+        int result = take(context, option, error);
         if (result)
             return result < 0 ? result : wfs_fail(error, EINVAL, "%s: no such option", option);
     }
     return 0;
 }
 
+static int apply_setting(void *settings, const char *option, wfs_error *error)
+{
+    return wfs_settings_apply(settings, option, error);
+}
+
 int wfs_settings_apply_list(wfs_settings *settings, const char *list, wfs_error *error)
 {
-    return apply_each(settings, list, wfs_settings_apply, error);
+    return wfs_option_each(list, apply_setting, settings, error);
 }
 
 int wfs_settings_init(wfs_settings *settings, wfs_error *error)
@@ -174,5 +178,6 @@ int wfs_settings_init(wfs_settings *settings, wfs_error *error)
         .keep = DEFAULT_KEEP,
         .numa.home = wfs_numa_current_node(),
     };
-    return apply_each(settings, secure_getenv("WEIGHTFS_TUNING"), apply_tuning, error);
+    return wfs_option_each(secure_getenv("WEIGHTFS_TUNING"), apply_tuning, &settings->tuning,
+                           error);
 }

@@ -40,6 +40,9 @@ int wfs_settings_apply(wfs_settings *settings, const char *option, wfs_error *er
 /* Applies a comma-separated list, in which every name must be ours. */
 int wfs_settings_apply_list(wfs_settings *settings, const char *list, wfs_error *error);
 
+/* Gives TAKE each option of a comma-separated LIST. It returns 1 for one that it does not know. */
+typedef int (*wfs_option_taker)(void *context, const char *option, wfs_error *error);
+int wfs_option_each(const char *list, wfs_option_taker take, void *context, wfs_error *error);
 /* What follows "NAME=" in OPTION, "" for NAME alone, or NULL for another name. */
 const char *wfs_option_value(const char *option, const char *name);
 /* Parses VALUE, blaming OPTION. */

@@ -8,6 +8,7 @@
 
 #include "core/cleanup.h"
 #include "core/size.h"
+#include "core/slice.h"
 
 void wfs_text_clear(wfs_text *text)
 {
@@ -223,6 +224,5 @@ char *wfs_format(const char *format, ...)
 
 bool wfs_has_suffix(const char *string, const char *suffix)
 {
-    size_t length = strlen(string);
-    return length >= strlen(suffix) && strcmp(string + length - strlen(suffix), suffix) == 0;
+    return wfs_slice_ends(wfs_slice_of(string), suffix);
 }

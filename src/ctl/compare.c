@@ -33,7 +33,7 @@ static wfs_slice stripped_name(const wfs_model *model, const wfs_item *item, con
 {
     wfs_slice name = {item->tensor.name, item->tensor.name_length};
     size_t length = strlen(prefix);
-    if (name.length < length || memcmp(name.bytes, prefix, length) != 0)
+    if (!wfs_slice_starts(name, prefix))
         return name;
     wfs_slice rest = {name.bytes + length, name.length - length};
     return wfs_table_get(&model->by_name, rest.bytes, rest.length) == WFS_ABSENT ? rest : name;
@@ -71,11 +71,6 @@ static void subtract(wfs_values *a, wfs_values *b, bool is_complex)
     }
 }
 
-static bool is_complex(const wfs_item *item)
-{
-    return item->dtype == WFS_DTYPE_C64 || item->dtype == WFS_DTYPE_C128;
-}
-
 static int measure(comparing *c, wfs_difference *d, wfs_error *error)
 {
     wfs_values *a = &c->values[0];
@@ -88,7 +83,7 @@ static int measure(comparing *c, wfs_difference *d, wfs_error *error)
     do {
         WFS_TRY(wfs_values_next(a, error));
         WFS_TRY(wfs_values_next(b, error));
-        subtract(a, b, is_complex(d->items[0]));
+        subtract(a, b, wfs_dtype_is_complex(d->items[0]->dtype));
         add_to_norm(&norm, &unwanted, a->numbers, a->count);
         add_to_norm(&distance, &d->largest, b->numbers, b->count);
     } while (a->count);
@@ -101,8 +96,9 @@ static int judge(comparing *c, wfs_difference *d, wfs_error *error)
     const wfs_tensor *a = &d->items[0]->tensor;
     const wfs_tensor *b = &d->items[1]->tensor;
     bool same_dtype = strcmp(a->dtype, b->dtype) == 0;
-    bool by_value = wfs_has_values(d->items[0]) && wfs_has_values(d->items[1]) &&
-                    is_complex(d->items[0]) == is_complex(d->items[1]);
+    bool by_value =
+        wfs_has_values(d->items[0]) && wfs_has_values(d->items[1]) &&
+        wfs_dtype_is_complex(d->items[0]->dtype) == wfs_dtype_is_complex(d->items[1]->dtype);
     if (a->rank != b->rank || memcmp(a->shape, b->shape, a->rank * sizeof(*a->shape)) != 0) {
         d->verdict = WFS_OTHER_SHAPE;
     } else if (!by_value && (!same_dtype || a->size != b->size)) {

@@ -1,7 +1,7 @@
 /* Pairs the tensors of two checkpoints by name, and measures how far apart each pair is. */
 #pragma once
 
-#include "format/json_scan.h"
+#include "core/slice.h"
 #include "format/model.h"
 
 /* From the worst to the mildest. */

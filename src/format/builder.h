@@ -1,7 +1,8 @@
 /* What a format's reader describes one file to. The builder copies whatever it is given. */
 #pragma once
 
-#include "format/json_scan.h"
+#include "core/slice.h"
+#include "core/text.h"
 #include "format/model.h"
 
 /* Limits on one checkpoint, far above what any published model needs. */

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "core/path.h"
 #include "core/size.h"
 
 wfs_candidate *wfs_candidate_new(const char *directory, const char *name)

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "core/path.h"
 #include "core/size.h"
 
 static void add_tensor(wfs_text *out, const wfs_model *model, size_t index)

@@ -193,7 +193,7 @@ static int add_entry(wfs_gguf *gguf, const table *t, const entry *e, wfs_dtype d
                           wfs_dtype_describe(dtype)->name);
     wfs_tensor_spec spec = {.name = e->name,
                             .dtype = dtype,
-                            .dtype_name = {type_name, strlen(type_name)},
+                            .dtype_name = wfs_slice_of(type_name),
                             .shape = e->shape,
                             .rank = e->rank,
                             .size = size};

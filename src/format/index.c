@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/size.h"
+#include "format/json_scan.h"
 #include "format/reader.h"
 
 /* About 130 bytes for each of WFS_MAX_TENSORS. */

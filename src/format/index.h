@@ -3,8 +3,8 @@
 
 #include "core/hash.h"
 #include "core/pool.h"
+#include "core/slice.h"
 #include "core/source.h"
-#include "format/json_scan.h"
 
 #define WFS_MAX_SHARDS 100000
 

@@ -147,8 +147,3 @@ bool wfs_scan_skip(wfs_scanner *scanner, wfs_slice *raw)
         *raw = (wfs_slice){first, (size_t)(scanner->at - first)};
     return skipped;
 }
-
-bool wfs_slice_is(wfs_slice slice, const char *string)
-{
-    return slice.length == strlen(string) && memcmp(slice.bytes, string, slice.length) == 0;
-}

@@ -7,6 +7,7 @@
  * A function that fails returns false and sets `problem`; after that, every function fails. */
 #pragma once
 
+#include "core/slice.h"
 #include "core/text.h"
 
 #define WFS_JSON_MAX_DEPTH 128
@@ -18,11 +19,6 @@ typedef struct wfs_scanner {
     const char *problem;
     bool opened; /* just after a { or [, where no comma is due */
 } wfs_scanner;
-
-typedef struct wfs_slice {
-    const char *bytes;
-    size_t length;
-} wfs_slice;
 
 wfs_scanner wfs_scan(const char *text, size_t length);
 /* The next character that is not white space, or 0 at the end. */
@@ -37,7 +33,3 @@ bool wfs_scan_string(wfs_scanner *scanner, wfs_slice *string, wfs_text *scratch)
 bool wfs_scan_unsigned(wfs_scanner *scanner, uint64_t *number);
 /* Passes over any value, and gives its text in RAW unless that is NULL. */
 bool wfs_scan_skip(wfs_scanner *scanner, wfs_slice *raw);
-
-bool wfs_slice_is(wfs_slice slice, const char *string);
-/* For "%.*s": long enough to recognise a name by. */
-#define WFS_SLICE_ARGS(slice) (int)((slice).length < 300 ? (slice).length : 300), (slice).bytes

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/xattr.h>
 
+#include "core/path.h"
 #include "core/size.h"
 #include "core/text.h"
 
@@ -11,17 +12,6 @@
 #define MOST_LINKS 40
 
 WFS_DEFINE_AUTOPTR(DIR, closedir)
-
-char *wfs_path_join(const char *directory, const char *name)
-{
-    return wfs_format("%s%s%s", directory, wfs_has_suffix(directory, "/") ? "" : "/", name);
-}
-
-bool wfs_path_within(const char *inner, const char *outer)
-{
-    size_t length = strcmp(outer, "/") == 0 ? 0 : strlen(outer);
-    return strncmp(inner, outer, length) == 0 && (inner[length] == '\0' || inner[length] == '/');
-}
 
 static bool has_acl(const char *path)
 {

@@ -47,8 +47,3 @@ const wfs_dirent *wfs_listing_find(const wfs_listing *listing, const char *name)
 wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_scope *scope,
                            char real[PATH_MAX]);
 bool wfs_dirent_equal(const wfs_dirent *a, const wfs_dirent *b);
-
-/* DIRECTORY/NAME, which the caller frees; NULL when memory runs out. */
-char *wfs_path_join(const char *directory, const char *name);
-/* Whether the real path INNER is OUTER or lies below it. */
-bool wfs_path_within(const char *inner, const char *outer);

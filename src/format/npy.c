@@ -32,7 +32,7 @@ static bool accept(wfs_slice *text, const char *token)
 {
     while (text->length && isspace((unsigned char)*text->bytes))
         skip(text, 1);
-    if (text->length < strlen(token) || memcmp(text->bytes, token, strlen(token)) != 0)
+    if (!wfs_slice_starts(*text, token))
         return false;
     skip(text, strlen(token));
     return true;

@@ -153,12 +153,6 @@ static int read_array(array *a, wfs_error *error)
     return wfs_builder_decoded(a->builder, spec, &decoder, error);
 }
 
-static bool is_npy_name(wfs_slice name)
-{
-    return name.length >= strlen(SUFFIX) &&
-           memcmp(name.bytes + name.length - strlen(SUFFIX), SUFFIX, strlen(SUFFIX)) == 0;
-}
-
 static int read_archive(wfs_builder *builder, wfs_error *error)
 {
     WFS_AUTO(wfs_zip) zip = {0};
@@ -166,7 +160,7 @@ static int read_archive(wfs_builder *builder, wfs_error *error)
     uint64_t header_bytes = 0;
     for (size_t i = 0; i < zip.count; i++) {
         const wfs_zip_member *member = &zip.members[i];
-        if (!is_npy_name(member->name)) {
+        if (!wfs_slice_ends(member->name, SUFFIX)) {
             wfs_builder_warn(builder, "zip member %.*s is not an array, and is left out",
                              WFS_SLICE_ARGS(member->name));
             continue;
@@ -193,7 +187,8 @@ static bool recognises(const wfs_head *head)
 {
     wfs_slice name;
     if (wfs_zip_first_name(head, &name))
-        return is_npy_name(name) || memmem(head->bytes, head->length, SUFFIX, strlen(SUFFIX));
+        return wfs_slice_ends(name, SUFFIX) ||
+               memmem(head->bytes, head->length, SUFFIX, strlen(SUFFIX));
     return is_npy(head) || wfs_head_starts(head, EMPTY_ZIP, strlen(EMPTY_ZIP));
 }
 
@@ -203,7 +198,7 @@ static int read_file(wfs_builder *builder, wfs_error *error)
     WFS_TRY(wfs_head_read(builder->source, &head, error));
     if (wfs_head_starts(&head, EMPTY_ZIP, strlen(EMPTY_ZIP)))
         return 0;
-    array a = {builder, {"tensor", strlen("tensor")}, {.size = wfs_source_size(builder->source)}};
+    array a = {builder, wfs_slice_of("tensor"), {.size = wfs_source_size(builder->source)}};
     return is_npy(&head) ? read_array(&a, error) : read_archive(builder, error);
 }
 

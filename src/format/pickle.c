@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/cleanup.h"
+#include "core/text.h"
 #include "format/stream.h"
 
 /* A tensor takes about 32 instructions and 300 bytes of graph. */
@@ -73,7 +74,7 @@ static int append(machine *m, wfs_words *words, uint32_t word)
     return 0;
 }
 
-static int push_node(machine *m, wfs_node node)
+static int push_node(machine *m, wfs_pickle_node node)
 {
     wfs_pickle *p = m->pickle;
     WFS_TRY(reserve(m, &p->nodes, &p->node_capacity, p->node_count + 1, sizeof(node)));
@@ -121,13 +122,13 @@ static int push_integer(machine *m, uint64_t size, bool is_signed)
     const char *bytes;
     WFS_TRY(take(m, size, &bytes));
     if (size > sizeof(int64_t))
-        return push_node(m, (wfs_node){WFS_PY_OPAQUE});
+        return push_node(m, (wfs_pickle_node){WFS_PY_OPAQUE});
     uint64_t bits = wfs_number_at(bytes, size, false);
     if (is_signed && size && size < sizeof(bits) && bits >> (size * 8 - 1))
         bits |= UINT64_MAX << (size * 8);
     if (bits < INT32_MAX)
         return append(m, &m->stack, (wfs_value)(bits << 1 | 1));
-    return push_node(m, (wfs_node){WFS_PY_INT, .integer = (int64_t)bits});
+    return push_node(m, (wfs_pickle_node){WFS_PY_INT, .integer = (int64_t)bits});
 }
 
 static int push_long(machine *m, size_t field)
@@ -142,13 +143,13 @@ static int push_float(machine *m)
     const char *bytes;
     WFS_TRY(take(m, sizeof(double), &bytes));
     uint64_t bits = wfs_number_at(bytes, sizeof(double), true);
-    return push_node(m, (wfs_node){WFS_PY_FLOAT, .integer = (int64_t)bits});
+    return push_node(m, (wfs_pickle_node){WFS_PY_FLOAT, .integer = (int64_t)bits});
 }
 
 static int push_text(machine *m, uint64_t length, size_t terminator)
 {
     const char *bytes;
-    wfs_node node = {WFS_PY_STRING, .string = {(uint32_t)m->at, (uint32_t)length}};
+    wfs_pickle_node node = {WFS_PY_STRING, .string = {(uint32_t)m->at, (uint32_t)length}};
     WFS_TRY(take(m, length + terminator, &bytes));
     return push_node(m, node);
 }
@@ -172,7 +173,7 @@ static int push_compound(machine *m, wfs_kind kind, size_t count, size_t kept)
 {
     wfs_words *cells = &m->pickle->cells;
     WFS_TRY(require(m, count));
-    wfs_node node = {kind, .parts = (uint32_t)cells->count};
+    wfs_pickle_node node = {kind, .parts = (uint32_t)cells->count};
     m->stack.count -= count;
     for (size_t i = 0; i < (kind == WFS_PY_OBJECT ? WFS_PY_STATE + 1 : kept); i++)
         WFS_TRY(append(m, cells, i < kept ? m->stack.at[m->stack.count + i] : 0));
@@ -180,7 +181,7 @@ static int push_compound(machine *m, wfs_kind kind, size_t count, size_t kept)
 }
 
 /* Moves the top COUNT values into a batch at the end of NODE's items. */
-static int move_batch(machine *m, wfs_node *node, size_t count, bool pairs)
+static int move_batch(machine *m, wfs_pickle_node *node, size_t count, bool pairs)
 {
     wfs_words *cells = &m->pickle->cells;
     if (pairs && count % 2)
@@ -204,7 +205,7 @@ static int move_batch(machine *m, wfs_node *node, size_t count, bool pairs)
 /* COUNT may be MARKED, in these three. */
 static int push_container(machine *m, wfs_kind kind, size_t count)
 {
-    wfs_node node = {kind};
+    wfs_pickle_node node = {kind};
     WFS_TRY(count == MARKED ? pop_mark(m, &count) : require(m, count));
     WFS_TRY(move_batch(m, &node, count, kind == WFS_PY_DICT));
     return push_node(m, node);
@@ -239,7 +240,7 @@ static int set_state(machine *m)
 {
     WFS_TRY(require(m, 2));
     wfs_value state = m->stack.at[--m->stack.count];
-    const wfs_node *node = wfs_py_node(m->pickle, m->stack.at[m->stack.count - 1]);
+    const wfs_pickle_node *node = wfs_py_node(m->pickle, m->stack.at[m->stack.count - 1]);
     if (node && node->kind == WFS_PY_OBJECT)
         m->pickle->cells.at[node->parts + WFS_PY_STATE] = state;
     return 0;
@@ -308,20 +309,20 @@ static int push_opaque(machine *m, size_t skipped)
 {
     const char *bytes;
     WFS_TRY(take(m, skipped, &bytes));
-    return push_node(m, (wfs_node){WFS_PY_OPAQUE});
+    return push_node(m, (wfs_pickle_node){WFS_PY_OPAQUE});
 }
 
 /* Python 2 writes an int past 32 bits as a line of digits, in every protocol. */
 static int push_decimal(machine *m)
 {
     WFS_TRY(push_line(m));
-    wfs_node *node = &m->pickle->nodes[m->pickle->node_count - 1];
+    wfs_pickle_node *node = &m->pickle->nodes[m->pickle->node_count - 1];
     char digits[24] = "";
     char *end;
     memcpy(digits, m->pickle->text + node->string.offset, wfs_min(node->string.length, 22));
     errno = 0;
     int64_t integer = strtoll(digits, &end, 10);
-    *node = (wfs_node){errno || *end ? WFS_PY_OPAQUE : WFS_PY_INT, .integer = integer};
+    *node = (wfs_pickle_node){errno || *end ? WFS_PY_OPAQUE : WFS_PY_INT, .integer = integer};
     return 0;
 }
 
@@ -381,9 +382,9 @@ static int step(machine *m, uint8_t opcode)
 /* None, False and True are the first nodes, and cell 0 is nobody's, so that it can end a list. */
 static int prepare(machine *m)
 {
-    WFS_TRY(push_node(m, (wfs_node){WFS_PY_NONE}));
-    WFS_TRY(push_node(m, (wfs_node){WFS_PY_BOOL, .integer = 0}));
-    WFS_TRY(push_node(m, (wfs_node){WFS_PY_BOOL, .integer = 1}));
+    WFS_TRY(push_node(m, (wfs_pickle_node){WFS_PY_NONE}));
+    WFS_TRY(push_node(m, (wfs_pickle_node){WFS_PY_BOOL, .integer = 0}));
+    WFS_TRY(push_node(m, (wfs_pickle_node){WFS_PY_BOOL, .integer = 1}));
     m->stack.count = 0;
     return append(m, &m->pickle->cells, 0);
 }

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/size.h"
-#include "format/json_scan.h"
+#include "core/slice.h"
 
 /* A million tensors take about 130 MiB. */
 #define WFS_LARGEST_PICKLE (256 * WFS_MIB)
@@ -35,7 +35,7 @@ enum {
     WFS_PY_STATE
 };
 
-typedef struct wfs_node {
+typedef struct wfs_pickle_node {
     uint8_t kind;
     uint8_t marks;  /* for whoever walks the graph; starts as 0 */
     uint32_t parts; /* in `cells` */
@@ -52,7 +52,7 @@ typedef struct wfs_node {
             uint32_t last;
         } batches;
     };
-} wfs_node;
+} wfs_pickle_node;
 
 typedef struct wfs_words {
     uint32_t *at;
@@ -63,7 +63,7 @@ typedef struct wfs_words {
 /* Zero is an empty pickle. */
 typedef struct wfs_pickle {
     const char *text;
-    wfs_node *nodes;
+    wfs_pickle_node *nodes;
     size_t node_count;
     size_t node_capacity;
     wfs_words cells;
@@ -82,7 +82,7 @@ static inline bool wfs_py_is_small(wfs_value value)
 }
 
 /* NULL for a small integer. */
-wfs_node *wfs_py_node(const wfs_pickle *pickle, wfs_value value);
+wfs_pickle_node *wfs_py_node(const wfs_pickle *pickle, wfs_value value);
 wfs_kind wfs_py_kind(const wfs_pickle *pickle, wfs_value value);
 /* Each is false, empty or None for a value of another kind. */
 bool wfs_py_integer(const wfs_pickle *pickle, wfs_value value, int64_t *integer);

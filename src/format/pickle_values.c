@@ -1,7 +1,7 @@
 /* Looks at the values of a loaded pickle. Any value may be asked any question. */
 #include "format/pickle.h"
 
-wfs_node *wfs_py_node(const wfs_pickle *pickle, wfs_value value)
+wfs_pickle_node *wfs_py_node(const wfs_pickle *pickle, wfs_value value)
 {
     return wfs_py_is_small(value) ? NULL : &pickle->nodes[value >> 1];
 }
@@ -28,7 +28,7 @@ wfs_slice wfs_py_string(const wfs_pickle *pickle, wfs_value value)
 {
     if (wfs_py_kind(pickle, value) != WFS_PY_STRING)
         return (wfs_slice){"", 0};
-    const wfs_node *node = &pickle->nodes[value >> 1];
+    const wfs_pickle_node *node = &pickle->nodes[value >> 1];
     return (wfs_slice){pickle->text + node->string.offset, node->string.length};
 }
 

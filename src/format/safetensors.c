@@ -1,10 +1,11 @@
 /* Reads safetensors: a length, that much JSON, then the data, which starts wherever that ends. */
-#include <endian.h>
 #include <jansson.h>
 #include <string.h>
 
 #include "core/size.h"
+#include "format/json_scan.h"
 #include "format/reader.h"
+#include "format/stream.h"
 
 #define LENGTH_FIELD 8
 #define LARGEST_HEADER 100000000
@@ -39,18 +40,11 @@ static void parsing_clear(parsing *p)
     wfs_text_clear(&p->value);
 }
 
-static uint64_t header_length(const void *start)
-{
-    uint64_t length;
-    memcpy(&length, start, sizeof(length));
-    return le64toh(length);
-}
-
 static bool recognises(const wfs_head *head)
 {
     if (head->length < LENGTH_FIELD)
         return false;
-    uint64_t length = header_length(head->bytes);
+    uint64_t length = wfs_number_at(head->bytes, LENGTH_FIELD, false);
     wfs_scanner scanner =
         wfs_scan((const char *)head->bytes + LENGTH_FIELD, head->length - LENGTH_FIELD);
     if (wfs_scan_peek(&scanner) == '{')
@@ -257,7 +251,7 @@ static int read_file(wfs_builder *builder, wfs_error *error)
 {
     char field[LENGTH_FIELD];
     WFS_TRY(wfs_source_read(builder->source, 0, field, sizeof(field), error));
-    uint64_t length = header_length(field);
+    uint64_t length = wfs_number_at(field, LENGTH_FIELD, false);
     if (length > LARGEST_HEADER)
         return wfs_builder_fail(builder, error, "a header of %ju bytes is over the limit of %d",
                                 (uintmax_t)length, LARGEST_HEADER);

@@ -59,16 +59,11 @@ typedef struct view {
     wfs_builder_fail((torch)->builder, (error), "tensor %.*s: " format,                            \
                      WFS_SLICE_ARGS((spec)->name), ##__VA_ARGS__)
 
-static bool starts_with(wfs_slice slice, const char *prefix)
-{
-    return slice.length >= strlen(prefix) && memcmp(slice.bytes, prefix, strlen(prefix)) == 0;
-}
-
 /* The name of a global in torch or one of its modules, cut to fit a dtype's; else empty. */
 static wfs_slice torch_name(const wfs_pickle *pickle, wfs_value global)
 {
     wfs_slice module = wfs_py_string(pickle, wfs_py_part(pickle, global, WFS_PY_GLOBAL, 0));
-    bool ours = wfs_slice_is(module, "torch") || starts_with(module, "torch.");
+    bool ours = wfs_slice_is(module, "torch") || wfs_slice_starts(module, "torch.");
     wfs_slice name =
         wfs_py_string(pickle, ours ? wfs_py_part(pickle, global, WFS_PY_GLOBAL, 1) : 0);
     return (wfs_slice){name.bytes, wfs_min(name.length, WFS_MAX_DTYPE_NAME)};
@@ -115,7 +110,7 @@ bool wfs_torch_storage_of(const wfs_pickle *pickle, wfs_value value, wfs_torch_s
     *storage = (wfs_torch_storage){.key = wfs_py_string(pickle, id[KEY]),
                                    .class_name = torch_name(pickle, id[CLASS])};
     storage->unit = find_type(storage->class_name, true, &storage->dtype);
-    storage->quantised = starts_with(storage->class_name, "Q");
+    storage->quantised = wfs_slice_starts(storage->class_name, "Q");
     if (!read_count(pickle, id[COUNT], &storage->whole_count))
         return false;
     storage->count = storage->whole_count;
@@ -134,7 +129,7 @@ bool wfs_torch_is_tensor(const wfs_pickle *pickle, wfs_value value)
 {
     wfs_torch_storage storage;
     wfs_slice name = called_name(pickle, value);
-    return starts_with(name, "_rebuild_") || wfs_slice_is(name, "_load_from_bytes") ||
+    return wfs_slice_starts(name, "_rebuild_") || wfs_slice_is(name, "_load_from_bytes") ||
            wfs_torch_storage_of(pickle, value, &storage);
 }
 
@@ -146,10 +141,10 @@ static wfs_slice unwrap(const wfs_pickle *pickle, wfs_value call, wfs_value *arg
     for (int depth = 0; depth < MOST_WRAPPERS; depth++) {
         wfs_value given[3];
         wfs_py_unpack(pickle, *arguments, given, WFS_COUNT(given));
-        if (starts_with(name, "_rebuild_from_type")) {
+        if (wfs_slice_starts(name, "_rebuild_from_type")) {
             name = torch_name(pickle, given[0]);
             *arguments = given[2];
-        } else if (starts_with(name, "_rebuild_parameter") ||
+        } else if (wfs_slice_starts(name, "_rebuild_parameter") ||
                    wfs_slice_is(name, "_rebuild_device_tensor_from_cpu_tensor")) {
             name = called_name(pickle, given[0]);
             *arguments = wfs_py_part(pickle, given[0], WFS_PY_OBJECT, WFS_PY_ARGUMENTS);
@@ -193,15 +188,15 @@ static void read_flags(const wfs_pickle *pickle, wfs_value metadata, view *v)
 static int fail_unsupported(const wfs_torch *torch, const wfs_tensor_spec *spec, wfs_slice name,
                             wfs_error *error)
 {
-    const char *kind = starts_with(name, "_rebuild_sparse")    ? "sparse"
-                       : starts_with(name, "_rebuild_qtensor") ? "quantised"
-                       : starts_with(name, "_rebuild_meta")    ? "meta"
-                       : starts_with(name, "_rebuild_nested")  ? "nested"
-                                                               : NULL;
+    const char *kind = wfs_slice_starts(name, "_rebuild_sparse")    ? "sparse"
+                       : wfs_slice_starts(name, "_rebuild_qtensor") ? "quantised"
+                       : wfs_slice_starts(name, "_rebuild_meta")    ? "meta"
+                       : wfs_slice_starts(name, "_rebuild_nested")  ? "nested"
+                                                                    : NULL;
     if (kind)
         return fail_tensor(torch, spec, error, "%s tensors are unsupported", kind);
     return fail_tensor(torch, spec, error, "tensors made by %.*s are unsupported",
-                       WFS_SLICE_ARGS(name.length ? name : ((wfs_slice){"foreign code", 12})));
+                       WFS_SLICE_ARGS(name.length ? name : wfs_slice_of("foreign code")));
 }
 
 static int read_call(const wfs_torch *torch, wfs_value call, const wfs_tensor_spec *spec, view *v,

@@ -208,7 +208,7 @@ static int add_tensor(walk *w, wfs_value value)
         return 0;
     wfs_tensor_spec spec = {.name = {w->name.data, w->name.length}, .made_up_name = !w->plain_key};
     if (!w->segments)
-        spec.name = (wfs_slice){"tensor", strlen("tensor")};
+        spec.name = wfs_slice_of("tensor");
     WFS_TRY(wfs_torch_add_tensor(w->torch, value, spec, w->error));
     /* Its shape and its strides were walked too. */
     return take_steps(w, 2 * w->torch->builder->model->items[w->found - 1].tensor.rank);
@@ -222,7 +222,7 @@ static int visit(walk *w, wfs_value value, bool is_state)
     if (w->depth == DEEPEST)
         return wfs_builder_fail(w->torch->builder, w->error,
                                 "the pickle nests deeper than the limit of %d", DEEPEST);
-    wfs_node *node = wfs_py_node(w->pickle, value);
+    wfs_pickle_node *node = wfs_py_node(w->pickle, value);
     size_t first = w->found;
     node->marks = ON_PATH;
     w->plain_key = false;

@@ -73,8 +73,9 @@ static int apply_mount_option(wfs_options *options, const char *option, wfs_erro
                                                                          : 0;
 }
 
-static int apply(wfs_options *options, const char *option, wfs_error *error)
+static int apply(void *context, const char *option, wfs_error *error)
 {
+    wfs_options *options = context;
     const char *value;
     if ((value = wfs_option_value(option, "refresh")))
         return wfs_option_seconds(option, value, &options->refresh, error);
@@ -92,17 +93,6 @@ static int apply(wfs_options *options, const char *option, wfs_error *error)
     return result > 0 ? apply_mount_option(options, option, error) : result;
 }
 
-static int apply_list(wfs_options *options, const char *list, wfs_error *error)
-{
-    WFS_AUTOFREE char *copy = strdup(list);
-    if (!copy)
-        return wfs_fail_memory(error);
-    char *rest = NULL;
-    for (char *option = strtok_r(copy, ",", &rest); option; option = strtok_r(NULL, ",", &rest))
-        WFS_TRY(apply(options, option, error));
-    return 0;
-}
-
 static int parse_flags(wfs_options *options, int argc, char **argv, wfs_error *error)
 {
     static const struct option words[] = {
@@ -115,7 +105,7 @@ static int parse_flags(wfs_options *options, int argc, char **argv, wfs_error *e
         if (flag == 'f')
             options->foreground = true;
         else if (flag == 'o')
-            WFS_TRY(apply_list(options, optarg, error));
+            WFS_TRY(wfs_option_each(optarg, apply, options, error));
         else if (flag == ':')
             return wfs_fail(error, EINVAL, "-o needs a list of options; see `weightfs --help`");
         else

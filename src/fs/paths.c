@@ -7,6 +7,7 @@
 #include <sys/vfs.h>
 
 #include "core/hash.h"
+#include "core/path.h"
 #include "core/text.h"
 #include "fs/mount.h"
 

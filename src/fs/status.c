@@ -4,6 +4,7 @@
 
 #include "backend/worker.h"
 #include "core/clock.h"
+#include "core/path.h"
 #include "fs/call.h"
 
 static const wfs_device host = {WFS_DEVICE_CPU};

@@ -21,11 +21,6 @@ static const block_scales scales[WFS_DTYPE_COUNT] = {
     [WFS_DTYPE_F4] = {true, 0, 0},
 };
 
-static bool is_complex(wfs_dtype dtype)
-{
-    return dtype == WFS_DTYPE_C64 || dtype == WFS_DTYPE_C128;
-}
-
 static bool has_sign_bit(wfs_dtype dtype)
 {
     return dtype == WFS_DTYPE_F16 || dtype == WFS_DTYPE_BF16 || dtype == WFS_DTYPE_F32 ||
@@ -47,16 +42,17 @@ bool wfs_decoder_set_big_endian(wfs_decoder *decoder)
         return scales[dtype].known;
     }
     if (decoder->unit > 1 && dtype != WFS_DTYPE_UNKNOWN)
-        decoder->word = (uint8_t)(is_complex(dtype) ? decoder->unit / 2 : decoder->unit);
+        decoder->word = (uint8_t)(wfs_dtype_is_complex(dtype) ? decoder->unit / 2 : decoder->unit);
     return decoder->unit == 1 || dtype != WFS_DTYPE_UNKNOWN;
 }
 
 bool wfs_decoder_set_signs(wfs_decoder *decoder, bool conjugate, bool negate)
 {
     wfs_dtype dtype = decoder->dtype;
-    decoder->conjugate = conjugate && is_complex(dtype);
+    decoder->conjugate = conjugate && wfs_dtype_is_complex(dtype);
     decoder->negate = negate;
-    return is_complex(dtype) || has_sign_bit(dtype) || is_integer(dtype) || !(conjugate || negate);
+    return wfs_dtype_is_complex(dtype) || has_sign_bit(dtype) || is_integer(dtype) ||
+           !(conjugate || negate);
 }
 
 #define REVERSE(bits, bytes, length)                                                               \
@@ -124,7 +120,7 @@ void wfs_words_adjust(const wfs_decoder *decoder, uint8_t *bytes, size_t count)
     size_t unit = decoder->unit;
     if (decoder->word)
         swap(decoder, bytes, count);
-    if (decoder->negate && is_complex(decoder->dtype))
+    if (decoder->negate && wfs_dtype_is_complex(decoder->dtype))
         flip_signs(bytes, count, unit, unit / 2);
     if (decoder->negate && is_integer(decoder->dtype))
         negate_integers(bytes, count, unit);
