@@ -30,7 +30,7 @@ BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build"))
 
 
 def names(count):
-    return (f"model.layers.{i // 1000}.mlp.experts.{i % 1000}.weight" for i in range(count))
+    return (f"layers.{i // 1000}.experts.{i % 1000}.weight" for i in range(count))
 
 
 def write_safetensors(path, count):
