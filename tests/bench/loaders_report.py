@@ -36,7 +36,7 @@ def _table(heads, rows):
 
 def _load_cells(row, rows, link):
     if not row["runs"]:
-        return [row["loader"], f"did not run: {row.get('error')}", *[""] * 5]
+        return [row["loader"], f"did not run: {row.get('error', 'the run ended first')}", *[""] * 5]
     seconds = median(row)
     speed = row["size"] / seconds
     moves = row["loader"] != "weightfs-attach"
