@@ -30,10 +30,10 @@ BLOCK = 4096
 ALLOWED = {errno.EIO, errno.ENOENT, errno.ESTALE, errno.EFAULT}
 
 
-def random_tensors(chance):
+def random_tensors(chance, dtypes):
     return {
         f"t{n}": tensor(
-            chance.choice(["U8", "F16", "F32", "I64"]),
+            chance.choice(dtypes),
             [chance.randrange(1 << chance.randrange(1, 16))],
             chance.random(),
         )
@@ -62,13 +62,15 @@ class World:
         self.source = source
         self.checkpoints = {
             f"{chance.choice(['', 'a/', 'a/b/', 'c/'])}m{n}.safetensors": [
-                random_tensors(chance) for _ in range(VERSIONS)
+                # Bytes alone are aligned anywhere, so aligned/ leaves the first one unchanged.
+                random_tensors(chance, ["U8", "F16", "F32", "I64"] if n else ["U8"])
+                for _ in range(VERSIONS)
             ]
             for n in range(8)
         }
         self.files, self.listings = defaultdict(list), defaultdict(list)
         self.originals = defaultdict(list)  # aligned/ leaves a truncated file as it is
-        self.truncated = set()
+        self.may_truncate = {}
         for version in range(VERSIONS):
             at_rest = tmp_path / f"version{version}"
             for name, versions in self.checkpoints.items():
@@ -86,7 +88,9 @@ class World:
         write(self.source / "partial", self.checkpoints[name][version])
         (self.source / name).parent.mkdir(parents=True, exist_ok=True)
         (self.source / "partial").replace(self.source / name)
-        self.truncated.discard(name)
+        # An unchanged file follows its source, so there a truncation rightly shows as an early end.
+        path = f"aligned/{name}"
+        self.may_truncate[name] = self.files[path][version] != self.originals[path][version]
 
     def restore(self):
         for name in self.checkpoints:
@@ -94,9 +98,9 @@ class World:
 
     def disturb(self, chance):
         name = chance.choice(list(self.checkpoints))
-        if chance.random() < 0.2 and name not in self.truncated:
+        if chance.random() < 0.2 and self.may_truncate[name]:
             os.truncate(self.source / name, chance.randrange((self.source / name).stat().st_size))
-            self.truncated.add(name)
+            self.may_truncate[name] = False
         else:
             self.replace(name, chance.randrange(VERSIONS))
 
