@@ -2,10 +2,10 @@
 
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/weightfs
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf fuse3 libfuse3-dev libjansson-dev
-    libminizip-dev libnuma-dev zlib1g-dev python3)
+    libminizip-dev libnuma-dev zlib1g-dev python3-dev)
 # shellcheck disable=SC2034  # for the scripts
 TEST_PACKAGES=("${BUILD_PACKAGES[@]}" attr acl bats binutils ca-certificates git jq libcmocka-dev
-    man-db procps python3-dev python3-venv rsync scdoc)
+    man-db procps python3-venv rsync scdoc)
 
 say() {
     printf '\n==> %s\n' "$*"
