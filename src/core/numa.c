@@ -10,9 +10,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/fork.h"
+
 typedef unsigned long node_mask;
 /* The kernel reads one bit fewer than it is told to. */
 #define MASK_BITS (WFS_MAX_NODES + 1)
+
+/* libnuma fills its table of processors on first use, without a lock. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+WFS_HOLD_ACROSS_FORK(&lock, (void)0)
 
 static node_mask allowed_nodes(void)
 {
@@ -83,8 +89,6 @@ size_t wfs_numa_nodes(int nodes[WFS_MAX_NODES])
 /* Narrows the thread's mask to NODE, unless that would leave it no processor. */
 static void run_on(int node)
 {
-    /* libnuma fills its table of processors on first use, without a lock. */
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     cpu_set_t set;
     if (sched_getaffinity(0, sizeof(set), &set) < 0)
         return;

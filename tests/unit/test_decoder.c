@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <zlib.h>
 
 #include "core/decode/cache.h"
@@ -192,6 +193,41 @@ static void the_cache_keeps_its_budget_and_ends_with_the_source(void **state)
     assert_false(wfs_cache_has(&recipe));
 }
 
+static atomic_bool clearing;
+
+/* The cache is locked meanwhile. */
+static void clear_slowly(void *bytes)
+{
+    clearing = true;
+    usleep(200 * 1000);
+}
+
+static void *forget(void *source)
+{
+    wfs_cache_forget(source);
+    return NULL;
+}
+
+static void a_child_can_use_the_cache_that_a_thread_had_locked_at_the_fork(void **state)
+{
+    WFS_AUTOPTR(wfs_source) source = source_of("plain", "x", 1);
+    wfs_recipe recipe = {source, "key", 3, .size = 1, .clear = clear_slowly};
+    use_entry(recipe, 0);
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, forget, source), 0);
+    while (!clearing)
+        usleep(100);
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(30);
+        _exit(wfs_cache_has(&recipe));
+    }
+    int status;
+    pthread_join(thread, NULL);
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
 static void chunks_that_left_the_cache_cost_only_themselves_again(void **state)
 {
     uint64_t seed = 6;
@@ -235,6 +271,7 @@ int main(void)
         cmocka_unit_test(a_tensor_is_decoded_once_in_any_order_and_by_any_number_of_threads),
         cmocka_unit_test(scattered_reads_of_a_tensor_larger_than_the_cache_cost_only_themselves),
         cmocka_unit_test(the_cache_keeps_its_budget_and_ends_with_the_source),
+        cmocka_unit_test(a_child_can_use_the_cache_that_a_thread_had_locked_at_the_fork),
         cmocka_unit_test(chunks_that_left_the_cache_cost_only_themselves_again),
         cmocka_unit_test(a_source_that_changes_fails_the_read),
     };

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/queue.h>
 
+#include "core/fork.h"
 #include "core/hash.h"
 #include "core/pages.h"
 
@@ -36,6 +37,9 @@ static struct {
     LIST_HEAD(, wfs_cache_entry) buckets[BUCKETS];
 } cache = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0,
            TAILQ_HEAD_INITIALIZER(cache.idle)};
+
+/* The condition still counts the parent's waiters, and a broadcast would wait for them. */
+WFS_HOLD_ACROSS_FORK(&cache.lock, pthread_cond_init(&cache.filled, NULL))
 
 static size_t bucket_of(const wfs_recipe *recipe)
 {

@@ -1,7 +1,7 @@
 /* Listing a checkpoint and copying its tensors to host or GPU memory, with or without a mount.
  *
- * Engines and checkpoints are safe to share between threads. An engine that has used a GPU does not
- * survive fork. */
+ * Engines and checkpoints are safe to share between threads. A forked child may make its own, but
+ * must leave alone an inherited one that has used a GPU, or that another thread was using. */
 #ifndef WEIGHTFS_CHECKPOINT_H
 #define WEIGHTFS_CHECKPOINT_H
 
