@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import platform
+import random
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,8 @@ PACKAGE = str(BUILD.resolve() / "src/python")
 WORKLOADS = ["dense", "small", "misaligned"]
 STEPS = ["cached", "first-token", "cold"]
 NEED_MOUNT = {"weightfs-mount", "weightfs-attach"}
+DISK = "disk"
+DISK_READS = ["16", str(1 << 20)]  # threads, and the bytes of each read
 
 
 def memory(field, pid="self"):
@@ -53,6 +56,16 @@ def measure_link(device):
         seconds.append(time.perf_counter() - start)
     link = pinned.nbytes / statistics.median(seconds)
     return {"gpu": torch.cuda.get_device_name(device), "link": link}
+
+
+def measure_disk(workload):
+    """Reads the files with O_DIRECT and throws the bytes away."""
+    command = [BUILD / "tests/bench/gpu-baseline", "direct"]
+    try:
+        outputs = [subprocess.check_output([*command, f, *DISK_READS]) for f in workload.files]
+    except (OSError, subprocess.CalledProcessError) as error:
+        return {"error": str(error)}
+    return {"seconds": sum(map(float, outputs)), "host_bytes": 0}
 
 
 def measure_load(loader, task, workload):
@@ -110,6 +123,18 @@ def mounted(directory, options):
         os.rmdir(path)
 
 
+@contextlib.contextmanager
+def program_environment():
+    """Keeps Python's bytecode: where packages came without it, imports would take most of a run."""
+    with tempfile.TemporaryDirectory(prefix="weightfs-bytecode-") as bytecode:
+        yield os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [PACKAGE, os.environ.get("PYTHONPATH")])),
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": bytecode,
+            "HF_HUB_OFFLINE": "1",
+        }
+
+
 def control(*arguments):
     command = [BUILD / "src/ctl/weightfsctl", *arguments, "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -120,6 +145,7 @@ class Benchmark:
         self.arguments = arguments
         self.mount = mount
         self.start = time.monotonic()
+        self.chance = random.Random(0)
         self.results = {
             "command": " ".join(sys.argv[1:]),
             "device": arguments.device,
@@ -137,6 +163,9 @@ class Benchmark:
         outcome = result.get("error") or f"{result['seconds']:.4f} s"
         print(f"[{time.monotonic() - self.start:4.0f} s] {label}: {outcome}", flush=True)
 
+    def shuffled(self, items):
+        return sorted(items, key=lambda _: self.chance.random())
+
     def obstacle(self, loader):
         if loader in NEED_MOUNT and not self.mount:
             return {"error": "mounting failed"}
@@ -151,6 +180,8 @@ class Benchmark:
             workload.set_cached(cached)
         except OSError as error:
             return {"error": str(error)}
+        if loader == DISK:
+            return measure_disk(workload)
         inside = self.mount and f"{self.mount}/tensors/{workload.name}"
         task = Task(workload.files, str(workload.directory), inside, self.arguments.device, cached)
         return in_child(self.arguments.timeout, measure_load, loader, task, workload)
@@ -162,12 +193,15 @@ class Benchmark:
         return sum(memory("VmRSS", pid) for pid in [status["pid"], *workers])
 
     def compare(self, workload, cached):
-        """The loaders take turns, so that a slow spell of the machine falls on all alike."""
+        """The loaders take turns, so that a slow spell of the machine falls on all alike.
+
+        Their order changes, so that none always follows the one that leaves the most to clear up.
+        """
         case = {"workload": workload.name, "cached": cached, "size": workload.size}
         rows = [
             case | {"loader": loader, "runs": []}
             for loader in self.arguments.only
-            if cached or loader != "weightfs-attach"
+            if loader != (DISK if cached else "weightfs-attach")
         ]
         self.results["loads"] += rows
         label = f"{workload.name}, {'cached' if cached else 'not cached'}"
@@ -177,7 +211,7 @@ class Benchmark:
                 row["first"] = self.load(row["loader"], workload, cached)
                 self.record(f"{label}, {row['loader']}, first", row["first"])
         for _ in range(self.arguments.runs if cached else self.arguments.cold_runs):
-            for row in [row for row in rows if "error" not in row]:
+            for row in self.shuffled(row for row in rows if "error" not in row):
                 result = self.load(row["loader"], workload, cached)
                 if "error" in result:
                     row |= result
@@ -189,11 +223,10 @@ class Benchmark:
         if self.mount:
             control("evict", self.mount, "--all")
 
-    def first_token(self, workload, how):
+    def first_token(self, workload, how, environment):
         if obstacle := self.obstacle(how):
             return obstacle
         path = f"{self.mount}/tensors/{workload.name}" if how in NEED_MOUNT else workload.directory
-        search = os.pathsep.join(filter(None, [PACKAGE, os.environ.get("PYTHONPATH")]))
         try:
             workload.set_cached(True)
             if how == "weightfs-attach":
@@ -203,8 +236,8 @@ class Benchmark:
                 [sys.executable, "-c", FIRST_TOKEN, path, self.arguments.device, how],
                 capture_output=True,
                 text=True,
-                env=os.environ | {"PYTHONPATH": search, "HF_HUB_OFFLINE": "1"},
-                timeout=2 * self.arguments.timeout,
+                env=environment,
+                timeout=4 * self.arguments.timeout,
                 check=False,
             )
         except (OSError, subprocess.SubprocessError) as error:
@@ -216,12 +249,14 @@ class Benchmark:
         return times | {"seconds": answered - start, "token": int(token)}
 
     def first_tokens(self, workload):
-        # The first program also brings transformers and the GPU's libraries into the page cache.
-        self.first_token(workload, "weightfs")
-        for _ in range(self.arguments.cold_runs):
-            for how in ("transformers", "weightfs-mount", "weightfs-attach"):
-                self.results["first_token"].append({"how": how} | self.first_token(workload, how))
-                self.record(f"first token, {how}", self.results["first_token"][-1])
+        with program_environment() as environment:
+            # The first program also compiles transformers, and caches the GPU's libraries.
+            self.first_token(workload, "weightfs", environment)
+            for _ in range(self.arguments.token_runs):
+                for how in self.shuffled(["transformers", "weightfs-mount", "weightfs-attach"]):
+                    result = self.first_token(workload, how, environment)
+                    self.results["first_token"].append({"how": how} | result)
+                    self.record(f"first token, {how}", result)
         if self.mount:
             control("evict", self.mount, "--all")
 
@@ -238,8 +273,10 @@ def parse_arguments():
     add = parser.add_argument
     add("directory", type=Path, help="where the checkpoints are generated and kept (15 GB)")
     add("--runs", type=int, default=3, help="of each cached load (3)")
-    add("--cold-runs", type=int, default=1, help="of each other load and each first token (1)")
-    add("--only", nargs="+", choices=LOADERS, default=list(LOADERS), help="these loaders")
+    add("--cold-runs", type=int, default=3, help="of each load from the disk (3)")
+    add("--token-runs", type=int, default=3, help="of each first token (3)")
+    rows = [DISK, *LOADERS]
+    add("--only", nargs="+", choices=rows, default=rows, help="these loaders")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     add("--steps", nargs="+", choices=STEPS, default=STEPS)
     add("--timeout", type=float, default=30, help="seconds for one process (30)")

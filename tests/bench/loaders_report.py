@@ -36,8 +36,9 @@ def _table(heads, rows):
 
 def _load_cells(row, rows, link):
     if not row["runs"]:
-        return [row["loader"], f"did not run: {row.get('error', 'the run ended first')}", *[""] * 5]
+        return [row["loader"], f"did not run: {row.get('error', 'the run ended first')}", *[""] * 6]
     seconds = median(row)
+    times = [run["seconds"] for run in row["runs"]]
     speed = row["size"] / seconds
     moves = row["loader"] != "weightfs-attach"
     base = next((r for r in rows if r["loader"] == "safetensors" and r["runs"]), None)
@@ -47,7 +48,8 @@ def _load_cells(row, rows, link):
     return [
         row["loader"],
         f"{seconds:.4f}" + (f" (then: {row['error']})" if "error" in row else ""),
-        len(row["runs"]),
+        f"{min(times):.4f} to {max(times):.4f}",
+        len(times),
         f"{speed / GIGA:.1f}" if moves else "",
         f"{speed / link:.2f}" if link and moves else "",
         f"{median(base) / seconds:.1f}" if base else "",
@@ -55,27 +57,29 @@ def _load_cells(row, rows, link):
     ]
 
 
-def _token_cells(row):
-    if "error" in row:
-        return [row["how"], f"did not run: {row['error']}", "", "", ""]
-    return [
-        row["how"],
-        *(f"{row[key]:.2f}" for key in ("seconds", "imports", "model")),
-        row["token"],
-    ]
+def _token_cells(how, rows):
+    runs = [row for row in rows if row["how"] == how and "error" not in row]
+    if not runs:
+        error = next(row["error"] for row in rows if row["how"] == how)
+        return [how, f"did not run: {error}", *[""] * 4]
+    medians = (statistics.median(r[key] for r in runs) for key in ("seconds", "imports", "model"))
+    tokens = ", ".join(sorted({str(run["token"]) for run in runs}))
+    return [how, *(f"{seconds:.2f}" for seconds in medians), len(runs), tokens]
 
 
 def tables(results):
     link = results["link"]
     machine = f"{results['gpu'] or 'No GPU'}, {results['processors']} cores, {results['kernel']}"
     parts = [machine + (f"; the link: {link / GIGA:.1f} GB/s" if link else "")]
-    heads = ["loader", "median s", "runs", "GB/s", "of the link", "times safetensors", "host MiB"]
+    heads = ["loader", "median s", "range", "runs", "GB/s"]
+    heads += ["of the link", "times safetensors", "host MiB"]
     for name, rows in cases(results).items():
         parts.append(f"{name} ({rows[0]['size'] / GIGA:.2f} GB)")
         parts.append(_table(heads, [_load_cells(row, rows, link) for row in rows]))
-    if results["first_token"]:
-        heads = ["first token by", "s from the start", "imports", "context and model", "token"]
-        parts.append(_table(heads, map(_token_cells, results["first_token"])))
+    if rows := results["first_token"]:
+        heads = ["first token by", "median s", "imports", "context and model", "runs", "token"]
+        ways = sorted({row["how"] for row in rows})
+        parts.append(_table(heads, [_token_cells(how, rows) for how in ways]))
     return "\n\n".join(parts)
 
 

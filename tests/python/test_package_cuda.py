@@ -44,6 +44,11 @@ def path(request, saved):
     return saved[0] if request.param == "plain" else request.getfixturevalue("mount")(saved[0]).path
 
 
+def lies_in_torchs_memory(tensor):
+    segments = torch.cuda.memory_snapshot()
+    return any(0 <= tensor.data_ptr() - s["address"] < s["total_size"] for s in segments)
+
+
 def test_load_iterate_cast_and_slice(path, saved):
     expected = saved[1]
     loaded = weightfs.load(path, GPU)
@@ -155,6 +160,27 @@ def test_nccl_with_one_rank(saved, tmp_path):
     dist.destroy_process_group()
     """
     run(script, saved[0], tmp_path / "store", env={"NCCL_SOCKET_IFNAME": "lo"})
+
+
+def test_a_real_model_gives_the_same_logits_loaded_and_shared(hub_model, mount):
+    auto = need("transformers").AutoModelForCausalLM
+    snapshot = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    mounted = mount(snapshot.parents[1])
+    expected = logits(auto.from_pretrained(snapshot, device_map=GPU))
+    for path, shared in ((snapshot, False), (mounted, False), (mounted, True)):
+        model = weightfs.from_pretrained(auto, path, GPU, shared=shared)
+        assert torch.equal(logits(model), expected)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert {lies_in_torchs_memory(p) for p in model.parameters()} == {not shared}
+
+    # Each parameter is as far from one base as its tensor is from the start of the resident copy.
+    meta = mounted.meta(f"snapshots/{snapshot.name}/model.safetensors")
+    offsets = {tensor["name"]: tensor["layout_offset"] for tensor in meta["tensors"]}
+    assert len({p.data_ptr() - offsets[name] for name, p in model.named_parameters()}) == 1
+    assert holders(mounted) == [os.getpid()]
+    del model
+    gc.collect()
+    eventually(lambda: holders(mounted) == [])
 
 
 @pytest.mark.parametrize("tied", [False, True])
