@@ -4,6 +4,10 @@
 #include "client/mount.h"
 #include "core/size.h"
 
+/* How long the daemon copies before a caller that watches progress hears of it. Each return leaves
+ * the disk and the link idle while the handles are closed and opened again. */
+#define SLICE_MS 1000
+
 typedef struct job {
     wfs_checkpoint *checkpoint;
     const wfs_piece *pieces;
@@ -104,7 +108,7 @@ static int copy_by_daemon(const job *self, const wfs_destination *destination, w
     for (size_t i = 0; done < self->total;) {
         batch next = {.request = {.header.version = self->checkpoint->model->version,
                                   .device = destination->allocations[0].device,
-                                  .slice_ms = self->watch.progress ? WFS_SLICE_MS : 0}};
+                                  .slice_ms = self->watch.progress ? SLICE_MS : 0}};
         while (i < self->count &&
                (!self->pieces[i].length ||
                 batch_add(&next, &self->pieces[i], destination, destination->of_piece[i])))

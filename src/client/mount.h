@@ -6,9 +6,6 @@
 #include "core/error.h"
 #include "core/text.h"
 
-/* How long the daemon works on a request before a caller that watches progress hears of it. */
-#define WFS_SLICE_MS 250
-
 /* Sends the struct that starts with HEADER, once. PATH is for the message. ENOTTY means that FD
  * belongs to another file system. */
 int wfs_mount_try(int fd, const char *path, unsigned long request, struct wfs_ioc_header *header,

@@ -13,6 +13,8 @@
 
 /* A token is void if the copy is evicted before it is traded, which rarely happens twice. */
 #define MOST_ATTEMPTS 4
+/* Between reports of progress. The daemon goes on loading meanwhile. */
+#define SLICE_MS 250
 
 struct wfs_lease {
     int socket;
@@ -44,7 +46,7 @@ static int make_resident(wfs_checkpoint *checkpoint, const char *device, uint32_
             .header = {.flags = flags, .version = checkpoint->model->version},
             .device = named,
             .node = (uint32_t)wfs_numa_current_node(),
-            .slice_ms = watch->progress ? WFS_SLICE_MS : 0};
+            .slice_ms = watch->progress ? SLICE_MS : 0};
         int result = wfs_mount_try(place->fd, place->path, WFS_IOC_ATTACH, &request->header, error);
         if (result != -EINTR)
             return result;

@@ -105,7 +105,7 @@ def test_the_progress_callback_can_stop_a_copy(bench, gpu, source, path_of, cont
     with Checkpoint(path_of(source.large)) as checkpoint, cuda.Memory(checkpoint.size) as memory:
         with (
             Fault(control, "transfer", delay=100),
-            bench.shared().fault("transfer", delay=100),
+            bench.shared().fault("transfer", delay=400),
             refused(errno.ECANCELED),
         ):
             checkpoint.copy_whole(memory.address, lambda done, total: done > 0)

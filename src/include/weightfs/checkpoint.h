@@ -66,8 +66,8 @@ typedef struct wfs_piece {
     void *to;
 } wfs_piece;
 
-/* Called on the calling thread a few times a second. A result other than 0 stops the work, which
- * then fails with ECANCELED. */
+/* Called on the calling thread about once a second, or more often. A result other than 0 stops the
+ * work, which then fails with ECANCELED. */
 typedef int (*wfs_progress)(void *context, uint64_t done, uint64_t total);
 
 /* Both return once every byte has arrived; PROGRESS may be NULL. After a failure the destinations
