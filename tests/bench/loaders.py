@@ -29,7 +29,7 @@ PACKAGE = str(BUILD.resolve() / "src/python")
 WORKLOADS = ["dense", "small", "misaligned"]
 STEPS = ["cached", "first-token", "cold"]
 NEED_MOUNT = {"weightfs-mount", "weightfs-attach"}
-DISK = "disk"
+LINK, DISK = loaders_report.LINK, "the disk"
 DISK_READS = ["16", str(1 << 20)]  # threads, and the bytes of each read
 
 
@@ -43,9 +43,14 @@ def synchronize(device):
         torch.cuda.synchronize(device)
 
 
-def measure_link(device):
+def name_gpu(device):
+    return {"gpu": None if device == "cpu" else torch.cuda.get_device_name(device)}
+
+
+def measure_link(device, size):
+    """How long SIZE bytes would take from pinned memory."""
     if device == "cpu":
-        return {"gpu": None, "link": None}
+        return {"error": "there is no GPU"}
     pinned = torch.ones(1 << 30, dtype=torch.uint8).pin_memory()
     there = torch.empty_like(pinned, device=device)
     seconds = []
@@ -54,8 +59,7 @@ def measure_link(device):
         there.copy_(pinned, non_blocking=True)
         synchronize(device)
         seconds.append(time.perf_counter() - start)
-    link = pinned.nbytes / statistics.median(seconds)
-    return {"gpu": torch.cuda.get_device_name(device), "link": link}
+    return {"seconds": statistics.median(seconds) * size / pinned.nbytes, "host_bytes": 0}
 
 
 def measure_disk(workload):
@@ -154,9 +158,9 @@ class Benchmark:
             "versions": {name: version(name) for name in PACKAGES},
             "loads": [],
             "first_token": [],
-        } | in_child(arguments.timeout, measure_link, arguments.device)
+        } | in_child(arguments.timeout, name_gpu, arguments.device)
         if "error" in self.results:
-            sys.exit(f"cannot measure the link: {self.results['error']}")
+            sys.exit(f"cannot use {arguments.device}: {self.results['error']}")
 
     def record(self, label, result):
         self.arguments.json.write_text(json.dumps(self.results, indent=1))
@@ -176,6 +180,9 @@ class Benchmark:
     def load(self, loader, workload, cached):
         if obstacle := self.obstacle(loader):
             return obstacle
+        if loader == LINK:
+            device = self.arguments.device
+            return in_child(self.arguments.timeout, measure_link, device, workload.size)
         try:
             workload.set_cached(cached)
         except OSError as error:
@@ -198,11 +205,8 @@ class Benchmark:
         Their order changes, so that none always follows the one that leaves the most to clear up.
         """
         case = {"workload": workload.name, "cached": cached, "size": workload.size}
-        rows = [
-            case | {"loader": loader, "runs": []}
-            for loader in self.arguments.only
-            if loader != (DISK if cached else "weightfs-attach")
-        ]
+        loaders = [name for name in self.arguments.only if cached or name != "weightfs-attach"]
+        rows = [case | {"loader": n, "runs": []} for n in [LINK if cached else DISK, *loaders]]
         self.results["loads"] += rows
         label = f"{workload.name}, {'cached' if cached else 'not cached'}"
         for row in rows:
@@ -275,8 +279,7 @@ def parse_arguments():
     add("--runs", type=int, default=3, help="of each cached load (3)")
     add("--cold-runs", type=int, default=3, help="of each load from the disk (3)")
     add("--token-runs", type=int, default=3, help="of each first token (3)")
-    rows = [DISK, *LOADERS]
-    add("--only", nargs="+", choices=rows, default=rows, help="these loaders")
+    add("--only", nargs="+", choices=LOADERS, default=list(LOADERS), help="these loaders")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     add("--steps", nargs="+", choices=STEPS, default=STEPS)
     add("--timeout", type=float, default=30, help="seconds for one process (30)")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 GIGA = 1e9
 MIB = 1 << 20
+LINK = "the link"
 
 
 def median(row):
@@ -34,14 +35,18 @@ def _table(heads, rows):
     return "\n".join([_line(*heads), _line(*["---"] * len(heads)), *(_line(*row) for row in rows)])
 
 
-def _load_cells(row, rows, link):
+def _measured(rows, loader):
+    return next((row for row in rows if row["loader"] == loader and row["runs"]), None)
+
+
+def _load_cells(row, rows):
     if not row["runs"]:
         return [row["loader"], f"did not run: {row.get('error', 'the run ended first')}", *[""] * 6]
     seconds = median(row)
     times = [run["seconds"] for run in row["runs"]]
     speed = row["size"] / seconds
     moves = row["loader"] != "weightfs-attach"
-    base = next((r for r in rows if r["loader"] == "safetensors" and r["runs"]), None)
+    link, base = _measured(rows, LINK), _measured(rows, "safetensors")
     host = f"{max(run['host_bytes'] for run in row['runs']) / MIB:.0f}"
     if "daemon_host_bytes" in row:
         host += f" + {row['daemon_host_bytes'] / MIB:.0f} in the daemon"
@@ -51,7 +56,7 @@ def _load_cells(row, rows, link):
         f"{min(times):.4f} to {max(times):.4f}",
         len(times),
         f"{speed / GIGA:.1f}" if moves else "",
-        f"{speed / link:.2f}" if link and moves else "",
+        f"{median(link) / seconds:.2f}" if link and moves else "",
         f"{median(base) / seconds:.1f}" if base else "",
         host,
     ]
@@ -68,14 +73,12 @@ def _token_cells(how, rows):
 
 
 def tables(results):
-    link = results["link"]
-    machine = f"{results['gpu'] or 'No GPU'}, {results['processors']} cores, {results['kernel']}"
-    parts = [machine + (f"; the link: {link / GIGA:.1f} GB/s" if link else "")]
+    parts = [f"{results['gpu'] or 'No GPU'}, {results['processors']} cores, {results['kernel']}"]
     heads = ["loader", "median s", "range", "runs", "GB/s"]
     heads += ["of the link", "times safetensors", "host MiB"]
     for name, rows in cases(results).items():
         parts.append(f"{name} ({rows[0]['size'] / GIGA:.2f} GB)")
-        parts.append(_table(heads, [_load_cells(row, rows, link) for row in rows]))
+        parts.append(_table(heads, [_load_cells(row, rows) for row in rows]))
     if rows := results["first_token"]:
         heads = ["first token by", "median s", "imports", "context and model", "runs", "token"]
         ways = sorted({row["how"] for row in rows})
@@ -84,10 +87,9 @@ def tables(results):
 
 
 def chart(results, case="dense, cached"):
-    """A bar for each loader's speed in one case, under one for the link."""
+    """A bar for each loader's speed in one case, and one for the link."""
     rows = [r for r in cases(results)[case] if r["runs"] and r["loader"] != "weightfs-attach"]
     bars = sorted(((row["size"] / median(row), row["loader"]) for row in rows), reverse=True)
-    bars = ([(results["link"], "the link")] if results["link"] else []) + bars
     left, span, pitch, top = 170, 440, 26, 44
     height = top + pitch * len(bars) + 8
     title = f"{rows[0]['size'] / GIGA:.1f} GB, {case}, to {results['gpu'] or 'the CPU'}"
