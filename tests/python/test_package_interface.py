@@ -1,0 +1,32 @@
+"""The package's public names and arguments. A release may only add to them."""
+
+import inspect
+
+import pytest
+from package import built
+
+weightfs = built()
+
+SELECTION = "path, device='cpu', *, framework='torch', names=None, prefix=None"
+SIGNATURES = {
+    "load": f"({SELECTION}, dtype=None, slices=None, mmap=False, group=None, progress=False,"
+    " options='')",
+    "iterate": f"({SELECTION}, dtype=None, slices=None, progress=False, options='')",
+    "attach": f"({SELECTION}, progress=False)",
+    "from_pretrained": "(cls, path, device='cpu', *, shared=False, allow_copy=False,"
+    " progress=False, **arguments)",
+    "status": "(path)",
+    "evict": "(path, device=None, *, all=False)",
+}
+
+
+def test_nothing_else_is_public():
+    assert {name for name in vars(weightfs) if not name.startswith("_")} == set(SIGNATURES)
+    assert set(weightfs.__all__) == {"__version__", *SIGNATURES}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_function_keeps_its_arguments(name):
+    parameters = inspect.signature(getattr(weightfs, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[name]
