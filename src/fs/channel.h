@@ -1,7 +1,10 @@
-/* Makes up for what libfuse before 3.17 leaves out of its reply to INIT.
+/* Stands between libfuse and /dev/fuse, to make up for two faults of libfuse.
  *
- * It accepts FUSE_CAP_PARALLEL_DIROPS and never tells the kernel, which then lets one LOOKUP or
- * READDIR at a time into a directory: one stalled header would block all its siblings. */
+ * Before 3.17 it accepts FUSE_CAP_PARALLEL_DIROPS and never tells the kernel, which then lets one
+ * LOOKUP or READDIR at a time into a directory: one stalled header would block all its siblings.
+ *
+ * An unmount that overtakes a request gives ECONNABORTED in place of ENODEV. libfuse takes that for
+ * a failure, and may cancel the thread that reports it while it holds stderr's lock. */
 #pragma once
 
 #include "fs/mount.h"

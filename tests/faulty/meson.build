@@ -1,2 +1,3 @@
 executable('faultyfs', 'faultyfs.c', dependencies: [base, dependency('fuse3'), threads])
 shared_module('failmalloc', 'failmalloc.c')
+shared_module('abortread', 'abortread.c')

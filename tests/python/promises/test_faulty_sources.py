@@ -8,7 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from observe import PATIENCE, eventually, fails_with
+from observe import PATIENCE, eventually, fails_with, is_sanitized
 from stwriter import tensor, write, write_raw
 
 STALLED = 32
@@ -129,7 +129,18 @@ def test_ending_with_requests_in_flight_is_clean(faulty, mount, stall, ending):
     else:
         mounted.process.send_signal(signal.SIGTERM)
     stall.end()
-    assert mounted.process.wait(PATIENCE) == 0
+    assert mounted.process.wait(PATIENCE) == 0, mounted.log
     for future in futures:
         assert isinstance(future.exception(), OSError) or future.result() == W.data
     assert os.listdir(mounted) == []
+
+
+def test_an_unmount_that_overtakes_a_request_is_clean(source, mount, build):
+    if is_sanitized(build / "src/fs/weightfs"):
+        pytest.skip("a sanitizer's library must be loaded before any other")
+    write(source / "good.safetensors", {"w": W})
+    mounted = mount(source, env={"LD_PRELOAD": str(build / "tests/faulty/libabortread.so")})
+    assert (mounted / "tensors/good.safetensors/w").read_bytes() == W.data
+    subprocess.run(["fusermount3", "-u", "-z", mounted], check=True)
+    assert mounted.process.wait(PATIENCE) == 0, mounted.log
+    assert set(mounted.log.splitlines()) == {"abortread: now"}
