@@ -2,6 +2,7 @@
 
 #include "client/mount.h"
 #include "core/size.h"
+#include "format/builder.h"
 #include "format/describe.h"
 
 static int describe(wfs_checkpoint *checkpoint, uint32_t subject, wfs_text *out, wfs_error *error)
@@ -17,8 +18,16 @@ static wfs_model *model_from_mount(wfs_checkpoint *checkpoint, wfs_error *error)
     WFS_AUTO(wfs_text) records = {0};
     if (describe(checkpoint, WFS_DESCRIBE_TENSORS, &records, error) < 0)
         return NULL;
-    return wfs_model_from_records(records.data, records.length, info->header.version, info->size,
-                                  error);
+    WFS_AUTOPTR(wfs_model) model = wfs_model_from_records(records.data, records.length,
+                                                          info->header.version, info->size, error);
+    WFS_AUTO(wfs_text) omissions = {0};
+    if (!model || (info->features & WFS_FEATURE_OMISSIONS &&
+                   describe(checkpoint, WFS_DESCRIBE_OMISSIONS, &omissions, error) < 0))
+        return NULL;
+    for (size_t at = 0; at < omissions.length; at += strlen(omissions.data + at) + 1)
+        if (wfs_model_omit(model, error, "%s", omissions.data + at) < 0)
+            return NULL;
+    return WFS_STEAL(model);
 }
 
 wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_place *place, wfs_error *error)
@@ -78,6 +87,11 @@ int64_t wfs_checkpoint_find(const wfs_checkpoint *checkpoint, const char *name, 
 uint64_t wfs_checkpoint_layout_size(const wfs_checkpoint *checkpoint)
 {
     return checkpoint->model->layout_size;
+}
+
+const char *wfs_checkpoint_omission(const wfs_checkpoint *checkpoint, size_t index)
+{
+    return index < checkpoint->model->omission_count ? checkpoint->model->omissions[index] : NULL;
 }
 
 char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error)

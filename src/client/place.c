@@ -45,9 +45,6 @@ int wfs_place_in_mount(wfs_place *place, const char *path, wfs_error *error)
     WFS_AUTOCLOSE int fd = wfs_mount_open(place->path, error);
     WFS_TRY(fd);
     int result = wfs_mount_ask(fd, path, WFS_IOC_INFO, &place->info.header, error);
-    if (place->info.abi && place->info.abi != WFS_ABI_VERSION)
-        return wfs_fail(error, EPROTO, "%s: the daemon speaks version %u, and this library %d",
-                        path, place->info.abi, WFS_ABI_VERSION);
     if (result == 0)
         place->fd = wfs_steal_fd(&fd);
     return result == -EINVAL ? 0 : result;

@@ -12,6 +12,7 @@ widen_library = static_library(
 )
 core_library = static_library(
   'core',
+  'acl.c',
   'arena.c',
   'cgroup.c',
   'decode/cache.c',

@@ -16,9 +16,9 @@ enum {
 /* The strings are borrowed from the command line. */
 typedef struct wfs_arguments {
     const char *paths[2];
-    const char *device; /* NULL if not given */
-    const char *prefix; /* "" if not given */
-    wfs_engine *engine; /* made from -o */
+    const char *device;    /* NULL if not given */
+    const char **prefixes; /* ends with NULL */
+    wfs_engine *engine;    /* made from -o */
     unsigned runs;
     bool json;
     bool all;

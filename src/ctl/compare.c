@@ -9,7 +9,8 @@
 
 typedef struct comparing {
     const wfs_model *const *models;
-    wfs_table names_in_b;
+    wfs_slice *names[2]; /* of each tensor, without the prefixes */
+    wfs_table by_name[2];
     bool *paired; /* for each tensor of B */
     wfs_values values[2];
     wfs_bar bar;
@@ -17,10 +18,12 @@ typedef struct comparing {
 
 static void comparing_clear(comparing *c)
 {
-    wfs_table_clear(&c->names_in_b);
+    for (size_t side = 0; side < 2; side++) {
+        free(c->names[side]);
+        wfs_table_clear(&c->by_name[side]);
+        wfs_values_clear(&c->values[side]);
+    }
     free(c->paired);
-    wfs_values_clear(&c->values[0]);
-    wfs_values_clear(&c->values[1]);
     wfs_bar_clear(&c->bar);
 }
 
@@ -29,14 +32,42 @@ void wfs_comparison_clear(wfs_comparison *comparison)
     free(comparison->differences);
 }
 
-static wfs_slice stripped_name(const wfs_model *model, const wfs_item *item, const char *prefix)
+/* USED has a place for each of the COUNT prefixes. */
+static wfs_slice strip(wfs_slice name, const char *const *prefixes, bool *used, size_t count)
 {
-    wfs_slice name = {item->tensor.name, item->tensor.name_length};
-    size_t length = strlen(prefix);
-    if (!wfs_slice_starts(name, prefix))
-        return name;
-    wfs_slice rest = {name.bytes + length, name.length - length};
-    return wfs_table_get(&model->by_name, rest.bytes, rest.length) == WFS_ABSENT ? rest : name;
+    memset(used, 0, count);
+    for (size_t i = 0; i < count;) {
+        if (used[i] || !wfs_slice_starts(name, prefixes[i])) {
+            i++;
+            continue;
+        }
+        name = (wfs_slice){name.bytes + strlen(prefixes[i]), name.length - strlen(prefixes[i])};
+        used[i] = true;
+        i = 0;
+    }
+    return name;
+}
+
+static int name_tensors(comparing *c, size_t side, const char *const *prefixes, wfs_error *error)
+{
+    const wfs_model *model = c->models[side];
+    size_t count = 0;
+    while (prefixes[count])
+        count++;
+    WFS_AUTOFREE bool *used = calloc(count + 1, sizeof(bool));
+    c->names[side] = calloc(model->item_count + 1, sizeof(wfs_slice));
+    if (!used || !c->names[side])
+        return wfs_fail_memory(error);
+    for (uint32_t i = 0; i < model->item_count; i++) {
+        wfs_slice whole = {model->items[i].tensor.name, model->items[i].tensor.name_length};
+        wfs_slice rest = strip(whole, prefixes, used, count);
+        bool is_free = wfs_table_get(&model->by_name, rest.bytes, rest.length) == WFS_ABSENT &&
+                       wfs_table_get(&c->by_name[side], rest.bytes, rest.length) == WFS_ABSENT;
+        wfs_slice name = c->names[side][i] = is_free ? rest : whole;
+        if (!wfs_table_set(&c->by_name[side], name.bytes, name.length, i))
+            return wfs_fail_memory(error);
+    }
+    return 0;
 }
 
 /* Adds numbers that are not NaN to an L2 norm, scaled so that no square overflows. */
@@ -133,21 +164,18 @@ static int compare_differences(const void *left, const void *right)
 }
 
 int wfs_compare_models(wfs_comparison *comparison, const wfs_model *const models[2],
-                       const char *prefix, wfs_error *error)
+                       const char *const *prefixes, wfs_error *error)
 {
     const wfs_model *a = models[0];
     const wfs_model *b = models[1];
     WFS_AUTO(comparing) c = {models, .paired = calloc(b->item_count + 1, sizeof(bool))};
     if (!c.paired)
         return wfs_fail_memory(error);
-    for (uint32_t i = 0; i < b->item_count; i++) {
-        wfs_slice name = stripped_name(b, &b->items[i], prefix);
-        if (!wfs_table_set(&c.names_in_b, name.bytes, name.length, i))
-            return wfs_fail_memory(error);
-    }
+    WFS_TRY(name_tensors(&c, 0, prefixes, error));
+    WFS_TRY(name_tensors(&c, 1, prefixes, error));
     for (size_t i = 0; i < a->item_count; i++) {
-        wfs_difference d = {stripped_name(a, &a->items[i], prefix), {&a->items[i]}, WFS_ONLY_IN_A};
-        uint32_t other = wfs_table_get(&c.names_in_b, d.name.bytes, d.name.length);
+        wfs_difference d = {c.names[0][i], {&a->items[i]}, WFS_ONLY_IN_A};
+        uint32_t other = wfs_table_get(&c.by_name[1], d.name.bytes, d.name.length);
         if (a->items[i].tensor.size >= WFS_MIB)
             wfs_bar_draw(&c.bar, a->items[i].tensor.layout_offset, a->layout_size);
         if (other != WFS_ABSENT) {
@@ -158,8 +186,7 @@ int wfs_compare_models(wfs_comparison *comparison, const wfs_model *const models
         WFS_TRY(record(comparison, d, error));
     }
     for (size_t i = 0; i < b->item_count; i++) {
-        wfs_difference d = {
-            stripped_name(b, &b->items[i], prefix), {NULL, &b->items[i]}, WFS_ONLY_IN_B};
+        wfs_difference d = {c.names[1][i], {NULL, &b->items[i]}, WFS_ONLY_IN_B};
         if (!c.paired[i])
             WFS_TRY(record(comparison, d, error));
     }

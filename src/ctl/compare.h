@@ -31,6 +31,7 @@ typedef struct wfs_comparison {
 } wfs_comparison;
 
 void wfs_comparison_clear(wfs_comparison *comparison);
-/* PREFIX is dropped from each name that has it, unless that gives another tensor's name. */
+/* PREFIXES, which end with NULL, are dropped from the start of each name for as long as one is
+ * there, each once at most, unless that gives another tensor's name. */
 int wfs_compare_models(wfs_comparison *comparison, const wfs_model *const models[2],
-                       const char *prefix, wfs_error *error);
+                       const char *const *prefixes, wfs_error *error);

@@ -31,9 +31,24 @@ static void add_error_json(wfs_text *out, const char *key, const wfs_difference 
         wfs_text_puts(out, "null");
 }
 
-static void add_json(wfs_text *out, const wfs_comparison *comparison)
+static void add_warnings_json(wfs_text *out, const wfs_model *const models[2])
 {
-    wfs_text_printf(out, "{\"equal\": %zu, \"differences\": [", comparison->equal);
+    const char *separator = "";
+    for (size_t side = 0; side < 2; side++) {
+        for (size_t i = 0; i < models[side]->omission_count; i++, separator = ", ") {
+            wfs_text_puts(out, separator);
+            wfs_text_json_string(out, models[side]->omissions[i]);
+        }
+    }
+}
+
+static void add_json(wfs_text *out, const wfs_comparison *comparison,
+                     const wfs_model *const models[2], bool complete)
+{
+    wfs_text_printf(out, "{\"equal\": %zu, \"complete\": %s, \"warnings\": [", comparison->equal,
+                    complete ? "true" : "false");
+    add_warnings_json(out, models);
+    wfs_text_puts(out, "], \"differences\": [");
     for (size_t i = 0; i < comparison->count; i++) {
         const wfs_difference *d = &comparison->differences[i];
         wfs_text_puts(out, i ? ",\n  {\"name\": " : "\n  {\"name\": ");
@@ -101,6 +116,37 @@ static int open_model(const wfs_arguments *arguments, size_t side, wfs_checkpoin
     return *model ? 0 : wfs_fail_with(error, &cause);
 }
 
+static int compare_files(wfs_source *const files[2], bool *same, wfs_error *error)
+{
+    uint64_t size = wfs_source_size(files[0]);
+    WFS_AUTOFREE char *bytes = malloc(2 * WFS_MIB);
+    if (!bytes)
+        return wfs_fail_memory(error);
+    *same = size == wfs_source_size(files[1]);
+    for (uint64_t at = 0; *same && at < size; at += WFS_MIB) {
+        size_t length = wfs_min(size - at, WFS_MIB);
+        WFS_TRY(wfs_source_read(files[0], at, bytes, length, error));
+        WFS_TRY(wfs_source_read(files[1], at, bytes + WFS_MIB, length, error));
+        *same = memcmp(bytes, bytes + WFS_MIB, length) == 0;
+    }
+    return 0;
+}
+
+/* What is not served cannot be compared, so it is known to be equal only if the files are. A model
+ * made from a mount's tensor files has no format, and its sources say nothing of the rest. */
+static int check_complete(const wfs_model *const models[2], bool *complete, wfs_error *error)
+{
+    const wfs_model *a = models[0];
+    const wfs_model *b = models[1];
+    *complete = !a->omission_count && !b->omission_count;
+    if (*complete || !a->format || !b->format || a->source_count != b->source_count)
+        return 0;
+    *complete = true;
+    for (size_t i = 0; *complete && i < a->source_count; i++)
+        WFS_TRY(compare_files((wfs_source *[]){a->sources[i], b->sources[i]}, complete, error));
+    return 0;
+}
+
 int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) a = NULL;
@@ -111,11 +157,17 @@ int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
 
     WFS_AUTO(wfs_comparison) comparison = {0};
     WFS_AUTO(wfs_text) out = {0};
-    WFS_TRY(wfs_compare_models(&comparison, models, arguments->prefix, error));
-    if (arguments->json)
-        add_json(&out, &comparison);
-    else
+    bool complete;
+    WFS_TRY(wfs_compare_models(&comparison, models, arguments->prefixes, error));
+    WFS_TRY(check_complete(models, &complete, error));
+    if (arguments->json) {
+        add_json(&out, &comparison, models, complete);
+    } else {
+        wfs_print_omissions(a);
+        wfs_print_omissions(b);
         add_text(&out, &comparison);
+        wfs_text_puts(&out, complete ? "" : "What is left out was not compared, and may differ.\n");
+    }
     WFS_TRY(wfs_print(&out, error));
-    return count_faults(&comparison) ? WFS_EXIT_FAULT : WFS_EXIT_FINE;
+    return count_faults(&comparison) || !complete ? WFS_EXIT_FAULT : WFS_EXIT_FINE;
 }

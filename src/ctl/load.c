@@ -11,6 +11,7 @@ int wfs_command_load(const wfs_arguments *arguments, wfs_error *error)
         wfs_checkpoint_open(arguments->engine, arguments->paths[0], error);
     if (!checkpoint)
         return wfs_fail_with(error, error);
+    wfs_print_omissions(checkpoint);
     wfs_bar bar = {0};
     int result = wfs_keep(checkpoint, device, wfs_bar_draw, &bar, error);
     wfs_bar_clear(&bar);

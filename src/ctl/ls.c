@@ -45,6 +45,7 @@ int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error)
             return wfs_fail_with(error, error);
         wfs_text_puts(&out, json);
     } else {
+        wfs_print_omissions(checkpoint);
         add_table(&out, checkpoint);
     }
     return wfs_print(&out, error);

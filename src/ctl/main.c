@@ -24,7 +24,7 @@ static const char usage[] =
     "\n"
     "  --json           print JSON\n"
     "  --values         check: also fail on NaN or infinity\n"
-    "  --strip-prefix P diff: drop P from the names that start with it\n"
+    "  --strip-prefix P diff: drop P from the names that start with it; may be repeated\n"
     "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
     "  --all            evict: every copy in PATH's mount that no process holds\n"
     "  --runs N         bench: how many loads to time after the first (default 5)\n"
@@ -74,6 +74,7 @@ static void invocation_clear(invocation *self)
 {
     wfs_engine_unref(self->arguments.engine);
     wfs_text_clear(&self->options);
+    free(self->arguments.prefixes);
 }
 
 static int parse_runs(const char *text, unsigned *runs, wfs_error *error)
@@ -89,6 +90,9 @@ static int parse_runs(const char *text, unsigned *runs, wfs_error *error)
 static int parse_options(invocation *self, int argc, char **argv, wfs_error *error)
 {
     wfs_arguments *arguments = &self->arguments;
+    const char **prefix = arguments->prefixes = calloc((size_t)argc + 1, sizeof(*prefix));
+    if (!prefix)
+        return wfs_fail_memory(error);
     for (int letter, ordinal;
          (letter = getopt_long(argc, argv, ":ho:V", long_options, NULL)) > 0;) {
         if (letter == ':')
@@ -97,13 +101,15 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
             return wfs_fail(error, EINVAL, "-%c: no such option", optopt);
         if (letter == '?')
             return wfs_fail(error, EINVAL, "%s: no such option", argv[optind - 1]);
+        if (letter == 'd' && self->given['d'] && strcmp(arguments->device, optarg) != 0)
+            return wfs_fail(error, EINVAL, "--device is given twice; name one");
         self->given[letter] = true;
         if (letter == 'd')
             WFS_TRY(wfs_device_ordinal(arguments->device = optarg, &ordinal, error));
         if (letter == 'o')
             wfs_text_printf(&self->options, "%s,", optarg);
         if (letter == 's')
-            arguments->prefix = optarg;
+            *prefix++ = optarg;
         if (letter == 'r')
             WFS_TRY(parse_runs(optarg, &arguments->runs, error));
     }
@@ -143,7 +149,7 @@ static int wrong_usage(const wfs_error *error)
 
 int main(int argc, char **argv)
 {
-    WFS_AUTO(invocation) self = {.arguments = {.prefix = "", .runs = DEFAULT_RUNS}};
+    WFS_AUTO(invocation) self = {.arguments = {.runs = DEFAULT_RUNS}};
     wfs_error error;
     if (parse_options(&self, argc, argv, &error) < 0)
         return wrong_usage(&error);

@@ -17,6 +17,13 @@ int wfs_print(wfs_text *text, wfs_error *error)
     return 0;
 }
 
+void wfs_print_omissions(const wfs_checkpoint *checkpoint)
+{
+    const char *warning;
+    for (size_t i = 0; (warning = wfs_checkpoint_omission(checkpoint, i)); i++)
+        fprintf(stderr, "weightfsctl: warning: %s\n", warning);
+}
+
 void wfs_text_safe(wfs_text *text, const char *string)
 {
     if (string)

@@ -3,6 +3,8 @@
 
 #include <jansson.h>
 
+#include <weightfs/checkpoint.h>
+
 #include "core/cleanup.h"
 #include "core/error.h"
 #include "core/text.h"
@@ -11,6 +13,8 @@ WFS_DEFINE_AUTOPTR(json_t, json_decref)
 
 /* Writes TEXT to stdout and empties it. */
 int wfs_print(wfs_text *text, wfs_error *error);
+/* Warns on stderr of the tensor data that CHECKPOINT lacks. */
+void wfs_print_omissions(const wfs_checkpoint *checkpoint);
 /* Appends a C string with whatever a terminal would act on escaped. */
 void wfs_text_safe(wfs_text *text, const char *string);
 

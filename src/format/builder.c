@@ -24,27 +24,42 @@ int wfs_builder_truncated(const wfs_builder *builder, uint64_t expected, wfs_err
                             (uintmax_t)expected, (uintmax_t)wfs_source_size(builder->source));
 }
 
-void wfs_model_warn(wfs_model *model, const char *format, ...)
+static bool note(wfs_pool *pool, char ***list, size_t *count, const char *format, va_list arguments)
 {
-    if (model->warning_count > MOST_WARNINGS)
-        return;
     char *raw;
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vasprintf(&raw, format, arguments);
-    va_end(arguments);
-    if (length < 0)
-        return;
+    if (*count > MOST_WARNINGS)
+        return true;
+    if (vasprintf(&raw, format, arguments) < 0)
+        return false;
     wfs_error warning;
     wfs_error_set(&warning, 0, "%s",
-                  model->warning_count < MOST_WARNINGS ? raw : "further warnings are left out");
+                  *count < MOST_WARNINGS ? raw : "further warnings are left out");
     free(raw);
-    for (size_t i = 0; i < model->warning_count; i++)
-        if (strcmp(model->warnings[i], warning.message) == 0)
-            return;
-    char *copy = wfs_pool_string(&model->pool, warning.message);
-    if (copy)
-        (void)WFS_APPEND(model->warnings, model->warning_count, copy);
+    for (size_t i = 0; i < *count; i++)
+        if (strcmp((*list)[i], warning.message) == 0)
+            return true;
+    char *copy = wfs_pool_string(pool, warning.message);
+    return copy && WFS_APPEND(*list, *count, copy);
+}
+
+void wfs_model_warn(wfs_model *model, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    note(&model->pool, &model->warnings, &model->warning_count, format, arguments);
+    va_end(arguments);
+}
+
+int wfs_model_omit(wfs_model *model, wfs_error *error, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    bool noted = note(&model->pool, &model->omissions, &model->omission_count, format, arguments);
+    va_end(arguments);
+    if (!noted)
+        return wfs_fail_memory(error);
+    wfs_model_warn(model, "%s", model->omissions[model->omission_count - 1]);
+    return 0;
 }
 
 static int check_limits(const wfs_builder *builder, const wfs_tensor_spec *spec, wfs_error *error)

@@ -55,12 +55,19 @@ int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, 
 void wfs_model_warn(wfs_model *model, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
+/* The same about tensor data that is not served, which must not go unsaid for lack of memory. */
+int wfs_model_omit(wfs_model *model, wfs_error *error, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
 /* Gives each tensor its file name and its place in the layout. LABEL names the checkpoint. */
 int wfs_model_finish(wfs_model *model, const char *label, wfs_error *error);
 
-/* A warning, and a failure, that begin with the path of the file being read. */
+/* A warning, an omission and a failure that begin with the path of the file being read. */
 #define wfs_builder_warn(builder, format, ...)                                                     \
     wfs_model_warn((builder)->model, "%s: " format, wfs_source_path((builder)->source),            \
+                   ##__VA_ARGS__)
+#define wfs_builder_omit(builder, error, format, ...)                                              \
+    wfs_model_omit((builder)->model, (error), "%s: " format, wfs_source_path((builder)->source),   \
                    ##__VA_ARGS__)
 #define wfs_builder_fail(builder, error, format, ...)                                              \
     wfs_fail((error), EIO, "%s: " format, wfs_source_path((builder)->source), ##__VA_ARGS__)

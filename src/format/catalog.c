@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "core/size.h"
+#include "core/slice.h"
 #include "format/file_name.h"
 
 void wfs_catalog_clear(wfs_catalog *catalog)
@@ -117,7 +118,14 @@ ptrdiff_t wfs_catalog_choose(const wfs_catalog *catalog, wfs_error *error)
 
 bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name)
 {
-    return strcmp(name, "blobs") == 0 && wfs_listing_find(listing, "snapshots");
+    static const char *const repositories[] = {"models--", "datasets--", "spaces--"};
+    if (strcmp(name, "blobs") != 0)
+        return false;
+    for (size_t i = 0; i < listing->count; i++)
+        for (size_t kind = 0; kind < WFS_COUNT(repositories); kind++)
+            if (wfs_slice_starts(wfs_slice_of(listing->entries[i].name), repositories[kind]))
+                return true;
+    return wfs_listing_find(listing, "snapshots") != NULL;
 }
 
 bool wfs_is_hub_absences(const char *path)

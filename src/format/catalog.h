@@ -28,7 +28,8 @@ ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_er
 /* The directory's one model, chosen as transformers would. -ENOENT if it holds none. */
 ptrdiff_t wfs_catalog_choose(const wfs_catalog *catalog, wfs_error *error);
 
-/* The Hugging Face cache's own directories: blobs/, which only its links should lead to, and
- * .no_exist/, whose empty files record what a repository lacks. */
+/* The Hugging Face cache's own directories: blobs/, in a repository or beside all of them, which
+ * only its links should lead to, and .no_exist/, whose empty files record what a repository lacks.
+ */
 bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name);
 bool wfs_is_hub_absences(const char *path);

@@ -2,8 +2,8 @@
 
 #include <dirent.h>
 #include <string.h>
-#include <sys/xattr.h>
 
+#include "core/acl.h"
 #include "core/path.h"
 #include "core/size.h"
 #include "core/text.h"
@@ -12,12 +12,6 @@
 #define MOST_LINKS 40
 
 WFS_DEFINE_AUTOPTR(DIR, closedir)
-
-static bool has_acl(const char *path)
-{
-    return lgetxattr(path, "system.posix_acl_access", NULL, 0) > 0 ||
-           lgetxattr(path, "system.nfs4_acl", NULL, 0) > 0;
-}
 
 /* A path being resolved. The kernel would follow a link into our own mount, and wait for us. */
 typedef struct walk {
@@ -75,7 +69,8 @@ static bool is_guarded(const walk *w)
     if (S_ISLNK(w->status.st_mode))
         return false;
     bool passable = !*w->next || (w->status.st_mode & 0111) == 0111;
-    return !passable || wfs_path_within(w->real, "/proc") || has_acl(w->real);
+    return !passable || wfs_path_within(w->real, "/proc") ||
+           wfs_has_acl(w->real, w->status.st_mode);
 }
 
 /* Whoever sees a listing has been let through the shared directories above it. Those above the

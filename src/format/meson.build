@@ -23,6 +23,7 @@ format_library = static_library(
   'safetensors.c',
   'stream.c',
   'torch.c',
+  'torch_omissions.c',
   'torch_tensor.c',
   'torch_walk.c',
   'zip.c',

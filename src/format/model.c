@@ -27,6 +27,7 @@ void wfs_model_unref(wfs_model *model)
     free(model->sources);
     free(model->metadata);
     free(model->warnings);
+    free(model->omissions);
     wfs_table_clear(&model->by_name);
     wfs_table_clear(&model->by_file);
     wfs_pool_clear(&model->pool);

@@ -51,6 +51,8 @@ typedef struct wfs_model {
     size_t metadata_count;
     char **warnings;
     size_t warning_count;
+    char **omissions; /* the warnings that are about tensor data which is not served */
+    size_t omission_count;
     wfs_table by_name;
     wfs_table by_file;
     wfs_pool pool;

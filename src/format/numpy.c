@@ -141,9 +141,11 @@ static int read_array(array *a, wfs_error *error)
         return fail_array(a, error, "its shape overflows");
     WFS_TRY(require(a, a->data_start + spec.size, error));
     if (a->data_start + spec.size < a->extent.size)
-        wfs_builder_warn(a->builder, "tensor %.*s is followed by %ju trailing bytes",
-                         WFS_SLICE_ARGS(a->name),
-                         (uintmax_t)(a->extent.size - a->data_start - spec.size));
+        WFS_TRY(wfs_builder_omit(a->builder, error,
+                                 "tensor %.*s is followed by %ju trailing bytes, which are left "
+                                 "out and may be further arrays",
+                                 WFS_SLICE_ARGS(a->name),
+                                 (uintmax_t)(a->extent.size - a->data_start - spec.size)));
 
     uint64_t strides[WFS_MAX_RANK];
     for (size_t i = 0; i < spec.rank; i++)

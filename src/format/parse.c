@@ -127,8 +127,9 @@ static int settle_across_shards(naming *n, uint32_t earlier, uint32_t later, wfs
                         path_of(model, second), first->tensor.name, path_of(model, first));
     bool keep_first = lies_in(n, first, shard);
     wfs_item *loser = keep_first ? second : first;
-    wfs_model_warn(model, "%s: tensor %s is left out, because the index places it in %s",
-                   path_of(model, loser), loser->tensor.name, n->index.shards[shard]);
+    WFS_TRY(wfs_model_omit(model, error,
+                           "%s: tensor %s is left out, because the index places it in %s",
+                           path_of(model, loser), loser->tensor.name, n->index.shards[shard]));
     loser->tensor.dtype = NULL;
     n->dropped++;
     return keep_first ? 0 : claim_name(model, later, error);

@@ -38,6 +38,7 @@ enum {
 typedef struct wfs_pickle_node {
     uint8_t kind;
     uint8_t marks;  /* for whoever walks the graph; starts as 0 */
+    bool is_served; /* for the same: this storage has become a tensor */
     uint32_t parts; /* in `cells` */
     union {
         int64_t integer;

@@ -45,6 +45,14 @@ bool wfs_has_twin(const wfs_model *model)
     return false;
 }
 
+bool wfs_twin_is_whole(const wfs_model *model)
+{
+    for (size_t i = 0; i < model->item_count; i++)
+        if (!is_written(model, &model->items[i]))
+            return false;
+    return !model->subtree;
+}
+
 /* The largest power of two, up to a page, that the tensor's size is a multiple of. */
 static uint64_t granule(const wfs_item *item)
 {

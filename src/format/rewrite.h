@@ -21,3 +21,5 @@ void wfs_rewrite_index(wfs_text *out, const wfs_model *model, const char *const 
 
 /* Whether MODEL is a PyTorch checkpoint that is worth a twin. */
 bool wfs_has_twin(const wfs_model *model);
+/* Whether that twin has all of its tensors, under the same names. */
+bool wfs_twin_is_whole(const wfs_model *model);

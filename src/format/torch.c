@@ -237,8 +237,10 @@ static int place_storages(legacy *l, wfs_error *error)
     }
     uint64_t size = wfs_source_size(l->builder->source);
     if (at < size)
-        wfs_builder_warn(l->builder, "%ju trailing bytes belong to no tensor",
-                         (uintmax_t)(size - at));
+        WFS_TRY(wfs_builder_omit(l->builder, error,
+                                 "%ju trailing bytes belong to no tensor; they are left out, and "
+                                 "may be a second checkpoint",
+                                 (uintmax_t)(size - at)));
     return at > size ? wfs_builder_truncated(l->builder, at, error) : 0;
 }
 

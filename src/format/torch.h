@@ -34,8 +34,12 @@ typedef struct wfs_torch_storage {
 bool wfs_torch_storage_of(const wfs_pickle *pickle, wfs_value value, wfs_torch_storage *storage);
 /* Whether VALUE is a tensor or a bare storage, of a kind that can be served or not. */
 bool wfs_torch_is_tensor(const wfs_pickle *pickle, wfs_value value);
+/* The dicts in which an nn.Module keeps things are left out of names, as in its state_dict. */
+bool wfs_torch_is_module_table(wfs_slice key);
 /* Gives the builder the tensor VALUE. SPEC holds its name. */
 int wfs_torch_add_tensor(const wfs_torch *torch, wfs_value value, wfs_tensor_spec spec,
                          wfs_error *error);
+/* Warns of the storages and NumPy arrays in the pickle that have become no tensor. */
+int wfs_torch_report_omissions(const wfs_torch *torch, wfs_error *error);
 /* Gives the builder every tensor that the pickle's root leads to. */
 int wfs_torch_walk(const wfs_torch *torch, wfs_error *error);

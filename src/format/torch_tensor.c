@@ -230,6 +230,7 @@ static int read_call(const wfs_torch *torch, wfs_value call, const wfs_tensor_sp
         !read_count(pickle, given[OFFSET], &v->offset) ||
         read_counts(pickle, given[STRIDES], v->strides) != rank)
         return fail_tensor(torch, spec, error, "its storage, offset, shape or strides are damaged");
+    wfs_py_node(pickle, given[STORAGE])->is_served = true;
     v->rank = (size_t)rank;
     v->dtype_name = has_dtype ? torch_name(pickle, given[SEVENTH]) : v->storage.class_name;
     v->unit = find_type(v->dtype_name, !has_dtype, &v->dtype);
@@ -308,6 +309,7 @@ int wfs_torch_add_tensor(const wfs_torch *torch, wfs_value value, wfs_tensor_spe
                    .rank = 1};
     else
         WFS_TRY(read_call(torch, value, &spec, &v, error));
+    wfs_py_node(torch->pickle, value)->is_served = true;
     const wfs_extent *extent = torch->find_storage(torch->container, v.storage.key);
     if (!extent)
         return fail_tensor(torch, &spec, error, "its storage %.*s is missing",

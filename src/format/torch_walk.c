@@ -118,8 +118,7 @@ static bool may_hold_tensors(const walk *w, wfs_value value)
            !wfs_py_node(w->pickle, value)->marks;
 }
 
-/* The dicts in which an nn.Module keeps things are left out of names, as in its state_dict. */
-static bool is_module_table(wfs_slice key)
+bool wfs_torch_is_module_table(wfs_slice key)
 {
     return wfs_slice_is(key, "_modules") || wfs_slice_is(key, "_parameters") ||
            wfs_slice_is(key, "_buffers");
@@ -141,7 +140,7 @@ static int visit_item(walk *w, const wfs_py_items *item, uint64_t position, bool
     size_t first = w->found;
     WFS_TRY(take_steps(w, 1));
     if (may_hold_tensors(w, item->value)) {
-        if (!is_state || !is_module_table(wfs_py_string(w->pickle, item->key)))
+        if (!is_state || !wfs_torch_is_module_table(wfs_py_string(w->pickle, item->key)))
             add_segment(w, item, position);
         /* Copying a long key, or printing a float, costs many steps' worth of time. */
         bool is_float = wfs_py_kind(w->pickle, item->key) == WFS_PY_FLOAT;
@@ -263,5 +262,5 @@ int wfs_torch_walk(const wfs_torch *torch, wfs_error *error)
     if (first.subtrees == 1 && torch->builder->shard_count == 1)
         mark_subtree(&first);
     torch->builder->model->training_state |= first.optimizer && !first.subtrees;
-    return 0;
+    return wfs_torch_report_omissions(torch, error);
 }

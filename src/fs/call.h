@@ -10,6 +10,8 @@ typedef struct wfs_call {
     const struct wfs_command *command;
     uid_t uid;
     double deadline; /* after which long work returns with EINTR; 0 for none */
+    /* The failure only tells a client what kind of file this is, so it counts as no error. */
+    bool is_answer;
     size_t size;
     union {
         struct wfs_ioc_header header;

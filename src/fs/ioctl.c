@@ -7,7 +7,10 @@
 #include "fs/call.h"
 
 typedef struct wfs_command {
-    unsigned number; /* as this release defines it, with the smallest size that it accepts */
+    unsigned number; /* as this release defines it */
+    /* Of the struct when the request was first released. It must never change: programs of that
+     * time still send so much, and the fields that came later then read as zero. */
+    size_t first_size;
     int (*run)(wfs_call *call, wfs_error *error);
     bool waits; /* on a GPU or a load, so it must not occupy a thread that serves reads */
     uint32_t flags;
@@ -18,13 +21,13 @@ typedef struct wfs_command {
 #define RESERVED(type) offsetof(struct type, reserved), sizeof(((struct type *)0)->reserved)
 
 static const wfs_command commands[] = {
-    {WFS_IOC_INFO, wfs_call_info, false, 0, RESERVED(wfs_ioc_info)},
-    {WFS_IOC_GPU_COPY, wfs_call_gpu_copy, true, 0, RESERVED(wfs_ioc_gpu_copy)},
-    {WFS_IOC_ATTACH, wfs_call_attach, true, WFS_IOC_ATTACH_KEEP, RESERVED(wfs_ioc_attach)},
-    {WFS_IOC_EVICT, wfs_call_evict, true, WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT,
+    {WFS_IOC_INFO, 1440, wfs_call_info, false, 0, RESERVED(wfs_ioc_info)},
+    {WFS_IOC_GPU_COPY, 13400, wfs_call_gpu_copy, true, 0, RESERVED(wfs_ioc_gpu_copy)},
+    {WFS_IOC_ATTACH, 2168, wfs_call_attach, true, WFS_IOC_ATTACH_KEEP, RESERVED(wfs_ioc_attach)},
+    {WFS_IOC_EVICT, 1104, wfs_call_evict, true, WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT,
      RESERVED(wfs_ioc_evict)},
-    {WFS_IOC_STATS, wfs_call_stats, true, 0, RESERVED(wfs_ioc_stats)},
-    {WFS_IOC_DESCRIBE, wfs_call_describe, false, 0, RESERVED(wfs_ioc_describe)},
+    {WFS_IOC_STATS, 1304, wfs_call_stats, true, 0, RESERVED(wfs_ioc_stats)},
+    {WFS_IOC_DESCRIBE, 15416, wfs_call_describe, false, 0, RESERVED(wfs_ioc_describe)},
 };
 
 int wfs_call_model(const wfs_call *call, bool tensor_will_do, const wfs_model **model,
@@ -88,10 +91,10 @@ static int check(const wfs_call *call, wfs_error *error)
     if (!command)
         return wfs_fail(error, ENOTTY, "weightfs " WFS_VERSION " has no such request");
     size_t known = _IOC_SIZE(command->number);
-    if (call->size < known)
+    if (call->size < command->first_size)
         return wfs_fail(error, EINVAL, "the struct has %zu bytes, but this request needs %zu",
-                        call->size, known);
-    if (!is_zero(call->bytes + known, call->size - known))
+                        call->size, command->first_size);
+    if (!is_zero(call->bytes + known, wfs_less(call->size, known)))
         return wfs_fail(error, E2BIG,
                         "the struct sets fields past byte %zu, which weightfs " WFS_VERSION
                         " does not know",
@@ -114,7 +117,7 @@ static void finish(wfs_call *call, int result, wfs_error *error)
         result = wfs_fail(error, EINTR, "interrupted; send the request again to go on");
     if (result == -ESTALE)
         call->handle->node->folder->stale = true;
-    call->mount->errors += result < 0 && result != -EINTR;
+    call->mount->errors += result < 0 && result != -EINTR && !call->is_answer;
     memset(call->header.message, 0, sizeof(call->header.message));
     if (result < 0)
         memcpy(call->header.message, error->message, strlen(error->message));

@@ -6,15 +6,18 @@
 #include "core/size.h"
 #include "format/describe.h"
 #include "fs/call.h"
+#include "fs/twins.h"
 
 int wfs_call_info(wfs_call *call, wfs_error *error)
 {
     const wfs_node *node = call->handle->node;
     struct wfs_ioc_info *info = &call->info;
-    *info = (struct wfs_ioc_info){.abi = WFS_ABI_VERSION};
+    *info = (struct wfs_ioc_info){.abi = WFS_ABI_VERSION, .features = WFS_FEATURE_OMISSIONS};
     info->header.version = node->content.slot ? node->content.slot->candidate->version : 0;
     const wfs_model *model;
-    WFS_TRY(wfs_call_model(call, true, &model, error));
+    int result = wfs_call_model(call, true, &model, error);
+    call->is_answer = result == -EINVAL;
+    WFS_TRY(result);
     info->count = model->item_count;
     info->kind = WFS_KIND_CHECKPOINT;
     info->size = model->layout_size;
@@ -57,6 +60,11 @@ static int name_checkpoint(const wfs_node *node, wfs_text *out, wfs_error *error
 static int describe_location(const wfs_node *node, wfs_text *out, wfs_error *error)
 {
     bool in_checkpoint = node->kind == WFS_NODE_CHECKPOINT || node->kind == WFS_NODE_TENSOR;
+    /* On ENOTTY a client reads the path as it would on any other file system. */
+    if (wfs_is_partial_twin(&node->content))
+        return wfs_fail(error, ENOTTY,
+                        "this twin of %s has other tensors than that, so it is only a file",
+                        node->content.slot->candidate->name);
     if (node->view == &wfs_tensors_view) {
         wfs_text_puts(out, in_checkpoint ? "." : "./");
         return in_checkpoint ? 0 : name_checkpoint(node, out, error);
@@ -72,13 +80,15 @@ static int write_document(wfs_call *call, wfs_text *out, wfs_error *error)
 {
     const wfs_node *node = call->handle->node;
     uint32_t subject = call->describe.subject;
-    if (subject == WFS_DESCRIBE_LOCATION)
+    if (subject == WFS_DESCRIBE_LOCATION) {
+        call->is_answer = true;
         return describe_location(node, out, error);
+    }
     if (subject == WFS_DESCRIBE_STATUS) {
         wfs_status_describe(call->mount, wfs_call_is_owner(call), out);
         return 0;
     }
-    if (subject < WFS_DESCRIBE_META || subject > WFS_DESCRIBE_SOURCE)
+    if (subject < WFS_DESCRIBE_META || subject > WFS_DESCRIBE_OMISSIONS)
         return wfs_fail(error, EINVAL, "the subject %u is unknown", subject);
     const wfs_model *model;
     WFS_TRY(wfs_call_model(call, false, &model, error));
@@ -86,6 +96,9 @@ static int write_document(wfs_call *call, wfs_text *out, wfs_error *error)
         wfs_slot_describe(node->content.slot, out);
     else if (subject == WFS_DESCRIBE_TENSORS)
         wfs_describe_records(out, model);
+    else if (subject == WFS_DESCRIBE_OMISSIONS)
+        for (size_t i = 0; i < model->omission_count; i++)
+            wfs_text_add(out, model->omissions[i], strlen(model->omissions[i]) + 1);
     else
         wfs_text_puts(out, wfs_source_path(model->index ? model->index : model->sources[0]));
     return 0;

@@ -68,6 +68,12 @@ static int build_index(const wfs_content *content, wfs_layout *layout, wfs_error
 static const wfs_maker twin_shard = {build_shard};
 static const wfs_maker twin_index = {build_index};
 
+bool wfs_is_partial_twin(const wfs_content *content)
+{
+    return (content->maker == &twin_shard || content->maker == &twin_index) &&
+           !wfs_twin_is_whole(content->slot->model);
+}
+
 /* An index names its shards, so none of them can take a ~HASH. */
 static bool names_are_free(const wfs_entries *entries, const wfs_candidate *candidate)
 {

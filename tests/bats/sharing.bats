@@ -71,6 +71,13 @@ closed_to() {
     run ! as $BOB cat mnt/tensors/m.safetensors/v
 }
 
+@test "the ACL that an NFS server makes of a mode closes nothing" {
+    ! grep -q '__[at]san_init' weightfs || skip "a sanitizer's library must be loaded before any other"
+    checkpoint src/named.safetensors w
+    LD_PRELOAD=$BUILD/tests/faulty/libnfsacl.so share
+    closed_to $BOB named.safetensors
+}
+
 @test "an ACL is never widened" {
     checkpoint src/m.safetensors w
     checkpoint src/sub/m.safetensors w

@@ -1,6 +1,7 @@
 # Each NAME is a cmocka program, test_NAME.c.
 unit_tests = [
   'abi',
+  'acl',
   'arena',
   'decoder',
   'dtype',

@@ -28,6 +28,8 @@ static void constants_and_requests_keep_their_numbers(void **state)
     assert_int_equal(WFS_DESCRIBE_TENSORS, 3);
     assert_int_equal(WFS_DESCRIBE_SOURCE, 4);
     assert_int_equal(WFS_DESCRIBE_LOCATION, 5);
+    assert_int_equal(WFS_DESCRIBE_OMISSIONS, 6);
+    assert_int_equal(WFS_FEATURE_OMISSIONS, 1);
     assert_int_equal(WFS_IOC_MAGIC, 0xbf);
     assert_int_equal(WFS_IOC_INFO, 0xc5a0bf01);
     assert_int_equal(WFS_IOC_GPU_COPY, 0xf458bf02);
@@ -68,6 +70,7 @@ static void ioctl_structs_keep_their_layout(void **state)
     PIN(wfs_ioc_info, shape, 1088);
     PIN(wfs_ioc_info, dtype, 1344);
     PIN(wfs_ioc_info, reserved, 1408);
+    PIN(wfs_ioc_info, features, 1432);
 
     PIN_SIZE(wfs_ioc_buffer, 64);
     PIN(wfs_ioc_buffer, handle, 0);

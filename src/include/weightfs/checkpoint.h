@@ -52,6 +52,9 @@ WFS_API int64_t wfs_checkpoint_find(const wfs_checkpoint *checkpoint, const char
                                     size_t name_length);
 /* The size of a copy of the whole checkpoint. */
 WFS_API uint64_t wfs_checkpoint_layout_size(const wfs_checkpoint *checkpoint);
+/* Warning number INDEX about tensor data that the files hold but the checkpoint lacks, or NULL past
+ * the last one. Owned by the checkpoint. */
+WFS_API const char *wfs_checkpoint_omission(const wfs_checkpoint *checkpoint, size_t index);
 /* The document that a mount shows under meta/. The caller frees it with free(). */
 WFS_API char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error);
 

@@ -9,7 +9,10 @@
 #include <linux/ioctl.h>
 #include <stdint.h>
 
+/* This never changes. What a later daemon can do besides shows in wfs_ioc_info.features. */
 #define WFS_ABI_VERSION 1
+#define WFS_FEATURE_OMISSIONS 1u /* WFS_DESCRIBE_OMISSIONS */
+
 #define WFS_MAX_RANK 32
 
 struct wfs_ioc_header {
@@ -34,7 +37,7 @@ struct wfs_ioc_device {
 };
 
 /* On a tensor file or a checkpoint's directory under tensors/. Everything is output, the version
- * included, and abi is set even when the request fails. */
+ * included. On any file of a mount, abi and features are set even when the request fails. */
 enum {
     WFS_KIND_TENSOR = 1,
     WFS_KIND_CHECKPOINT = 2,
@@ -51,7 +54,8 @@ struct wfs_ioc_info {
     uint64_t rank;
     uint64_t shape[WFS_MAX_RANK];
     char dtype[64];
-    uint64_t reserved[4];
+    uint64_t reserved[3];
+    uint64_t features; /* WFS_FEATURE_ bits; ignore those that you do not know */
 };
 
 /* On a tensor file or a checkpoint's directory: copies pieces into the caller's GPU memory. */
@@ -165,6 +169,8 @@ enum {
      * holds; of the directory itself if it holds none. Relative to the directory, or to the file's
      * parent. */
     WFS_DESCRIBE_LOCATION = 5,
+    /* A checkpoint: the warnings about tensor data that is not served, each ended by a NUL. */
+    WFS_DESCRIBE_OMISSIONS = 6,
 };
 
 struct wfs_ioc_describe {

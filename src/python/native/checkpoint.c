@@ -123,6 +123,21 @@ PyObject *wfs_py_entries(PyObject *module, PyObject *arguments)
     return WFS_STEAL(entries);
 }
 
+PyObject *wfs_py_omissions(PyObject *module, PyObject *arguments)
+{
+    wfs_checkpoint *checkpoint;
+    if (!PyArg_ParseTuple(arguments, "O&", wfs_py_to_checkpoint, &checkpoint))
+        return NULL;
+    size_t count = 0;
+    while (wfs_checkpoint_omission(checkpoint, count))
+        count++;
+    WFS_AUTOPTR(PyObject) omissions = PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; omissions && i < count; i++)
+        if (!put(omissions, i, PyUnicode_FromString(wfs_checkpoint_omission(checkpoint, i))))
+            return NULL;
+    return WFS_STEAL(omissions);
+}
+
 PyObject *wfs_py_describe(PyObject *module, PyObject *arguments)
 {
     wfs_checkpoint *checkpoint;

@@ -61,6 +61,7 @@ static const PyMethodDef functions[] = {
     {"evict", evict, METH_VARARGS},
     {"export", (PyCFunction)(void (*)(void))wfs_py_export, METH_FASTCALL},
     {"map", wfs_py_map, METH_VARARGS},
+    {"omissions", wfs_py_omissions, METH_VARARGS},
     {"open", wfs_py_open, METH_VARARGS},
     {"origins", wfs_py_origins, METH_VARARGS},
     {"start", wfs_py_start, METH_VARARGS},

@@ -35,6 +35,7 @@ int wfs_py_to_checkpoint(PyObject *capsule, void *checkpoint);
 PyObject *wfs_py_engine(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_open(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_entries(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_omissions(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_describe(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_origins(PyObject *module, PyObject *arguments);
 

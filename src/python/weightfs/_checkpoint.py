@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -36,6 +37,12 @@ class Checkpoint:
     def __init__(self, path: Path, options: str = "") -> None:
         self.handle, location, self.mounted = _native.open(_engine(options), os.fsencode(path))
         self.location = os.fsdecode(location)
+        self.omissions = _native.omissions(self.handle)
+
+    def warn(self) -> None:
+        """Tells the caller of a public function what the files hold and the result will lack."""
+        for omission in self.omissions:
+            warnings.warn(omission, stacklevel=3)
 
     def select(
         self,

@@ -182,6 +182,7 @@ def load(
     with ranks.together():
         loader = Loader(Checkpoint(path, options), target, ranks)
         entries = loader.checkpoint.select(names, prefix, slices)
+        loader.checkpoint.warn()
     ranks.agree(entries)
     if not mmap:
         return loader.load(entries, progress)
@@ -208,6 +209,7 @@ def iterate(
     """
     target = choose(framework, device, dtype)
     loader = Loader(Checkpoint(path, options), target, Alone())
+    loader.checkpoint.warn()
     batches = loader.plan(loader.checkpoint.select(names, prefix, slices))
 
     def tensors() -> Iterator[tuple[str, Any]]:

@@ -42,6 +42,7 @@ def attach(
     """
     target = choose(framework, device)
     checkpoint = Checkpoint(path)
+    checkpoint.warn()
     return share(checkpoint, checkpoint.select(names, prefix), target, progress)
 
 

@@ -48,7 +48,8 @@ class Info(Structure):
         *_fields(c_uint64, "size count index layout_offset rank"),
         ("shape", c_uint64 * 32),
         ("dtype", c_char * 64),
-        ("reserved", c_uint64 * 4),
+        ("reserved", c_uint64 * 3),
+        ("features", c_uint64),
     )
 
 
