@@ -19,7 +19,7 @@ typedef struct wfs_buffers {
 typedef struct wfs_memory {
     uint64_t free; /* on the device; UINT64_MAX for the host, where only the limit counts */
     uint64_t total;
-    uint64_t granule; /* a resident copy takes a multiple of this */
+    uint64_t granule; /* a resident copy takes a multiple of this; 0 if there can be none */
 } wfs_memory;
 
 typedef struct wfs_backend wfs_backend;
@@ -33,9 +33,9 @@ struct wfs_backend {
      * returns the descriptor that keeps that alive. NODE is a NUMA node for host memory, or -1. */
     int (*load)(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int node,
                 const wfs_watch *watch, wfs_error *error);
-    int (*memory)(wfs_backend *self, wfs_memory *memory, wfs_error *error);
+    int (*memory)(wfs_backend *self, wfs_memory *memory, const wfs_watch *watch, wfs_error *error);
     /* Gives up the pinned source pages that no copy is using. */
-    void (*unpin)(wfs_backend *self);
+    void (*unpin)(wfs_backend *self, const wfs_watch *watch);
     void (*free)(wfs_backend *self);
 };
 

@@ -4,7 +4,7 @@
 #include "backend/pins.h"
 #include "backend/ring.h"
 #include "core/clock.h"
-#include "core/size.h"
+#include "core/pages.h"
 
 typedef struct opened {
     const wfs_cuda *cu;
@@ -137,7 +137,7 @@ static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int no
 }
 
 /* Fails after a sticky error, which is how a worker finds that it has to be replaced. */
-static int memory(wfs_backend *self, wfs_memory *result, wfs_error *error)
+static int memory(wfs_backend *self, wfs_memory *result, const wfs_watch *watch, wfs_error *error)
 {
     static const char doing[] = "asking for the free memory";
     wfs_gpu *gpu = (wfs_gpu *)self;
@@ -148,13 +148,18 @@ static int memory(wfs_backend *self, wfs_memory *result, wfs_error *error)
     size_t total;
     size_t granule;
     WFS_CUDA_TRY(gpu->cu, doing, MemGetInfo(&available, &total));
-    WFS_CUDA_TRY(gpu->cu, doing,
-                 MemGetGranularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
+    /* A virtual GPU may have no virtual-memory calls, which only resident copies need. */
+    if (gpu->cu->MemGetGranularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED) !=
+        CUDA_SUCCESS)
+        granule = 0;
+    /* The driver counts the page cache as used, though the kernel would give it up. */
+    if (gpu->is_integrated)
+        available = wfs_min(wfs_max(available, wfs_available_memory()), total);
     *result = (wfs_memory){available, total, granule};
     return 0;
 }
 
-static void unpin(wfs_backend *self)
+static void unpin(wfs_backend *self, const wfs_watch *watch)
 {
     wfs_gpu *gpu = (wfs_gpu *)self;
     WFS_AUTO(wfs_cuda_scope) scope = {0};
@@ -186,6 +191,10 @@ static int inspect(wfs_gpu *gpu, const wfs_device *device, wfs_error *error)
                      &host_tables, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
                      gpu->device));
     gpu->host_tables = host_tables;
+    int integrated;
+    WFS_CUDA_TRY(gpu->cu, "inspecting the GPU",
+                 DeviceGetAttribute(&integrated, CU_DEVICE_ATTRIBUTE_INTEGRATED, gpu->device));
+    gpu->is_integrated = integrated;
     char bus_id[32];
     if (gpu->cu->DeviceGetPCIBusId(bus_id, sizeof(bus_id), gpu->device) == CUDA_SUCCESS)
         gpu->settings.numa.home = wfs_numa_device_node(bus_id, gpu->settings.numa.home);

@@ -22,14 +22,17 @@ typedef struct wfs_gpu {
     CUdevice device;
     wfs_settings settings;
     wfs_account account;
-    bool host_tables; /* a kernel can read any mapping of ours */
+    bool host_tables;   /* a kernel can read any mapping of ours */
+    bool is_integrated; /* its memory is the host's */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t ring_returned;
+    double returned_at;
     struct wfs_ring *spare_rings;
     size_t ring_counts[WFS_RING_KINDS];
     CUmodule module;
     CUfunction kernel;
+    bool has_tried_kernel;
 
     pthread_mutex_t pins_lock;
     struct wfs_pin *pins;

@@ -57,7 +57,10 @@ int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_e
 {
     if (result == CUDA_SUCCESS)
         return 0;
-    return wfs_fail(error, result == CUDA_ERROR_OUT_OF_MEMORY ? ENOMEM : EIO,
+    return wfs_fail(error,
+                    result == CUDA_ERROR_OUT_OF_MEMORY   ? ENOMEM
+                    : result == CUDA_ERROR_NOT_SUPPORTED ? ENOTSUP
+                                                         : EIO,
                     "CUDA failed while %s: %s (error %d)", doing, describe(cu, result),
                     (int)result);
 }

@@ -87,7 +87,7 @@ int wfs_cuda_find(const wfs_cuda *cu, const wfs_device *device, CUdevice *found,
 int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error);
 void wfs_cuda_scope_clear(wfs_cuda_scope *scope);
 
-/* 0 for success; else ENOMEM or EIO, with a sentence that says what was being done. */
+/* 0 for success; else ENOMEM, ENOTSUP or EIO, with a sentence that says what was being done. */
 int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_error *error);
 #define WFS_CUDA_TRY(cu, doing, call) WFS_TRY(wfs_cuda_check((cu), (cu)->call, (doing), error))
 

@@ -1,5 +1,6 @@
 #include "backend/devices.h"
 
+#include <signal.h>
 #include <sys/mman.h>
 
 #include "backend/worker.h"
@@ -36,36 +37,84 @@ void wfs_devices_clear(wfs_devices *devices)
 static wfs_backend *find(wfs_devices *devices, const wfs_device *device)
 {
     for (size_t i = 0; i < devices->gpu_count; i++)
-        if (wfs_device_equal(&devices->gpus[i].device, device))
+        if (devices->gpus[i].has_answered && wfs_device_equal(&devices->gpus[i].device, device))
             return devices->gpus[i].backend;
     return device->type == WFS_DEVICE_CPU ? devices->host : NULL;
 }
 
-int wfs_devices_get(wfs_devices *devices, const wfs_device *device, wfs_backend **backend,
-                    wfs_error *error)
+static bool is_vacant(const wfs_known_gpu *gpu)
+{
+    return !gpu->has_answered && !gpu->askers;
+}
+
+/* The place of DEVICE, or else a new one, or else one that is vacant. */
+static size_t choose_place(const wfs_devices *devices, const wfs_device *device)
+{
+    for (size_t i = 0; i < devices->gpu_count; i++)
+        if (wfs_device_equal(&devices->gpus[i].device, device))
+            return i;
+    size_t index = devices->gpu_count < WFS_MAX_GPUS ? devices->gpu_count : 0;
+    while (index < WFS_MAX_GPUS && !is_vacant(&devices->gpus[index]))
+        index++;
+    return index;
+}
+
+static int begin_asking(wfs_devices *devices, const wfs_device *device, wfs_known_gpu **found,
+                        wfs_error *error)
+{
+    WFS_LOCK(&devices->adding);
+    size_t index = choose_place(devices, device);
+    if (index == WFS_MAX_GPUS)
+        return wfs_fail(error, ENODEV, "one daemon serves at most %d GPUs", WFS_MAX_GPUS);
+    wfs_known_gpu *gpu = *found = &devices->gpus[index];
+    if (!gpu->backend || !wfs_device_equal(&gpu->device, device)) {
+        wfs_account account = {devices->ledger, (unsigned)index};
+        wfs_backend *added =
+            wfs_worker_backend_new(device, &devices->settings, account, devices->ledger_fd, error);
+        if (!added)
+            return -ENOMEM;
+        if (gpu->backend)
+            gpu->backend->free(gpu->backend);
+        gpu->device = *device;
+        gpu->backend = added;
+        devices->gpu_count += index == devices->gpu_count;
+    }
+    gpu->askers++;
+    return 0;
+}
+
+/* No lock is held while a worker starts, so those of several GPUs start together. */
+int wfs_devices_get(wfs_devices *devices, const wfs_device *device, const wfs_watch *watch,
+                    wfs_backend **backend, wfs_error *error)
 {
     if ((*backend = find(devices, device)))
         return 0;
-    WFS_LOCK(&devices->adding);
-    if ((*backend = find(devices, device)))
-        return 0;
-    if (devices->gpu_count == WFS_MAX_GPUS)
-        return wfs_fail(error, ENODEV, "one mount serves at most %d GPUs", WFS_MAX_GPUS);
-    wfs_account account = {devices->ledger, (unsigned)devices->gpu_count};
-    wfs_backend *added =
-        wfs_worker_backend_new(device, &devices->settings, account, devices->ledger_fd, error);
-    if (!added)
-        return -ENOMEM;
+    wfs_known_gpu *gpu;
     wfs_memory memory;
-    int result = added->memory(added, &memory, error);
-    if (result < 0) {
-        added->free(added);
-        return result;
+    WFS_TRY(begin_asking(devices, device, &gpu, error));
+    int result = gpu->backend->memory(gpu->backend, &memory, watch, error);
+    WFS_LOCK(&devices->adding);
+    gpu->askers--;
+    gpu->has_answered |= result == 0;
+    *backend = gpu->backend;
+    return result;
+}
+
+void wfs_devices_expire(wfs_devices *devices)
+{
+    WFS_LOCK(&devices->adding);
+    for (size_t i = 0; i < devices->gpu_count; i++)
+        wfs_worker_expire(devices->gpus[i].backend);
+}
+
+/* A worker that has not answered yet has been given nobody's memory, and ends with its daemon. */
+void wfs_devices_kill(wfs_devices *devices)
+{
+    for (size_t i = 0; i < devices->gpu_count; i++) {
+        pid_t pid = devices->gpus[i].has_answered ? wfs_worker_pid(devices->gpus[i].backend) : 0;
+        if (pid)
+            kill(pid, SIGKILL);
     }
-    devices->gpus[account.index] = (wfs_known_gpu){*device, added};
-    devices->gpu_count++;
-    *backend = added;
-    return 0;
 }
 
 void wfs_devices_count(wfs_devices *devices, const wfs_traffic *traffic)

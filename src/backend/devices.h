@@ -1,5 +1,4 @@
-/* The daemon's devices: the host, and each GPU that has answered a request. None is ever removed.
- */
+/* The daemon's devices: the host, and each GPU that has been asked for. */
 #pragma once
 
 #include "backend/backend.h"
@@ -7,6 +6,10 @@
 typedef struct wfs_known_gpu {
     wfs_device device;
     wfs_backend *backend;
+    /* From then on it never changes, and may be read without the lock. Until then the UUID may be
+     * no GPU's, and the place can go to another once nobody is asking. */
+    atomic_bool has_answered;
+    size_t askers;
 } wfs_known_gpu;
 
 /* Zero may be cleared. */
@@ -16,7 +19,7 @@ typedef struct wfs_devices {
     int ledger_fd;
     wfs_backend *host;
     pthread_mutex_t adding;
-    wfs_known_gpu gpus[WFS_MAX_GPUS]; /* the first gpu_count may be read without the lock */
+    wfs_known_gpu gpus[WFS_MAX_GPUS];
     atomic_size_t gpu_count;
 
     _Atomic uint64_t staged; /* the sum of all traffic to GPUs */
@@ -28,6 +31,10 @@ typedef struct wfs_devices {
 int wfs_devices_open(wfs_devices *devices, const wfs_settings *settings, wfs_error *error);
 void wfs_devices_clear(wfs_devices *devices);
 /* Points BACKEND at that of DEVICE, which DEVICES owns. ENODEV if there is no such GPU. */
-int wfs_devices_get(wfs_devices *devices, const wfs_device *device, wfs_backend **backend,
-                    wfs_error *error);
+int wfs_devices_get(wfs_devices *devices, const wfs_device *device, const wfs_watch *watch,
+                    wfs_backend **backend, wfs_error *error);
+/* Ends the workers that have been idle for keep=. */
+void wfs_devices_expire(wfs_devices *devices);
+/* Kills every worker, and waits for nothing. */
+void wfs_devices_kill(wfs_devices *devices);
 void wfs_devices_count(wfs_devices *devices, const wfs_traffic *traffic);

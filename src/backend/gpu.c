@@ -167,10 +167,8 @@ static int time_copy(const probe *p, uint64_t to, uint64_t size, float *ms, wfs_
     WFS_CUDA_TRY(p->cu, doing, MemcpyHtoDAsync(to, p->pinned, size, NULL));
     WFS_CUDA_TRY(p->cu, doing, EventRecord(p->end, NULL));
     WFS_CUDA_TRY(p->cu, doing, EventSynchronize(p->end));
-    CUresult result = p->cu->EventElapsedTime(ms, p->start, p->end);
-    if (result == CUDA_ERROR_NOT_SUPPORTED)
-        return wfs_fail(error, ENOTSUP, "this GPU has no clock to measure the link by");
-    return wfs_cuda_check(p->cu, result, doing, error);
+    WFS_CUDA_TRY(p->cu, doing, EventElapsedTime(ms, p->start, p->end));
+    return 0;
 }
 
 static int compare_floats(const void *a, const void *b)

@@ -75,13 +75,13 @@ static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int no
     return wfs_steal_fd(&fd);
 }
 
-static int memory(wfs_backend *self, wfs_memory *result, wfs_error *error)
+static int memory(wfs_backend *self, wfs_memory *result, const wfs_watch *watch, wfs_error *error)
 {
     *result = (wfs_memory){UINT64_MAX, UINT64_MAX, wfs_mapping_size(1)};
     return 0;
 }
 
-static void unpin(wfs_backend *self)
+static void unpin(wfs_backend *self, const wfs_watch *watch)
 {
     /* Host copies pin nothing. */
 }

@@ -1,5 +1,6 @@
 #include "backend/leases.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -17,11 +18,15 @@
 /* Connections that have sent no token; the oldest gives way, so they cannot use up descriptors. */
 #define MOST_SILENT 64
 #define EVENTS 64
+/* In place of a token: asks the daemon to give up the path, which it agrees to with ESHUTDOWN. */
+#define SUCCESSION "successor"
+#define SUCCESSION_TIMEOUT 2
 
 /* A token (no socket), a silent connection (no hold), or a lease (both). */
 typedef struct ticket {
     struct ticket *next; /* newest first */
     int socket;
+    int spare; /* of a token: a descriptor that makes room for its connection, if there is none */
     wfs_hold *hold;
     uint8_t token[WFS_TOKEN_SIZE];
     double deadline;
@@ -29,6 +34,7 @@ typedef struct ticket {
 
 struct wfs_leases {
     wfs_residents *table;
+    wfs_leases_owner owner;
     char *path;
     struct stat bound;
     int listener;
@@ -53,6 +59,7 @@ static void discard(wfs_leases *leases, ticket *t)
         epoll_ctl(leases->clients, EPOLL_CTL_DEL, t->socket, NULL);
         close(t->socket);
     }
+    wfs_cleanup_close(&t->spare);
     if (t->hold)
         wfs_hold_release(leases->table, t->hold);
     free(t);
@@ -62,7 +69,7 @@ static ticket *add(wfs_leases *leases, int socket, wfs_hold *hold)
 {
     ticket *t = malloc(sizeof(*t));
     if (t) {
-        *t = (ticket){leases->tickets, socket, hold, .deadline = wfs_now() + GRACE};
+        *t = (ticket){leases->tickets, socket, -1, hold, .deadline = wfs_now() + GRACE};
         leases->tickets = t;
     }
     return t;
@@ -72,12 +79,16 @@ int wfs_leases_offer(wfs_leases *leases, wfs_hold *hold, uint8_t token[WFS_TOKEN
                      wfs_error *error)
 {
     WFS_LOCK(&leases->lock);
-    ticket *t =
-        getrandom(token, WFS_TOKEN_SIZE, 0) == WFS_TOKEN_SIZE ? add(leases, -1, hold) : NULL;
+    WFS_AUTOCLOSE int spare = fcntl(leases->stop, F_DUPFD_CLOEXEC, 0);
+    ticket *t = spare >= 0 && getrandom(token, WFS_TOKEN_SIZE, 0) == WFS_TOKEN_SIZE
+                    ? add(leases, -1, hold)
+                    : NULL;
     if (!t) {
+        int result = wfs_fail(error, errno, "the daemon cannot grant a lease: %m");
         wfs_hold_release(leases->table, hold);
-        return wfs_fail(error, errno, "cannot make a token: %m");
+        return result;
     }
+    t->spare = wfs_steal_fd(&spare);
     memcpy(t->token, token, WFS_TOKEN_SIZE);
     return 0;
 }
@@ -117,6 +128,9 @@ static bool converse(wfs_leases *leases, ticket *connection)
     if (n <= 0 || connection->hold)
         return n > 0 || (n < 0 && errno == EAGAIN);
     int fd = n == WFS_TOKEN_SIZE ? redeem(leases, connection, token) : -EINVAL;
+    if (n == sizeof(SUCCESSION) && memcmp(token, SUCCESSION, sizeof(SUCCESSION)) == 0 &&
+        leases->owner.is_superseded && leases->owner.is_superseded(leases->owner.context))
+        fd = -ESHUTDOWN;
     struct wfs_lease_reply reply = {.error = fd < 0 ? (uint32_t)-fd : 0};
     if (fd < 0)
         snprintf(reply.message, sizeof(reply.message), "%s",
@@ -156,12 +170,23 @@ void wfs_leases_sweep(wfs_leases *leases)
     drop_overdue(leases);
 }
 
+static bool close_a_spare(wfs_leases *leases)
+{
+    for (ticket *t = leases->tickets; t; t = t->next)
+        if (t->spare >= 0)
+            return close(wfs_steal_fd(&t->spare)) == 0;
+    return false;
+}
+
 static bool accept_one(wfs_leases *leases)
 {
-    WFS_AUTOCLOSE int socket = accept4(leases->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    WFS_LOCK(&leases->lock);
+    WFS_AUTOCLOSE int socket = -1;
+    do
+        socket = accept4(leases->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    while (socket < 0 && errno == EMFILE && close_a_spare(leases));
     if (socket < 0)
         return errno != EMFILE && errno != ENFILE && errno != ENOMEM;
-    WFS_LOCK(&leases->lock);
     ticket *t = add(leases, socket, NULL);
     if (!t)
         return false;
@@ -186,27 +211,40 @@ static void *listen_for_clients(void *argument)
     }
 }
 
-/* The socket of a daemon that was killed is still there, and nothing answers on it. */
+/* Nothing answers on the socket of a daemon that was killed. One that lives on after a lazy unmount
+ * answers that it gives way. */
+static bool is_abandoned(const char *path)
+{
+    WFS_AUTOCLOSE int probe = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    wfs_socket_set_timeout(probe, SUCCESSION_TIMEOUT);
+    int result = wfs_socket_connect(probe, path);
+    struct wfs_lease_reply reply;
+    return result == -ECONNREFUSED ||
+           (result == 0 && wfs_packet_send(probe, SUCCESSION, sizeof(SUCCESSION), -1) == 0 &&
+            wfs_packet_receive(probe, &reply, sizeof(reply), NULL) == 0 &&
+            reply.error == ESHUTDOWN);
+}
+
 static int bind_over_stale(int listener, const char *path)
 {
     int result = wfs_socket_bind(listener, path);
     struct stat status;
-    if (result != -EADDRINUSE || lstat(path, &status) < 0 || !S_ISSOCK(status.st_mode))
-        return result;
-    WFS_AUTOCLOSE int probe = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (wfs_socket_connect(probe, path) != -ECONNREFUSED)
+    if (result != -EADDRINUSE || lstat(path, &status) < 0 || !S_ISSOCK(status.st_mode) ||
+        !is_abandoned(path))
         return result;
     unlink(path);
     return wfs_socket_bind(listener, path);
 }
 
-wfs_leases *wfs_leases_open(wfs_residents *table, const char *path, wfs_error *error)
+wfs_leases *wfs_leases_open(wfs_residents *table, const char *path, wfs_leases_owner owner,
+                            wfs_error *error)
 {
     WFS_AUTOPTR(wfs_leases) leases = malloc(sizeof(*leases));
     if (!leases)
         return wfs_fail_memory_null(error);
     *leases = (wfs_leases){
         .table = table,
+        .owner = owner,
         .path = strdup(path),
         .listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
         .stop = eventfd(0, EFD_CLOEXEC),
@@ -228,6 +266,14 @@ wfs_leases *wfs_leases_open(wfs_residents *table, const char *path, wfs_error *e
     return leases->running ? WFS_STEAL(leases) : NULL;
 }
 
+void wfs_leases_unlink(const wfs_leases *leases)
+{
+    struct stat now;
+    if (leases->bound.st_ino && lstat(leases->path, &now) == 0 &&
+        now.st_ino == leases->bound.st_ino)
+        unlink(leases->path);
+}
+
 void wfs_leases_close(wfs_leases *leases)
 {
     if (!leases)
@@ -238,10 +284,7 @@ void wfs_leases_close(wfs_leases *leases)
     }
     while (leases->tickets)
         discard(leases, leases->tickets);
-    struct stat now;
-    if (leases->bound.st_ino && lstat(leases->path, &now) == 0 &&
-        now.st_ino == leases->bound.st_ino)
-        unlink(leases->path);
+    wfs_leases_unlink(leases);
     wfs_cleanup_close(&leases->listener);
     wfs_cleanup_close(&leases->stop);
     wfs_cleanup_close(&leases->clients);

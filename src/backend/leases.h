@@ -8,9 +8,18 @@
 
 typedef struct wfs_leases wfs_leases;
 
-/* Listens at PATH on a thread of its own. Borrows TABLE. EADDRINUSE if another daemon answers
- * there. */
-wfs_leases *wfs_leases_open(wfs_residents *table, const char *path, wfs_error *error);
+typedef struct wfs_leases_owner {
+    /* Whether a new daemon that wants the socket's path may have it. NULL for never. */
+    bool (*is_superseded)(void *context);
+    void *context;
+} wfs_leases_owner;
+
+/* Listens at PATH on a thread of its own. Borrows TABLE. EADDRINUSE if another daemon answers there
+ * and does not give way. */
+wfs_leases *wfs_leases_open(wfs_residents *table, const char *path, wfs_leases_owner owner,
+                            wfs_error *error);
+/* Removes the socket's name, unless another daemon has taken that. */
+void wfs_leases_unlink(const wfs_leases *leases);
 /* Ends every lease; the clients' mappings stay valid. */
 void wfs_leases_close(wfs_leases *leases);
 

@@ -35,32 +35,35 @@ static void mapping_clear(mapping *m)
     wfs_transfer_clear(&m->leftover);
 }
 
-static int load_kernel(wfs_gpu *gpu, CUfunction *kernel, wfs_error *error)
+static bool needs_kernel(const wfs_gpu *gpu)
 {
-    static const char doing[] = "loading the copy kernel";
+    return gpu->host_tables || gpu->settings.tuning.kernel;
+}
+
+/* False with a driver that is older than the toolkit, which cannot compile the kernel's PTX. */
+static bool load_kernel(wfs_gpu *gpu)
+{
     WFS_LOCK(&gpu->lock);
-    if (!gpu->module)
-        WFS_CUDA_TRY(gpu->cu, doing, ModuleLoadData(&gpu->module, wfs_copy_kernel_image));
-    if (!gpu->kernel)
-        WFS_CUDA_TRY(gpu->cu, doing, ModuleGetFunction(&gpu->kernel, gpu->module, WFS_KERNEL_NAME));
-    *kernel = gpu->kernel;
-    return 0;
+    if (!gpu->has_tried_kernel &&
+        (gpu->cu->ModuleLoadData(&gpu->module, wfs_copy_kernel_image) != CUDA_SUCCESS ||
+         gpu->cu->ModuleGetFunction(&gpu->kernel, gpu->module, WFS_KERNEL_NAME) != CUDA_SUCCESS))
+        gpu->kernel = NULL;
+    gpu->has_tried_kernel = true;
+    return gpu->kernel != NULL;
 }
 
 static int launch(mapping *m, CUdeviceptr to, char *from, unsigned long long length,
                   wfs_error *error)
 {
     const wfs_cuda *cu = m->gpu->cu;
-    CUfunction kernel;
     CUdeviceptr visible = (uintptr_t)from;
-    WFS_TRY(load_kernel(m->gpu, &kernel, error));
     if (!m->gpu->host_tables)
         WFS_CUDA_TRY(cu, "addressing a mapping", MemHostGetDevicePointer(&visible, from, 0));
     void *arguments[] = {&to, &visible, &length};
     unsigned blocks = (unsigned)wfs_min(wfs_divide_up(length, WFS_KERNEL_WORD * WFS_KERNEL_THREADS),
                                         WFS_KERNEL_BLOCKS);
     WFS_CUDA_TRY(cu, "launching the copy kernel",
-                 LaunchKernel(kernel, blocks, 1, 1, WFS_KERNEL_THREADS, 1, 1, 0,
+                 LaunchKernel(m->gpu->kernel, blocks, 1, 1, WFS_KERNEL_THREADS, 1, 1, 0,
                               wfs_queue_stream(&m->queue), arguments, NULL));
     m->traffic.kernel += length;
     return 0;
@@ -72,7 +75,7 @@ static int send(mapping *m, uint64_t to, char *from, uint64_t length, wfs_error 
     wfs_queue *queue = &m->queue;
     if (queue->issued - queue->retired == WFS_QUEUE_DEPTH)
         WFS_TRY(wfs_queue_retire(queue, true, error));
-    if (m->gpu->host_tables || m->gpu->settings.tuning.kernel)
+    if (needs_kernel(m->gpu))
         WFS_TRY(launch(m, to, from, length, error));
     else
         WFS_CUDA_TRY(queue->cu, "copying",
@@ -126,7 +129,7 @@ static int step(mapping *m, uint64_t *at, wfs_error *error)
                                    error));
     }
     *at += length;
-    return wfs_transfer_aim(&m->leftover, 0, to, error);
+    return wfs_transfer_aim(&m->leftover, target->buffer, to, error);
 }
 
 static int send_leftover(mapping *m, wfs_error *error)
@@ -172,6 +175,8 @@ static int verify_sources(const wfs_layout *layout, wfs_error *error)
 
 int wfs_copy_mapped(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_watch *watch, wfs_error *error)
 {
+    if (needs_kernel(gpu) && !load_kernel(gpu))
+        return wfs_copy_staged(gpu, transfer, gpu->settings.io, watch, error);
     WFS_AUTO(mapping) m = {gpu, transfer};
     WFS_TRY(take_pins(&m, error));
     WFS_TRY(wfs_queue_open(&m.queue, gpu, CU_EVENT_BLOCKING_SYNC, error));

@@ -66,6 +66,13 @@ int wfs_packet_receive(int socket, void *bytes, size_t length, int *fd)
     return 0;
 }
 
+void wfs_socket_set_timeout(int socket, time_t seconds)
+{
+    struct timeval limit = {.tv_sec = seconds};
+    setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit));
+    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit));
+}
+
 /* A path that is too long for sun_path is reached through a descriptor of its directory. */
 static int address_socket(int socket, const char *path, bool binding)
 {

@@ -10,6 +10,8 @@ int wfs_packet_send(int socket, const void *bytes, size_t length, int fd);
  * descriptor that came with them, close-on-exec, or -1. */
 int wfs_packet_receive(int socket, void *bytes, size_t length, int *fd);
 
+/* Makes connecting, sending and receiving fail with EAGAIN after so long. */
+void wfs_socket_set_timeout(int socket, time_t seconds);
 /* bind and connect for a PATH of any length. */
 int wfs_socket_bind(int socket, const char *path);
 int wfs_socket_connect(int socket, const char *path);

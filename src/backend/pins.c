@@ -99,17 +99,29 @@ static wfs_pin **find(wfs_gpu *gpu, const wfs_stamp *stamp)
     return link;
 }
 
-wfs_pin *wfs_pin_take(wfs_gpu *gpu, wfs_source *source, int fd)
+/* FRESH, unless NULL, becomes the file's mapping if there is none. */
+static wfs_pin *use(wfs_gpu *gpu, const wfs_stamp *stamp, wfs_pin *fresh)
 {
     WFS_LOCK(&gpu->pins_lock);
-    wfs_pin **link = find(gpu, wfs_source_stamp(source));
-    wfs_pin *pin = *link ? *link : map(gpu, wfs_source_stamp(source), fd);
+    wfs_pin **link = find(gpu, stamp);
+    wfs_pin *pin = *link ? *link : fresh;
     if (!pin)
         return NULL;
     *link = pin->next;
     pin->next = gpu->pins;
     gpu->pins = pin;
     pin->users++;
+    return pin;
+}
+
+/* Mapping a file can stall, so no lock is held for that. */
+wfs_pin *wfs_pin_take(wfs_gpu *gpu, wfs_source *source, int fd)
+{
+    const wfs_stamp *stamp = wfs_source_stamp(source);
+    wfs_pin *pin = use(gpu, stamp, NULL);
+    wfs_pin *fresh = pin ? NULL : map(gpu, stamp, fd);
+    if (fresh && (pin = use(gpu, stamp, fresh)) != fresh)
+        drop(gpu, &fresh);
     return pin;
 }
 

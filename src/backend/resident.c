@@ -3,10 +3,12 @@
 #include <string.h>
 
 #include "backend/admission.h"
-#include "backend/worker.h"
 #include "core/clock.h"
 #include "core/size.h"
 #include "core/team.h"
+
+/* Seconds for which an eviction waits for a load to stop. */
+#define MAX_STOPPING 1.0
 
 void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
 {
@@ -62,7 +64,7 @@ void wfs_copy_drop(wfs_copy *copy)
 static void stop_waiting(wfs_copy *copy)
 {
     copy->idle_since = wfs_now();
-    if (--copy->waiters == 0 && copy->error.code)
+    if (--copy->waiters == 0 && (copy->error.code || copy->cancelled))
         wfs_copy_drop(copy);
 }
 
@@ -118,15 +120,21 @@ static wfs_copy *find(const wfs_residents *table, const wfs_attachment *a)
 }
 
 /* Everything that may block, so the lock is not held. */
-static int plan(wfs_copy *copy, const wfs_attachment *a, bool unpin, wfs_memory *memory,
-                wfs_error *error)
+static int plan(wfs_copy *copy, const wfs_attachment *a, bool unpin, const wfs_watch *watch,
+                wfs_memory *memory, wfs_error *error)
 {
     wfs_devices *devices = copy->table->devices;
     for (size_t i = 0; unpin && i < devices->gpu_count; i++)
-        devices->gpus[i].backend->unpin(devices->gpus[i].backend);
+        if (devices->gpus[i].has_answered)
+            devices->gpus[i].backend->unpin(devices->gpus[i].backend, watch);
     WFS_TRY(a->build(a->context, &copy->transfer.layout, error));
-    WFS_TRY(wfs_devices_get(devices, &a->device, &copy->backend, error));
-    WFS_TRY(copy->backend->memory(copy->backend, memory, error));
+    WFS_TRY(wfs_devices_get(devices, &a->device, watch, &copy->backend, error));
+    WFS_TRY(copy->backend->memory(copy->backend, memory, watch, error));
+    if (!memory->granule)
+        return wfs_fail(error, ENOTSUP,
+                        "%s cannot be shared on %s, whose driver lacks the virtual-memory calls; "
+                        "load it instead",
+                        a->name, wfs_device_name(&a->device).text);
 
     bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file &&
                   devices->settings.numa.strategy == WFS_NUMA_MIRROR;
@@ -145,7 +153,8 @@ static int plan(wfs_copy *copy, const wfs_attachment *a, bool unpin, wfs_memory 
 }
 
 /* Starts a load unless another caller did while the lock was let go. */
-static int start_load(wfs_residents *table, const wfs_attachment *a, bool unpin, wfs_error *error)
+static int start_load(wfs_residents *table, const wfs_attachment *a, bool unpin,
+                      const wfs_watch *watch, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_copy) copy = malloc(sizeof(*copy));
     if (!copy)
@@ -160,7 +169,7 @@ static int start_load(wfs_residents *table, const wfs_attachment *a, bool unpin,
                        .waiters = 1};
     wfs_memory memory;
     pthread_mutex_unlock(&table->lock);
-    int result = copy->name ? plan(copy, a, unpin, &memory, error) : wfs_fail_memory(error);
+    int result = copy->name ? plan(copy, a, unpin, watch, &memory, error) : wfs_fail_memory(error);
     pthread_mutex_lock(&table->lock);
     if (result < 0 || find(table, a))
         return result;
@@ -198,7 +207,7 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment, const
     WFS_LOCK(&table->lock);
     wfs_copy *copy;
     for (bool unpin = false; !(copy = find(table, attachment)); unpin = true) {
-        int result = start_load(table, attachment, unpin, error);
+        int result = start_load(table, attachment, unpin, watch, error);
         if (result < 0 && (result != -EAGAIN || unpin))
             return result;
     }
@@ -249,15 +258,16 @@ static bool is_in_use(const wfs_copy *copy)
     return copy->waiters > copy->loading;
 }
 
-/* Lets go of the lock if it has to stop a load. */
-static uint64_t evict(wfs_copy *copy)
+/* Lets go of the lock if it has to stop a load. One whose source stalls stays listed and charged
+ * until it returns, and frees nothing now. */
+static uint64_t evict(wfs_copy *copy, double deadline)
 {
-    uint64_t bytes = wfs_copy_bytes(copy);
     copy->cancelled = true;
     copy->waiters++;
-    while (copy->loading)
-        pthread_cond_wait(&copy->table->changed, &copy->table->lock);
-    wfs_copy_drop(copy);
+    while (copy->loading && wfs_now() < deadline)
+        wfs_wait_until(&copy->table->changed, &copy->table->lock, deadline);
+    uint64_t bytes = copy->loading ? 0 : wfs_copy_bytes(copy);
+    stop_waiting(copy);
     return bytes;
 }
 
@@ -272,9 +282,10 @@ int wfs_residents_evict(wfs_residents *table, const char *name, const wfs_device
 {
     WFS_LOCK(&table->lock);
     *freed = 0;
+    double deadline = wfs_now() + MAX_STOPPING;
     for (wfs_copy *copy = table->copies; copy;) {
         if (matches(copy, name, device) && !is_in_use(copy) && !(spare_kept && copy->kept)) {
-            *freed += evict(copy);
+            *freed += evict(copy, deadline);
             copy = table->copies;
         } else {
             copy = copy->next;
@@ -296,8 +307,7 @@ int wfs_residents_evict(wfs_residents *table, const char *name, const wfs_device
 void wfs_residents_expire(wfs_residents *table)
 {
     wfs_devices *devices = table->devices;
-    for (size_t i = 0; i < devices->gpu_count; i++)
-        wfs_worker_expire(devices->gpus[i].backend);
+    wfs_devices_expire(devices);
     WFS_LOCK(&table->lock);
     for (wfs_copy *copy = table->copies, *next; copy; copy = next) {
         next = copy->next;
@@ -312,5 +322,7 @@ void wfs_residents_clear(wfs_residents *table)
         return;
     uint64_t freed;
     wfs_residents_evict(table, NULL, &(wfs_device){WFS_DEVICE_ANY}, false, &freed, NULL);
-    pthread_cond_destroy(&table->changed);
+    WFS_LOCK(&table->lock);
+    while (table->copies)
+        pthread_cond_wait(&table->changed, &table->lock);
 }

@@ -1,5 +1,7 @@
 #include "backend/ring.h"
 
+#include <sys/mman.h>
+
 #include "core/clock.h"
 #include "core/pages.h"
 #include "core/team.h"
@@ -8,6 +10,9 @@
 #define FEWEST_READERS 8
 /* Enough to fill a PCIe 5 link from the page cache. */
 #define MOST_READERS 16
+
+/* Seconds. If no ring has come back for so long, their users are stalled, and more are made. */
+#define STALL 2.0
 
 typedef struct geometry {
     uint64_t chunk; /* a reader's unit; copies are larger, since neighbouring slots go together */
@@ -32,6 +37,9 @@ static int take_pinned(void *context, uint64_t size, uint64_t *base, wfs_error *
     wfs_gpu *gpu = context;
     WFS_TRY(wfs_host_provider.take(NULL, size, base, error));
     wfs_numa_place_memory(&gpu->settings.numa, wfs_pointer(*base), size);
+    /* Where pinning does not stop copy-on-write (WSL2, gVisor), a fork would move us to new pages
+     * and leave the GPU reading the old ones. */
+    madvise(wfs_pointer(*base), size, MADV_DONTFORK);
     int result = wfs_cuda_check(gpu->cu, gpu->cu->MemHostRegister(wfs_pointer(*base), size, 0),
                                 "pinning the staging buffers", error);
     if (result < 0)
@@ -92,7 +100,7 @@ static int make_ring(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **made, wfs_erro
 }
 
 /* Gives a spare ring, or leave to make one (with RING NULL), or neither. */
-static bool claim(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **ring)
+static bool claim(wfs_gpu *gpu, wfs_ring_kind kind, double waiting_since, wfs_ring **ring)
 {
     for (wfs_ring **link = &gpu->spare_rings; *link; link = &(*link)->next) {
         if ((*link)->kind == kind) {
@@ -101,17 +109,18 @@ static bool claim(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **ring)
             return true;
         }
     }
-    if (gpu->ring_counts[kind] == geometries[kind].rings)
+    bool is_stalled = wfs_now() - waiting_since > STALL && wfs_now() - gpu->returned_at > STALL;
+    if (gpu->ring_counts[kind] >= geometries[kind].rings && !(is_stalled && kind == WFS_RING_SMALL))
         return false;
     gpu->ring_counts[kind]++;
     return true;
 }
 
-static bool claim_or_wait(wfs_gpu *gpu, wfs_ring_kind *kind, wfs_ring **ring)
+static bool claim_or_wait(wfs_gpu *gpu, wfs_ring_kind *kind, double waiting_since, wfs_ring **ring)
 {
     WFS_LOCK(&gpu->lock);
     for (wfs_ring_kind next = *kind; next < WFS_RING_KINDS; next++) {
-        if (claim(gpu, next, ring)) {
+        if (claim(gpu, next, waiting_since, ring)) {
             *kind = next;
             return true;
         }
@@ -124,7 +133,7 @@ int wfs_ring_take(wfs_gpu *gpu, wfs_ring_kind kind, const wfs_watch *watch, wfs_
                   wfs_error *error)
 {
     *ring = NULL;
-    while (!claim_or_wait(gpu, &kind, ring))
+    for (double since = wfs_now(); !claim_or_wait(gpu, &kind, since, ring);)
         if (wfs_watch_stops(watch, 0, 1))
             return wfs_fail_stopped(error);
     int result = *ring ? 0 : make_ring(gpu, kind, ring, error);
@@ -140,6 +149,7 @@ void wfs_ring_return(wfs_gpu *gpu, wfs_ring *ring)
     WFS_LOCK(&gpu->lock);
     ring->next = gpu->spare_rings;
     gpu->spare_rings = ring;
+    gpu->returned_at = wfs_now();
     pthread_cond_broadcast(&gpu->ring_returned);
 }
 

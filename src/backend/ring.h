@@ -1,7 +1,7 @@
 /* The staging rings of a GPU: pinned buffers that one request at a time fills and sends.
  *
  * The first requests get a large ring and later ones a small one, so a stalled source holds up
- * nobody else, and staging memory has a bound however many requests there are. */
+ * nobody else. Staging memory has a bound however many requests there are, unless they stall. */
 #pragma once
 
 #include "backend/cuda_backend.h"

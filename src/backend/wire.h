@@ -1,7 +1,7 @@
 /* What the daemon and a GPU worker say to each other. Both are the same executable.
  *
- * The control socket carries a wfs_greeting with the ledger's descriptor, a wfs_report back, and
- * then one byte with a new connection for each job. On a connection, a job is answered by reports
+ * The control socket carries a wfs_greeting with the ledger's descriptor, and then
+ * one byte with a new connection for each job. On a connection, a job is answered by reports
  * until the final one; a byte from the daemon meanwhile stops it. */
 #pragma once
 
@@ -32,7 +32,8 @@ typedef struct wfs_job {
 /* The final report of a load comes with the copy's descriptor. */
 typedef struct wfs_report {
     uint32_t final;
-    uint32_t broken; /* the worker's context cannot be used again */
+    bool broken;     /* the worker's context cannot be used again */
+    bool has_no_gpu; /* it could not make one */
     uint64_t done;
     wfs_traffic traffic;
     wfs_memory memory;

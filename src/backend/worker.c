@@ -16,6 +16,10 @@
 /* Even with keep=0, the requests that make up one load share a worker. */
 #define SHORTEST_IDLE 0.2
 
+/* Seconds that a worker gets to end, and then to die. One that is stuck in the driver does neither.
+ */
+#define MAX_ENDING 1.0
+
 typedef struct proxy {
     wfs_backend base;
     wfs_greeting greeting;
@@ -39,14 +43,23 @@ typedef struct call {
     wfs_report report;
 } call;
 
+static bool await_end(pid_t pid)
+{
+    for (double deadline = wfs_now() + MAX_ENDING; wfs_now() < deadline; wfs_sleep(1e-3))
+        if (waitpid(pid, NULL, WNOHANG) != 0)
+            return true;
+    return false;
+}
+
 static void reap(proxy *p, bool force)
 {
     if (!p->pid)
         return;
-    if (force)
-        kill(p->pid, SIGKILL);
     close(p->control);
-    TEMP_FAILURE_RETRY(waitpid(p->pid, NULL, 0));
+    if (force || !await_end(p->pid)) {
+        kill(p->pid, SIGKILL);
+        await_end(p->pid);
+    }
     p->pid = 0;
     p->account.ledger->mapped[p->account.index] = 0;
     p->account.ledger->staging[p->account.index] = 0;
@@ -80,6 +93,7 @@ static int fail_gone(wfs_error *error)
     return wfs_fail(error, EIO, "the GPU's worker process ended; the next request starts another");
 }
 
+/* Waits for nothing: the first job finds out whether the worker can use its GPU. */
 static int start(proxy *p, wfs_error *error)
 {
     int pair[2];
@@ -95,16 +109,10 @@ static int start(proxy *p, wfs_error *error)
     }
     p->pid = pid;
     p->control = pair[0];
-    wfs_report report;
-    if (wfs_packet_send(p->control, &p->greeting, sizeof(p->greeting), p->ledger_fd) < 0 ||
-        wfs_packet_receive(p->control, &report, sizeof(report), NULL) < 0)
-        result = fail_gone(error);
-    else if (report.error.code)
-        result = wfs_fail_with(error, &report.error);
-    if (result < 0)
-        reap(p, true);
     p->idle_since = wfs_now();
-    return result;
+    return wfs_packet_send(p->control, &p->greeting, sizeof(p->greeting), p->ledger_fd) < 0
+               ? fail_gone(error)
+               : 0;
 }
 
 static bool has_died(const proxy *p)
@@ -147,17 +155,19 @@ static void call_clear(call *c)
     close(c->socket);
     wfs_cleanup_close(&c->fd);
     WFS_LOCK(&c->owner->lock);
-    if (c->broken && c->owner->pid == c->pid)
-        reap(c->owner, true);
     c->owner->jobs--;
+    if ((c->broken || (c->report.has_no_gpu && !c->owner->jobs)) && c->owner->pid == c->pid)
+        reap(c->owner, true);
     if (c->is_work)
         c->owner->idle_since = wfs_now();
     /* Under a stream of questions, this is the only moment at which none is open. */
     end_if_idle(c->owner);
 }
 
-static int await(call *c, uint64_t total, const wfs_watch *watch, wfs_error *error)
+/* A transfer has to be waited for even after a stop, since it writes to somebody's memory. */
+static int await(call *c, const wfs_transfer *transfer, const wfs_watch *watch, wfs_error *error)
 {
+    uint64_t total = transfer ? transfer->layout.length : 0;
     while (!c->report.final) {
         struct pollfd answer = {c->socket, POLLIN};
         if (poll(&answer, 1, (int)(WFS_WATCH_PERIOD * 1e3)) > 0 &&
@@ -167,6 +177,9 @@ static int await(call *c, uint64_t total, const wfs_watch *watch, wfs_error *err
             return fail_gone(error);
         }
         if (!c->report.final && wfs_watch_stops(watch, c->report.done, total)) {
+            c->is_work = true; /* it may be starting, and the caller is likely to ask again */
+            if (!transfer)
+                return wfs_fail_stopped(error);
             wfs_packet_send(c->socket, "", 1, -1);
             watch = NULL;
         }
@@ -183,7 +196,7 @@ static int run(call *c, proxy *p, const wfs_job *job, wfs_transfer *transfer,
     /* A worker that hung up has said why, or has died. */
     if (result < 0 && result != -EPIPE && result != -ECONNRESET)
         return result;
-    result = await(c, transfer ? transfer->layout.length : 0, watch, error);
+    result = await(c, transfer, watch, error);
     if (transfer) {
         transfer->done = wfs_max(transfer->done, c->report.done);
         wfs_traffic_add(&transfer->traffic, &c->report.traffic);
@@ -209,20 +222,20 @@ static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int no
     return wfs_steal_fd(&c.fd);
 }
 
-static int memory(wfs_backend *self, wfs_memory *result, wfs_error *error)
+static int memory(wfs_backend *self, wfs_memory *result, const wfs_watch *watch, wfs_error *error)
 {
     WFS_AUTO(call) c = {0};
-    WFS_TRY(run(&c, (proxy *)self, &(wfs_job){WFS_OPERATION_MEMORY}, NULL, NULL, error));
+    WFS_TRY(run(&c, (proxy *)self, &(wfs_job){WFS_OPERATION_MEMORY}, NULL, watch, error));
     *result = c.report.memory;
     return 0;
 }
 
-static void unpin(wfs_backend *self)
+static void unpin(wfs_backend *self, const wfs_watch *watch)
 {
     proxy *p = (proxy *)self;
     WFS_AUTO(call) c = {0};
     if (p->account.ledger->mapped[p->account.index])
-        run(&c, p, &(wfs_job){WFS_OPERATION_UNPIN}, NULL, NULL, NULL);
+        run(&c, p, &(wfs_job){WFS_OPERATION_UNPIN}, NULL, watch, NULL);
 }
 
 static void destroy(wfs_backend *self)

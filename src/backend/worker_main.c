@@ -7,10 +7,16 @@
 #include "backend/packet.h"
 #include "backend/wire.h"
 #include "backend/worker.h"
+#include "core/clock.h"
 #include "core/team.h"
 
 typedef struct worker {
-    wfs_backend *backend;
+    wfs_greeting greeting;
+    wfs_account account;
+    /* Held while the back end is made or asked for its memory. If the driver hangs there, only one
+     * thread does, however many questions come. */
+    pthread_mutex_t asking;
+    _Atomic(wfs_backend *) backend;
     atomic_size_t busy;
 } worker;
 
@@ -27,18 +33,43 @@ static int report_progress(void *context, uint64_t done, uint64_t total)
     return poll(&stop, 1, 0) > 0 || wfs_packet_send(c->socket, &report, sizeof(report), -1) < 0;
 }
 
+static int ask_memory(worker *w, wfs_report *report)
+{
+    if (!w->backend)
+        w->backend = wfs_cuda_backend_new(&w->greeting.device, &w->greeting.settings, w->account,
+                                          &report->error);
+    wfs_backend *backend = w->backend;
+    report->has_no_gpu = !backend;
+    return backend ? backend->memory(backend, &report->memory, NULL, &report->error)
+                   : -report->error.code;
+}
+
+/* Makes the back end if there is none yet, and fills in the report's memory. */
+static int ask_in_turn(connection *c, wfs_report *report)
+{
+    while (pthread_mutex_trylock(&c->owner->asking) != 0)
+        if (poll(&(struct pollfd){c->socket, POLLIN}, 1, 1) > 0)
+            return wfs_fail_stopped(&report->error);
+    int result = ask_memory(c->owner, report);
+    pthread_mutex_unlock(&c->owner->asking);
+    return result;
+}
+
 /* Returns a descriptor for a load. */
 static int run_job(connection *c, const wfs_job *job, wfs_report *report)
 {
-    wfs_backend *backend = c->owner->backend;
     if (job->operation == WFS_OPERATION_MEMORY)
-        return backend->memory(backend, &report->memory, &report->error);
+        return ask_in_turn(c, report);
+    WFS_AUTO(wfs_transfer) transfer = {0};
+    if (job->operation != WFS_OPERATION_UNPIN)
+        WFS_TRY(wfs_wire_receive(c->socket, &transfer, &report->error));
+    if (!c->owner->backend)
+        WFS_TRY(ask_in_turn(c, report));
+    wfs_backend *backend = c->owner->backend;
     if (job->operation == WFS_OPERATION_UNPIN) {
-        backend->unpin(backend);
+        backend->unpin(backend, NULL);
         return 0;
     }
-    WFS_AUTO(wfs_transfer) transfer = {0};
-    WFS_TRY(wfs_wire_receive(c->socket, &transfer, &report->error));
     wfs_watch watch = {report_progress, c};
     wfs_buffers buffers = {job->buffers, job->buffer_count};
     int result = job->operation == WFS_OPERATION_LOAD
@@ -52,16 +83,16 @@ static int run_job(connection *c, const wfs_job *job, wfs_report *report)
 static void *serve(void *argument)
 {
     connection c = *(connection *)argument;
-    wfs_backend *backend = c.owner->backend;
     wfs_job job;
     wfs_report report = {.final = true};
     free(argument);
     bool received = wfs_packet_receive(c.socket, &job, sizeof(job), NULL) == 0;
     int result = received ? run_job(&c, &job, &report) : -EPIPE;
+    wfs_backend *backend = c.owner->backend;
     if (result >= 0)
         report.error = (wfs_error){0};
-    else if (result != -ECANCELED)
-        report.broken = backend->memory(backend, &report.memory, NULL) < 0;
+    else if (result != -ECANCELED && backend)
+        report.broken = backend->memory(backend, &report.memory, NULL, NULL) < 0;
     c.owner->busy--;
 
     WFS_AUTOCLOSE int fd = result >= 0 && job.operation == WFS_OPERATION_LOAD ? result : -1;
@@ -104,17 +135,16 @@ int wfs_worker_main(void)
         wfs_log("only the daemon starts " WFS_WORKER_ARGUMENT);
         return 2;
     }
-    wfs_report report = {.final = true};
-    wfs_account account = {ledger, (unsigned)greeting.account};
-    worker w = {wfs_cuda_backend_new(&greeting.device, &greeting.settings, account, &report.error)};
-    wfs_packet_send(WFS_CONTROL_FD, &report, sizeof(report), -1);
-    if (!w.backend)
-        return 1;
+    worker w = {.greeting = greeting,
+                .account = {ledger, (unsigned)greeting.account},
+                .asking = PTHREAD_MUTEX_INITIALIZER};
     accept_jobs(&w);
     /* The daemon has died. Its clients have been told so, and nothing more may reach their memory.
      */
     if (w.busy)
         _exit(1);
-    w.backend->free(w.backend);
+    wfs_backend *backend = w.backend;
+    if (backend)
+        backend->free(backend);
     return 0;
 }

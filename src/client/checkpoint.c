@@ -113,7 +113,7 @@ static wfs_model *model_from_source(wfs_checkpoint *checkpoint)
     WFS_AUTO(wfs_place) place = WFS_NO_PLACE;
     wfs_error ignored;
     if (describe(checkpoint, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 ||
-        wfs_place_look_at_files(&place, path.data, &ignored) < 0 || !place.candidate ||
+        wfs_place_look_at_head(&place, path.data, &ignored) < 0 || !place.candidate ||
         place.candidate->version != checkpoint->model->version)
         return NULL;
     WFS_AUTOPTR(wfs_model) model = wfs_candidate_parse(place.candidate, &ignored);

@@ -30,15 +30,18 @@ static int check_pieces(job *self, wfs_error *error)
     return 0;
 }
 
-static int build_transfer(const job *self, wfs_transfer *transfer, wfs_error *error)
+/* DESTINATION is NULL for host memory. */
+static int build_transfer(const job *self, const wfs_destination *destination,
+                          wfs_transfer *transfer, wfs_error *error)
 {
     const wfs_model *model = wfs_checkpoint_readable(self->checkpoint, error);
     if (!model)
         return wfs_fail_with(error, error);
-    for (const wfs_piece *piece = self->pieces; piece < self->pieces + self->count; piece++) {
-        WFS_TRY(wfs_model_add_piece(model, piece->tensor, piece->offset, piece->length,
+    for (size_t i = 0; i < (destination ? destination->part_count : self->count); i++) {
+        wfs_part part = destination ? destination->parts[i] : (wfs_part){.piece = self->pieces[i]};
+        WFS_TRY(wfs_model_add_piece(model, part.piece.tensor, part.piece.offset, part.piece.length,
                                     &transfer->layout, error));
-        WFS_TRY(wfs_transfer_aim(transfer, 0, (uintptr_t)piece->to, error));
+        WFS_TRY(wfs_transfer_aim(transfer, part.allocation, (uintptr_t)part.piece.to, error));
     }
     return wfs_layout_hold(&transfer->layout, error);
 }
@@ -53,7 +56,7 @@ int wfs_copy_to_host(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t
     if (!self.total)
         return 0;
     WFS_AUTO(wfs_transfer) transfer = {0};
-    WFS_TRY(build_transfer(&self, &transfer, error));
+    WFS_TRY(build_transfer(&self, NULL, &transfer, error));
     return wfs_transfer_fill(&transfer, &checkpoint->engine->settings, false, &self.watch, error);
 }
 
@@ -65,9 +68,10 @@ typedef struct batch {
 } batch;
 
 /* False if the batch is full. */
-static bool batch_add(batch *self, const wfs_piece *piece, const wfs_destination *destination,
-                      size_t index)
+static bool batch_add(batch *self, const wfs_part *part, const wfs_destination *destination)
 {
+    const wfs_piece *piece = &part->piece;
+    size_t index = part->allocation;
     struct wfs_ioc_gpu_copy *request = &self->request;
     const wfs_gpu_allocation *allocation = &destination->allocations[index];
     uint32_t buffer = 0;
@@ -109,9 +113,7 @@ static int copy_by_daemon(const job *self, const wfs_destination *destination, w
         batch next = {.request = {.header.version = self->checkpoint->model->version,
                                   .device = destination->allocations[0].device,
                                   .slice_ms = self->watch.progress ? SLICE_MS : 0}};
-        while (i < self->count &&
-               (!self->pieces[i].length ||
-                batch_add(&next, &self->pieces[i], destination, destination->of_piece[i])))
+        while (i < destination->part_count && batch_add(&next, &destination->parts[i], destination))
             i++;
         WFS_TRY(send_batch(self, &next, done, error));
         done += next.length;
@@ -119,11 +121,12 @@ static int copy_by_daemon(const job *self, const wfs_destination *destination, w
     return 0;
 }
 
-static int copy_in_process(const job *self, const wfs_device *device, wfs_error *error)
+static int copy_in_process(const job *self, const wfs_destination *destination, wfs_error *error)
 {
     WFS_AUTO(wfs_transfer) transfer = {0};
-    WFS_TRY(build_transfer(self, &transfer, error));
-    wfs_backend *backend = wfs_engine_backend(self->checkpoint->engine, device, error);
+    WFS_TRY(build_transfer(self, destination, &transfer, error));
+    wfs_backend *backend =
+        wfs_engine_backend(self->checkpoint->engine, &destination->allocations[0].device, error);
     if (!backend)
         return wfs_fail_with(error, error);
     return backend->copy(backend, &transfer, NULL, &self->watch, error);
@@ -148,5 +151,5 @@ int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t 
             return result;
         checkpoint->daemon_declined = true;
     }
-    return copy_in_process(&self, &destination.allocations[0].device, error);
+    return copy_in_process(&self, &destination, error);
 }

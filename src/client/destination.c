@@ -1,5 +1,6 @@
 #include "client/destination.h"
 
+#include "core/arena.h"
 #include "core/size.h"
 
 /* How far back to look for an allocation before asking the driver. Listing one twice is harmless,
@@ -9,7 +10,7 @@
 void wfs_destination_clear(wfs_destination *destination)
 {
     free(destination->allocations);
-    free(destination->of_piece);
+    free(destination->parts);
     *destination = (wfs_destination){0};
 }
 
@@ -41,16 +42,22 @@ static int locate_piece(wfs_destination *self, const wfs_piece *piece, size_t nu
                         wfs_error *error)
 {
     uint64_t address = (uintptr_t)piece->to;
-    WFS_TRY(find(self, address, &self->of_piece[number], error));
-    for (size_t index = self->of_piece[number];;) {
+    size_t index;
+    WFS_TRY(find(self, address, &index, error));
+    for (uint64_t done = 0;;) {
         const wfs_gpu_allocation *allocation = &self->allocations[index];
-        uint64_t end = allocation->base + allocation->size;
-        if (piece->length <= end - address)
+        uint64_t length =
+            wfs_min(piece->length - done, allocation->base + allocation->size - (address + done));
+        wfs_part part = {{piece->tensor, piece->offset + done, length, wfs_pointer(address + done)},
+                         index};
+        if (!WFS_APPEND(self->parts, self->part_count, part))
+            return wfs_fail_memory(error);
+        if ((done += length) == piece->length)
             return 0;
-        if (allocation->has_handle || find(self, end, &index, error) < 0)
+        if (allocation->has_handle || find(self, address + done, &index, error) < 0)
             return wfs_fail(error, EINVAL,
                             "piece %zu has %ju bytes, but its destination has room for %ju", number,
-                            (uintmax_t)piece->length, (uintmax_t)(end - address));
+                            (uintmax_t)piece->length, (uintmax_t)done);
     }
 }
 
@@ -58,9 +65,6 @@ int wfs_destination_locate(wfs_destination *destination, const wfs_piece *pieces
                            wfs_error *error)
 {
     destination->shareable = true;
-    destination->of_piece = calloc(count + 1, sizeof(*destination->of_piece));
-    if (!destination->of_piece)
-        return wfs_fail_memory(error);
     for (size_t i = 0; i < count; i++)
         if (pieces[i].length)
             WFS_TRY(locate_piece(destination, &pieces[i], i, error));

@@ -3,12 +3,19 @@
 
 #include "backend/gpu.h"
 
+/* A piece, or as much of it as lies in one allocation. */
+typedef struct wfs_part {
+    wfs_piece piece;
+    size_t allocation;
+} wfs_part;
+
 /* Owns its arrays. Zero is no destination. */
 typedef struct wfs_destination {
     wfs_gpu_allocation *allocations; /* all on one GPU; none if every piece is empty */
     size_t count;
-    size_t *of_piece; /* the allocation in which each piece that is not empty starts */
-    bool shareable;   /* another process can open every allocation */
+    wfs_part *parts; /* in the order of the pieces; none is empty */
+    size_t part_count;
+    bool shareable; /* another process can open every allocation */
 } wfs_destination;
 
 void wfs_destination_clear(wfs_destination *destination);

@@ -72,7 +72,7 @@ uint64_t wfs_engine_headroom(wfs_engine *engine, const char *device)
         return wfs_ledger_headroom(&engine->ledger);
     wfs_backend *backend = wfs_engine_backend(engine, &named, &error);
     wfs_memory memory;
-    if (!backend || backend->memory(backend, &memory, &error) < 0)
+    if (!backend || backend->memory(backend, &memory, NULL, &error) < 0)
         return WFS_HEADROOM_NONE;
     return wfs_min(engine->settings.gpu_limit, memory.free);
 }

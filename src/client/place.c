@@ -74,7 +74,7 @@ static int look_at_directory(wfs_place *place, const char *path, wfs_error *erro
 
 /* A link keeps its own name and directory: in a Hub cache, its target has neither. A name that no
  * file has may still be that of a set of shards. */
-static int look_at_file(wfs_place *place, const char *path, wfs_error *error)
+static int look_at_file(wfs_place *place, const char *path, bool is_head, wfs_error *error)
 {
     const char *slash = strrchr(path, '/');
     const char *name = slash ? slash + 1 : path;
@@ -83,7 +83,7 @@ static int look_at_file(wfs_place *place, const char *path, wfs_error *error)
     if (!real)
         return wfs_fail(error, errno, "%s: %m", path);
     struct stat status;
-    wfs_scope scope = {.only = lstat(path, &status) == 0 ? name : NULL};
+    wfs_scope scope = {.only = lstat(path, &status) == 0 ? name : NULL, .is_head = is_head};
     WFS_AUTO(wfs_catalog) catalog = {0};
     WFS_TRY(wfs_catalog_read(&catalog, real, &scope, error));
     return take_candidate(place, &catalog, wfs_catalog_owner(&catalog, name, error), error);
@@ -96,13 +96,19 @@ int wfs_place_look_at_files(wfs_place *place, const char *path, wfs_error *error
     if (!*path)
         return wfs_fail(error, ENOENT, "the path is empty");
     if (stat(path, &status) < 0)
-        return errno == ENOENT ? look_at_file(place, path, error)
+        return errno == ENOENT ? look_at_file(place, path, false, error)
                                : wfs_fail(error, errno, "%s: %m", path);
     if (S_ISDIR(status.st_mode))
         return look_at_directory(place, path, error);
     if (!S_ISREG(status.st_mode))
         return wfs_fail(error, EINVAL, "%s: neither a regular file nor a directory", path);
-    return look_at_file(place, path, error);
+    return look_at_file(place, path, false, error);
+}
+
+int wfs_place_look_at_head(wfs_place *place, const char *path, wfs_error *error)
+{
+    wfs_place_clear(place);
+    return look_at_file(place, path, true, error);
 }
 
 int wfs_place_look(wfs_place *place, const char *path, wfs_error *error)

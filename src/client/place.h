@@ -25,6 +25,8 @@ static inline bool wfs_place_is_checkpoint(const wfs_place *place)
 int wfs_place_look(wfs_place *place, const char *path, wfs_error *error);
 /* The same for a PATH that is taken as plain files, wherever it lies. */
 int wfs_place_look_at_files(wfs_place *place, const char *path, wfs_error *error);
+/* The same for a checkpoint's index or, if it has none, its first file. That reads no sibling. */
+int wfs_place_look_at_head(wfs_place *place, const char *path, wfs_error *error);
 /* The one checkpoint at PATH or a few levels below it. */
 int wfs_place_find(wfs_place *place, const char *path, wfs_error *error);
 

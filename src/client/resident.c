@@ -16,6 +16,9 @@
 /* Between reports of progress. The daemon goes on loading meanwhile. */
 #define SLICE_MS 250
 
+/* Seconds. The token has expired by then. */
+#define TOKEN_TIMEOUT 6
+
 struct wfs_lease {
     int socket;
     wfs_gpu_block block;
@@ -76,7 +79,10 @@ static int trade_token(wfs_lease *lease, struct wfs_ioc_attach *grant, wfs_error
     if (!path)
         return wfs_fail_memory(error);
     WFS_AUTOCLOSE int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    int result = connection < 0 ? -errno : wfs_socket_connect(connection, path);
+    if (connection < 0)
+        return wfs_fail(error, errno, "%s: no lease was granted: %m", path);
+    wfs_socket_set_timeout(connection, TOKEN_TIMEOUT);
+    int result = wfs_socket_connect(connection, path);
     if (result < 0)
         return wfs_fail(error, -result,
                         "%s: cannot reach the daemon's socket: %s; in a container, bind its "
@@ -86,7 +92,10 @@ static int trade_token(wfs_lease *lease, struct wfs_ioc_attach *grant, wfs_error
     WFS_AUTOCLOSE int fd = -1;
     if ((result = wfs_packet_send(connection, grant->token, sizeof(grant->token), -1)) < 0 ||
         (result = wfs_packet_receive(connection, &reply, sizeof(reply), &fd)) < 0)
-        return wfs_fail(error, -result, "%s: no lease was granted: %s", path, strerror(-result));
+        return wfs_fail(error, -result, "%s: no lease was granted: %s", path,
+                        result == -EAGAIN
+                            ? "the daemon does not answer, and may have no descriptor left"
+                            : strerror(-result));
     if (reply.error)
         return wfs_fail(error, (int)reply.error, "%s: %.*s", path, (int)sizeof(reply.message),
                         reply.message);

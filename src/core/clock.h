@@ -4,11 +4,23 @@
 #include <pthread.h>
 #include <time.h>
 
-static inline double wfs_now(void)
+static inline double wfs_clock(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static inline double wfs_now(void)
+{
+    return wfs_clock(CLOCK_MONOTONIC);
+}
+
+static inline void wfs_sleep(double seconds)
+{
+    struct timespec span = {.tv_sec = (time_t)seconds};
+    span.tv_nsec = (long)((seconds - (double)span.tv_sec) * 1e9);
+    nanosleep(&span, NULL);
 }
 
 /* Prepares a condition variable for wfs_wait_until. */

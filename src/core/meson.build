@@ -21,6 +21,7 @@ core_library = static_library(
   'decode/words.c',
   'decoder.c',
   'dtype.c',
+  'errand.c',
   'error.c',
   'file.c',
   'fill.c',

@@ -1,5 +1,7 @@
 #include "core/pages.h"
 
+#include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -38,4 +40,17 @@ void wfs_pages_free(void *pages, uint64_t length)
 {
     if (pages)
         munmap(pages, wfs_copy_size(length));
+}
+
+uint64_t wfs_available_memory(void)
+{
+    static const char key[] = "MemAvailable:";
+    FILE *file = fopen("/proc/meminfo", "re");
+    if (!file)
+        return 0;
+    uint64_t kib = 0;
+    for (char line[128]; !kib && fgets(line, sizeof(line), file);)
+        kib = strncmp(line, key, strlen(key)) == 0 ? strtoull(line + strlen(key), NULL, 10) : 0;
+    fclose(file);
+    return kib * WFS_KIB;
 }

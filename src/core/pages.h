@@ -12,3 +12,6 @@
 /* Takes wfs_copy_size(LENGTH) bytes, where LENGTH is not 0. NULL when memory runs out. */
 void *wfs_pages_new(uint64_t length);
 void wfs_pages_free(void *pages, uint64_t length);
+
+/* The bytes that could be taken without swapping, the page cache's included; 0 if unknown. */
+uint64_t wfs_available_memory(void);

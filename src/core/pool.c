@@ -23,6 +23,16 @@ void wfs_pool_clear(wfs_pool *pool)
     *pool = (wfs_pool){0};
 }
 
+void wfs_pool_absorb(wfs_pool *pool, wfs_pool *other)
+{
+    struct wfs_pool_block **end = &other->blocks;
+    while (*end)
+        end = &(*end)->next;
+    *end = pool->blocks;
+    pool->blocks = other->blocks;
+    *other = (wfs_pool){0};
+}
+
 void *wfs_pool_new(wfs_pool *pool, size_t size)
 {
     uint64_t address = wfs_arena_array(&pool->newest, 1, size, 8);

@@ -11,6 +11,8 @@ typedef struct wfs_pool {
 } wfs_pool;
 
 void wfs_pool_clear(wfs_pool *pool);
+/* Moves all that OTHER owns into POOL. Nothing changes its address. */
+void wfs_pool_absorb(wfs_pool *pool, wfs_pool *other);
 /* Each result belongs to the pool, and is NULL when memory runs out. */
 void *wfs_pool_new(wfs_pool *pool, size_t size);                     /* zeroed, aligned to 8 */
 void *wfs_pool_copy(wfs_pool *pool, const void *bytes, size_t size); /* with a NUL after it */

@@ -167,6 +167,11 @@ void wfs_source_release(wfs_source *source)
         close_file(source);
 }
 
+int wfs_source_descriptor(const wfs_source *source)
+{
+    return source->fd;
+}
+
 int wfs_source_check_path(const wfs_source *source, wfs_error *error)
 {
     struct stat status;

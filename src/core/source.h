@@ -44,6 +44,8 @@ uint64_t wfs_source_size(const wfs_source *source);
  * names another version. */
 int wfs_source_hold(wfs_source *source, wfs_error *error);
 void wfs_source_release(wfs_source *source);
+/* That of a source which the caller holds. */
+int wfs_source_descriptor(const wfs_source *source);
 
 /* Whether the path still names this version; -ESTALE if not. */
 int wfs_source_check_path(const wfs_source *source, wfs_error *error);

@@ -12,7 +12,7 @@ typedef struct wfs_target {
     uint64_t offset; /* in the layout */
     uint64_t length;
     uint64_t address; /* or an offset into `buffer`, until a worker has opened that */
-    uint64_t buffer;
+    uint64_t buffer;  /* the allocation: a driver refuses one copy across two, though they touch */
 } wfs_target;
 
 /* Bytes moved, by road. */

@@ -101,6 +101,14 @@ bool wfs_candidate_has_file(const wfs_candidate *candidate, const char *name)
     return false;
 }
 
+bool wfs_candidate_is_pending(const wfs_candidate *candidate)
+{
+    for (size_t i = 0; i < candidate->file_count; i++)
+        if (candidate->files[i].error == WFS_PENDING)
+            return true;
+    return false;
+}
+
 char *wfs_candidate_path(const wfs_candidate *candidate)
 {
     size_t which = candidate->file_count > candidate->shard_count ? candidate->shard_count : 0;
@@ -116,6 +124,8 @@ wfs_source *wfs_dirent_source(const char *directory, const wfs_dirent *file, wfs
         return wfs_fail_null(error, EIO, "%s: %s; download it again", path,
                              file->is_link ? "a dangling link, whose target is missing"
                                            : "this shard is missing");
+    if (file->error == WFS_PENDING)
+        return wfs_fail_null(error, WFS_PENDING, "%s: it does not answer", path);
     if (file->error)
         return wfs_fail_null(error, EIO, "%s: %s", path, strerror(file->error));
     if (!S_ISREG(file->mode))

@@ -36,6 +36,8 @@ void wfs_candidate_seal(wfs_candidate *candidate);
 
 bool wfs_candidate_equal(const wfs_candidate *a, const wfs_candidate *b);
 bool wfs_candidate_has_file(const wfs_candidate *candidate, const char *name);
+/* Whether one of its files has not answered yet, so that nothing about it is certain. */
+bool wfs_candidate_is_pending(const wfs_candidate *candidate);
 /* The path that stands for the whole: the index, or the first shard. The caller frees it. */
 char *wfs_candidate_path(const wfs_candidate *candidate);
 

@@ -5,6 +5,7 @@
 #include "core/size.h"
 #include "core/slice.h"
 #include "format/file_name.h"
+#include "format/probe.h"
 
 void wfs_catalog_clear(wfs_catalog *catalog)
 {
@@ -23,17 +24,27 @@ int wfs_catalog_read(wfs_catalog *catalog, const char *directory, const wfs_scop
     return wfs_catalog_build(catalog, &listing, scope, error);
 }
 
-/* An index may name shards in subdirectories, which the listing does not cover. */
-static bool deeper_files_are_current(const wfs_candidate *candidate, const wfs_scope *scope)
+/* An index may name shards that the listing does not cover: those in subdirectories, and any if it
+ * lists only what bears on one file. */
+static bool is_unlisted(const wfs_dirent *file, const wfs_scope *scope)
 {
-    for (size_t i = 0; i < candidate->shard_count; i++) {
-        const wfs_dirent *file = &candidate->files[i];
-        if (!strchr(file->name, '/'))
-            continue;
-        wfs_dirent now = wfs_dirent_look(candidate->directory, file->name, scope, NULL);
-        if (!wfs_dirent_equal(file, &now))
+    return scope->only || strchr(file->name, '/');
+}
+
+static bool unlisted_files_are_current(const wfs_candidate *candidate, const wfs_scope *scope)
+{
+    WFS_AUTOFREE wfs_dirent *now = NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < candidate->shard_count; i++)
+        if (is_unlisted(&candidate->files[i], scope) &&
+            !WFS_APPEND(now, count, candidate->files[i]))
             return false;
-    }
+    if (!count || wfs_probe_entries(candidate->directory, now, count, scope, NULL) < 0)
+        return !count;
+    for (size_t i = 0, next = 0; next < count; i++)
+        if (is_unlisted(&candidate->files[i], scope) &&
+            !wfs_dirent_equal(&candidate->files[i], &now[next++]))
+            return false;
     return true;
 }
 
@@ -42,13 +53,14 @@ bool wfs_catalog_is_current(const wfs_catalog *catalog, const wfs_listing *listi
 {
     const wfs_listing *old = &catalog->listing;
     if (catalog->provisional || old->count != listing->count ||
+        strcmp(old->directory, listing->directory) != 0 ||
         !wfs_dirent_equal(&old->self, &listing->self))
         return false;
     for (size_t i = 0; i < listing->count; i++)
         if (!wfs_dirent_equal(&old->entries[i], &listing->entries[i]))
             return false;
     for (size_t i = 0; i < catalog->count; i++)
-        if (!deeper_files_are_current(catalog->candidates[i], scope))
+        if (!unlisted_files_are_current(catalog->candidates[i], scope))
             return false;
     return true;
 }

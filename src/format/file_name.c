@@ -21,6 +21,12 @@ const char *wfs_checkpoint_extension(const char *name)
     return NULL;
 }
 
+bool wfs_is_named_safetensors(const char *name)
+{
+    const char *extension = wfs_checkpoint_extension(name);
+    return extension && (!strcasecmp(extension, ".safetensors") || !strcasecmp(extension, ".sft"));
+}
+
 bool wfs_index_name(const char *name, char checkpoint[NAME_MAX + 1])
 {
     size_t length = strlen(name);

@@ -9,6 +9,8 @@
 /* The extension, with its dot, if NAME nominates a checkpoint; else NULL. */
 const char *wfs_checkpoint_extension(const char *name);
 
+bool wfs_is_named_safetensors(const char *name);
+
 /* Whether NAME is an index, and if so its checkpoint's name: "model.safetensors.index.fp16.json"
  * gives "model.fp16.safetensors". */
 bool wfs_index_name(const char *name, char checkpoint[NAME_MAX + 1]);

@@ -4,9 +4,8 @@
 #include "core/size.h"
 #include "format/catalog.h"
 #include "format/file_name.h"
-#include "format/index.h"
 #include "format/names.h"
-#include "format/reader.h"
+#include "format/probe.h"
 
 typedef enum claim {
     UNCLAIMED,
@@ -19,6 +18,7 @@ typedef struct grouping {
     const wfs_listing *listing;
     const wfs_scope *scope;
     claim *claims; /* for each entry of the listing */
+    bool failed;   /* memory ran out */
     /* Indexes that cannot be read, or none of whose shards exist. Each waits to see whether a
      * checkpoint of its name turns up without it. */
     wfs_catalog orphans;
@@ -39,59 +39,75 @@ static wfs_candidate *add_candidate(grouping *g, wfs_catalog *to, const char *na
     return NULL;
 }
 
-static int compare_strings(const void *a, const void *b)
+static int compare_versions(const void *a, const void *b)
 {
-    return strverscmp(*(char *const *)a, *(char *const *)b);
+    return strverscmp(((const wfs_dirent *)a)->name, ((const wfs_dirent *)b)->name);
 }
 
-static wfs_dirent look_for_shard(grouping *g, const char *name)
+/* Fills SHARDS in the order of their names. Those in subdirectories are not in the listing. */
+static bool look_for_shards(grouping *g, const wfs_index *index, wfs_dirent *shards, size_t count)
 {
-    const wfs_dirent *listed = wfs_listing_find(g->listing, name);
-    if (!listed)
-        return wfs_dirent_look(g->listing->directory, name, g->scope, NULL);
-    g->claims[listed - g->listing->entries] = BY_INDEX;
-    return *listed;
+    size_t unlisted = 0;
+    for (size_t i = 0, back = count; i < count; i++) {
+        const wfs_dirent *listed = wfs_listing_find(g->listing, index->shards[i]);
+        if (listed) {
+            g->claims[listed - g->listing->entries] = BY_INDEX;
+            shards[--back] = *listed;
+        } else {
+            shards[unlisted++].name = index->shards[i];
+        }
+    }
+    if (wfs_probe_entries(g->listing->directory, shards, unlisted, g->scope, NULL) < 0)
+        return false;
+    qsort(shards, count, sizeof(*shards), compare_versions);
+    return true;
+}
+
+/* FILE is an entry of the listing, and is pending from here on if its content is. */
+static const wfs_content_sample *sample_of(grouping *g, const wfs_dirent *file, wfs_probe **probe)
+{
+    *probe = wfs_probe_content(g->listing->directory, file, g->scope);
+    g->failed |= !*probe;
+    if (!*probe)
+        return NULL;
+    const wfs_content_sample *sample = wfs_probe_sample(*probe);
+    g->catalog->provisional |= sample->problem.code && !file->error;
+    if (sample->problem.code == WFS_PENDING)
+        g->catalog->listing.entries[file - g->listing->entries].error = WFS_PENDING;
+    return sample;
 }
 
 static bool group_by_index(grouping *g, const wfs_dirent *file, const char *name)
 {
-    WFS_AUTO(wfs_index) index = {0};
-    wfs_error problem;
-    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(g->listing->directory, file, &problem);
-    bool readable = source && wfs_index_read(&index, source, false, &problem) == 0;
-    size_t count = readable ? index.shard_count : 0;
-    g->catalog->provisional |= source && !readable;
-
+    WFS_AUTOPTR(wfs_probe) probe = NULL;
+    const wfs_content_sample *sample = sample_of(g, file, &probe);
+    bool readable = sample && !sample->problem.code;
+    size_t count = readable ? sample->index.shard_count : 0;
     WFS_AUTOFREE wfs_dirent *shards = calloc(count + 1, sizeof(*shards));
-    if (!shards)
+    if (!sample || !shards || !look_for_shards(g, &sample->index, shards, count))
         return false;
-    if (count)
-        qsort(index.shards, count, sizeof(char *), compare_strings);
     bool any = false;
-    for (size_t i = 0; i < count; i++) {
-        shards[i] = look_for_shard(g, index.shards[i]);
+    for (size_t i = 0; i < count; i++)
         any |= shards[i].error != ENOENT || shards[i].is_link;
-    }
     wfs_candidate *candidate = add_candidate(g, any ? g->catalog : &g->orphans, name);
     for (size_t i = 0; candidate && i < count; i++)
         if (!wfs_candidate_add_shard(candidate, &shards[i]))
             return false;
     return candidate && wfs_candidate_add_index(candidate, file) &&
-           (readable || wfs_candidate_set_problem(candidate, &problem));
+           (readable || wfs_candidate_set_problem(candidate, &sample->problem));
 }
 
 /* ".bin" is anybody's extension, so there the content has to speak for the file. */
 static bool content_nominates(grouping *g, const wfs_dirent *file)
 {
     bool expected = strcasestr(file->name, "model") != NULL;
-    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(g->listing->directory, file, NULL);
-    wfs_head head;
-    if (!source || wfs_head_read(source, &head, NULL) < 0) {
-        g->catalog->provisional |= source != NULL;
-        return expected;
-    }
-    return wfs_reader_for(&head) ||
-           (wfs_head_diagnose(&head) && (expected || !wfs_head_is_blank(&head)));
+    WFS_AUTOPTR(wfs_probe) probe = NULL;
+    const wfs_content_sample *sample = sample_of(g, file, &probe);
+    if (!sample || sample->problem.code)
+        return expected || file->error == WFS_PENDING;
+    const wfs_head *head = &sample->head;
+    return wfs_reader_for(head) ||
+           (wfs_head_diagnose(head) && (expected || !wfs_head_is_blank(head)));
 }
 
 static bool is_nominated(grouping *g, const wfs_dirent *file)
@@ -306,7 +322,7 @@ int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scop
         return 0;
     WFS_AUTO(grouping) g = {catalog, &catalog->listing, scope};
     g.claims = calloc(catalog->listing.count + 1, sizeof(claim));
-    if (!g.claims || !group(&g))
+    if (!g.claims || !group(&g) || g.failed)
         return wfs_fail_memory(error);
     if (catalog->count)
         qsort(catalog->candidates, catalog->count, sizeof(wfs_candidate *), compare_candidates);

@@ -1,17 +1,15 @@
 #include "format/listing.h"
 
-#include <dirent.h>
 #include <string.h>
 
 #include "core/acl.h"
 #include "core/path.h"
 #include "core/size.h"
-#include "core/text.h"
+#include "format/probe.h"
+#include "format/siblings.h"
 
 /* As many as the kernel follows. */
 #define MOST_LINKS 40
-
-WFS_DEFINE_AUTOPTR(DIR, closedir)
 
 /* A path being resolved. The kernel would follow a link into our own mount, and wait for us. */
 typedef struct walk {
@@ -122,24 +120,38 @@ bool wfs_dirent_equal(const wfs_dirent *a, const wfs_dirent *b)
            a->guarded == b->guarded;
 }
 
-static int add(wfs_listing *listing, const char *name, const wfs_scope *scope, wfs_error *error)
-{
-    wfs_dirent entry = wfs_dirent_look(listing->directory, name, scope, NULL);
-    if (entry.error == ENOMEM)
-        return wfs_fail_memory(error);
-    bool vanished = entry.error == ENOENT && !entry.is_link;
-    bool special = !entry.error && !S_ISREG(entry.mode) && !S_ISDIR(entry.mode);
-    if (vanished || special || entry.error == EXDEV)
-        return 0;
-    entry.name = wfs_pool_string(&listing->pool, name);
-    return entry.name && WFS_APPEND(listing->entries, listing->count, entry)
-               ? 0
-               : wfs_fail_memory(error);
-}
-
 static int compare_names(const void *a, const void *b)
 {
     return strcmp(((const wfs_dirent *)a)->name, ((const wfs_dirent *)b)->name);
+}
+
+static int add_names(wfs_listing *listing, const wfs_scope *scope, wfs_error *error)
+{
+    const char *directory = listing->directory;
+    WFS_AUTO(wfs_text) names = {0};
+    WFS_TRY(scope->only ? wfs_names_related(directory, scope->only, scope->is_head, &names, error)
+                        : wfs_names_read(directory, &names, error));
+    const char *kept = wfs_pool_copy(&listing->pool, names.data, names.length);
+    for (size_t at = 0; kept && at < names.length; at += strlen(kept + at) + 1)
+        if (!WFS_APPEND(listing->entries, listing->count, (wfs_dirent){.name = kept + at}))
+            kept = NULL;
+    if (!kept)
+        return wfs_fail_memory(error);
+    size_t count = listing->count;
+    if (count)
+        qsort(listing->entries, count, sizeof(wfs_dirent), compare_names);
+    listing->count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (i + 1 == count || compare_names(&listing->entries[i], &listing->entries[i + 1]) != 0)
+            listing->entries[listing->count++] = listing->entries[i];
+    return 0;
+}
+
+static bool is_listed(const wfs_dirent *entry)
+{
+    bool vanished = entry->error == ENOENT && !entry->is_link;
+    bool special = !entry->error && !S_ISREG(entry->mode) && !S_ISDIR(entry->mode);
+    return !vanished && !special && entry->error != EXDEV;
 }
 
 int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scope *scope,
@@ -149,23 +161,16 @@ int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scop
     if (!listing->directory)
         return wfs_fail_memory(error);
     listing->self = wfs_dirent_look(directory, ".", scope, NULL);
-    WFS_AUTOPTR(DIR) stream = opendir(directory);
-    if (!stream && errno == EACCES && scope->only)
-        return add(listing, scope->only, scope, error);
-    if (!stream)
-        return wfs_fail(error, errno, "%s: %m", directory);
-    for (;;) {
-        errno = 0;
-        const struct dirent *entry = readdir(stream);
-        if (!entry && errno)
-            return wfs_fail(error, errno, "%s: %m", directory);
-        if (!entry)
-            break;
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            WFS_TRY(add(listing, entry->d_name, scope, error));
+    WFS_TRY(add_names(listing, scope, error));
+    WFS_TRY(wfs_probe_entries(directory, listing->entries, listing->count, scope, error));
+    size_t count = listing->count;
+    listing->count = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (listing->entries[i].error == ENOMEM)
+            return wfs_fail_memory(error);
+        if (is_listed(&listing->entries[i]))
+            listing->entries[listing->count++] = listing->entries[i];
     }
-    if (listing->count)
-        qsort(listing->entries, listing->count, sizeof(wfs_dirent), compare_names);
     return 0;
 }
 

@@ -7,10 +7,19 @@
 #include "core/pool.h"
 #include "core/source.h"
 
+/* The error of a file that has not answered yet. */
+#define WFS_PENDING EINPROGRESS
+/* Seconds that a file's siblings wait for it. */
+#define WFS_PATIENCE 0.5
+
+typedef struct wfs_prober wfs_prober;
+
 /* How a directory is looked at. Zero has no restrictions. The strings are borrowed. */
 typedef struct wfs_scope {
-    const char *fence; /* a real path that is never entered: our own mountpoint */
-    const char *only;  /* of all the checkpoints, just the one that this file belongs to */
+    const char *fence;  /* a real path that is never entered: our own mountpoint */
+    const char *only;   /* of all the checkpoints, just the one that this file belongs to */
+    bool is_head;       /* that file is the checkpoint's index, or it is known to have none */
+    wfs_prober *prober; /* see probe.h */
     /* The real path of a directory that other users will see; if set, `guarded` is worked out. */
     const char *shared;
 } wfs_scope;
@@ -37,6 +46,7 @@ typedef struct wfs_listing {
     wfs_pool pool;
 } wfs_listing;
 
+/* With the scope's `only`, it lists just what bears on that file. */
 int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scope *scope,
                      wfs_error *error);
 void wfs_listing_clear(wfs_listing *listing);

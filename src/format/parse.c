@@ -5,28 +5,7 @@
 #include "format/candidate.h"
 #include "format/index.h"
 #include "format/names.h"
-#include "format/reader.h"
-
-static int read_held_shard(wfs_builder *builder, wfs_error *error)
-{
-    wfs_head head;
-    WFS_TRY(wfs_head_read(builder->source, &head, error));
-    const wfs_reader *reader = wfs_reader_for(&head);
-    if (!reader && wfs_head_diagnose(&head))
-        return wfs_builder_fail(builder, error, "%s", wfs_head_diagnose(&head));
-    if (!reader && head.length < 10)
-        return wfs_builder_truncated(builder, 10, error);
-    if (!reader)
-        return wfs_builder_fail(builder, error,
-                                "not a safetensors, GGUF, PyTorch or NumPy file, or its start is "
-                                "damaged");
-    wfs_model *model = builder->model;
-    if (model->format && model->format != reader->format)
-        return wfs_builder_fail(builder, error, "it is %s, but the shards before it are %s",
-                                reader->format, model->format);
-    model->format = reader->format;
-    return reader->read(builder, error);
-}
+#include "format/shards.h"
 
 static int read_shards(wfs_builder *builder, const wfs_candidate *candidate, wfs_error *error)
 {
@@ -41,15 +20,7 @@ static int read_shards(wfs_builder *builder, const wfs_candidate *candidate, wfs
             return wfs_fail_memory(error);
         }
     }
-    builder->shard_count = model->source_count;
-    for (builder->shard = 0; builder->shard < model->source_count; builder->shard++) {
-        builder->source = model->sources[builder->shard];
-        WFS_TRY(wfs_source_hold(builder->source, error));
-        int result = read_held_shard(builder, error);
-        wfs_source_release(builder->source);
-        WFS_TRY(result);
-    }
-    return 0;
+    return wfs_shards_read(builder, error);
 }
 
 typedef struct naming {

@@ -30,21 +30,17 @@ static wfs_dirent combine(const wfs_mount *mount, const wfs_candidate *candidate
         if (is_newer(&file->stamp, &all.stamp))
             all.stamp = file->stamp;
     }
-    all.guarded |= mount->scope.shared && owners_differ && (all.mode & 0444) != 0444;
+    all.guarded |= mount->options->shared && owners_differ && (all.mode & 0444) != 0444;
     return all;
 }
 
 static wfs_dirent origin_of(const wfs_node *node)
 {
-    const wfs_folder *folder = node->folder;
     if (node->kind == WFS_NODE_TENSOR)
-        return node->content.slot->candidate->files[wfs_content_item(&node->content)->source];
+        return node->content.slot->candidate->files[node->source];
     if (node->content.slot)
-        return combine(folder->mount, node->content.slot->candidate);
-    wfs_dirent self = wfs_dirent_look(folder->real, ".", &folder->mount->scope, NULL);
-    bool replaced = folder->parent && self.stamp.inode != folder->stamp.inode;
-    self.guarded |= folder->guarded || self.error || replaced;
-    return self;
+        return combine(node->folder->mount, node->content.slot->candidate);
+    return wfs_folder_look(node->folder);
 }
 
 struct stat wfs_attributes(const wfs_node *node)
@@ -79,8 +75,9 @@ struct stat wfs_attributes(const wfs_node *node)
 
 static int get_of_tensor(const wfs_content *content, const char *name, wfs_text *value)
 {
-    const wfs_model *model = content->slot->model;
-    const wfs_item *item = wfs_content_item(content);
+    WFS_AUTOPTR(wfs_model) model = NULL;
+    WFS_TRY(wfs_slot_model(content->slot, &model, NULL));
+    const wfs_item *item = &model->items[content->item];
     if (strcmp(name, "name") == 0)
         wfs_text_add(value, item->tensor.name, item->tensor.name_length);
     else if (strcmp(name, "dtype") == 0)
@@ -101,7 +98,7 @@ static int get_of_checkpoint(wfs_slot *slot, const char *name, wfs_text *value)
     bool wants_format = strcmp(name, "format") == 0;
     if (!wants_format && strcmp(name, "error") != 0)
         return -ENODATA;
-    const wfs_model *model;
+    WFS_AUTOPTR(wfs_model) model = NULL;
     wfs_error problem;
     bool readable = wfs_slot_model(slot, &model, &problem) == 0;
     if (readable != wants_format)

@@ -14,49 +14,59 @@ static bool is_preloaded(const wfs_node *node, const wfs_layout *layout)
     return node->folder->mount->options->preload && node->kind == WFS_NODE_TENSOR && layout->length;
 }
 
-static wfs_backing *join(wfs_node *node, wfs_source *source)
+static wfs_backing *join(wfs_node *node)
 {
     WFS_LOCK(&node->folder->mount->backing_lock);
     if (!node->backing) {
         node->backing = malloc(sizeof(wfs_backing));
         if (!node->backing)
             return NULL;
-        /* The layout holds the source already, so this opens nothing and cannot fail. */
-        *node->backing = (wfs_backing){.node = node,
-                                       .source = source ? wfs_source_ref(source) : NULL,
-                                       .source_fd = source ? wfs_source_hold(source, NULL) : -1,
-                                       .lock = PTHREAD_MUTEX_INITIALIZER};
+        *node->backing = (wfs_backing){.node = node, .lock = PTHREAD_MUTEX_INITIALIZER};
     }
     node->backing->opens++;
     return node->backing;
 }
 
 /* Whatever goes wrong here, the daemon serves the file, and a read meets any real fault again. */
-static void choose(wfs_backing *backing, fuse_req_t request)
+static void choose(wfs_backing *backing, wfs_request *request)
 {
-    wfs_mount *mount = backing->node->folder->mount;
-    WFS_LOCK(&backing->lock);
-    if (backing->is_chosen)
+    wfs_passthrough *passthrough = &request->mount->passthrough;
+    const wfs_layout *layout = &backing->layout;
+    if (is_unchanged(backing->node, layout)) {
+        backing->source_fd = wfs_source_descriptor(layout->sources[0]);
+        backing->source = layout->sources[0];
+    }
+    if ((!backing->source && !is_preloaded(backing->node, layout)) ||
+        wfs_passthrough_obstacle(passthrough))
         return;
-    backing->is_chosen = true;
-    if (wfs_passthrough_obstacle(&mount->passthrough))
-        return;
-    int fd =
-        backing->source ? backing->source_fd : wfs_preload(backing->node, request, &backing->hold);
+    int fd = backing->source ? backing->source_fd : wfs_preload(request, &backing->hold);
     if (fd >= 0)
-        backing->id = wfs_passthrough_register(&mount->passthrough, fd);
+        backing->id = wfs_passthrough_register(passthrough, fd);
 }
 
-int wfs_backing_open(wfs_node *node, const wfs_layout *layout, fuse_req_t request,
-                     wfs_backing **backing, wfs_error *error)
+static int build(wfs_backing *backing, wfs_request *request, wfs_error *error)
 {
-    bool unchanged = is_unchanged(node, layout);
-    if (!unchanged && !is_preloaded(node, layout))
+    const wfs_content *content = &backing->node->content;
+    WFS_LOCK(&backing->lock);
+    if (backing->is_built)
         return 0;
-    *backing = join(node, unchanged ? layout->sources[0] : NULL);
-    if (!*backing)
+    wfs_layout_clear(&backing->layout);
+    WFS_TRY(content->maker->build(content, &backing->layout, error));
+    WFS_TRY(wfs_layout_hold(&backing->layout, error));
+    choose(backing, request);
+    backing->is_built = true;
+    return 0;
+}
+
+int wfs_backing_open(wfs_request *request, wfs_backing **backing, wfs_error *error)
+{
+    if (!(*backing = join(request->node)))
         return wfs_fail_memory(error);
-    choose(*backing, request);
+    WFS_TRY(build(*backing, request, error));
+    /* Another open may be holding a version that has been replaced, which this one must not get. */
+    const wfs_layout *layout = &(*backing)->layout;
+    for (size_t i = 0; i < layout->source_count; i++)
+        WFS_TRY(wfs_source_check_path(layout->sources[i], error));
     return 0;
 }
 
@@ -78,9 +88,7 @@ void wfs_backing_close(wfs_backing *backing)
         wfs_passthrough_unregister(&mount->passthrough, backing->id);
     if (backing->hold)
         wfs_hold_release(&mount->residents, backing->hold);
-    if (backing->source)
-        wfs_source_release(backing->source);
-    wfs_source_unref(backing->source);
+    wfs_layout_clear(&backing->layout);
     free(backing);
 }
 WFS_DEFINE_AUTOPTR(wfs_backing, wfs_backing_close)
@@ -99,7 +107,7 @@ void wfs_backing_follow(const wfs_node *node, struct stat *status)
         return;
     WFS_AUTOPTR(wfs_backing) backing = join_if_open(node);
     struct stat now;
-    if (!backing || fstat(backing->source_fd, &now) < 0)
+    if (!backing || !backing->source || fstat(backing->source_fd, &now) < 0)
         return;
     status->st_size = now.st_size;
     status->st_blocks = (blkcnt_t)wfs_divide_up((uint64_t)now.st_size, 512);

@@ -1,4 +1,5 @@
-/* What all the concurrent opens of one file share: the file that has the same bytes, if any.
+/* What all the concurrent opens of one file share: its layout, and the file that has the same
+ * bytes, if any.
  *
  * The kernel demands that they use one mode and one backing file, so the first open chooses for
  * all. Its count of opens drops before it tells us, so ours is never the smaller. */
@@ -8,19 +9,20 @@
 
 typedef struct wfs_backing {
     wfs_node *node;
-    size_t opens;       /* guarded by the mount's backing_lock */
-    wfs_source *source; /* held: the file that aligned/ leaves unchanged, or NULL */
-    int source_fd;
+    size_t opens; /* guarded by the mount's backing_lock */
 
-    pthread_mutex_t lock; /* held while choosing */
-    bool is_chosen;
+    pthread_mutex_t lock; /* held while the first open fills in the rest, which then stays */
+    bool is_built;
+    wfs_layout layout;            /* holds its sources, so a rename over them changes nothing */
+    _Atomic(wfs_source *) source; /* the layout's, if aligned/ leaves that file unchanged */
+    int source_fd;
     int id;         /* for passthrough; 0 if the daemon serves the reads */
     wfs_hold *hold; /* on a preloaded copy */
 } wfs_backing;
 
-/* Counts an open of NODE, whose LAYOUT is held. BACKING stays NULL if no file can stand in. */
-int wfs_backing_open(wfs_node *node, const wfs_layout *layout, fuse_req_t request,
-                     wfs_backing **backing, wfs_error *error);
+/* Counts an open of the request's node; BACKING is to be closed even after a failure. -ESTALE if
+ * the node's source is no longer there. */
+int wfs_backing_open(wfs_request *request, wfs_backing **backing, wfs_error *error);
 void wfs_backing_close(wfs_backing *backing);
 
 /* While an unchanged file is open, its size and times are its source's present ones. */

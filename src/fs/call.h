@@ -4,11 +4,10 @@
 #include "fs/operations.h"
 
 typedef struct wfs_call {
-    fuse_req_t request;
+    wfs_request request;
     wfs_mount *mount;
     wfs_handle *handle;
     const struct wfs_command *command;
-    uid_t uid;
     double deadline; /* after which long work returns with EINTR; 0 for none */
     /* The failure only tells a client what kind of file this is, so it counts as no error. */
     bool is_answer;

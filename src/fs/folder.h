@@ -1,9 +1,11 @@
 /* A directory of SOURCE, shared by all views, and the latest scan of it.
  *
  * A folder is scanned when it is used and its scan is older than refresh=; nothing runs in the
- * background. A slow scan holds up only the requests for that folder. */
+ * background. A scan does not wait for a file that stalls: that file is pending in the snapshot,
+ * and only those who want it wait, by asking for newer snapshots until it has answered. */
 #pragma once
 
+#include "format/probe.h"
 #include "fs/view.h"
 
 /* Immutable but for the views' entries, which are made on first use. */
@@ -11,7 +13,8 @@ typedef struct wfs_snapshot {
     wfs_refs refs;
     wfs_mount *mount;
     wfs_catalog catalog;
-    wfs_slot **slots; /* for each candidate */
+    atomic_bool is_unsettled; /* some name in it is pending */
+    wfs_slot **slots;         /* for each candidate */
     const wfs_dirent **subdirectories;
     size_t subdirectory_count;
     struct {
@@ -26,18 +29,26 @@ typedef struct wfs_folder {
     wfs_mount *mount;
     struct wfs_folder *parent;
     char *path; /* below SOURCE, with a slash after each name; "" at the top */
+    /* This and the next four are not for the top folder, which moves with SOURCE's links. */
     char *real;
     wfs_stamp stamp;
+    char *top_real; /* SOURCE as it was when this folder was found */
+    wfs_stamp top_stamp;
     bool guarded;
     atomic_bool stale;
     pthread_mutex_t lock; /* guards the rest */
     wfs_snapshot *snapshot;
     double scanned_at;
+    double finished_at;
+    wfs_prober prober;
 } wfs_folder;
 
-/* The top folder, with PARENT and SUBDIRECTORY NULL, or one below PARENT. */
-int wfs_folder_get(wfs_mount *mount, wfs_folder *parent, const wfs_dirent *subdirectory,
+int wfs_folder_top(wfs_mount *mount, wfs_folder **folder, wfs_error *error);
+/* The subdirectory NAME in a SNAPSHOT of PARENT. */
+int wfs_folder_get(wfs_folder *parent, const wfs_snapshot *snapshot, const char *name,
                    wfs_folder **folder, wfs_error *error);
+/* The directory itself, as it is now. */
+wfs_dirent wfs_folder_look(const wfs_folder *folder);
 wfs_folder *wfs_folder_ref(wfs_folder *folder);
 void wfs_folder_unref(wfs_folder *folder);
 WFS_DEFINE_AUTOPTR(wfs_folder, wfs_folder_unref)

@@ -10,32 +10,31 @@ void wfs_handle_destroy(void *handle, void *unused)
 {
     wfs_handle *h = handle;
     wfs_backing_close(h->backing);
-    wfs_layout_clear(&h->layout);
     wfs_directory_clear(&h->directory);
-    wfs_text_clear(&h->document);
+    wfs_document_unref(h->document);
+    wfs_model_unref(h->model);
+    wfs_node_forget(h->node, 1);
     free(h);
 }
 
-static int prepare(wfs_handle *h, fuse_req_t request, wfs_error *error)
+static int prepare(wfs_handle *h, wfs_request *request, wfs_error *error)
 {
-    const wfs_content *content = &h->node->content;
-    if (!content->maker)
-        return wfs_directory_open(&h->directory, h->node, error);
-    WFS_TRY(content->maker->build(content, &h->layout, error));
-    /* Another open may be holding a version that has been replaced, which this one must not get. */
-    for (size_t i = 0; i < h->layout.source_count; i++)
-        WFS_TRY(wfs_source_check_path(h->layout.sources[i], error));
-    WFS_TRY(wfs_layout_hold(&h->layout, error));
-    return wfs_backing_open(h->node, &h->layout, request, &h->backing, error);
+    wfs_node *node = h->node;
+    WFS_TRY(node->content.maker ? wfs_backing_open(request, &h->backing, error)
+                                : wfs_directory_open(&h->directory, node, error));
+    bool has_model = node->kind == WFS_NODE_TENSOR || node->kind == WFS_NODE_CHECKPOINT;
+    return has_model ? wfs_slot_model(node->content.slot, &h->model, error) : 0;
 }
 
-int wfs_handle_open(wfs_node *node, fuse_req_t request, wfs_handle **handle, wfs_error *error)
+int wfs_handle_open(wfs_request *request, wfs_handle **handle, wfs_error *error)
 {
+    wfs_node *node = request->node;
     wfs_handle *h = malloc(sizeof(*h));
     if (!h)
         return wfs_fail_memory(error);
-    *h = (wfs_handle){
-        {.hash = wfs_hash_number(0, (uintptr_t)h)}, node, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *h = (wfs_handle){.link.hash = wfs_hash_number(0, (uintptr_t)h),
+                      .node = wfs_node_ref(node),
+                      .lock = PTHREAD_MUTEX_INITIALIZER};
     int result = prepare(h, request, error);
     if (result == 0 && !wfs_set_intern(&node->folder->mount->handles, &h->link, NULL))
         result = wfs_fail_memory(error);
@@ -51,9 +50,9 @@ static ssize_t read_version(const wfs_handle *h, uint64_t offset, wfs_buffer *to
 {
     wfs_io io = h->node->folder->mount->options->settings.io;
     to->reading.io = io == WFS_IO_AUTO && size < SMALLEST_DIRECT_REPLY ? WFS_IO_BUFFERED : io;
-    size = wfs_min(size, wfs_less(h->layout.length, offset));
+    size = wfs_min(size, wfs_less(h->backing->layout.length, offset));
     if (size)
-        WFS_TRY(wfs_read_ranges(&h->layout, offset, to->bytes, size, &to->reading, error));
+        WFS_TRY(wfs_read_ranges(&h->backing->layout, offset, to->bytes, size, &to->reading, error));
     return (ssize_t)size;
 }
 
@@ -76,14 +75,19 @@ ssize_t wfs_handle_read(const wfs_handle *handle, uint64_t offset, wfs_buffer *t
 {
     ssize_t got = read_version(handle, offset, to, size, error);
     /* An unchanged file shows a change in place, as it does under passthrough. */
-    wfs_source *followed = handle->backing ? handle->backing->source : NULL;
+    wfs_source *followed = handle->backing->source;
     if (followed && got != (ssize_t)size && wfs_source_verify(followed, NULL) < 0)
         return read_present(handle->backing, offset, to->bytes, size, error);
     return got;
 }
 
-void wfs_handle_close(wfs_handle *handle)
+void wfs_handle_ref(wfs_handle *handle)
 {
-    wfs_set_unref(&handle->node->folder->mount->handles, &handle->link, 1);
-    wfs_handle_destroy(handle, NULL);
+    wfs_set_ref(&handle->node->folder->mount->handles, &handle->link);
+}
+
+void wfs_handle_unref(wfs_handle *handle)
+{
+    if (wfs_set_unref(&handle->node->folder->mount->handles, &handle->link, 1))
+        wfs_handle_destroy(handle, NULL);
 }

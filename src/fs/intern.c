@@ -72,6 +72,22 @@ bool wfs_set_unref(wfs_set *set, wfs_link *link, uint64_t count)
     return true;
 }
 
+void **wfs_set_select(wfs_set *set, bool (*wanted)(void *member), size_t *count)
+{
+    WFS_LOCK(&set->lock);
+    void **members = calloc(set->count + 1, sizeof(*members));
+    *count = 0;
+    for (size_t i = 0; members && i < set->capacity; i++) {
+        for (wfs_link *link = set->buckets[i]; link; link = link->next) {
+            if (wanted(link)) {
+                link->refs++;
+                members[(*count)++] = link;
+            }
+        }
+    }
+    return members;
+}
+
 void wfs_set_empty(wfs_set *set, void (*destroy)(void *member, void *context), void *context)
 {
     for (size_t i = 0; i < set->capacity; i++) {

@@ -30,5 +30,8 @@ void *wfs_set_intern(wfs_set *set, wfs_link *fresh, wfs_same same);
 void wfs_set_ref(wfs_set *set, wfs_link *link);
 /* Drops COUNT references; true if those were the last, and the caller now frees the object. */
 bool wfs_set_unref(wfs_set *set, wfs_link *link, uint64_t count);
+/* An array, which the caller frees, with a new reference to each of the COUNT members that are
+ * WANTED. That is called with the set's lock held. None when memory runs out. */
+void **wfs_set_select(wfs_set *set, bool (*wanted)(void *member), size_t *count);
 /* Hands every member to DESTROY, whatever its references. Nothing else uses the set any more. */
 void wfs_set_empty(wfs_set *set, void (*destroy)(void *member, void *context), void *context);

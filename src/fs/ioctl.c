@@ -39,7 +39,7 @@ int wfs_call_model(const wfs_call *call, bool tensor_will_do, const wfs_model **
         return wfs_fail(error, EINVAL,
                         "this request is for a checkpoint's directory%s under tensors/",
                         tensor_will_do ? " or a tensor file" : "");
-    WFS_TRY(wfs_slot_model(node->content.slot, model, error));
+    *model = call->handle->model;
     uint64_t version = call->header.version;
     if (version != (*model)->version && !(is_tensor && version == 0))
         return wfs_fail(
@@ -51,7 +51,7 @@ int wfs_call_model(const wfs_call *call, bool tensor_will_do, const wfs_model **
 
 bool wfs_call_is_owner(const wfs_call *call)
 {
-    return call->uid == 0 || call->uid == call->mount->uid;
+    return call->request.uid == 0 || call->request.uid == call->mount->uid;
 }
 
 int wfs_call_check_device(const wfs_call *call, const wfs_device *device, wfs_error *error)
@@ -70,7 +70,7 @@ int wfs_call_check_device(const wfs_call *call, const wfs_device *device, wfs_er
 static int should_stop(void *context, uint64_t done, uint64_t total)
 {
     const wfs_call *call = context;
-    return call->mount->stopping || fuse_req_interrupted(call->request) ||
+    return wfs_request_is_interrupted(&call->request) ||
            (call->deadline > 0 && wfs_now() >= call->deadline);
 }
 
@@ -124,14 +124,17 @@ static void finish(wfs_call *call, int result, wfs_error *error)
     /* A struct that is too small gets as much of the sentence as fits. */
     if (call->size > offsetof(struct wfs_ioc_header, message) && call->size < sizeof(call->header))
         call->bytes[call->size - 1] = '\0';
-    fuse_reply_ioctl(call->request, result, call->bytes, call->size);
+    fuse_req_t kernel = wfs_request_claim(&call->request);
+    if (kernel)
+        fuse_reply_ioctl(kernel, result, call->bytes, call->size);
+    wfs_request_clear(&call->request);
     free(call);
 }
 
 static void count_request(wfs_mount *mount, bool begins)
 {
     WFS_LOCK(&mount->lock);
-    mount->requests = begins ? mount->requests + 1 : mount->requests - 1;
+    mount->ioctls = begins ? mount->ioctls + 1 : mount->ioctls - 1;
     if (mount->stopping)
         pthread_cond_broadcast(&mount->changed);
 }
@@ -157,10 +160,12 @@ void wfs_ioctl(fuse_req_t request, fuse_ino_t id, unsigned command, void *argume
         fuse_reply_err(request, ours ? ENOMEM : ENOTTY);
         return;
     }
-    call->request = request;
     call->mount = fuse_req_userdata(request);
     call->handle = wfs_handle_of(file);
-    call->uid = fuse_req_ctx(request)->uid;
+    call->request =
+        (wfs_request){.node = call->handle->node,
+                      .handle = call->handle,
+                      .writes_to_caller = _IOC_NR(command) == _IOC_NR(WFS_IOC_GPU_COPY)};
     call->size = in_size;
     if (in_size)
         memcpy(call->bytes, in, in_size);
@@ -169,7 +174,8 @@ void wfs_ioctl(fuse_req_t request, fuse_ino_t id, unsigned command, void *argume
             call->command = &commands[i];
 
     wfs_error error;
-    int result = check(call, &error);
+    call->request.stops_itself = call->command && call->command->waits;
+    int result = wfs_request_begin(&call->request, request) < 0 ? -ECANCELED : check(call, &error);
     if (result == 0 && call->command->waits) {
         wfs_mount *mount = call->mount;
         count_request(mount, true);

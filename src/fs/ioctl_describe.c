@@ -23,7 +23,7 @@ int wfs_call_info(wfs_call *call, wfs_error *error)
     info->size = model->layout_size;
     if (node->kind == WFS_NODE_CHECKPOINT)
         return 0;
-    const wfs_tensor *tensor = &wfs_content_item(&node->content)->tensor;
+    const wfs_tensor *tensor = &model->items[node->content.item].tensor;
     info->kind = WFS_KIND_TENSOR;
     info->size = tensor->size;
     info->index = node->content.item;
@@ -76,8 +76,9 @@ static int describe_location(const wfs_node *node, wfs_text *out, wfs_error *err
     return name_checkpoint(node, out, error);
 }
 
-static int write_document(wfs_call *call, wfs_text *out, wfs_error *error)
+static int write_document(void *context, wfs_text *out, wfs_error *error)
 {
+    wfs_call *call = context;
     const wfs_node *node = call->handle->node;
     uint32_t subject = call->describe.subject;
     if (subject == WFS_DESCRIBE_LOCATION) {
@@ -88,10 +89,7 @@ static int write_document(wfs_call *call, wfs_text *out, wfs_error *error)
         wfs_status_describe(call->mount, wfs_call_is_owner(call), out);
         return 0;
     }
-    if (subject < WFS_DESCRIBE_META || subject > WFS_DESCRIBE_OMISSIONS)
-        return wfs_fail(error, EINVAL, "the subject %u is unknown", subject);
-    const wfs_model *model;
-    WFS_TRY(wfs_call_model(call, false, &model, error));
+    const wfs_model *model = call->handle->model;
     if (subject == WFS_DESCRIBE_META)
         wfs_slot_describe(node->content.slot, out);
     else if (subject == WFS_DESCRIBE_TENSORS)
@@ -104,26 +102,34 @@ static int write_document(wfs_call *call, wfs_text *out, wfs_error *error)
     return 0;
 }
 
+static int take_snapshot(wfs_call *call, wfs_document **document, wfs_error *error)
+{
+    uint32_t subject = call->describe.subject;
+    const wfs_model *model = NULL;
+    if (subject < WFS_DESCRIBE_STATUS || subject > WFS_DESCRIBE_OMISSIONS)
+        return wfs_fail(error, EINVAL, "the subject %u is unknown", subject);
+    if (subject != WFS_DESCRIBE_STATUS && subject != WFS_DESCRIBE_LOCATION)
+        WFS_TRY(wfs_call_model(call, false, &model, error));
+    return wfs_document_get(&call->mount->documents, model, subject, write_document, call, document,
+                            error);
+}
+
 int wfs_call_describe(wfs_call *call, wfs_error *error)
 {
     struct wfs_ioc_describe *page = &call->describe;
     wfs_handle *handle = call->handle;
-    wfs_text *document = &handle->document;
     WFS_LOCK(&handle->lock);
     if (page->offset == 0) {
-        handle->subject = 0;
-        wfs_text_clear(document);
-        WFS_TRY(write_document(call, document, error));
-        if (document->failed)
-            return wfs_fail_memory(error);
-        handle->subject = page->subject;
+        wfs_document_unref(WFS_STEAL(handle->document));
+        WFS_TRY(take_snapshot(call, &handle->document, error));
     }
-    if (!handle->subject || handle->subject != page->subject || page->offset > document->length)
+    const wfs_document *document = handle->document;
+    if (!document || document->subject != page->subject || page->offset > document->text.length)
         return wfs_fail(error, EINVAL,
                         "a document is read from offset 0 to its end, one at a time");
-    page->total = document->length;
-    page->length = (uint32_t)wfs_min(sizeof(page->data), document->length - page->offset);
+    page->total = document->text.length;
+    page->length = (uint32_t)wfs_min(sizeof(page->data), page->total - page->offset);
     if (page->length)
-        memcpy(page->data, document->data + page->offset, page->length);
+        memcpy(page->data, document->text.data + page->offset, page->length);
     return 0;
 }

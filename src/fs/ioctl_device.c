@@ -51,8 +51,9 @@ int wfs_call_gpu_copy(wfs_call *call, wfs_error *error)
     WFS_AUTO(wfs_transfer) transfer = {0};
     wfs_backend *backend;
     WFS_TRY(plan_copy(call, &transfer, error));
-    WFS_TRY(wfs_devices_get(devices, &copy->device, &backend, error));
-    wfs_watch watch = wfs_call_watch(call, copy->slice_ms);
+    wfs_watch watch = wfs_call_watch(call, 0);
+    WFS_TRY(wfs_devices_get(devices, &copy->device, &watch, &backend, error));
+    watch = wfs_call_watch(call, copy->slice_ms);
     wfs_buffers buffers = {copy->buffers, copy->buffer_count};
     int result = backend->copy(backend, &transfer, &buffers, &watch, error);
     wfs_devices_count(devices, &transfer.traffic);
@@ -89,8 +90,9 @@ int wfs_call_attach(wfs_call *call, wfs_error *error)
     if (!name)
         return wfs_fail_memory(error);
 
-    wfs_attachment attachment = {name,      model->version, attach->device, (int)attach->node,
-                                 call->uid, keep,           build_whole,    model};
+    wfs_attachment attachment = {
+        name, model->version, attach->device, (int)attach->node, call->request.uid,
+        keep, build_whole,    model};
     wfs_watch watch = wfs_call_watch(call, attach->slice_ms);
     wfs_leases_sweep(mount->leases);
     int result = wfs_residents_attach(&mount->residents, &attachment, &watch, error);

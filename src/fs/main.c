@@ -27,14 +27,25 @@ static void prepare_process(void)
     signal(SIGPIPE, SIG_IGN);
 }
 
-static int serve(const wfs_options *options, int ready, wfs_error *error)
+static int open_and_run(wfs_mount *mount, const wfs_options *options, int ready, wfs_error *error)
 {
-    WFS_AUTO(wfs_mount) mount;
-    WFS_TRY(wfs_mount_open(&mount, options, error));
+    WFS_TRY(wfs_mount_open(mount, options, error));
     /* Every path is absolute by now, and the caller's directory should stay free to unmount. */
     if (chdir("/") < 0)
         return wfs_fail(error, errno, "/: %m");
-    return wfs_session_run(&mount, ready, error);
+    return wfs_session_run(mount, ready, error);
+}
+
+/* A failure is told before the mount is cleared, which the watchdog may have to cut short. */
+static int serve(const wfs_options *options, int ready)
+{
+    WFS_AUTO(wfs_mount) mount;
+    wfs_error error;
+    if (open_and_run(&mount, options, ready, &error) < 0) {
+        wfs_log("%s", error.message);
+        mount.has_failed = true;
+    }
+    return mount.has_failed;
 }
 
 int main(int argc, char **argv)
@@ -58,7 +69,7 @@ int main(int argc, char **argv)
     if (!options.foreground)
         result = wfs_background_fork(handed_over, &ready, &status, &error);
     if (result == 0)
-        result = serve(&options, ready, &error);
+        return serve(&options, ready);
     if (result < 0)
         wfs_log("%s", error.message);
     return result < 0 ? 1 : status;

@@ -1,14 +1,19 @@
 #include "fs/mount.h"
 
 #include <malloc.h>
+#include <stdio.h>
+#include <string.h>
 
 #include "core/clock.h"
+#include "core/errand.h"
 #include "core/team.h"
 #include "fs/handle.h"
-#include "fs/node.h"
+#include "fs/watchdog.h"
 
 /* Seconds between looks for what has been idle too long. */
 #define KEEPER_PERIOD 0.2
+/* Seconds for which mounting waits for one checkpoint, once it knows that it will succeed. */
+#define MOUNT_PATIENCE 5.0
 
 static void *keep_house(void *argument)
 {
@@ -17,30 +22,71 @@ static void *keep_house(void *argument)
     while (!mount->stopping) {
         wfs_wait_until(&mount->changed, &mount->lock, wfs_now() + KEEPER_PERIOD);
         pthread_mutex_unlock(&mount->lock);
+        wfs_slots_sweep(mount);
         wfs_residents_expire(&mount->residents);
         pthread_mutex_lock(&mount->lock);
     }
     return NULL;
 }
 
-static int read_top(wfs_mount *mount, wfs_error *error)
+/* Returns whether there is something to serve; SETTLED says whether every checkpoint has answered.
+ */
+static bool parse_top(const wfs_snapshot *top, bool *settled)
 {
-    WFS_AUTOPTR(wfs_snapshot) top = NULL;
-    WFS_TRY(wfs_folder_snapshot(mount->root->folder, &top, NULL, error));
-    size_t readable = 0;
+    bool any = top->subdirectory_count > 0;
+    double patience = MOUNT_PATIENCE;
+    *settled = !top->is_unsettled;
     for (size_t i = 0; i < top->catalog.count; i++) {
-        const wfs_model *model;
-        readable += wfs_slot_model(top->slots[i], &model, NULL) == 0;
+        wfs_slot *slot = top->slots[i];
+        bool answered =
+            !wfs_candidate_is_pending(slot->candidate) && wfs_slot_try_parse(slot, &patience);
+        *settled &= answered;
+        any |= answered && !slot->failure;
     }
     /* Parsing frees many times what it keeps. */
     malloc_trim(0);
-    if (readable || top->subdirectory_count)
-        return 0;
+    return any;
+}
+
+static int read_top(wfs_mount *mount, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_snapshot) top = NULL;
+    for (bool settled = false; !settled;) {
+        if (top)
+            wfs_sleep(WFS_POLL_PERIOD);
+        if (!top || top->is_unsettled) {
+            wfs_snapshot_unref(WFS_STEAL(top));
+            WFS_TRY(wfs_folder_snapshot(mount->root->folder, &top, NULL, error));
+        }
+        if (parse_top(top, &settled))
+            return 0;
+    }
     if (top->catalog.count || mount->file[0])
         return wfs_fail(error, EIO, "%s: no checkpoint there can be read, so nothing was mounted",
                         mount->options->source);
     wfs_log("%s holds no checkpoint yet", mount->options->source);
     return 0;
+}
+
+/* An earlier daemon of this mountpoint may still be serving its open files, and its socket. */
+static int listen_for_leases(wfs_mount *mount, wfs_error *error)
+{
+    wfs_leases_owner owner = {.is_superseded = wfs_mount_is_detached, .context = mount};
+    wfs_leases *leases = wfs_leases_open(&mount->residents, mount->socket, owner, error);
+    size_t length = strlen(mount->socket);
+    if (!leases && error->code == EADDRINUSE && mount->has_own_socket_name) {
+        snprintf(mount->socket + length, sizeof(mount->socket) - length, ".%d", getpid());
+        leases = wfs_leases_open(&mount->residents, mount->socket, owner, error);
+    }
+    WFS_LOCK(&mount->lock);
+    mount->leases = leases;
+    return leases ? 0 : -error->code;
+}
+
+static void close_leases(wfs_mount *mount)
+{
+    WFS_LOCK(&mount->lock);
+    wfs_leases_close(WFS_STEAL(mount->leases));
 }
 
 int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *error)
@@ -52,9 +98,14 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
                          .folders.lock = PTHREAD_MUTEX_INITIALIZER,
                          .nodes.lock = PTHREAD_MUTEX_INITIALIZER,
                          .handles.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .documents.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .requests.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .top.lock = PTHREAD_MUTEX_INITIALIZER,
                          .backing_lock = PTHREAD_MUTEX_INITIALIZER,
                          .lock = PTHREAD_MUTEX_INITIALIZER};
     wfs_cond_init(&mount->changed);
+    wfs_cond_init(&mount->requests.interrupted);
+    WFS_TRY(wfs_watchdog_start(mount, error));
     WFS_TRY(wfs_mount_resolve_paths(mount, error));
     wfs_error warning;
     if (wfs_numa_check(&options->settings.numa, &warning) < 0)
@@ -64,9 +115,7 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
 
     WFS_TRY(wfs_devices_open(&mount->devices, &options->settings, error));
     wfs_residents_open(&mount->residents, &mount->devices);
-    mount->leases = wfs_leases_open(&mount->residents, mount->socket, error);
-    if (!mount->leases)
-        return -error->code;
+    WFS_TRY(listen_for_leases(mount, error));
     WFS_TRY(wfs_thread_start(&mount->keeper, keep_house, mount, error));
     mount->has_keeper = true;
     return 0;
@@ -77,7 +126,7 @@ void wfs_mount_stop(wfs_mount *mount)
     WFS_LOCK(&mount->lock);
     mount->stopping = true;
     pthread_cond_broadcast(&mount->changed);
-    while (mount->requests)
+    while (mount->ioctls)
         pthread_cond_wait(&mount->changed, &mount->lock);
 }
 
@@ -86,7 +135,9 @@ void wfs_mount_clear(wfs_mount *mount)
     wfs_mount_stop(mount);
     if (mount->has_keeper)
         pthread_join(mount->keeper, NULL);
-    wfs_leases_close(mount->leases);
+    while (wfs_errands_running())
+        wfs_sleep(1e-4);
+    close_leases(mount);
     /* The kernel says nothing of what it still had when the mount ended. */
     wfs_set_empty(&mount->handles, wfs_handle_destroy, NULL);
     wfs_set_empty(&mount->nodes, wfs_node_destroy, NULL);
@@ -95,5 +146,8 @@ void wfs_mount_clear(wfs_mount *mount)
     wfs_buffer_pool_clear(&mount->buffers);
     free(mount->folders.buckets);
     free(mount->slots.buckets);
+    free(mount->documents.buckets);
+    wfs_watchdog_stop(mount);
+    pthread_cond_destroy(&mount->requests.interrupted);
     pthread_cond_destroy(&mount->changed);
 }

@@ -9,14 +9,20 @@
 #include "fs/intern.h"
 #include "fs/options.h"
 #include "fs/passthrough.h"
+#include "fs/request.h"
+#include "fs/top.h"
+
+/* Seconds between the looks of a request that waits for a stalled source. */
+#define WFS_POLL_PERIOD 0.05
 
 typedef struct wfs_mount {
     const wfs_options *options; /* borrowed */
-    char directory[PATH_MAX];   /* the real path of SOURCE, or of the directory that it lies in */
+    char directory[PATH_MAX];   /* the real path of `top` at the time of mounting */
     char file[NAME_MAX + 1];    /* its name there, if SOURCE is a file */
     char mountpoint[PATH_MAX];
     char socket[sizeof(((struct wfs_ioc_attach *)0)->socket)];
-    wfs_scope scope;
+    bool has_own_socket_name; /* rather than one that the user gave */
+    wfs_top top;
     uid_t uid;
     gid_t gid;
     _Atomic dev_t device;    /* ours, once mounted */
@@ -28,6 +34,10 @@ typedef struct wfs_mount {
     wfs_set folders;
     wfs_set nodes;
     wfs_set handles;
+    wfs_set documents;
+    atomic_size_t parsed_weight; /* of the slots' models */
+    atomic_size_t unswept_weight;
+    wfs_requests requests;
     struct wfs_node *root;
     pthread_mutex_t backing_lock; /* guards each node's `backing` */
 
@@ -35,12 +45,16 @@ typedef struct wfs_mount {
     wfs_residents residents;
     wfs_leases *leases;
 
-    pthread_mutex_t lock; /* guards `requests` and changes of `stopping` */
+    pthread_mutex_t lock; /* guards `session`, `ioctls`, and the closing of `leases` */
     pthread_cond_t changed;
-    size_t requests; /* ioctls running on threads of their own */
+    struct fuse_session *session; /* while it is mounted */
+    size_t ioctls;                /* that run on threads of their own */
     atomic_bool stopping;
+    atomic_bool has_failed;
     pthread_t keeper;
     bool has_keeper;
+    pthread_t watchdog;
+    atomic_bool has_watchdog;
 
     _Atomic uint64_t reads;
     _Atomic uint64_t read_bytes;
@@ -57,5 +71,7 @@ void wfs_mount_clear(wfs_mount *mount);
 
 /* Whether MOUNTPOINT is /dev/fd/N, a mount that a privileged parent has made already. */
 bool wfs_is_descriptor_mountpoint(const char *mountpoint);
-/* Fills in the paths and the scope. */
+/* Whether the mount has been taken out of the tree, and lives on only for its open files. */
+bool wfs_mount_is_detached(void *mount);
+/* Fills in the paths and the top. */
 int wfs_mount_resolve_paths(wfs_mount *mount, wfs_error *error);

@@ -38,7 +38,6 @@ static int intern(const wfs_node *wanted, wfs_node **node, wfs_error *error)
     if (!fresh)
         return wfs_fail_memory(error);
     *fresh = *wanted;
-    fresh->size = -1;
     wfs_folder_ref(fresh->folder);
     if (fresh->content.slot)
         wfs_slot_ref(fresh->content.slot);
@@ -51,9 +50,16 @@ static int intern(const wfs_node *wanted, wfs_node **node, wfs_error *error)
 int wfs_node_root(wfs_mount *mount, wfs_node **root, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_folder) top = NULL;
-    WFS_TRY(wfs_folder_get(mount, NULL, NULL, &top, error));
+    WFS_TRY(wfs_folder_top(mount, &top, error));
     return intern(&(wfs_node){{.hash = ROOT_INODE}, ROOT_INODE, WFS_NODE_ROOT, .folder = top}, root,
                   error);
+}
+
+wfs_node *wfs_node_ref(wfs_node *node)
+{
+    if (node->kind != WFS_NODE_ROOT)
+        wfs_set_ref(&node->folder->mount->nodes, &node->link);
+    return node;
 }
 
 void wfs_node_forget(wfs_node *node, uint64_t count)
@@ -69,7 +75,7 @@ static int measure(wfs_node *node, wfs_error *error)
     WFS_AUTO(wfs_layout) layout = {0};
     if (!maker->size)
         WFS_TRY(maker->build(&node->content, &layout, error));
-    node->size = (int64_t)(maker->size ? maker->size(&node->content) : layout.length);
+    node->size = (int64_t)(maker->size ? maker->size(&node->content, NULL) : layout.length);
     return 0;
 }
 
@@ -106,7 +112,9 @@ int wfs_directory_open(wfs_directory *directory, wfs_node *node, wfs_error *erro
 
 void wfs_directory_clear(wfs_directory *directory)
 {
-    wfs_snapshot_unref(WFS_STEAL(directory->snapshot));
+    wfs_snapshot_unref(directory->snapshot);
+    wfs_model_unref(directory->model);
+    *directory = (wfs_directory){0};
 }
 
 ptrdiff_t wfs_directory_find(const wfs_directory *directory, const char *name)
@@ -134,14 +142,16 @@ bool wfs_directory_child(const wfs_directory *directory, size_t position, wfs_ch
     const wfs_view *view = directory->node->view;
     const char *name;
     const char *suffix = "";
-    child->costly = false;
+    child->costly = child->is_pending = false;
     if (directory->entries) {
         const wfs_entry *entry = &directory->entries->entries[position];
         name = entry->name;
         child->kind = entry->subdirectory    ? WFS_NODE_FOLDER
                       : entry->content.maker ? WFS_NODE_FILE
                                              : WFS_NODE_CHECKPOINT;
-        child->costly = entry->content.maker && !entry->content.maker->size;
+        child->is_pending = entry->is_pending;
+        child->costly = entry->is_pending || entry->subdirectory ||
+                        (entry->content.maker && !entry->content.maker->size);
     } else if (directory->model) {
         const wfs_item *item = &directory->model->items[position];
         if (view->shows && !view->shows(item))
@@ -164,21 +174,22 @@ int wfs_directory_enter(const wfs_directory *directory, size_t position, wfs_nod
     wfs_child child;
     if (!wfs_directory_child(directory, position, &child))
         return wfs_fail(error, ENOENT, "no such file");
-    wfs_node wanted = {{.hash = wfs_node_inode(parent, child.name)},
-                       parent->link.hash,
-                       child.kind,
-                       parent->view ? parent->view : wfs_views[position],
-                       parent->folder};
+    wfs_node wanted = {
+        {.hash = wfs_node_inode(parent, child.name)},      parent->link.hash, child.kind,
+        parent->view ? parent->view : wfs_views[position], parent->folder,    .size = -1};
     WFS_AUTOPTR(wfs_folder) below = NULL;
     if (directory->model) {
         wanted.content =
             (wfs_content){wanted.view->tensor_maker, parent->content.slot, (uint32_t)position};
+        const wfs_item *item = &directory->model->items[position];
+        wanted.source = item->source;
+        wanted.size = (int64_t)wanted.content.maker->size(&wanted.content, item);
     } else if (directory->entries) {
         const wfs_entry *entry = &directory->entries->entries[position];
         wanted.content = entry->content;
         if (entry->subdirectory) {
-            WFS_TRY(wfs_folder_get(parent->folder->mount, parent->folder, entry->subdirectory,
-                                   &below, error));
+            WFS_TRY(
+                wfs_folder_get(parent->folder, directory->snapshot, entry->name, &below, error));
             wanted.folder = below;
         }
     }

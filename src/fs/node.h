@@ -25,21 +25,24 @@ typedef struct wfs_node {
     const wfs_view *view;
     wfs_folder *folder; /* itself, or the one that it lies in */
     wfs_content content;
+    uint32_t source;             /* of a tensor: which of the checkpoint's files holds it */
     _Atomic int64_t size;        /* -1 until a file has been measured */
     struct wfs_backing *backing; /* or NULL; only while the file is open */
 } wfs_node;
 
-/* A directory's names at one moment. `snapshot` is a reference; the rest is borrowed. */
+/* A directory's names at one moment. `snapshot` and `model` are references; the rest is borrowed.
+ */
 typedef struct wfs_directory {
     wfs_node *node;
     wfs_snapshot *snapshot;
     const wfs_entries *entries;
-    const wfs_model *model;
+    wfs_model *model;
     size_t count;   /* of positions, some of which may hold nothing */
     double expires; /* until when the kernel may trust these names */
 } wfs_directory;
 
 int wfs_node_root(wfs_mount *mount, wfs_node **root, wfs_error *error);
+wfs_node *wfs_node_ref(wfs_node *node);
 void wfs_node_forget(wfs_node *node, uint64_t count);
 void wfs_node_destroy(void *node, void *unused);
 uint64_t wfs_node_inode(const wfs_node *parent, const char *name);
@@ -54,7 +57,8 @@ ptrdiff_t wfs_directory_find(const wfs_directory *directory, const char *name);
 typedef struct wfs_child {
     char name[NAME_MAX + 1];
     wfs_node_kind kind;
-    bool costly; /* its attributes would take parsing */
+    bool costly; /* its attributes would take a look at the source */
+    bool is_pending;
 } wfs_child;
 
 /* False if POSITION holds nothing. */

@@ -3,13 +3,12 @@
 #include "fs/operations.h"
 
 #include <string.h>
-#include <sys/statvfs.h>
 
 #include "core/clock.h"
 #include "fs/attributes.h"
 
-/* The kernel's default of 12 lets a dozen stalled reads block every healthy file. */
-#define BACKGROUND_REQUESTS 512
+/* As many as the kernel allows. Stalled reads that take them all would block every healthy file. */
+#define BACKGROUND_REQUESTS 65535
 
 static wfs_mount *mount_of(fuse_req_t request)
 {
@@ -21,12 +20,16 @@ static wfs_node *node_of(fuse_req_t request, fuse_ino_t id)
     return id == FUSE_ROOT_ID ? mount_of(request)->root : wfs_pointer(id);
 }
 
-/* On ESTALE the kernel looks the path up again, and that must find the new version. */
-static void reply_failure(fuse_req_t request, const wfs_node *node, int result)
+/* True if the caller is to reply; a failure is replied to here. On ESTALE the kernel looks the path
+ * up again, and that must find the new version. */
+static bool claim_for(wfs_request *request, int result)
 {
     if (result == -ESTALE)
-        node->folder->stale = true;
-    fuse_reply_err(request, -result);
+        request->node->folder->stale = true;
+    fuse_req_t kernel = wfs_request_claim(request);
+    if (kernel && result < 0)
+        fuse_reply_err(kernel, -result);
+    return kernel && result >= 0;
 }
 
 static void init(void *context, struct fuse_conn_info *connection)
@@ -69,19 +72,36 @@ static int make_entry(const wfs_directory *directory, size_t position,
     return 0;
 }
 
-static void lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
+/* Waits for as long as NAME is pending. */
+static int find_entry(wfs_request *request, const char *name, struct fuse_entry_param *entry)
 {
-    wfs_node *node = node_of(request, parent);
-    WFS_AUTO(wfs_directory) directory = {0};
-    wfs_error error;
-    int result = wfs_directory_open(&directory, node, &error);
-    ptrdiff_t position = result < 0 ? result : wfs_directory_find(&directory, name);
+    do {
+        WFS_AUTO(wfs_directory) directory = {0};
+        wfs_error error;
+        WFS_TRY(wfs_directory_open(&directory, request->node, &error));
+        /* A missing name is not cached: there is no bound on how many can be asked for. */
+        ptrdiff_t position = wfs_directory_find(&directory, name);
+        wfs_child child;
+        if (position < 0 || !wfs_directory_child(&directory, (size_t)position, &child))
+            return -ENOENT;
+        if (!child.is_pending)
+            return make_entry(&directory, (size_t)position, entry);
+        wfs_sleep(WFS_POLL_PERIOD);
+    } while (!wfs_request_is_unwanted(request));
+    return -EINTR;
+}
+
+static void lookup(fuse_req_t kernel, fuse_ino_t parent, const char *name)
+{
+    wfs_node *node = node_of(kernel, parent);
+    WFS_AUTO(wfs_request) request = {
+        .node = node, .subject = node->content.slot ? 0 : wfs_node_inode(node, name)};
     struct fuse_entry_param entry = {0};
-    /* A missing name is not cached: there is no bound on how many can be asked for. */
-    result = position < 0 ? (int)position : make_entry(&directory, (size_t)position, &entry);
-    if (result < 0)
-        reply_failure(request, node, result);
-    else if (fuse_reply_entry(request, &entry) == -ENOENT)
+    int result = wfs_request_begin(&request, kernel);
+    if (result == 0)
+        result = find_entry(&request, name, &entry);
+    bool is_taken = claim_for(&request, result) && fuse_reply_entry(kernel, &entry) != -ENOENT;
+    if (result == 0 && !is_taken)
         wfs_node_forget(wfs_pointer(entry.ino), 1);
 }
 
@@ -91,67 +111,86 @@ static void forget(fuse_req_t request, fuse_ino_t id, uint64_t count)
     fuse_reply_none(request);
 }
 
-static void getattr(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
+/* Attributes take no reading, so they do not queue behind the checkpoint's stalled reads. */
+static wfs_request attribute_request(fuse_req_t kernel, fuse_ino_t id)
 {
-    wfs_node *node = node_of(request, id);
-    struct stat status = wfs_attributes(node);
-    wfs_backing_follow(node, &status);
-    fuse_reply_attr(request, &status, attribute_timeout(node));
+    return (wfs_request){.node = node_of(kernel, id), .subject = id};
 }
 
-static void open_node(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
+static void getattr(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *file)
 {
-    wfs_node *node = node_of(request, id);
-    wfs_handle *handle;
+    WFS_AUTO(wfs_request) request = attribute_request(kernel, id);
+    struct stat status;
     wfs_error error;
-    int result = (file->flags & O_ACCMODE) == O_RDONLY
-                     ? wfs_handle_open(node, request, &handle, &error)
-                     : -EROFS;
-    if (result < 0) {
-        reply_failure(request, node, result);
-        return;
-    }
+    int result = wfs_request_begin(&request, kernel);
+    if (result == 0)
+        result = wfs_node_stat(request.node, &status, &error);
+    if (claim_for(&request, result))
+        fuse_reply_attr(kernel, &status, attribute_timeout(request.node));
+}
+
+static void open_node(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *file)
+{
+    wfs_node *node = node_of(kernel, id);
+    WFS_AUTO(wfs_request) request = {.node = node};
+    wfs_handle *handle = NULL;
+    wfs_error error;
+    int result = wfs_request_begin(&request, kernel);
+    if (result == 0)
+        result = (file->flags & O_ACCMODE) == O_RDONLY ? wfs_handle_open(&request, &handle, &error)
+                                                       : -EROFS;
     file->fh = (uintptr_t)handle;
     file->keep_cache = node->content.slot != NULL;
     file->cache_readdir = node->kind == WFS_NODE_CHECKPOINT;
     file->noflush = 1;
-    if (handle->backing && handle->backing->id)
+    if (handle && handle->backing && handle->backing->id)
         wfs_passthrough_apply(file, handle->backing->id);
-    if (fuse_reply_open(request, file) == -ENOENT)
-        wfs_handle_close(handle);
+    bool is_taken = claim_for(&request, result) && fuse_reply_open(kernel, file) != -ENOENT;
+    if (handle && !is_taken)
+        wfs_handle_unref(handle);
 }
 
-static void release(fuse_req_t request, fuse_ino_t id, struct fuse_file_info *file)
+/* Closing a source can stall too, so the reply comes first. */
+static void release(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *file)
 {
-    wfs_handle_close(wfs_handle_of(file));
-    fuse_reply_err(request, 0);
+    fuse_reply_err(kernel, 0);
+    wfs_handle_unref(wfs_handle_of(file));
 }
 
-/* The bytes pass through a buffer, rather than from a mapping, so that the source can be checked
- * for a change after they were read and before anyone sees them. */
-static void read_file(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset,
-                      struct fuse_file_info *file)
+static ssize_t read_into(wfs_buffer *buffer, wfs_handle *handle, uint64_t offset, size_t size)
 {
-    wfs_mount *mount = mount_of(request);
-    wfs_handle *handle = wfs_handle_of(file);
-    WFS_AUTOPTR(wfs_buffer) buffer = wfs_buffer_take(&mount->buffers, size);
+    wfs_mount *mount = handle->node->folder->mount;
     wfs_error error;
-    ssize_t result = buffer ? wfs_handle_read(handle, (uint64_t)offset, buffer, size, &error)
-                            : wfs_fail_memory(&error);
+    ssize_t result =
+        buffer ? wfs_handle_read(handle, offset, buffer, size, &error) : wfs_fail_memory(&error);
     if (result < 0) {
         if (!atomic_exchange(&handle->has_logged, true))
             wfs_log("%s", error.message);
         mount->errors++;
-        fuse_reply_err(request, EIO);
-        return;
+        return -EIO;
     }
     mount->reads++;
     mount->read_bytes += (size_t)result;
-    fuse_reply_buf(request, buffer->bytes, (size_t)result);
+    return result;
+}
+
+/* The bytes pass through a buffer, rather than from a mapping, so that the source can be checked
+ * for a change after they were read and before anyone sees them. */
+static void read_file(fuse_req_t kernel, fuse_ino_t id, size_t size, off_t offset,
+                      struct fuse_file_info *file)
+{
+    wfs_handle *handle = wfs_handle_of(file);
+    WFS_AUTO(wfs_request) request = {.node = handle->node, .handle = handle};
+    ssize_t result = wfs_request_begin(&request, kernel);
+    WFS_AUTOPTR(wfs_buffer) buffer = wfs_buffer_take(&request.mount->buffers, size);
+    if (result == 0)
+        result = read_into(buffer, handle, (uint64_t)offset, size);
+    if (claim_for(&request, (int)result))
+        fuse_reply_buf(kernel, buffer->bytes, (size_t)result);
 }
 
 typedef struct page {
-    fuse_req_t request;
+    fuse_req_t request; /* libfuse asks for it, and does not look at it */
     bool plus;
     char *bytes;
     size_t size;
@@ -195,7 +234,7 @@ static int fill_page(page *p, wfs_handle *handle, size_t position)
         WFS_TRY(wfs_directory_open(&fresh, handle->node, &error));
         wfs_directory_clear(&handle->directory);
         handle->directory = fresh;
-        fresh.snapshot = NULL;
+        fresh = (wfs_directory){0};
     }
     handle->has_been_read = true;
     while (position < handle->directory.count + 2 && add_position(p, &handle->directory, position))
@@ -203,15 +242,16 @@ static int fill_page(page *p, wfs_handle *handle, size_t position)
     return 0;
 }
 
-static void list(fuse_req_t request, size_t size, off_t offset, wfs_handle *handle, bool plus)
+static void list(fuse_req_t kernel, size_t size, off_t offset, wfs_handle *handle, bool plus)
 {
+    WFS_AUTO(wfs_request) request = {.node = handle->node, .handle = handle};
     WFS_AUTOFREE char *bytes = malloc(size);
-    page p = {request, plus, bytes, size};
-    int result = bytes ? fill_page(&p, handle, (size_t)offset) : -ENOMEM;
-    if (result < 0)
-        reply_failure(request, handle->node, result);
-    else
-        fuse_reply_buf(request, bytes, p.used);
+    page p = {kernel, plus, bytes, size};
+    int result = wfs_request_begin(&request, kernel);
+    if (result == 0)
+        result = bytes ? fill_page(&p, handle, (size_t)offset) : -ENOMEM;
+    if (claim_for(&request, result))
+        fuse_reply_buf(kernel, bytes, p.used);
 }
 
 static void list_names(fuse_req_t request, fuse_ino_t id, size_t size, off_t offset,
@@ -229,37 +269,36 @@ static void list_entries(fuse_req_t request, fuse_ino_t id, size_t size, off_t o
 /* The space in use on SOURCE's file system, and none free: nothing can be written here. */
 static void report_space(fuse_req_t request, fuse_ino_t id)
 {
-    struct statvfs source = {.f_frsize = 4096};
-    statvfs(mount_of(request)->directory, &source);
+    struct statvfs source = wfs_top_look(&mount_of(request)->top).space;
     fuse_reply_statfs(request, &(struct statvfs){.f_bsize = source.f_frsize,
                                                  .f_frsize = source.f_frsize,
                                                  .f_blocks = source.f_blocks - source.f_bfree,
                                                  .f_namemax = NAME_MAX});
 }
 
-static void reply_xattr(fuse_req_t request, int result, const wfs_text *text, size_t size)
+/* The value of NAME, or with NULL the list of names. */
+static void get_xattr(fuse_req_t kernel, fuse_ino_t id, const char *name, size_t size)
 {
-    if (result < 0 || text->failed)
-        fuse_reply_err(request, result < 0 ? -result : ENOMEM);
-    else if (size == 0)
-        fuse_reply_xattr(request, text->length);
-    else if (size < text->length)
-        fuse_reply_err(request, ERANGE);
+    WFS_AUTO(wfs_request) request = attribute_request(kernel, id);
+    WFS_AUTO(wfs_text) text = {0};
+    int result = wfs_request_begin(&request, kernel);
+    if (result == 0 && name)
+        result = wfs_xattr_get(request.node, name, &text);
+    else if (result == 0)
+        wfs_xattr_list(request.node, &text);
+    if (result == 0)
+        result = text.failed ? -ENOMEM : size && size < text.length ? -ERANGE : 0;
+    if (!claim_for(&request, result))
+        return;
+    if (size)
+        fuse_reply_buf(kernel, text.data, text.length);
     else
-        fuse_reply_buf(request, text->data, text->length);
+        fuse_reply_xattr(kernel, text.length);
 }
 
-static void get_xattr(fuse_req_t request, fuse_ino_t id, const char *name, size_t size)
+static void list_xattr(fuse_req_t kernel, fuse_ino_t id, size_t size)
 {
-    WFS_AUTO(wfs_text) value = {0};
-    reply_xattr(request, wfs_xattr_get(node_of(request, id), name, &value), &value, size);
-}
-
-static void list_xattr(fuse_req_t request, fuse_ino_t id, size_t size)
-{
-    WFS_AUTO(wfs_text) names = {0};
-    wfs_xattr_list(node_of(request, id), &names);
-    reply_xattr(request, 0, &names, size);
+    get_xattr(kernel, id, NULL, size);
 }
 
 const struct fuse_lowlevel_ops wfs_operations = {

@@ -4,6 +4,7 @@
 #include <mntent.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/sysmacros.h>
 #include <sys/vfs.h>
 
 #include "core/hash.h"
@@ -41,6 +42,40 @@ static int resolve_source(wfs_mount *mount, wfs_error *error)
                                 : resolve_file(source, mount->directory, mount->file) < 0)
         return wfs_fail(error, errno, "%s: %m", source);
     return 0;
+}
+
+/* A SOURCE with links in it is resolved anew at each look. Links under /proc mean something else by
+ * then, and a path that passes through the mountpoint could no longer be followed. */
+static int choose_top(wfs_mount *mount, wfs_error *error)
+{
+    const char *source = mount->options->source;
+    WFS_AUTOFREE char *here = source[0] == '/' ? NULL : getcwd(NULL, 0);
+    WFS_AUTOFREE char *path = here ? wfs_path_join(here, source) : strdup(source);
+    if (!path)
+        return wfs_fail_memory(error);
+    const char *given = mount->file[0] ? dirname(path) : path;
+    wfs_dirent found = wfs_dirent_look("/", given, &(wfs_scope){.fence = mount->top.fence}, NULL);
+    bool follows = found.is_link && !found.error && !wfs_path_within(given, "/proc") &&
+                   !wfs_path_within(given, "/dev/fd");
+    snprintf(mount->top.path, sizeof(mount->top.path), "%s", follows ? given : mount->directory);
+    mount->top.is_shared = mount->options->shared;
+    return 0;
+}
+
+bool wfs_mount_is_detached(void *mount)
+{
+    dev_t device = ((wfs_mount *)mount)->device;
+    char marker[32];
+    snprintf(marker, sizeof(marker), " %u:%u ", major(device), minor(device));
+    FILE *mounts = device ? fopen("/proc/self/mountinfo", "re") : NULL;
+    if (!mounts)
+        return false;
+    WFS_AUTOFREE char *line = NULL;
+    bool found = false;
+    for (size_t size = 0; !found && getline(&line, &size, mounts) > 0;)
+        found = strstr(line, marker) != NULL;
+    fclose(mounts);
+    return !found;
 }
 
 static bool has_weightfs_on(const char *path)
@@ -85,7 +120,7 @@ static int resolve_mountpoint(wfs_mount *mount, wfs_error *error)
         return wfs_fail(error, ENODEV,
                         "/dev/fuse is missing; run `modprobe fuse`, or start the container with "
                         "`--device /dev/fuse` (weightfsctl and the library work without a mount)");
-    mount->scope.fence = mount->mountpoint;
+    mount->top.fence = mount->mountpoint;
     return 0;
 }
 
@@ -121,7 +156,7 @@ static int default_socket_directory(const wfs_mount *mount, char path[PATH_MAX],
 static uint64_t socket_hash(const wfs_mount *mount)
 {
     struct stat covered = {0};
-    if (!mount->scope.fence)
+    if (!mount->top.fence)
         return wfs_hash_number(wfs_hash_string(0, mount->directory), (uint64_t)getpid());
     stat(mount->mountpoint, &covered);
     return wfs_hash_number(wfs_hash_string(0, mount->mountpoint), covered.st_ino);
@@ -134,11 +169,11 @@ static int resolve_socket(wfs_mount *mount, wfs_error *error)
     char name[NAME_MAX + 1];
     struct stat status;
     snprintf(name, sizeof(name), "%016" PRIx64 ".sock", socket_hash(mount));
+    mount->has_own_socket_name = !given || (stat(given, &status) == 0 && S_ISDIR(status.st_mode));
     if (!given)
         WFS_TRY(default_socket_directory(mount, directory, error));
-    else if (stat(given, &status) == 0 && S_ISDIR(status.st_mode)
-                 ? !realpath(given, directory)
-                 : resolve_file(given, directory, name) < 0)
+    else if (mount->has_own_socket_name ? !realpath(given, directory)
+                                        : resolve_file(given, directory, name) < 0)
         return wfs_fail(error, errno, "socket=%s: %m; make its directory first", given);
 
     WFS_AUTOFREE char *path = wfs_path_join(directory, name);
@@ -146,7 +181,7 @@ static int resolve_socket(wfs_mount *mount, wfs_error *error)
         return wfs_fail_memory(error);
     if (strlen(path) >= sizeof(mount->socket))
         return wfs_fail(error, ENAMETOOLONG, "socket=%s: the path is too long", path);
-    if (mount->scope.fence && wfs_path_within(path, mount->mountpoint))
+    if (mount->top.fence && wfs_path_within(path, mount->mountpoint))
         return wfs_fail(error, EINVAL,
                         "%s: the mount would hide the socket; choose another socket=", path);
     memcpy(mount->socket, path, strlen(path) + 1);
@@ -156,8 +191,7 @@ static int resolve_socket(wfs_mount *mount, wfs_error *error)
 int wfs_mount_resolve_paths(wfs_mount *mount, wfs_error *error)
 {
     WFS_TRY(resolve_source(mount, error));
-    mount->scope.only = mount->file[0] ? mount->file : NULL;
-    mount->scope.shared = mount->options->shared ? mount->directory : NULL;
     WFS_TRY(resolve_mountpoint(mount, error));
+    WFS_TRY(choose_top(mount, error));
     return resolve_socket(mount, error);
 }

@@ -43,23 +43,25 @@ static int build(const void *context, wfs_layout *layout, wfs_error *error)
 
 static int is_interrupted(void *request, uint64_t done, uint64_t total)
 {
-    return fuse_req_interrupted(request);
+    return wfs_request_is_interrupted(request);
 }
 
-int wfs_preload(const wfs_node *node, fuse_req_t request, wfs_hold **hold)
+int wfs_preload(wfs_request *request, wfs_hold **hold)
 {
-    wfs_residents *table = &node->folder->mount->residents;
+    const wfs_node *node = request->node;
+    wfs_residents *table = &request->mount->residents;
     const wfs_candidate *candidate = node->content.slot->candidate;
-    const struct fuse_ctx *caller = fuse_req_ctx(request);
+    WFS_AUTOPTR(wfs_model) model = NULL;
+    WFS_TRY(wfs_slot_model(node->content.slot, &model, NULL));
     WFS_AUTOFREE char *name =
         wfs_format("%s/%s%s/%s%s", node->view->name, node->folder->path, candidate->name,
-                   wfs_content_item(&node->content)->file, node->view->suffix);
+                   model->items[node->content.item].file, node->view->suffix);
     if (!name || !make_way(table, name))
         return -ENOMEM;
     wfs_attachment attachment = {.name = name,
                                  .version = candidate->version,
                                  .device = {WFS_DEVICE_CPU},
-                                 .uid = caller->uid,
+                                 .uid = request->uid,
                                  .build = build,
                                  .context = &node->content,
                                  .as_file = true};
@@ -67,5 +69,5 @@ int wfs_preload(const wfs_node *node, fuse_req_t request, wfs_hold **hold)
     WFS_TRY(
         wfs_residents_attach(table, &attachment, &(wfs_watch){is_interrupted, request}, &error));
     *hold = attachment.hold;
-    return wfs_hold_confirm(table, *hold, caller->pid);
+    return wfs_hold_confirm(table, *hold, request->pid);
 }

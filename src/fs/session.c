@@ -9,9 +9,10 @@
 #include "fs/channel.h"
 #include "fs/operations.h"
 
-/* Threads start on demand. A stalled read occupies one, so this bounds the stalls that the rest of
- * the mount survives. */
-#define MOST_THREADS 256
+/* Threads start on demand. Each client that waits for a stalled source occupies one, so any lower
+ * limit than libfuse's own would let those clients stop the whole mount. */
+#define MOST_THREADS 100000
+#define MOST_IDLE_THREADS 256
 
 /* The kernel's 128 KiB makes a round trip of every 32 pages, and INIT can only lower it. */
 #define READ_AHEAD_KIB 1024
@@ -38,7 +39,7 @@ static void *announce(void *argument)
     announcement *a = argument;
     wfs_mount *mount = a->mount;
     struct stat status;
-    if (mount->scope.fence) {
+    if (mount->top.fence) {
         if (stat(mount->mountpoint, &status) < 0 || mount->stopping)
             return NULL;
         mount->device = status.st_dev;
@@ -76,11 +77,21 @@ static int loop(wfs_mount *mount, struct fuse_session *session, wfs_error *error
     if (!config)
         return wfs_fail_memory(error);
     fuse_loop_cfg_set_max_threads(config, MOST_THREADS);
+    fuse_loop_cfg_set_idle_threads(config, MOST_IDLE_THREADS);
     int result = fuse_session_loop_mt(session, config);
     fuse_loop_cfg_destroy(config);
     /* A positive result is the signal that asked us to end. */
     errno = -result;
     return result < 0 ? wfs_fail(error, -result, "the connection to the kernel failed: %m") : 0;
+}
+
+/* The watchdog unmounts too, if it has to end the daemon. */
+static void set_session(wfs_mount *mount, struct fuse_session *session)
+{
+    WFS_LOCK(&mount->lock);
+    if (!session)
+        fuse_session_unmount(mount->session);
+    mount->session = session;
 }
 
 int wfs_session_run(wfs_mount *mount, int ready, wfs_error *error)
@@ -98,11 +109,12 @@ int wfs_session_run(wfs_mount *mount, int ready, wfs_error *error)
                        mount->mountpoint)
             : wfs_thread_start(&announcer, announce, &a, error);
     bool announcing = result == 0;
+    set_session(mount, session);
     if (announcing)
         result = loop(mount, session, error);
     wfs_mount_stop(mount);
     mount->passthrough.agreed = false;
-    fuse_session_unmount(session);
+    set_session(mount, NULL);
     fuse_remove_signal_handlers(session);
     fuse_session_destroy(session);
     if (announcing)

@@ -11,10 +11,10 @@ static const wfs_device host = {WFS_DEVICE_CPU};
 
 /* With BACKEND NULL, the GPU is not asked and its headroom is unknown. */
 static struct wfs_ioc_memory gpu_use(wfs_mount *mount, const wfs_device *device,
-                                     wfs_backend *backend)
+                                     wfs_backend *backend, const wfs_watch *watch)
 {
     wfs_memory memory;
-    bool known = backend && backend->memory(backend, &memory, NULL) == 0;
+    bool known = backend && backend->memory(backend, &memory, watch, NULL) == 0;
     if (!known)
         memory = (wfs_memory){.total = UINT64_MAX};
     WFS_LOCK(&mount->residents.lock);
@@ -36,7 +36,7 @@ static void count(wfs_mount *mount, struct wfs_ioc_stats *stats)
     stats->direct_bytes = devices->direct;
     stats->staging = wfs_ledger_sum(devices->ledger->staging);
     for (size_t i = 0; i < devices->gpu_count; i++)
-        stats->workers += wfs_worker_pid(devices->gpus[i].backend) != 0;
+        stats->workers += devices->gpus[i].has_answered && wfs_worker_pid(devices->gpus[i].backend);
 
     wfs_leases_sweep(mount->leases);
     WFS_LOCK(&mount->residents.lock);
@@ -56,9 +56,13 @@ int wfs_call_stats(wfs_call *call, wfs_error *error)
     wfs_backend *backend = NULL;
     WFS_TRY(wfs_call_check_device(call, &device, error));
     call->stats = (struct wfs_ioc_stats){call->header, device, .gpu.headroom = UINT64_MAX};
+    wfs_watch watch = wfs_call_watch(call, 0);
     if (device.type == WFS_DEVICE_CUDA &&
-        wfs_devices_get(&call->mount->devices, &device, &backend, NULL) == 0)
-        call->stats.gpu = gpu_use(call->mount, &device, backend);
+        wfs_devices_get(&call->mount->devices, &device, &watch, &backend, NULL) == 0)
+        call->stats.gpu = gpu_use(call->mount, &device, backend, &watch);
+    if (call->stats.gpu.headroom == UINT64_MAX && device.type == WFS_DEVICE_CUDA &&
+        wfs_watch_stops(&watch, 0, 0))
+        return wfs_fail_stopped(error);
     count(call->mount, &call->stats);
     return 0;
 }
@@ -91,14 +95,24 @@ static void add_device(wfs_text *out, const wfs_device *device, struct wfs_ioc_m
     wfs_text_puts(out, "}");
 }
 
-/* Asking for the status starts no worker, and does not keep one from ending. */
+static int is_past(void *deadline, uint64_t done, uint64_t total)
+{
+    return wfs_now() > *(double *)deadline;
+}
+
+/* Asking for the status starts no worker, does not keep one from ending, and waits for none that
+ * hangs. */
 static void add_gpus(wfs_mount *mount, wfs_text *out)
 {
     wfs_devices *devices = &mount->devices;
+    double deadline = wfs_now() + WFS_PATIENCE;
+    wfs_watch watch = {is_past, &deadline};
     for (size_t i = 0; i < devices->gpu_count; i++) {
         const wfs_known_gpu *gpu = &devices->gpus[i];
-        struct wfs_ioc_memory use =
-            gpu_use(mount, &gpu->device, wfs_worker_pid(gpu->backend) ? gpu->backend : NULL);
+        if (!gpu->has_answered)
+            continue;
+        struct wfs_ioc_memory use = gpu_use(
+            mount, &gpu->device, wfs_worker_pid(gpu->backend) ? gpu->backend : NULL, &watch);
         wfs_text_puts(out, ", ");
         add_device(out, &gpu->device, use, devices->ledger->staging[i],
                    wfs_worker_pid(gpu->backend));
@@ -152,10 +166,11 @@ void wfs_status_describe(wfs_mount *mount, bool with_names, wfs_text *out)
 {
     struct wfs_ioc_stats s = {0};
     count(mount, &s);
-    WFS_AUTOFREE char *file = mount->file[0] ? wfs_path_join(mount->directory, mount->file) : NULL;
+    wfs_top_state top = wfs_top_look(&mount->top);
+    WFS_AUTOFREE char *file = mount->file[0] ? wfs_path_join(top.real, mount->file) : NULL;
     wfs_text_puts(out, "{\"version\": \"" WFS_VERSION "\"");
     add_number(out, "pid", (uint64_t)getpid(), true);
-    add_string(out, "source", file ? file : mount->directory);
+    add_string(out, "source", file ? file : top.real);
     add_string(out, "mountpoint", mount->mountpoint);
     add_string(out, "socket", mount->socket);
     add_read_path(mount, out);

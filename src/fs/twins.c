@@ -44,7 +44,9 @@ static twin_name name_of(const wfs_candidate *candidate, size_t shard)
 
 static int build_shard(const wfs_content *content, wfs_layout *layout, wfs_error *error)
 {
-    return wfs_rewrite_layout(content->slot->model, content->item, layout, error);
+    WFS_AUTOPTR(wfs_model) model = NULL;
+    WFS_TRY(wfs_slot_model(content->slot, &model, error));
+    return wfs_rewrite_layout(model, content->item, layout, error);
 }
 
 static int build_index(const wfs_content *content, wfs_layout *layout, wfs_error *error)
@@ -55,8 +57,10 @@ static int build_index(const wfs_content *content, wfs_layout *layout, wfs_error
     for (size_t i = 0; i < candidate->shard_count; i++)
         if (!names || !(names[i] = wfs_pool_string(&pool, name_of(candidate, i).text)))
             return wfs_fail_memory(error);
+    WFS_AUTOPTR(wfs_model) model = NULL;
+    WFS_TRY(wfs_slot_model(content->slot, &model, error));
     WFS_AUTO(wfs_text) json = {0};
-    wfs_rewrite_index(&json, content->slot->model, names);
+    wfs_rewrite_index(&json, model, names);
     size_t length = json.length;
     char *text = wfs_text_take(&json);
     if (!text)
@@ -70,8 +74,9 @@ static const wfs_maker twin_index = {build_index};
 
 bool wfs_is_partial_twin(const wfs_content *content)
 {
+    WFS_AUTOPTR(wfs_model) model = NULL;
     return (content->maker == &twin_shard || content->maker == &twin_index) &&
-           !wfs_twin_is_whole(content->slot->model);
+           (wfs_slot_model(content->slot, &model, NULL) < 0 || !wfs_twin_is_whole(model));
 }
 
 /* An index names its shards, so none of them can take a ~HASH. */
@@ -86,30 +91,32 @@ static bool names_are_free(const wfs_entries *entries, const wfs_candidate *cand
     return true;
 }
 
-const wfs_reader *wfs_sniff(const char *directory, const wfs_dirent *file)
-{
-    wfs_head head;
-    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(directory, file, NULL);
-    return source && wfs_head_read(source, &head, NULL) == 0 ? wfs_reader_for(&head) : NULL;
-}
+typedef enum verdict {
+    NO_TWIN,
+    TWIN,
+    UNDECIDED, /* the checkpoint has not answered */
+} verdict;
 
-/* Loaders open whatever their glob finds, so a twin is listed only once it is known to be a model
- * that can be read whole. That takes parsing, which files of other formats are spared. */
-static bool deserves_twin(wfs_slot *slot)
+/* Loaders open whatever their glob finds, so a twin exists only once it is known to be a model that
+ * can be read whole. That takes parsing, which files of other formats are spared. */
+static verdict judge(wfs_slot *slot, double *patience)
 {
     const wfs_candidate *candidate = slot->candidate;
-    const wfs_model *model;
-    wfs_error logged;
-    return !candidate->problem && !wfs_is_training_state(candidate->name) &&
-           wfs_sniff(candidate->directory, candidate->files) == &wfs_torch_reader &&
-           wfs_slot_model(slot, &model, &logged) == 0 && wfs_has_twin(model);
+    if (wfs_is_training_state(candidate->name))
+        return NO_TWIN;
+    if (wfs_candidate_is_pending(candidate) || (!slot->reader && slot->is_on_errand))
+        return UNDECIDED;
+    if (candidate->problem || slot->reader != &wfs_torch_reader)
+        return NO_TWIN;
+    if (!wfs_slot_try_parse(slot, patience))
+        return UNDECIDED;
+    WFS_AUTOPTR(wfs_model) model = wfs_slot_parsed(slot);
+    return model && wfs_has_twin(model) ? TWIN : NO_TWIN;
 }
 
-static int add_twin(wfs_entries *entries, wfs_slot *slot, wfs_error *error)
+static int add_files(wfs_entries *entries, wfs_slot *slot, wfs_error *error)
 {
     const wfs_candidate *candidate = slot->candidate;
-    if (!deserves_twin(slot))
-        return 0;
     if (candidate->file_count == 1)
         return wfs_entries_add(entries, stem_of(candidate).text, SUFFIX,
                                (wfs_content){&twin_shard, slot}, error);
@@ -125,12 +132,28 @@ static int add_twin(wfs_entries *entries, wfs_slot *slot, wfs_error *error)
     return 0;
 }
 
+static int add_twin(wfs_entries *entries, wfs_slot *slot, double *patience, wfs_error *error)
+{
+    size_t first = entries->count;
+    verdict found = judge(slot, patience);
+    if (found != NO_TWIN)
+        WFS_TRY(add_files(entries, slot, error));
+    if (found == UNDECIDED)
+        wfs_entries_defer(entries, first);
+    return 0;
+}
+
 int wfs_list_twins(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error)
 {
+    double patience = WFS_PATIENCE;
+    for (size_t i = 0; i < shelf->catalog->count; i++)
+        if (wfs_slot_try_sniff(shelf->slots[i], &patience) &&
+            shelf->slots[i]->reader == &wfs_safetensors_reader)
+            return 0;
     ptrdiff_t standard = wfs_catalog_find(shelf->catalog, STANDARD_PICKLE);
     if (standard >= 0)
-        return add_twin(entries, shelf->slots[standard], error);
+        return add_twin(entries, shelf->slots[standard], &patience, error);
     for (size_t i = 0; i < shelf->catalog->count; i++)
-        WFS_TRY(add_twin(entries, shelf->slots[i], error));
+        WFS_TRY(add_twin(entries, shelf->slots[i], &patience, error));
     return 0;
 }

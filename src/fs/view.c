@@ -16,7 +16,16 @@ static int add(wfs_entries *entries, wfs_entry entry, wfs_error *error)
                        (uint32_t)entries->count) ||
         !WFS_APPEND(entries->entries, entries->count, entry))
         return wfs_fail_memory(error);
+    if (entry.subdirectory ? entry.subdirectory->error == WFS_PENDING
+                           : wfs_candidate_is_pending(entry.content.slot->candidate))
+        wfs_entries_defer(entries, entries->count - 1);
     return 0;
+}
+
+void wfs_entries_defer(wfs_entries *entries, size_t first)
+{
+    for (size_t i = first; i < entries->count; i++)
+        entries->has_pending = entries->entries[i].is_pending = true;
 }
 
 int wfs_entries_add_subdirectory(wfs_entries *entries, const wfs_dirent *subdirectory,

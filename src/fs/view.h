@@ -1,8 +1,6 @@
 /* The views at the top of a mount. A view says what a directory holds, and builds layouts. */
 #pragma once
 
-#include <assert.h>
-
 #include "format/catalog.h"
 #include "fs/slot.h"
 
@@ -18,8 +16,8 @@ typedef struct wfs_content {
 struct wfs_maker {
     int (*build)(const wfs_content *content, wfs_layout *layout, wfs_error *error);
     /* The size, if that takes no reading. If this is NULL, listing the directory leaves the file
-     * alone, and looking it up builds it once to measure it. */
-    uint64_t (*size)(const wfs_content *content);
+     * alone, and looking it up builds it once to measure it. ITEM is NULL but for a tensor. */
+    uint64_t (*size)(const wfs_content *content, const wfs_item *item);
 };
 
 /* A name in a directory: a subdirectory of SOURCE (no slot), a checkpoint's directory of tensors
@@ -28,12 +26,15 @@ typedef struct wfs_entry {
     const char *name;
     const wfs_dirent *subdirectory;
     wfs_content content;
+    bool
+        is_pending; /* what it is, and whether it exists, depends on a file that has not answered */
 } wfs_entry;
 
 /* One view's entries in one directory. It owns the names, and a reference to each slot. */
 typedef struct wfs_entries {
     wfs_entry *entries;
     size_t count;
+    bool has_pending;
     wfs_table by_name;
     wfs_pool pool;
 } wfs_entries;
@@ -71,20 +72,14 @@ extern const wfs_view wfs_meta_view;
  * names before made-up ones. Takes a reference to the slot. */
 int wfs_entries_add(wfs_entries *entries, const char *stem, const char *suffix, wfs_content content,
                     wfs_error *error);
+/* Makes the entries from number FIRST on pending. */
+void wfs_entries_defer(wfs_entries *entries, size_t first);
 int wfs_entries_add_subdirectory(wfs_entries *entries, const wfs_dirent *subdirectory,
                                  wfs_error *error);
 void wfs_entries_clear(wfs_entries *entries);
 
 /* A `list` that gives each checkpoint a directory. */
 int wfs_list_checkpoints(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error);
-
-/* The tensor of a tensor_maker's content, whose checkpoint has been parsed. */
-static inline const wfs_item *wfs_content_item(const wfs_content *content)
-{
-    assert(content->slot);
-    const wfs_model *model = content->slot->model;
-    return &model->items[content->item];
-}
 
 /* The JSON under meta/. */
 void wfs_slot_describe(wfs_slot *slot, wfs_text *out);

@@ -1,11 +1,9 @@
 /* aligned/: SOURCE again, with safetensors realigned where they need it, and twins for pickles. */
-#include <strings.h>
-
 #include "format/file_name.h"
 #include "format/rewrite.h"
 #include "fs/twins.h"
 
-static uint64_t size_unchanged(const wfs_content *content)
+static uint64_t size_unchanged(const wfs_content *content, const wfs_item *item)
 {
     return content->slot->candidate->files[0].stamp.size;
 }
@@ -24,7 +22,11 @@ static const wfs_maker unchanged = {build_unchanged, size_unchanged};
 /* A file that cannot be parsed stays as it is, so that its loader can say what it makes of it. */
 static int build_realigned(const wfs_content *content, wfs_layout *layout, wfs_error *error)
 {
-    const wfs_model *model;
+    /* The usual names are taken at their word, so that a damaged file is logged. */
+    if (!wfs_is_named_safetensors(content->slot->candidate->name) &&
+        wfs_slot_sniff(content->slot) != &wfs_safetensors_reader)
+        return build_unchanged(content, layout, error);
+    WFS_AUTOPTR(wfs_model) model = NULL;
     int result = wfs_slot_model(content->slot, &model, error);
     if (result < 0 && !content->slot->failure)
         return result;
@@ -34,21 +36,14 @@ static int build_realigned(const wfs_content *content, wfs_layout *layout, wfs_e
 
 static const wfs_maker realigned = {build_realigned};
 
-/* The usual names are taken at their word, so that listing them reads nothing. */
-static bool is_safetensors(const wfs_shelf *shelf, const wfs_dirent *file)
-{
-    const char *extension = wfs_checkpoint_extension(file->name);
-    if (extension && (!strcasecmp(extension, ".safetensors") || !strcasecmp(extension, ".sft")))
-        return true;
-    return (extension || shelf->mount->scope.only) &&
-           wfs_sniff(shelf->catalog->listing.directory, file) == &wfs_safetensors_reader;
-}
-
-static bool is_shown(const wfs_shelf *shelf, const wfs_dirent *file)
+static bool is_shown(const wfs_shelf *shelf, const wfs_entries *entries, const wfs_dirent *file)
 {
     const wfs_catalog *catalog = shelf->catalog;
-    return S_ISREG(file->mode) &&
-           (!shelf->mount->scope.only ||
+    bool may_be_file =
+        file->error == WFS_PENDING &&
+        wfs_table_get(&entries->by_name, file->name, strlen(file->name)) == WFS_ABSENT;
+    return (S_ISREG(file->mode) || may_be_file) &&
+           (!shelf->mount->file[0] ||
             (catalog->count && wfs_candidate_has_file(catalog->candidates[0], file->name)));
 }
 
@@ -58,14 +53,15 @@ static int list(const wfs_shelf *shelf, wfs_entries *entries, wfs_error *error)
     bool any_safetensors = false;
     for (size_t i = 0; i < listing->count; i++) {
         const wfs_dirent *file = &listing->entries[i];
-        if (!is_shown(shelf, file))
+        if (!is_shown(shelf, entries, file))
             continue;
         WFS_AUTOPTR(wfs_candidate) alone = wfs_candidate_single(listing->directory, file);
         WFS_AUTOPTR(wfs_slot) slot = alone ? wfs_slot_get(shelf->mount, alone) : NULL;
         if (!slot)
             return wfs_fail_memory(error);
-        const wfs_maker *maker = is_safetensors(shelf, file) ? &realigned : &unchanged;
-        any_safetensors |= maker == &realigned;
+        bool may_be_safetensors = wfs_checkpoint_extension(file->name) || shelf->mount->file[0];
+        const wfs_maker *maker = may_be_safetensors ? &realigned : &unchanged;
+        any_safetensors |= wfs_is_named_safetensors(file->name);
         WFS_TRY(wfs_entries_add(entries, file->name, "", (wfs_content){maker, slot}, error));
     }
     return any_safetensors ? 0 : wfs_list_twins(shelf, entries, error);

@@ -4,7 +4,7 @@
 
 void wfs_slot_describe(wfs_slot *slot, wfs_text *out)
 {
-    const wfs_model *model;
+    WFS_AUTOPTR(wfs_model) model = NULL;
     wfs_error problem;
     bool readable = wfs_slot_model(slot, &model, &problem) == 0;
     out->failed |= !readable && !slot->failure;

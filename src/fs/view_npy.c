@@ -2,14 +2,16 @@
 #include "format/npy.h"
 #include "fs/view.h"
 
-static uint64_t size(const wfs_content *content)
+static uint64_t size(const wfs_content *content, const wfs_item *item)
 {
-    return wfs_npy_size(wfs_content_item(content));
+    return wfs_npy_size(item);
 }
 
 static int build(const wfs_content *content, wfs_layout *layout, wfs_error *error)
 {
-    return wfs_npy_layout(content->slot->model, wfs_content_item(content), layout, error);
+    WFS_AUTOPTR(wfs_model) model = NULL;
+    WFS_TRY(wfs_slot_model(content->slot, &model, error));
+    return wfs_npy_layout(model, &model->items[content->item], layout, error);
 }
 
 static const wfs_maker array = {build, size};

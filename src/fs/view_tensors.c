@@ -1,15 +1,17 @@
 /* tensors/: each tensor's bytes in its own dtype. */
 #include "fs/view.h"
 
-static uint64_t size(const wfs_content *content)
+static uint64_t size(const wfs_content *content, const wfs_item *item)
 {
-    return wfs_content_item(content)->tensor.size;
+    return item->tensor.size;
 }
 
 static int build(const wfs_content *content, wfs_layout *layout, wfs_error *error)
 {
-    return wfs_model_add_piece(content->slot->model, content->item, 0, size(content), layout,
-                               error);
+    WFS_AUTOPTR(wfs_model) model = NULL;
+    WFS_TRY(wfs_slot_model(content->slot, &model, error));
+    return wfs_model_add_piece(model, content->item, 0, model->items[content->item].tensor.size,
+                               layout, error);
 }
 
 static const wfs_maker tensor = {build, size};

@@ -2,7 +2,8 @@
  *
  * It refuses O_DIRECT and shared mappings. What else a read of NAME suffers depends on which files
  * lie beside it: NAME.fail (EIO), NAME.short (a part of the bytes), NAME.slow (20 ms), NAME.stall
- * (no answer until that is removed). While they wait, reads write "+" and then "-" to that file. */
+ * (no answer until that is removed, or the reader is signalled). While they wait, reads write "+"
+ * and then "-" to that file. */
 #define FUSE_USE_VERSION 312
 
 #include <dirent.h>
@@ -38,7 +39,7 @@ static void wait_if_on(const char *path, const char *suffix, bool until_off)
     dprintf(fd, "+");
     do
         usleep(DELAY_US);
-    while (until_off && is_on(path, suffix));
+    while (until_off && is_on(path, suffix) && !fuse_interrupted());
     dprintf(fd, "-");
 }
 
@@ -73,6 +74,8 @@ static int on_read(const char *path, char *to, size_t length, off_t offset,
                    struct fuse_file_info *file)
 {
     wait_if_on(path, "stall", true);
+    if (is_on(path, "stall"))
+        return -EINTR;
     wait_if_on(path, "slow", false);
     if (is_on(path, "fail"))
         return -EIO;

@@ -39,6 +39,10 @@ int fuse_req_interrupted(fuse_req_t req)
     return 0;
 }
 
+void fuse_req_interrupt_func(fuse_req_t req, fuse_interrupt_func_t func, void *data)
+{
+}
+
 int fuse_reply_err(fuse_req_t req, int err)
 {
     req->result = -err;

@@ -133,7 +133,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     require(wfs_devices_open(&w.devices, &(wfs_settings){.host_limit = WFS_MIB}, &error) == 0,
             "there is a ledger");
     wfs_residents_open(&w.table, &w.devices);
-    require((w.leases = wfs_leases_open(&w.table, w.path, &error)) != NULL, "the socket is made");
+    require((w.leases = wfs_leases_open(&w.table, w.path, (wfs_leases_owner){0}, &error)) != NULL,
+            "the socket is made");
 
     for (size_t at = 0, steps = 0; at < size && steps < MOST_STEPS; at++, steps++)
         at += step(&w, data[at], data + at + 1, size - at - 1);

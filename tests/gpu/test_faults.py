@@ -150,7 +150,6 @@ def test_stalled_copies_do_not_block_reads(bench, gpu, source):
         ("", "", "cuEventRecord", 3),
         ("copy=mapped", "", "cuMemcpyHtoDAsync_v2", 3),
         ("pin", "kernel", "cuLaunchKernel", 3),
-        ("pin", "kernel", "cuModuleLoadData", 0),
     ],
 )
 def test_a_cuda_error_fails_one_copy_only(bench, gpu, cached, options, tuning, point, skip):

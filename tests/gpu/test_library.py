@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import itertools
 import json
 import subprocess
 
@@ -137,3 +138,34 @@ def test_bench_gives_figures_only_on_a_real_gpu(gpu, source, path_of):
         assert json.loads(result.stdout)["ratio"] > 0
     else:
         assert "ratio" not in json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("options", ["", "copy=mapped", "io=direct"])
+def test_allocations_that_touch_are_filled_one_by_one(bench, gpu, cached, options):
+    expected = cached.large.layout(bench.shared())
+    size = 2 * MIB
+    with contextlib.ExitStack() as stack:
+        buffers = [stack.enter_context(cuda.Memory(size)) for _ in range(12)]
+        buffers.sort(key=lambda buffer: buffer.address)
+        assert any(a.address + size == b.address for a, b in itertools.pairwise(buffers))
+        for path in cached.large.path, bench.shared(options).checkpoint(cached.large):
+            pieces = [
+                Piece(library.LAYOUT, n * size, size, b.address) for n, b in enumerate(buffers)
+            ]
+            for buffer in buffers:
+                buffer.clear()
+            with Checkpoint(path, options) as checkpoint:
+                checkpoint.copy(pieces)
+            assert_same(b"".join(buffer.read() for buffer in buffers), expected[: 12 * size])
+
+
+@pytest.mark.double
+@pytest.mark.parametrize("ipc", [True, False])
+def test_a_gpu_without_virtual_memory_calls_is_still_filled(bench, gpu, source, ipc):
+    mount = bench.mount()
+    mount.fault("cuMemGetAllocationGranularity", error=cuda.NOT_SUPPORTED)
+    if not ipc:
+        mount.fault("cuIpcOpenMemHandle_v2", error=cuda.NOT_SUPPORTED)
+    copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
+    with Checkpoint(mount.checkpoint(source.mixed)) as checkpoint, refused(errno.ENOTSUP, "shared"):
+        checkpoint.attach(gpu.name)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -104,13 +105,30 @@ def source(tmp_path):
 def mount(can_mount, tmp_path_factory, request):
     """mount(source, "keep=1", "pin", env={...}) gives a Mount that lasts until the test ends."""
 
-    def start(source, *options, env=None):
-        mounted = Mount(source, tmp_path_factory.mktemp("mnt"), options, env or {})
+    def start(source, *options, env=None, at=None):
+        mounted = Mount(source, at or tmp_path_factory.mktemp("mnt"), options, env or {})
         request.addfinalizer(mounted.unmount)
         mounted.wait_until_mounted()
         return mounted
 
     return start
+
+
+@pytest.fixture
+def faultyfs(can_mount, source, tmp_path):
+    """`source` seen through tests/faulty/faultyfs.c: the `path` and the `process`."""
+    path = tmp_path / "faulty"
+    path.mkdir()
+    process = subprocess.Popen([BUILD / "tests/faulty/faultyfs", path], cwd=source)
+    while not is_mounted(path):
+        assert process.poll() is None
+        time.sleep(0.005)
+    yield types.SimpleNamespace(path=path, process=process)
+    process.send_signal(signal.SIGCONT)
+    for switch in source.rglob("*.stall"):
+        switch.unlink()
+    subprocess.run(["fusermount3", "-u", "-z", path], check=True)
+    process.wait(PATIENCE)
 
 
 @pytest.fixture(scope="session")

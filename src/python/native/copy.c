@@ -8,6 +8,8 @@
 #include "core/team.h"
 
 #define CAPSULE "weightfs.copy"
+/* Seconds for which a stop waits. A daemon hears of it within one; after that the source stalls. */
+#define MAX_STOPPING 1.25
 
 typedef struct copy {
     PyObject *held; /* the checkpoint's capsule and the destinations' owners */
@@ -20,6 +22,7 @@ typedef struct copy {
     pthread_mutex_t lock; /* guards `running`, after which the result is fixed */
     pthread_cond_t ended;
     bool running;
+    bool is_orphan; /* its capsule has gone, so the thread frees it */
     int result;
     wfs_error error;
 } copy;
@@ -40,6 +43,23 @@ static void ask_for_huge_pages(const wfs_piece *piece)
         madvise(wfs_pointer(start), end - start, MADV_HUGEPAGE);
 }
 
+/* With the GIL. */
+static void release(copy *self)
+{
+    Py_DecRef(self->held);
+    free(self->pieces);
+    free(self);
+}
+
+/* Returns whether it is an orphan. */
+static bool end(copy *self)
+{
+    WFS_LOCK(&self->lock);
+    self->running = false;
+    pthread_cond_broadcast(&self->ended);
+    return self->is_orphan;
+}
+
 static void *run(void *context)
 {
     copy *self = context;
@@ -47,9 +67,11 @@ static void *run(void *context)
         ask_for_huge_pages(&self->pieces[i]);
     self->result = (self->to_gpu ? wfs_copy_to_gpu : wfs_copy_to_host)(
         self->checkpoint, self->pieces, self->count, note_progress, self, &self->error);
-    WFS_LOCK(&self->lock);
-    self->running = false;
-    pthread_cond_broadcast(&self->ended);
+    if (end(self) && Py_IsInitialized()) {
+        PyGILState_STATE state = PyGILState_Ensure();
+        release(self);
+        PyGILState_Release(state);
+    }
     return NULL;
 }
 
@@ -62,20 +84,25 @@ static bool wait_for(copy *self, double seconds)
     return !self->running;
 }
 
+/* A copy that does not stop keeps its destinations alive, and so may write on without harm. */
 static void stop(copy *self)
 {
-    self->stopped = true;
-    while (!WFS_UNLOCKED(wait_for(self, 1)))
-        continue;
+    if (!atomic_exchange(&self->stopped, true))
+        WFS_UNLOCKED(wait_for(self, MAX_STOPPING));
+}
+
+static bool leave_running(copy *self)
+{
+    stop(self);
+    WFS_LOCK(&self->lock);
+    return self->is_orphan = self->running;
 }
 
 static void destroy(PyObject *capsule)
 {
-    WFS_AUTOFREE copy *self = PyCapsule_GetPointer(capsule, CAPSULE);
-    if (!wfs_py_is_inherited(capsule))
-        stop(self);
-    Py_DecRef(self->held);
-    free(self->pieces);
+    copy *self = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (wfs_py_is_inherited(capsule) || !leave_running(self))
+        release(self);
 }
 
 static bool read_pieces(copy *self, PyObject *list)

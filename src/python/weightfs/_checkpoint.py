@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from . import _native
 from ._dtypes import DTYPES, byte_shape
+from ._waiting import interruptibly
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Slice = tuple[int, int, int]
@@ -35,7 +36,8 @@ os.register_at_fork(after_in_child=_engine.cache_clear)
 
 class Checkpoint:
     def __init__(self, path: Path, options: str = "") -> None:
-        self.handle, location, self.mounted = _native.open(_engine(options), os.fsencode(path))
+        engine, encoded = _engine(options), os.fsencode(path)
+        self.handle, location, self.mounted = interruptibly(lambda: _native.open(engine, encoded))
         self.location = os.fsdecode(location)
         self.omissions = _native.omissions(self.handle)
 

@@ -15,6 +15,7 @@ from ._frameworks import Framework, FrameworkName, Slab, choose
 from ._group import Alone, Group
 from ._plan import ALIGNMENT, SLAB_SIZE, Batch, Piece, plan
 from ._progress import Bar
+from ._waiting import interruptibly
 
 # Seconds between looks at Ctrl-C and redrawings of the bar.
 PERIOD = 0.05
@@ -118,8 +119,9 @@ class Loader:
 
     def views(self, entries: list[Entry]) -> dict[str, Any]:
         """Those of ENTRIES that lie in their files as they are wanted, and aligned."""
-        origins = _native.origins(self.checkpoint.handle)
-        mapped = functools.cache(lambda source: Slab(*_native.map(self.checkpoint.handle, source)))
+        handle = self.checkpoint.handle
+        origins = interruptibly(lambda: _native.origins(handle))
+        mapped = functools.cache(lambda n: Slab(*interruptibly(lambda: _native.map(handle, n))))
         views = {}
         for entry in entries:
             origin = origins[entry.number]

@@ -9,6 +9,7 @@ from . import _native
 from ._checkpoint import Checkpoint, Entry, Path
 from ._frameworks import Framework, FrameworkName, Slab, choose, device_name
 from ._progress import Bar
+from ._waiting import interruptibly
 
 
 def share(
@@ -48,7 +49,7 @@ def attach(
 
 def status(path: Path) -> dict[str, Any]:
     """The state of the mount that PATH lies in, as `weightfsctl status --json` prints it."""
-    state: dict[str, Any] = json.loads(_native.status(os.fsencode(path)))
+    state: dict[str, Any] = json.loads(interruptibly(lambda: _native.status(os.fsencode(path))))
     return state
 
 
@@ -59,4 +60,4 @@ def evict(path: Path, device: object = None, *, all: bool = False) -> int:
     process holds.
     """
     name = None if device is None else device_name(device)
-    return _native.evict(os.fsencode(path), name, all, False)
+    return interruptibly(lambda: _native.evict(os.fsencode(path), name, all, False))

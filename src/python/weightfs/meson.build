@@ -12,6 +12,7 @@ package_files = [
   '_pretrained.py',
   '_progress.py',
   '_resident.py',
+  '_waiting.py',
   'py.typed',
 ]
 foreach file : package_files

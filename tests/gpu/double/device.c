@@ -129,6 +129,9 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
         *pi = (int)setting("WFS_DOUBLE_PAGEABLE", 0);
         break;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+        *pi = (int)setting("WFS_DOUBLE_INTEGRATED", 0);
+        break;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
     case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:

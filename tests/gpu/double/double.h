@@ -8,6 +8,7 @@
  * WFS_DOUBLE_MEMORY    the bytes of each (4 GiB)
  * WFS_DOUBLE_MACHINE   a word; processes that share it share their GPUs' free memory
  * WFS_DOUBLE_PAGEABLE  1 if the GPUs use the host's page tables
+ * WFS_DOUBLE_INTEGRATED  1 if they share the host's memory, which the page cache seems to fill
  * WFS_DOUBLE_CONTROL   the control directory; see faults.c */
 #pragma once
 

@@ -51,6 +51,25 @@ static const char *objection(uintptr_t base, uintptr_t end, bool read_only)
     return found || base >= end ? found : "part of the range is not mapped";
 }
 
+/* Whether a child would share the pages at BASE copy-on-write. */
+static bool is_inherited(uintptr_t base)
+{
+    FILE *maps = fopen("/proc/self/smaps", "re");
+    WFS_AUTOFREE char *line = NULL;
+    size_t capacity = 0;
+    for (bool inside = false; maps && getline(&line, &capacity, maps) > 0;) {
+        char *at;
+        uintptr_t first = strtoull(line, &at, 16);
+        if (*at == '-')
+            inside = base >= first && base < strtoull(at + 1, NULL, 16);
+        if (inside && strncmp(line, "VmFlags:", 8) == 0)
+            break;
+    }
+    if (maps)
+        fclose(maps);
+    return !line || !strstr(line, " dc");
+}
+
 CUresult cuMemHostRegister_v2(void *p, size_t bytesize, unsigned Flags)
 {
     ENTER(true);
@@ -67,6 +86,8 @@ CUresult cuMemHostRegister_v2(void *p, size_t bytesize, unsigned Flags)
     const char *problem = objection(base, base + bytesize, Flags & CU_MEMHOSTREGISTER_READ_ONLY);
     if (problem)
         return VIOLATION(problem);
+    if (!(Flags & CU_MEMHOSTREGISTER_READ_ONLY) && is_inherited(base))
+        return VIOLATION("without MADV_DONTFORK, a fork can leave the GPU with the old pages");
     /* Pages past the end of a file cannot be pinned. */
     if (madvise((char *)p - head, pages, MADV_POPULATE_READ) < 0 && errno == EFAULT)
         return CUDA_ERROR_INVALID_VALUE;

@@ -6,6 +6,9 @@
 
 #include "double.h"
 
+/* Addresses that are reserved at a time. */
+#define STRETCH ((size_t)64 << 30)
+
 /* Names a descriptor of the exporter, so it is void in another pid namespace, as real ones can be.
  */
 typedef struct ipc_handle {
@@ -20,13 +23,28 @@ static ino_t inode_of(int fd)
     return fstat(fd, &status) == 0 ? status.st_ino : 0;
 }
 
+/* A real driver puts allocations of whole granules side by side, with nothing between them. */
+static uintptr_t next_address(size_t size)
+{
+    static uintptr_t next;
+    static uintptr_t end;
+    if (size % GRANULE || size > STRETCH)
+        return reserve_addresses(size, GRANULE);
+    if (size > end - next) {
+        next = reserve_addresses(STRETCH, GRANULE);
+        end = next + STRETCH;
+    }
+    next += size;
+    return next - size;
+}
+
 static CUresult allocate(enum kind kind, CUdeviceptr *address, size_t size)
 {
     int fd;
     if (!size)
         return CUDA_ERROR_INVALID_VALUE;
     TRY(storage_new(current_context()->gpu, size, &fd));
-    *address = region_add(kind, reserve_addresses(size, GRANULE), size, fd)->base;
+    *address = region_add(kind, next_address(size), size, fd)->base;
     return CUDA_SUCCESS;
 }
 
@@ -35,6 +53,8 @@ CUresult cuMemGetInfo_v2(size_t *free, size_t *total)
     TRY(admit(__func__, true));
     *free = storage_free(current_context()->gpu);
     *total = storage_total();
+    if (setting("WFS_DOUBLE_INTEGRATED", 0))
+        *free = GRANULE;
     return CUDA_SUCCESS;
 }
 
@@ -141,7 +161,7 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *pdptr, CUipcMemHandle handle, unsign
     if (fd < 0 || !storage_is_of(fd, current_context()->gpu))
         return CUDA_ERROR_INVALID_VALUE;
     size_t size = (size_t)status.st_size;
-    region *opened = region_add(OPENED, reserve_addresses(size, GRANULE), size, wfs_steal_fd(&fd));
+    region *opened = region_add(OPENED, next_address(size), size, wfs_steal_fd(&fd));
     opened->opens = 1;
     *pdptr = opened->base;
     return CUDA_SUCCESS;

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import subprocess
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,16 @@ def fails_with(*codes):
     with pytest.raises(OSError) as caught:
         yield
     assert caught.value.errno in codes, errno.errorcode[caught.value.errno]
+
+
+def read_elsewhere(path):
+    """Reads in another process, so that a read which hangs fails the test instead."""
+    reader = subprocess.Popen(["cat", path], stdout=subprocess.PIPE)
+    return reader.communicate(timeout=PATIENCE)[0]
+
+
+def threads(process):
+    return len(os.listdir(f"/proc/{process.pid}/task"))
 
 
 def descriptors(process):

@@ -119,3 +119,45 @@ def test_load_never_mixes_versions(source, mount, weightfsctl, change):
     result = weightfsctl("load", mounted, "--device", "cpu", status=None)
     assert result.returncode == 0 or M in result.stderr
     assert version not in weightfsctl("status", mounted, "--json").stdout
+
+
+@pytest.mark.parametrize("below", ["", "sub", "model.safetensors"])
+def test_a_source_that_is_a_link_is_followed(tmp_path, mount, weightfsctl, below):
+    versions = {name: tensor(seed=seed) for seed, name in enumerate(["v1", "v2"])}
+    for name, content in versions.items():
+        for directory in (name, f"{name}/sub"):
+            write(tmp_path / directory / "model.safetensors", {"w": content})
+    (tmp_path / "current").symlink_to("v1")
+    mounted = mount(tmp_path / "current" / below, "refresh=0.05")
+    paths = list((mounted / "tensors").rglob("w"))
+    assert len(paths) == (1 if below else 2)
+    with open(paths[0], "rb") as old:
+        (tmp_path / "next").symlink_to("v2")
+        (tmp_path / "next").rename(tmp_path / "current")
+        eventually(lambda: all(path.read_bytes() == versions["v2"].data for path in paths))
+        assert old.read() == versions["v1"].data
+    assert str(tmp_path / "v2") in weightfsctl("status", mounted).stdout
+
+
+def test_a_version_that_has_gone_is_forgotten_unless_it_is_open(source, mount):
+    many = {f"t{n}": tensor(shape=[1], seed=n) for n in range(20_000)}
+    mounted = mount(source, "refresh=0")
+    for name in ("open", "closed", "next"):
+        write(source / f"{name}.safetensors", many)
+    place = os.open(mounted / "tensors/closed.safetensors/t1", os.O_PATH)
+    with open(mounted / "tensors/open.safetensors/t1", "rb") as file:
+        (source / "open.safetensors").unlink()
+        (source / "closed.safetensors").unlink()
+
+        def is_forgotten():
+            write(source / "next.safetensors", many)
+            assert (mounted / "tensors/next.safetensors/t1").read_bytes() == many["t1"].data
+            try:
+                os.getxattr(f"/proc/self/fd/{place}", "user.weightfs.name")
+            except OSError as error:
+                return error.errno == errno.ESTALE
+
+        eventually(is_forgotten)
+        assert os.getxattr(file.fileno(), "user.weightfs.name") == b"t1"
+        assert file.read() == many["t1"].data
+    os.close(place)

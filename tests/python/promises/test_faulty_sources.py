@@ -8,25 +8,19 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from observe import PATIENCE, eventually, fails_with, is_sanitized
-from stwriter import tensor, write, write_raw
+from observe import PATIENCE, eventually, fails_with, is_sanitized, read_elsewhere
+from stwriter import tensor, write, write_raw, write_shards
 
 STALLED = 32
 W = tensor("U8", [300_001])
 
 
 @pytest.fixture
-def faulty(can_mount, build, source, tmp_path):
+def faulty(faultyfs, source):
     """`source` seen through faultyfs, with bad.safetensors and good.safetensors in it."""
     write(source / "bad.safetensors", {f"w{n}": W for n in range(STALLED)})
     write(source / "good.safetensors", {"w": W})
-    path = tmp_path / "faulty"
-    path.mkdir()
-    process = subprocess.Popen([build / "tests/faulty/faultyfs", path], cwd=source)
-    eventually(path.is_mount)
-    yield path
-    subprocess.run(["fusermount3", "-u", "-z", path], check=True)
-    process.wait(PATIENCE)
+    return faultyfs.path
 
 
 @pytest.fixture
@@ -47,18 +41,16 @@ def stall(source):
     pool.shutdown()
 
 
-def read_elsewhere(path):
-    """Reads in another process, so that a read which hangs fails the test instead."""
-    reader = subprocess.Popen(["cat", path], stdout=subprocess.PIPE)
-    return reader.communicate(timeout=PATIENCE)[0]
-
-
 @pytest.mark.parametrize("io", ["auto", "direct"])
 def test_short_reads_are_completed(source, faulty, mount, weightfsctl, io):
     (source / "bad.safetensors.short").touch()
     mounted = mount(faulty, f"io={io}")
     assert (mounted / "tensors/bad.safetensors/w7").read_bytes() == W.data
     weightfsctl("load", mounted / "tensors/bad.safetensors", "--device", "cpu")
+
+
+def most_at_once(switch):
+    return max(itertools.accumulate(1 if mark == "+" else -1 for mark in switch.read_text()))
 
 
 def test_failure_reaches_only_its_reader(source, faulty, mount):
@@ -116,8 +108,20 @@ def test_load_keeps_reads_in_flight(source, faulty, mount, weightfsctl):
     mounted = mount(faulty)
     (source / "big.safetensors.slow").touch()
     weightfsctl("load", mounted / "tensors/big.safetensors", "--device", "cpu")
-    marks = (source / "big.safetensors.slow").read_text()
-    assert max(itertools.accumulate(1 if mark == "+" else -1 for mark in marks)) >= 8
+    assert most_at_once(source / "big.safetensors.slow") >= 8
+
+
+def test_slow_shards_are_parsed_together(source, faultyfs, weightfsctl):
+    (source / "set").mkdir()
+    write_shards(source / "set", [{f"t{n}": tensor(seed=n)} for n in range(40)])
+    expected = weightfsctl("ls", "--json", source / "set").stdout
+    switch = source / "slow"
+    switch.touch()
+    for shard in list((source / "set").glob("*.safetensors")):
+        os.link(switch, f"{shard}.slow")
+    found = weightfsctl("ls", "--json", faultyfs.path / "set").stdout
+    assert found.replace(str(faultyfs.path), str(source)) == expected
+    assert most_at_once(switch) >= 8
 
 
 @pytest.mark.parametrize("ending", ["unmount", "SIGTERM"])

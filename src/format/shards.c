@@ -1,0 +1,157 @@
+#include "format/shards.h"
+
+#include <string.h>
+#include <sys/resource.h>
+
+#include "core/clock.h"
+#include "core/size.h"
+#include "core/team.h"
+#include "format/reader.h"
+
+/* Shards that are read at once. A header takes three round trips, so this turns 200 of them into
+ * the time of seven. */
+#define WINDOW 32
+/* Seconds of waiting for one shard, below which threads would cost more than they save. */
+#define MIN_WAIT 1e-3
+
+static int read_held_shard(wfs_builder *builder, wfs_error *error)
+{
+    wfs_head head;
+    WFS_TRY(wfs_head_read(builder->source, &head, error));
+    const wfs_reader *reader = wfs_reader_for(&head);
+    if (!reader && wfs_head_diagnose(&head))
+        return wfs_builder_fail(builder, error, "%s", wfs_head_diagnose(&head));
+    if (!reader && head.length < 10)
+        return wfs_builder_truncated(builder, 10, error);
+    if (!reader)
+        return wfs_builder_fail(builder, error,
+                                "not a safetensors, GGUF, PyTorch or NumPy file, or its start is "
+                                "damaged");
+    wfs_model *model = builder->model;
+    if (model->format && model->format != reader->format)
+        return wfs_builder_fail(builder, error, "it is %s, but the shards before it are %s",
+                                reader->format, model->format);
+    model->format = reader->format;
+    return reader->read(builder, error);
+}
+
+static int read_shard(wfs_builder *builder, wfs_source *source, size_t shard, wfs_error *error)
+{
+    builder->shard = shard;
+    builder->source = source;
+    WFS_TRY(wfs_source_hold(source, error));
+    int result = read_held_shard(builder, error);
+    wfs_source_release(source);
+    return result;
+}
+
+/* Shards that are being read ahead, each into a model of its own. */
+typedef struct window {
+    const wfs_model *whole;
+    size_t first;
+    size_t count;
+    atomic_size_t next;
+    wfs_builder parts[WINDOW]; /* without a model where that failed */
+} window;
+
+static void window_clear(window *w)
+{
+    for (size_t i = 0; i < w->count; i++)
+        wfs_builder_clear(&w->parts[i]);
+}
+
+static void read_parts(void *context)
+{
+    window *w = context;
+    wfs_error ignored;
+    for (size_t i; (i = w->next++) < w->count;) {
+        wfs_builder *part = &w->parts[i];
+        *part = (wfs_builder){.model = wfs_model_new(0), .shard_count = w->whole->source_count};
+        if (part->model &&
+            read_shard(part, w->whole->sources[w->first + i], w->first + i, &ignored) < 0)
+            wfs_model_unref(WFS_STEAL(part->model));
+    }
+}
+
+/* Warnings and errors depend on the shards before, so a part that has any is read again in turn. */
+static bool can_merge(const wfs_builder *builder, const wfs_builder *part)
+{
+    const wfs_model *whole = builder->model;
+    const wfs_model *model = part->model;
+    return model && !model->warning_count && !part->repeated && model->format == whole->format &&
+           model->item_count <= WFS_MAX_TENSORS - whole->item_count;
+}
+
+static int merge(wfs_builder *builder, wfs_builder *part, wfs_error *error)
+{
+    wfs_model *whole = builder->model;
+    wfs_model *model = part->model;
+    builder->source = part->source;
+    whole->training_state |= model->training_state;
+    for (size_t i = 0; i < model->metadata_count; i++) {
+        const wfs_metadatum *datum = &model->metadata[i];
+        WFS_TRY(wfs_builder_metadata(builder, (wfs_slice){datum->key, datum->key_length},
+                                     datum->json, error));
+    }
+    wfs_pool_absorb(&whole->pool, &model->pool);
+    for (size_t i = 0; i < model->item_count; i++)
+        if (!WFS_APPEND(whole->items, whole->item_count, model->items[i]))
+            return wfs_fail_memory(error);
+    return 0;
+}
+
+static int read_window(wfs_builder *builder, size_t first, size_t count, wfs_error *error)
+{
+    WFS_AUTO(window) w = {.whole = builder->model, .first = first, .count = count};
+    wfs_team team;
+    wfs_numa unplaced = {0};
+    wfs_team_start(&team, count, &unplaced, read_parts, &w, NULL);
+    wfs_team_clear(&team);
+    for (size_t i = 0; i < count; i++)
+        WFS_TRY(can_merge(builder, &w.parts[i])
+                    ? merge(builder, &w.parts[i], error)
+                    : read_shard(builder, w.whole->sources[first + i], first + i, error));
+    return 0;
+}
+
+/* What this thread has done so far. */
+typedef struct effort {
+    double wall;
+    double busy;
+    long sleeps;
+} effort;
+
+static effort effort_now(void)
+{
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return (effort){
+        .wall = wfs_now(), .busy = wfs_clock(CLOCK_THREAD_CPUTIME_ID), .sleeps = usage.ru_nvcsw};
+}
+
+/* Reading at once multiplies the memory that parsing takes, so it is only for hiding latency. */
+static bool has_mostly_waited(const effort *before)
+{
+    effort now = effort_now();
+    double busy = now.busy - before->busy;
+    double waited = now.wall - before->wall - busy;
+    return now.sleeps > before->sleeps && waited > MIN_WAIT && waited > busy;
+}
+
+int wfs_shards_read(wfs_builder *builder, wfs_error *error)
+{
+    const wfs_model *model = builder->model;
+    builder->shard_count = model->source_count;
+    for (size_t shard = 0; shard < model->source_count;) {
+        effort before = effort_now();
+        WFS_TRY(read_shard(builder, model->sources[shard], shard, error));
+        shard++;
+        /* The last is read in turn, since its reader may check the whole. */
+        size_t count = wfs_min(wfs_less(model->source_count, shard + 1), WINDOW);
+        if (count > 1 && has_mostly_waited(&before)) {
+            WFS_TRY(read_window(builder, shard, count, error));
+            shard += count;
+        }
+    }
+    return 0;
+}
