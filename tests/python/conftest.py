@@ -32,10 +32,10 @@ def is_mounted(path):
 class Mount:
     """A daemon in the foreground. `mount / "tensors"` is a path inside it."""
 
-    def __init__(self, source, path, options, env):
+    def __init__(self, source, path, options, env, build):
         self.path = path
         self._log = path.with_suffix(".log")
-        command = [BUILD / "src/fs/weightfs", source, path, "-f"]
+        command = [build / "src/fs/weightfs", source, path, "-f"]
         if options:
             command += ["-o", ",".join(options)]
         with self._log.open("w") as log:
@@ -105,8 +105,8 @@ def source(tmp_path):
 def mount(can_mount, tmp_path_factory, request):
     """mount(source, "keep=1", "pin", env={...}) gives a Mount that lasts until the test ends."""
 
-    def start(source, *options, env=None, at=None):
-        mounted = Mount(source, at or tmp_path_factory.mktemp("mnt"), options, env or {})
+    def start(source, *options, env=None, at=None, build=BUILD):
+        mounted = Mount(source, at or tmp_path_factory.mktemp("mnt"), options, env or {}, build)
         request.addfinalizer(mounted.unmount)
         mounted.wait_until_mounted()
         return mounted

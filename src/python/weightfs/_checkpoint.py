@@ -1,12 +1,13 @@
 """An open checkpoint, and the choice of tensors and of their parts."""
 
 import functools
+import json
 import math
 import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import _native
 from ._dtypes import DTYPES, byte_shape
@@ -45,6 +46,16 @@ class Checkpoint:
         """Tells the caller of a public function what the files hold and the result will lack."""
         for omission in self.omissions:
             warnings.warn(omission, stacklevel=3)
+
+    def meta(self) -> dict[str, Any]:
+        document: dict[str, Any] = json.loads(_native.describe(self.handle))
+        return document
+
+    @functools.cached_property
+    def file_names(self) -> set[str]:
+        """Those of its files that lie in its own directory."""
+        files = self.meta()["files"]
+        return {name for at, name in map(os.path.split, files) if at == os.path.dirname(files[-1])}
 
     def select(
         self,

@@ -143,6 +143,12 @@ class Loader:
             tensors.update(self.stream(second, bar))
         return _in_order(entries, tensors) if converted else tensors
 
+    def map(self, entries: list[Entry], progress: bool) -> dict[str, Any]:
+        """Views where there can be any, and copies of the rest."""
+        views = self.views(entries)
+        copies = self.load([entry for entry in entries if entry.name not in views], progress)
+        return _in_order(entries, views | copies)
+
 
 def _in_order(entries: list[Entry], tensors: dict[str, Any]) -> dict[str, Any]:
     return {entry.name: tensors[entry.name] for entry in entries}
@@ -186,11 +192,7 @@ def load(
         entries = loader.checkpoint.select(names, prefix, slices)
         loader.checkpoint.warn()
     ranks.agree(entries)
-    if not mmap:
-        return loader.load(entries, progress)
-    views = loader.views(entries)
-    copies = loader.load([entry for entry in entries if entry.name not in views], progress)
-    return _in_order(entries, views | copies)
+    return loader.map(entries, progress) if mmap else loader.load(entries, progress)
 
 
 def iterate(

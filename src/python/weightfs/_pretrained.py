@@ -1,118 +1,79 @@
-"""from_pretrained: a transformers model around tensors that are already in place."""
+"""from_pretrained: the library chooses the files and builds the model, and we supply the bytes."""
 
 import contextlib
-import copy
-import itertools
-import json
 import os
-import pathlib
-import threading
-from collections.abc import Iterator
 from typing import Any
 
-from . import _native
-from ._checkpoint import Checkpoint, Path
-from ._frameworks import choose
-from ._group import Alone
-from ._loading import Loader
-from ._resident import share
+from ._checkpoint import Path
+from ._frameworks import choose, device_name
+from ._hooks import supplying
+from ._model_path import DIFFUSERS, TRANSFORMERS, ModelPath, model_path
+from ._supply import Supply
 
-# The part of a model's bytes that may be copies before it no longer counts as in place.
-MOST_COPIED = 0.05
-
-_building = threading.Lock()
+# The part of a model's bytes that may be copies before it no longer counts as shared.
+MAX_COPIED = 0.05
 
 
-def _directories(checkpoint: Checkpoint) -> Iterator[pathlib.Path]:
-    """Where the files beside the checkpoint may be found."""
-    location = pathlib.Path(checkpoint.location)
-    if not checkpoint.mounted:
-        yield location.parent
-        return
-    top = next(parent for parent in location.parents if os.path.ismount(parent))
-    yield top.joinpath("aligned", *location.relative_to(top).parts[1:-1])
-    yield pathlib.Path(json.loads(_native.describe(checkpoint.handle))["files"][-1]).parent
+def _is_from(cls: Any, library: str) -> bool:
+    return any(base.__module__.partition(".")[0] == library for base in cls.__mro__)
 
 
-def _configure(
-    cls: Any, checkpoint: Checkpoint, directory: str | None, arguments: dict[str, Any]
-) -> tuple[Any, Any, dict[str, Any]]:
-    """The model's own class, its config, and the arguments that the config did not take."""
+def _modules(model: Any) -> list[Any]:
+    """The model, or a pipeline's."""
     import torch
+
+    parts = [model] if isinstance(model, torch.nn.Module) else model.components.values()
+    return [part for part in parts if isinstance(part, torch.nn.Module)]
+
+
+def _place(cls: Any, device: object, arguments: dict[str, Any]) -> Any:
+    """Puts DEVICE among the ARGUMENTS. Returns the context in which they mean it."""
+    import torch
+
+    if device_name(device) == "cpu":
+        return contextlib.nullcontext()
+    if arguments.get("device_map") is not None:
+        raise ValueError("give device= or device_map=, not both")
+    target = choose("torch", device)
+    is_pipeline = _is_from(cls, "diffusers") and "Pipeline" in str(cls.__mro__)
+    arguments["device_map"] = "cuda" if is_pipeline else {"": target.device}
+    return torch.cuda.device(target.ordinal)
+
+
+def _read_config(cls: Any, arguments: dict[str, Any]) -> None:
+    """Reads a config= that is a path, which an Auto class of transformers would pass over."""
+    is_path = isinstance(arguments.get("config"), str | os.PathLike)
+    if not is_path or not _is_from(cls, "transformers"):
+        return
     import transformers
 
-    config = arguments.pop("config", None) or directory
-    trust = {key: arguments.pop(key) for key in ["trust_remote_code"] if key in arguments}
-    if config is None:
-        raise FileNotFoundError(f"{checkpoint.location}: no config.json beside it; give config=")
-    if isinstance(config, str | os.PathLike):
-        passed = {k: arguments.pop(k) for k in ["dtype", "quantization_config"] if k in arguments}
-        reader = getattr(cls, "config_class", None) or transformers.AutoConfig
-        config, rest = reader.from_pretrained(
-            config, return_unused_kwargs=True, **trust, **arguments
-        )
-        arguments = {key: rest[key] for key in arguments if key in rest} | passed
-    if issubclass(cls, transformers.PreTrainedModel):
-        return cls, config, arguments
-    # An Auto class cannot be given tensors in place of a path, but it can say what it stands for.
-    with torch.device("meta"):
-        empty = cls.from_config(copy.deepcopy(config), **trust)
-    if type(empty.config) is not type(config):
-        whole, config = config, config.get_text_config()
-        if quantization := getattr(whole, "quantization_config", None):
-            config.quantization_config = quantization
-    return type(empty), config, arguments
+    trust = arguments.get("trust_remote_code")
+    reader = getattr(cls, "config_class", None) or transformers.AutoConfig
+    config = reader.from_pretrained(arguments["config"], trust_remote_code=trust)
+    for name in [name for name in arguments if hasattr(config, name)]:
+        if name not in ("dtype", "torch_dtype", "quantization_config"):
+            setattr(config, name, arguments.pop(name))
+    arguments["config"] = config
 
 
-def _early_cast(cls: Any, config: Any, arguments: dict[str, Any]) -> Any:
-    """The dtype to cast to while loading, unless the model wants some tensors in another."""
-    mixed = (
-        getattr(cls, "_keep_in_fp32_modules", None)
-        or getattr(cls, "_keep_in_fp32_modules_strict", None)
-        or getattr(config, "quantization_config", None)
-        or arguments.get("quantization_config")
-    )
-    dtype = arguments.get("dtype")
-    return None if mixed or dtype == "auto" or isinstance(dtype, dict) else dtype
-
-
-@contextlib.contextmanager
-def _without_warmup() -> Iterator[None]:
-    """transformers reserves the model's size on the GPU before it loads; here that is twice."""
-    from transformers import modeling_utils
-
-    name = "caching_allocator_warmup"
-    with _building:
-        warmup = getattr(modeling_utils, name, None)
-        setattr(modeling_utils, name, lambda *arguments, **keywords: None)
-        try:
-            yield
-        finally:
-            setattr(modeling_utils, name, warmup)
-
-
-def _lies_in(tensor: Any, addresses: set[int]) -> bool:
-    return tensor.untyped_storage().data_ptr() in addresses
-
-
-def _refuse_copies(model: Any, tensors: dict[str, Any], location: str) -> None:
-    addresses = {tensor.data_ptr() for tensor in tensors.values()}
-    copies = {n: p for n, p in model.named_parameters() if not _lies_in(p, addresses)}
-    copied = sum(parameter.nbytes for parameter in copies.values())
-    total = sum(parameter.nbytes for parameter in model.parameters())
-    if copied <= MOST_COPIED * total:
+def _refuse_copies(modules: list[Any], supply: Supply, path: str) -> None:
+    stored = {n: t for tensors in supply.in_place.values() for n, t in tensors.items()}
+    addresses = {t.data_ptr() for tensors in supply.in_place.values() for t in tensors.values()}
+    parameters = [pair for module in modules for pair in module.named_parameters()]
+    copies = [(name, p) for name, p in parameters if p.data_ptr() not in addresses]
+    copied = sum(parameter.nbytes for _, parameter in copies)
+    total = sum(parameter.nbytes for _, parameter in parameters)
+    if copied <= MAX_COPIED * total:
         return
-    name = max(copies, key=lambda name: copies[name].nbytes)
-    dtype = copies[name].dtype
-    stored = (tensors[name] if name in tensors else max(tensors.values(), key=_size)).dtype
-    why = (
-        f"casts {stored} to {dtype}; give dtype={stored}"
-        if stored != dtype
-        else f"builds tensors such as {name} anew, as when it fuses the experts of a mixture"
-    )
+    name, largest = max(copies, key=lambda pair: pair[1].nbytes)
+    why = f"builds tensors such as {name} anew, as when it fuses the experts of a mixture"
+    if not stored:
+        why = "has read the files by itself"
+    elif (like := stored.get(name, max(stored.values(), key=_size))).dtype != largest.dtype:
+        why = f"casts {like.dtype} to {largest.dtype}; give dtype={like.dtype}"
     raise ValueError(
-        f"{location}: {copied / total:.0%} of the model would be this process's own copy, because "
-        f"transformers {why}. allow_copy=True accepts that"
+        f"{path}: {copied / total:.0%} of the model would be this process's own copy, because "
+        f"its library {why}. allow_copy=True accepts that"
     )
 
 
@@ -120,16 +81,13 @@ def _size(tensor: Any) -> int:
     return int(tensor.nbytes)
 
 
-def _leave_slabs(model: Any, tensors: dict[str, Any]) -> None:
-    """Where transformers replaced much, copies the rest too, so that the slabs can end."""
-    addresses = {tensor.data_ptr() for tensor in tensors.values()}
-    loaded = sum(map(_size, tensors.values()))
-    tensors.clear()
-    held = itertools.chain(model.parameters(), model.buffers())
-    kept = [tensor for tensor in held if _lies_in(tensor, addresses)]
-    if sum(map(_size, kept)) < (1 - MOST_COPIED) * loaded:
-        for tensor in kept:
-            tensor.data = tensor.data.clone()
+def _leave_stand_in(model: Any, path: ModelPath) -> None:
+    if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
+        raise ValueError(f"{path.name}: to offload to disk, give a directory with the usual names")
+    if hasattr(model, "register_to_config"):
+        model.register_to_config(_name_or_path=path.name)
+    else:
+        model.name_or_path = model.config.name_or_path = path.name
 
 
 def from_pretrained(
@@ -142,49 +100,32 @@ def from_pretrained(
     progress: bool = False,
     **arguments: Any,
 ) -> Any:
-    """Like cls.from_pretrained(path, **arguments), with the weights loaded by weightfs.
+    """cls.from_pretrained(path, **arguments), with the weights' bytes supplied by weightfs.
 
     Args:
-        cls: A model class of transformers, or an Auto class.
-        path: As for `load`, with config.json beside the checkpoint.
-        device: The one device that the model is put on.
-        shared: Use the mount's resident copy, as `attach` does. The parameters come frozen.
-        allow_copy: With `shared`, accept that transformers copies more than 5% of the bytes.
+        cls: A model class or an Auto class of transformers, or a model or pipeline of diffusers.
+        path: What `cls` takes, or what `load` takes, with config.json beside the checkpoint.
+        device: The device that the model is put on, in place of `device_map`.
+        shared: Use the resident copy, as `attach` does. The parameters come frozen.
+        allow_copy: With `shared`, accept that the library copies more than 5% of the bytes.
         progress: Whether to draw a bar on stderr.
     """
-    import transformers
-
-    if "device_map" in arguments:
-        raise ValueError("give device= rather than device_map=: the model goes on one device")
-    if "torch_dtype" in arguments:
-        arguments.setdefault("dtype", arguments.pop("torch_dtype"))
-    checkpoint = Checkpoint(path)
-    if checkpoint.location.endswith(".gguf"):
-        raise ValueError(f"{checkpoint.location}: its tensors do not have transformers' names")
-    directory = next(
-        (str(d) for d in _directories(checkpoint) if os.path.exists(d / "config.json")), None
-    )
-    cls, config, arguments = _configure(cls, checkpoint, directory, arguments)
-    if directory and os.path.exists(os.path.join(directory, "generation_config.json")):
-        generation = transformers.GenerationConfig.from_pretrained(directory)
-        arguments.setdefault("generation_config", generation)
-
-    target = choose("torch", device, None if shared else _early_cast(cls, config, arguments))
-    if shared:
-        tensors = share(checkpoint, checkpoint.select(), target, progress)
-    else:
-        tensors = Loader(checkpoint, target, Alone()).load(checkpoint.select(), progress)
-    if target.on_gpu:
-        arguments["device_map"] = {"": target.device}
-    with _without_warmup():
-        result = cls.from_pretrained(None, config=config, state_dict=dict(tensors), **arguments)
-
+    given = os.fsdecode(path)
+    names = DIFFUSERS if _is_from(cls, "diffusers") else TRANSFORMERS
+    _read_config(cls, arguments)
+    with (
+        _place(cls, device, arguments),
+        model_path(given, names, arguments) as found,
+        Supply(found, shared, progress) as supply,
+        supplying(supply),
+    ):
+        result = cls.from_pretrained(found.given, **arguments)
     model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
-    model.name_or_path = model.config.name_or_path = directory or checkpoint.location
-    if not shared:
-        _leave_slabs(model, tensors)
-        return result
-    model.requires_grad_(False)
-    if not allow_copy:
-        _refuse_copies(model, tensors, checkpoint.location)
+    if found.checkpoint:
+        _leave_stand_in(model, found)
+    if shared:
+        for module in _modules(model):
+            module.requires_grad_(False)
+        if not allow_copy:
+            _refuse_copies(_modules(model), supply, given)
     return result

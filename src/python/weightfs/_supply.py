@@ -1,0 +1,188 @@
+"""The bytes of the tensors that a library asks for, from the files that it has opened itself.
+
+The library's own lazy tensors stay the reference. One is replaced only by a tensor of the same
+file, name, type and shape, so whatever weightfs cannot serve is read as it would have been anyway.
+"""
+
+import os
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple
+
+from ._checkpoint import Checkpoint, Entry
+from ._dtypes import DTYPES
+from ._frameworks import Framework, choose
+from ._group import Alone
+from ._loading import Loader
+from ._model_path import ModelPath
+from ._progress import Bar
+from ._resident import share
+
+
+class _Offer(NamedTuple):
+    stored: Any  # the library's; kept, so that its id stays its own
+    checkpoint: Checkpoint
+    entry: Entry
+
+
+class _Stream:
+    """Tensors on their way to one GPU, in the order in which they were asked for.
+
+    Each is copied out of its slab, so the model ends up in ordinary tensors, and a cast or a
+    quantisation never needs room for the whole checkpoint.
+    """
+
+    def __init__(self, loader: Loader, progress: bool) -> None:
+        self._loader = loader
+        self._progress = progress
+        self._waiting: dict[str, tuple[Entry, Any]] = {}
+        self._arriving: Generator[tuple[str, Any], None, None] | None = None
+        self._coming: set[str] = set()
+        self._arrived: dict[str, Any] = {}
+
+    def want(self, entry: Entry, dtype: Any) -> None:
+        self._waiting[entry.name] = entry, dtype
+
+    def _run(self, wanted: dict[str, tuple[Entry, Any]]) -> Generator[tuple[str, Any], None, None]:
+        batches = self._loader.plan([entry for entry, _ in wanted.values()])
+        with Bar(self._progress, sum(batch.size for batch in batches)) as bar:
+            for name, tensor in self._loader.stream(batches, bar):
+                yield name, self._loader.framework.copy(tensor, wanted[name][1])
+
+    def take(self, name: str) -> Any:
+        """None if the GPU has no room for the slabs, or NAME has been taken before."""
+        if name in self._waiting:
+            self.close()
+            self._coming = set(self._waiting)
+            self._arriving, self._waiting = self._run(self._waiting), {}
+        try:
+            while name in self._coming and self._arriving:
+                arrived, tensor = next(self._arriving)
+                self._coming.remove(arrived)
+                self._arrived[arrived] = tensor
+        except self._loader.framework.out_of_memory:
+            self.close()
+        if not self._coming:
+            self.close()
+        return self._arrived.pop(name, None)
+
+    def close(self) -> None:
+        if self._arriving:
+            self._arriving.close()
+        self._arriving = None
+
+
+def _is_same(stored: Any, entry: Entry) -> bool:
+    import torch
+
+    if entry.dtype not in DTYPES:
+        return False
+    if not isinstance(stored, torch.Tensor):  # a slice of safetensors
+        return (stored.get_dtype(), tuple(stored.get_shape())) == (entry.dtype, entry.shape)
+    return (
+        type(stored) in (torch.Tensor, torch.nn.Parameter)
+        and not stored.is_meta
+        and (str(stored.dtype), stored.shape) == (f"torch.{DTYPES[entry.dtype].name}", entry.shape)
+        and stored.is_contiguous()
+    )
+
+
+class Supply:
+    def __init__(self, path: ModelPath, shared: bool, progress: bool) -> None:
+        self.shared = shared
+        self.in_place: dict[tuple[Checkpoint, str], dict[str, Any]] = {}
+        self._path = path
+        self._progress = progress
+        self._entries: dict[Checkpoint, dict[str, Entry]] = {}
+        self._opened: dict[str, Checkpoint] = {}
+        self._offers: dict[int, _Offer] = {}
+        self._targets: dict[object, Framework | None] = {}
+        self._streams: dict[tuple[Checkpoint, str], _Stream] = {}
+
+    def __enter__(self) -> "Supply":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for stream in self._streams.values():
+            stream.close()
+
+    def __bool__(self) -> bool:
+        return bool(self._offers)
+
+    def stands_in(self, file: str) -> bool:
+        return self._path.checkpoint is not None and os.path.dirname(file) == self._path.given
+
+    def open(self, file: str) -> Checkpoint:
+        """The checkpoint of FILE, which is opened once for all of its shards."""
+        directory, name = os.path.split(file)
+        if self._path.checkpoint and self.stands_in(file):
+            return self._path.checkpoint
+        earlier = self._opened.get(directory)
+        if not earlier or name not in earlier.file_names:
+            self._opened[directory] = Checkpoint(file)
+        return self._opened[directory]
+
+    def read(self, file: str) -> dict[str, Any]:
+        """All tensors of a file that the library cannot read."""
+        checkpoint = self.open(file)
+        checkpoint.warn()
+        return Loader(checkpoint, choose("torch", "cpu"), Alone()).map(checkpoint.select(), False)
+
+    def offer(self, file: str, tensors: Mapping[str, Any]) -> None:
+        """Notes that the library has TENSORS from FILE."""
+        try:
+            checkpoint = self.open(file)
+        except OSError:
+            if self.shared:
+                raise
+            return
+        # A name might then stand for another shard's tensor, or for one with attributes.
+        if checkpoint.omissions and not self.stands_in(file):
+            if self.shared:
+                raise ValueError(f"it cannot be shared: {checkpoint.omissions[0]}")
+            if os.path.splitext(file)[1] != os.path.splitext(checkpoint.location)[1]:
+                checkpoint.warn()  # FILE is a pickle's twin, which lacks them too
+            return
+        if checkpoint not in self._entries:
+            self._entries[checkpoint] = {entry.name: entry for entry in checkpoint.select()}
+        for name, stored in tensors.items():
+            entry = self._entries[checkpoint].get(name)
+            if entry and _is_same(stored, entry):
+                self._offers[id(stored)] = _Offer(stored, checkpoint, entry)
+
+    def _target(self, device: object) -> Framework | None:
+        if device not in self._targets:
+            known = isinstance(device, int) or str(device).startswith(("cpu", "cuda"))
+            self._targets[device] = choose("torch", device) if known else None
+        return self._targets[device]
+
+    def _in_place(self, checkpoint: Checkpoint, target: Framework) -> dict[str, Any]:
+        key = checkpoint, target.device
+        if key not in self.in_place:
+            entries = list(self._entries[checkpoint].values())
+            if self.shared:
+                self.in_place[key] = share(checkpoint, entries, target, self._progress)
+            else:
+                with Bar(self._progress, sum(entry.size for entry in entries)) as bar:
+                    self.in_place[key] = Loader(checkpoint, target, Alone()).views(entries)
+                    bar.finish_step(sum(entry.size for entry in entries))
+        return self.in_place[key]
+
+    def want(self, stored: Any, device: object, dtype: Any = None) -> Callable[[], Any]:
+        """A function that gives STORED's tensor on DEVICE, perhaps already in DTYPE; or STORED.
+
+        Ask for all before calling the first, so that they travel together.
+        """
+        offer = self._offers.get(id(stored))
+        target = self._target(device) if offer else None
+        if not offer or not target:
+            return lambda: stored
+        name = offer.entry.name
+        if self.shared or not target.on_gpu:
+            tensors = self._in_place(offer.checkpoint, target)
+            return lambda: tensors.get(name, stored)
+        key = offer.checkpoint, target.device
+        if key not in self._streams:
+            self._streams[key] = _Stream(Loader(offer.checkpoint, target, Alone()), self._progress)
+        stream = self._streams[key]
+        stream.want(offer.entry, dtype)
+        return lambda: stored if (tensor := stream.take(name)) is None else tensor

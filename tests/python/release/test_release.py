@@ -1,0 +1,220 @@
+"""A program written against the last release keeps working. The file `commit` names that release."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from stwriter import tensor, write, write_shards
+
+HERE = Path(__file__).parent
+TOP = HERE.parents[2]
+DAEMON, CTL = "src/fs/weightfs", "src/ctl/weightfsctl"
+LIBRARY, DOUBLE = "src/client/libweightfs.so", "tests/gpu/double"
+TENSORS = {"a/b": tensor("F32", [300, 1000]), "c": tensor("BF16", [7], seed=1), "d": tensor()}
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="session")
+def release(build):
+    """The release's build directory, inside its source."""
+    commit = (HERE / "commit").read_text().strip()
+    top = build / f"release-{commit[:12]}"
+    if not top.exists():
+        git = ["git", "-c", f"safe.directory={TOP}", "-C", TOP]
+        archive = subprocess.run([*git, "archive", commit], capture_output=True, check=False)
+        if archive.returncode:
+            give_up = pytest.fail if os.environ.get("WEIGHTFS_MUST_COMPARE") else pytest.skip
+            give_up(f"git does not have the release: {archive.stderr.decode()}")
+        top.mkdir()
+        subprocess.run(["tar", "-x", "-C", top], input=archive.stdout, check=True)
+    if not (top / "build/build.ninja").exists():
+        cuda = "enabled" if (build / DOUBLE).exists() else "disabled"
+        run("meson", "setup", top / "build", top, f"-Dcuda={cuda}", "-Dtests=enabled")
+    run("ninja", "-C", top / "build")
+    return top / "build"
+
+
+@pytest.fixture
+def environment():
+    """environment(build) has that build's fake driver, which knows what it needs and gets wrong."""
+    machine = os.urandom(8).hex()
+    return lambda top: {"LD_LIBRARY_PATH": str(top / DOUBLE), "WFS_DOUBLE_MACHINE": machine}
+
+
+@pytest.fixture
+def devices(build):
+    return ["cpu", "cuda:0"] if (build / DOUBLE).exists() else ["cpu"]
+
+
+@pytest.fixture
+def models(source):
+    write_shards(source / "model", [{name: content} for name, content in TENSORS.items()])
+    write(source / "other.safetensors", TENSORS | {"c": tensor("BF16", [7], seed=2)})
+    return source
+
+
+@pytest.fixture(params=["released client", "released daemon"])
+def pair(request, build, release, models, mount, environment):
+    """A client's build directory, and a mount by the other build's daemon."""
+    client, daemon = (release, build) if request.param == "released client" else (build, release)
+    return client, mount(models, env=environment(daemon), build=daemon)
+
+
+def test_abidiff_finds_no_break(build, release):
+    if not shutil.which("abidiff"):
+        pytest.skip("abidiff is missing")
+    headers = ["--hd1", release.parent / "src/include", "--hd2", TOP / "src/include"]
+    run(
+        "abidiff",
+        "--no-added-syms",
+        "--fail-no-debug-info",
+        *headers,
+        release / LIBRARY,
+        build / LIBRARY,
+    )
+
+
+def test_the_released_pins_hold_for_todays_headers(release, tmp_path):
+    unit = release.parent / "tests/unit"
+    flags = ["-D_GNU_SOURCE", "-I", TOP / "src/include", "-I", release.parent / "src"]
+    run("cc", *flags, unit / "test_abi.c", "-lcmocka", "-o", tmp_path / "pins")
+    run(tmp_path / "pins")
+
+
+def test_a_c_program_runs_with_either_library(pair, release, environment, devices, tmp_path):
+    client, mounted = pair
+    flags = ["-I", release.parent / "src/include", "-L", (release / LIBRARY).parent]
+    run("cc", *flags, HERE / "program.c", "-lweightfs", "-o", tmp_path / "program")
+    search = f"{(client / LIBRARY).parent}:{client / DOUBLE}"
+    for device in devices:
+        env = os.environ | environment(client) | {"LD_LIBRARY_PATH": search}
+        lines = run(tmp_path / "program", mounted / "tensors/model", device, env=env)
+        assert lines.split() == [word for n, t in TENSORS.items() for word in (n, t.data.hex())]
+
+
+def test_the_package_works(pair, environment, devices):
+    client, mounted = pair
+    script = """if True:
+        import ctypes, sys, weightfs
+        path, *devices = sys.argv[1:]
+        for function in (weightfs.load, weightfs.attach):
+            tensors = function(path, framework="numpy", names=["a/b"])
+            print(tensors["a/b"].tobytes().hex())
+        del tensors
+        for device in devices:
+            assert len(weightfs.load(path, device, framework="dlpack")) == 3
+            assert len(weightfs.attach(path, device, framework="dlpack")) == 3
+        assert len(weightfs.status(path)["resident"]) == len(devices)
+        assert weightfs.evict(path) > 0"""
+    env = os.environ | environment(client) | {"PYTHONPATH": str(client / "src/python")}
+    output = run(sys.executable, "-c", script, mounted / "aligned/model", *devices, env=env)
+    assert output.split() == [TENSORS["a/b"].data.hex()] * 2
+
+
+def documents(client, mounted, environment, devices):
+    """The JSON of each command of weightfsctl."""
+    model, other = mounted / "tensors/model", mounted / "tensors/other.safetensors"
+    commands = [["ls", model], ["check", mounted], ["check", "--values", model]]
+    commands += [["diff", model, other]]
+    for device in devices:
+        commands += [["bench", model, "--runs", "1", "--device", device]]
+        commands += [["load", model, "--device", device]]
+    commands += [["status", mounted], ["evict", model], ["evict", "--all", mounted]]
+    found = []
+    for command in commands:
+        result = subprocess.run(
+            [client / CTL, *command, "--json"],
+            capture_output=True,
+            env=os.environ | environment(client),
+            check=False,
+        )
+        found.append({"exit": result.returncode, "json": json.loads(result.stdout)})
+    return found
+
+
+def members(value, path=""):
+    """The path and the type of everything in a document."""
+    if isinstance(value, dict):
+        return {found for key, item in value.items() for found in members(item, f"{path}.{key}")}
+    if isinstance(value, list):
+        return {(path, "list")} | {found for item in value for found in members(item, f"{path}[]")}
+    return {(path, type(value).__name__)}
+
+
+def test_weightfsctl_works_and_keeps_its_members(
+    pair, build, release, models, mount, environment, devices
+):
+    expected = documents(
+        release, mount(models, env=environment(release), build=release), environment, devices
+    )
+    assert [document["exit"] for document in expected].count(1) == 2  # a NaN, a difference
+    for client, mounted in (pair, (build, mount(models, env=environment(build)))):
+        for old, new in zip(
+            expected, documents(client, mounted, environment, devices), strict=True
+        ):
+            assert new["exit"] == old["exit"]
+            assert members(old["json"]) - members(new["json"]) == set()
+
+
+def test_the_tree_keeps_its_paths_attributes_and_bytes(release, models, mount):
+    def tree(mounted):
+        return {
+            path.relative_to(mounted): (
+                {name: os.getxattr(path, name) for name in os.listxattr(path)}.items(),
+                members(json.loads(path.read_text())) if "meta" in path.parts and path.is_file()
+                else {path.is_file() and path.read_bytes()},
+            )
+            for path in mounted.path.rglob("*")
+        }  # fmt: skip
+
+    old, new = tree(mount(models, build=release)), tree(mount(models))
+    assert len(old) > 25
+    for path, (attributes, content) in old.items():
+        assert attributes <= new[path][0] and content <= new[path][1], path
+
+
+def test_every_option_is_still_taken(build, release, models, mount):
+    values = {"SIZE": ["1G"], "SECONDS": ["5"], "N": ["2"], "PATH": [str(models.parent)]}
+    options = []
+    for name, kind, text in re.findall(r"^  (\w+)=?(\w*) +(.*)", run(release / DAEMON, "-h"), re.M):
+        choices = values.get(kind) or re.split(", | or ", re.split(r":| \(", text)[0])
+        options += [f"{name}={choice}" for choice in choices] if kind else [name]
+    assert len(options) > 20
+    mount(models, *(option for option in options if os.geteuid() == 0 or option != "allow_other"))
+    for program in (DAEMON, CTL):
+        old, new = (
+            set(re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", run(top / program, "--help")))
+            for top in (release, build)
+        )
+        assert old and old <= new
+
+
+def test_the_package_keeps_its_arguments(build, release):
+    script = """if True:
+        import inspect, json, weightfs
+        print(json.dumps({
+            name: [
+                [p.name, p.kind.name, repr(p.default)]
+                for p in inspect.signature(function).parameters.values()
+            ]
+            for name in weightfs.__all__ if callable(function := getattr(weightfs, name))
+        }))"""
+    old, new = (
+        json.loads(run(sys.executable, "-c", script, env={"PYTHONPATH": str(top / "src/python")}))
+        for top in (release, build)
+    )
+    for name, parameters in old.items():
+        for at, (parameter, kind, default) in enumerate(parameters):
+            [(now, found)] = [(i, p) for i, p in enumerate(new[name]) if p[0] == parameter]
+            assert found[1] == kind and (now == at or kind != "POSITIONAL_OR_KEYWORD")
+            assert found[2] == default or "_empty" in default
