@@ -24,7 +24,8 @@ where there is no such favourite, the command fails and lists them. Only *status
 	Read every byte of every checkpoint at or below _PATH_, and print the warnings and errors.
 
 *diff* _PATH_ _PATH_
-	Compare two checkpoints by value, worst tensor first.
+	Compare two checkpoints by value, worst tensor first. Tensor data that is not served cannot be
+	compared, and is a fault unless the files are the same byte for byte.
 
 *bench* _PATH_
 	Load the checkpoint onto a device, verify it, and print its speed beside the link's.
@@ -53,7 +54,7 @@ where there is no such favourite, the command fails and lists them. Only *status
 	For *check*: also fail on NaN or infinity.
 
 *--strip-prefix* _PREFIX_
-	For *diff*: drop _PREFIX_ from the names that start with it.
+	For *diff*: drop _PREFIX_ from the names that start with it. It may be given several times.
 
 *--runs* _N_
 	For *bench*: how many loads to time after the first. The default is 5.

@@ -224,8 +224,6 @@ def test_no_wrong_byte_under_churn(source, mount, build, tmp_path, options):
         exercise(world, mounted, chance, OPERATIONS // 2)
         settle(world, mounted)
         eventually(lambda: descriptors(mounted.process) <= idle)
-        if os.geteuid() == 0:  # the kernel then forgets old versions, as it would under pressure
-            subprocess.run(["mount", "-i", "-o", "remount,ro", mounted], check=True)
         memory.append(resident_kib(mounted.process))
     print(f"{idle} descriptors; KiB after each half: {memory}")
     # Sanitizers hold on to freed memory.

@@ -1,4 +1,4 @@
-"""A program written against the last release keeps working. The file `commit` names that release."""
+"""What was written against the last release keeps working. The file `commit` names that release."""
 
 import json
 import os
