@@ -31,7 +31,12 @@ def client(build):
 
     def start(*command):
         env = os.environ | {"PYTHONPATH": str(build / "src/python")}
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, env=env))
+        # A shell's background job inherits SIGINT as ignored.
+        started.append(
+            subprocess.Popen(
+                ["env", "--default-signal=INT", *command], stdout=subprocess.PIPE, env=env
+            )
+        )
         return started[-1]
 
     yield start
