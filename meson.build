@@ -25,16 +25,20 @@ add_project_arguments(
   language: 'c',
 )
 
-base = declare_dependency(include_directories: include_directories('src', 'src/include'))
+internal = {'gnu_symbol_visibility': 'hidden', 'implicit_include_directories': false, 'pic': true}
+includes = declare_dependency(include_directories: include_directories('src', 'src/include'))
 threads = dependency('threads')
 jansson = dependency('jansson', version: '>=2.14')
 numa = dependency('numa')
 zlib = dependency('zlib')
 minizip = dependency('minizip')
 
+subdir('src/base')
+subdir('src/os')
 subdir('src/core')
 subdir('src/format')
 subdir('src/backend')
+subdir('src/service')
 subdir('src/client')
 if not get_option('wheel')
   subdir('src/fs')

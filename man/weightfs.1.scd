@@ -53,7 +53,7 @@ _MOUNTPOINT_ or *umount*(8) ends the mount.
 	effect, and *weightfsctl status* says which is missing.
 
 *copy=auto*|*staged*|*mapped*
-	The road to the GPU: through pinned buffers, or straight from the page cache.
+	The path to the GPU: through pinned buffers, or straight from the page cache.
 
 *io=auto*|*buffered*|*direct*
 	How sources are read. *auto* is buffered for cached pages and O_DIRECT for others.

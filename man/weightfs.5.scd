@@ -51,7 +51,7 @@ whole checkpoint). *version* changes when the sources do.
 
 _<weightfs/ioctl.h>_ declares the requests and documents every field; libweightfs (*pkg-config
 weightfs*) wraps them. Zero a struct before filling it. A failure returns -1 with errno, and leaves
-a sentence in _header.message_. A request on a checkpoint carries the version that *WFS_IOC_INFO*
+a message in _header.message_. A request on a checkpoint carries the version that *WFS_IOC_INFO*
 gave. A tensor or a checkpoint here is its file or directory under _tensors_.
 
 *WFS_IOC_INFO* (tensor, checkpoint)
@@ -97,7 +97,7 @@ gave. A tensor or a checkpoint here is its file or directory under _tensors_.
 	The daemon cannot open a handle. The library then copies in the caller's process.
 
 *ENOMEM*
-	The copy does not fit. The sentence gives the bytes needed, the headroom and the holders.
+	The copy does not fit. The message gives the bytes needed, the headroom and the holders.
 
 *EBUSY*
 	A process holds the copy.

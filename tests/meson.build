@@ -9,6 +9,6 @@ if not get_option('tests').disabled()
   subdir('fuzz')
   subdir('numa')
   if with_cuda
-    subdir('gpu/double')
+    subdir('gpu/fake_driver')
   endif
 endif

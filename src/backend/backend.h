@@ -5,7 +5,7 @@
 
 #include <weightfs/ioctl.h>
 
-#include "backend/ledger.h"
+#include "backend/host_budget.h"
 #include "core/transfer.h"
 
 typedef struct wfs_ioc_device wfs_device;
@@ -26,16 +26,17 @@ typedef struct wfs_backend wfs_backend;
 
 struct wfs_backend {
     /* Runs TRANSFER from its `done`. BUFFERS is NULL if the targets are this process's addresses.
-     * ECANCELED if the watch stops it; ENOTSUP if a buffer cannot be opened from here. */
+     * ECANCELED if the progress hook stops it; ENOTSUP if a buffer cannot be opened from here. */
     int (*copy)(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
-                const wfs_watch *watch, wfs_error *error);
+                const wfs_progress_hook *progress, wfs_error *error);
     /* Puts the layout of TRANSFER, which has no targets yet, into SIZE bytes of new memory, and
      * returns the descriptor that keeps that alive. NODE is a NUMA node for host memory, or -1. */
     int (*load)(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int node,
-                const wfs_watch *watch, wfs_error *error);
-    int (*memory)(wfs_backend *self, wfs_memory *memory, const wfs_watch *watch, wfs_error *error);
+                const wfs_progress_hook *progress, wfs_error *error);
+    int (*memory)(wfs_backend *self, wfs_memory *memory, const wfs_progress_hook *progress,
+                  wfs_error *error);
     /* Gives up the pinned source pages that no copy is using. */
-    void (*unpin)(wfs_backend *self, const wfs_watch *watch);
+    void (*unpin)(wfs_backend *self, const wfs_progress_hook *progress);
     void (*free)(wfs_backend *self);
 };
 

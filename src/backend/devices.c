@@ -3,22 +3,30 @@
 #include <signal.h>
 #include <sys/mman.h>
 
-#include "backend/worker.h"
+#include "backend/worker/client.h"
 
-int wfs_devices_open(wfs_devices *devices, const wfs_settings *settings, wfs_error *error)
+int wfs_devices_open(wfs_devices *devices, const wfs_settings *settings, wfs_gpu_opener open_gpu,
+                     wfs_error *error)
 {
-    WFS_AUTOCLOSE int fd = memfd_create("weightfs-ledger", MFD_CLOEXEC);
-    void *ledger = fd < 0 || ftruncate(fd, sizeof(wfs_ledger)) < 0
+    wfs_error warning;
+    if (wfs_numa_check(&settings->numa, &warning) < 0)
+        wfs_log("%s", warning.message);
+    /* An engine's budget is private, or a forked child would share it. */
+    bool is_shared = open_gpu == wfs_worker_backend_new;
+    WFS_AUTOCLOSE int fd = is_shared ? memfd_create("weightfs-budget", MFD_CLOEXEC) : -1;
+    void *budget = is_shared && (fd < 0 || ftruncate(fd, sizeof(wfs_host_budget)) < 0)
                        ? MAP_FAILED
-                       : mmap(NULL, sizeof(wfs_ledger), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (ledger == MAP_FAILED)
+                       : mmap(NULL, sizeof(wfs_host_budget), PROT_READ | PROT_WRITE,
+                              is_shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS, fd, 0);
+    if (budget == MAP_FAILED)
         return wfs_fail(error, errno, "cannot make shared memory: %m");
     *devices = (wfs_devices){.settings = *settings,
-                             .ledger = ledger,
-                             .ledger_fd = wfs_steal_fd(&fd),
+                             .host_budget = budget,
+                             .host_budget_fd = wfs_steal_fd(&fd),
+                             .open_gpu = open_gpu,
                              .host = wfs_host_backend_new(settings, error),
                              .adding = PTHREAD_MUTEX_INITIALIZER};
-    devices->ledger->limit = settings->host_limit;
+    devices->host_budget->limit = settings->host_limit;
     return devices->host ? 0 : -ENOMEM;
 }
 
@@ -28,9 +36,9 @@ void wfs_devices_clear(wfs_devices *devices)
         devices->gpus[i].backend->free(devices->gpus[i].backend);
     if (devices->host)
         devices->host->free(devices->host);
-    if (devices->ledger) {
-        munmap(devices->ledger, sizeof(wfs_ledger));
-        close(devices->ledger_fd);
+    if (devices->host_budget) {
+        munmap(devices->host_budget, sizeof(wfs_host_budget));
+        wfs_cleanup_close(&devices->host_budget_fd);
     }
 }
 
@@ -65,14 +73,13 @@ static int begin_asking(wfs_devices *devices, const wfs_device *device, wfs_know
     WFS_LOCK(&devices->adding);
     size_t index = choose_place(devices, device);
     if (index == WFS_MAX_GPUS)
-        return wfs_fail(error, ENODEV, "one daemon serves at most %d GPUs", WFS_MAX_GPUS);
+        return wfs_fail(error, ENODEV, "at most %d GPUs can be used", WFS_MAX_GPUS);
     wfs_known_gpu *gpu = *found = &devices->gpus[index];
     if (!gpu->backend || !wfs_device_equal(&gpu->device, device)) {
-        wfs_account account = {devices->ledger, (unsigned)index};
-        wfs_backend *added =
-            wfs_worker_backend_new(device, &devices->settings, account, devices->ledger_fd, error);
+        wfs_account account = {devices->host_budget, (unsigned)index, devices->host_budget_fd};
+        wfs_backend *added = devices->open_gpu(device, &devices->settings, account, error);
         if (!added)
-            return -ENOMEM;
+            return wfs_fail_with(error, error);
         if (gpu->backend)
             gpu->backend->free(gpu->backend);
         gpu->device = *device;
@@ -84,15 +91,15 @@ static int begin_asking(wfs_devices *devices, const wfs_device *device, wfs_know
 }
 
 /* No lock is held while a worker starts, so those of several GPUs start together. */
-int wfs_devices_get(wfs_devices *devices, const wfs_device *device, const wfs_watch *watch,
-                    wfs_backend **backend, wfs_error *error)
+int wfs_devices_get(wfs_devices *devices, const wfs_device *device,
+                    const wfs_progress_hook *progress, wfs_backend **backend, wfs_error *error)
 {
     if ((*backend = find(devices, device)))
         return 0;
     wfs_known_gpu *gpu;
     wfs_memory memory;
     WFS_TRY(begin_asking(devices, device, &gpu, error));
-    int result = gpu->backend->memory(gpu->backend, &memory, watch, error);
+    int result = gpu->backend->memory(gpu->backend, &memory, progress, error);
     WFS_LOCK(&devices->adding);
     gpu->askers--;
     gpu->has_answered |= result == 0;

@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 
 #include "backend/backend.h"
-#include "core/pages.h"
-#include "core/text.h"
+#include "base/text.h"
+#include "os/pages.h"
 
 typedef struct host {
     wfs_backend base;
@@ -12,11 +12,11 @@ typedef struct host {
 } host;
 
 static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
-                const wfs_watch *watch, wfs_error *error)
+                const wfs_progress_hook *progress, wfs_error *error)
 {
     if (buffers)
         return wfs_fail(error, ENOTSUP, "host memory of another process cannot be written");
-    return wfs_transfer_fill(transfer, &((host *)self)->settings, false, watch, error);
+    return wfs_transfer_fill(transfer, &((host *)self)->settings, false, progress, error);
 }
 
 /* Linux 6.1; older headers lack it. */
@@ -49,7 +49,7 @@ static void ask_for_huge_pages(char *bytes, uint64_t size)
 }
 
 static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int node,
-                const wfs_watch *watch, wfs_error *error)
+                const wfs_progress_hook *progress, wfs_error *error)
 {
     const wfs_settings *settings = &((host *)self)->settings;
     WFS_AUTOCLOSE int fd = memfd_create("weightfs", MFD_CLOEXEC | MFD_ALLOW_SEALING);
@@ -65,9 +65,9 @@ static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int no
         wfs_numa_place_memory(&settings->numa, bytes, size);
     if (transfer->wants_huge_pages)
         ask_for_huge_pages(bytes, size);
-    int result = wfs_transfer_aim(transfer, 0, (uintptr_t)bytes, error);
+    int result = wfs_transfer_add_target(transfer, 0, (uintptr_t)bytes, error);
     if (result == 0)
-        result = wfs_transfer_fill(transfer, settings, true, watch, error);
+        result = wfs_transfer_fill(transfer, settings, true, progress, error);
     munmap(bytes, size);
     WFS_TRY(result);
     if (fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
@@ -75,13 +75,14 @@ static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int no
     return wfs_steal_fd(&fd);
 }
 
-static int memory(wfs_backend *self, wfs_memory *result, const wfs_watch *watch, wfs_error *error)
+static int memory(wfs_backend *self, wfs_memory *result, const wfs_progress_hook *progress,
+                  wfs_error *error)
 {
     *result = (wfs_memory){UINT64_MAX, UINT64_MAX, wfs_mapping_size(1)};
     return 0;
 }
 
-static void unpin(wfs_backend *self, const wfs_watch *watch)
+static void unpin(wfs_backend *self, const wfs_progress_hook *progress)
 {
     /* Host copies pin nothing. */
 }

@@ -1,8 +1,8 @@
 /* Copying pieces of a checkpoint: by the daemon where it can, else in this process. */
+#include "base/size.h"
 #include "client/checkpoint.h"
 #include "client/destination.h"
 #include "client/mount.h"
-#include "core/size.h"
 
 /* How long the daemon copies before a caller that watches progress hears of it. Each return leaves
  * the disk and the link idle while the handles are closed and opened again. */
@@ -12,7 +12,7 @@ typedef struct job {
     wfs_checkpoint *checkpoint;
     const wfs_piece *pieces;
     size_t count;
-    wfs_watch watch;
+    wfs_progress_hook progress;
     uint64_t total;
 } job;
 
@@ -20,8 +20,8 @@ static int check_pieces(job *self, wfs_error *error)
 {
     for (size_t i = 0; i < self->count; i++) {
         const wfs_piece *piece = &self->pieces[i];
-        WFS_TRY(wfs_model_check_piece(self->checkpoint->model, piece->tensor, piece->offset,
-                                      piece->length, error));
+        WFS_TRY(wfs_manifest_check_piece(self->checkpoint->manifest, piece->tensor, piece->offset,
+                                         piece->length, error));
         if (piece->length && !piece->to)
             return wfs_fail(error, EINVAL, "piece %zu has no destination", i);
         if (__builtin_add_overflow(self->total, piece->length, &self->total))
@@ -34,14 +34,12 @@ static int check_pieces(job *self, wfs_error *error)
 static int build_transfer(const job *self, const wfs_destination *destination,
                           wfs_transfer *transfer, wfs_error *error)
 {
-    const wfs_model *model = wfs_checkpoint_readable(self->checkpoint, error);
-    if (!model)
+    const wfs_manifest *manifest = wfs_checkpoint_readable(self->checkpoint, error);
+    if (!manifest)
         return wfs_fail_with(error, error);
     for (size_t i = 0; i < (destination ? destination->part_count : self->count); i++) {
         wfs_part part = destination ? destination->parts[i] : (wfs_part){.piece = self->pieces[i]};
-        WFS_TRY(wfs_model_add_piece(model, part.piece.tensor, part.piece.offset, part.piece.length,
-                                    &transfer->layout, error));
-        WFS_TRY(wfs_transfer_aim(transfer, part.allocation, (uintptr_t)part.piece.to, error));
+        WFS_TRY(wfs_manifest_send_piece(manifest, &part.piece, part.allocation, transfer, error));
     }
     return wfs_layout_hold(&transfer->layout, error);
 }
@@ -57,7 +55,8 @@ int wfs_copy_to_host(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t
         return 0;
     WFS_AUTO(wfs_transfer) transfer = {0};
     WFS_TRY(build_transfer(&self, NULL, &transfer, error));
-    return wfs_transfer_fill(&transfer, &checkpoint->engine->settings, false, &self.watch, error);
+    return wfs_transfer_fill(&transfer, &checkpoint->engine->devices.settings, false,
+                             &self.progress, error);
 }
 
 /* One request, and which of the destination's allocations its buffers are. */
@@ -92,14 +91,14 @@ static bool batch_add(batch *self, const wfs_part *part, const wfs_destination *
 
 static int send_batch(const job *self, batch *next, uint64_t before, wfs_error *error)
 {
-    const wfs_place *place = &self->checkpoint->place;
+    const wfs_location *location = &self->checkpoint->location;
     for (;;) {
-        int result =
-            wfs_mount_try(place->fd, place->path, WFS_IOC_GPU_COPY, &next->request.header, error);
+        int result = wfs_mount_try(location->fd, location->path, WFS_IOC_GPU_COPY,
+                                   &next->request.header, error);
         if (result < 0 && result != -EINTR)
             return result;
         uint64_t done = before + (result == 0 ? next->length : next->request.done);
-        if (done < self->total && wfs_watch_stops(&self->watch, done, self->total))
+        if (done < self->total && wfs_progress_stops(&self->progress, done, self->total))
             return wfs_fail_stopped(error);
         if (result == 0)
             return 0;
@@ -110,9 +109,9 @@ static int copy_by_daemon(const job *self, const wfs_destination *destination, w
 {
     uint64_t done = 0;
     for (size_t i = 0; done < self->total;) {
-        batch next = {.request = {.header.version = self->checkpoint->model->version,
+        batch next = {.request = {.header.version = self->checkpoint->manifest->version,
                                   .device = destination->allocations[0].device,
-                                  .slice_ms = self->watch.progress ? SLICE_MS : 0}};
+                                  .slice_ms = self->progress.report ? SLICE_MS : 0}};
         while (i < destination->part_count && batch_add(&next, &destination->parts[i], destination))
             i++;
         WFS_TRY(send_batch(self, &next, done, error));
@@ -125,11 +124,10 @@ static int copy_in_process(const job *self, const wfs_destination *destination, 
 {
     WFS_AUTO(wfs_transfer) transfer = {0};
     WFS_TRY(build_transfer(self, destination, &transfer, error));
-    wfs_backend *backend =
-        wfs_engine_backend(self->checkpoint->engine, &destination->allocations[0].device, error);
-    if (!backend)
-        return wfs_fail_with(error, error);
-    return backend->copy(backend, &transfer, NULL, &self->watch, error);
+    wfs_backend *backend;
+    WFS_TRY(wfs_devices_get(&self->checkpoint->engine->devices, &destination->allocations[0].device,
+                            NULL, &backend, error));
+    return backend->copy(backend, &transfer, NULL, &self->progress, error);
 }
 
 int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t count,

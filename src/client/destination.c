@@ -1,7 +1,6 @@
 #include "client/destination.h"
 
-#include "core/arena.h"
-#include "core/size.h"
+#include "base/size.h"
 
 /* How far back to look for an allocation before asking the driver. Listing one twice is harmless,
  * whereas a full search would be quadratic. */

@@ -1,7 +1,7 @@
 /* The GPU allocations that a list of pieces goes to. */
 #pragma once
 
-#include "backend/gpu.h"
+#include "backend/cuda/gpu.h"
 
 /* A piece, or as much of it as lies in one allocation. */
 typedef struct wfs_part {

@@ -4,8 +4,8 @@
 #include <limits.h>
 #include <string.h>
 
-#include "backend/gpu.h"
-#include "core/size.h"
+#include "backend/cuda/gpu.h"
+#include "base/size.h"
 
 const char *wfs_version(void)
 {
@@ -18,14 +18,11 @@ wfs_engine *wfs_engine_new(const char *options, wfs_error *error)
     if (!engine)
         return wfs_fail_memory_null(error);
     engine->refs = 1;
-    pthread_mutex_init(&engine->lock, NULL);
-    if (wfs_settings_init(&engine->settings, error) < 0 ||
-        wfs_settings_apply_list(&engine->settings, options, error) < 0)
+    wfs_settings settings;
+    if (wfs_settings_init(&settings, error) < 0 ||
+        wfs_settings_apply_list(&settings, options, error) < 0 ||
+        wfs_devices_open(&engine->devices, &settings, wfs_cuda_backend_new, error) < 0)
         return NULL;
-    wfs_error warning;
-    if (wfs_numa_check(&engine->settings.numa, &warning) < 0)
-        wfs_log("%s", warning.message);
-    engine->ledger.limit = engine->settings.host_limit;
     return WFS_STEAL(engine);
 }
 
@@ -39,27 +36,8 @@ void wfs_engine_unref(wfs_engine *engine)
 {
     if (!engine || !wfs_refs_drop(&engine->refs))
         return;
-    for (unsigned i = 0; i < engine->gpu_count; i++)
-        engine->gpus[i].backend->free(engine->gpus[i].backend);
-    pthread_mutex_destroy(&engine->lock);
+    wfs_devices_clear(&engine->devices);
     free(engine);
-}
-
-wfs_backend *wfs_engine_backend(wfs_engine *engine, const wfs_device *device, wfs_error *error)
-{
-    WFS_LOCK(&engine->lock);
-    for (unsigned i = 0; i < engine->gpu_count; i++)
-        if (wfs_device_equal(&engine->gpus[i].device, device))
-            return engine->gpus[i].backend;
-    if (engine->gpu_count == WFS_MAX_GPUS)
-        return wfs_fail_null(error, ENODEV, "an engine serves at most %d GPUs", WFS_MAX_GPUS);
-    wfs_account account = {&engine->ledger, engine->gpu_count};
-    wfs_backend *backend = wfs_cuda_backend_new(device, &engine->settings, account, error);
-    if (backend) {
-        engine->gpus[engine->gpu_count].device = *device;
-        engine->gpus[engine->gpu_count++].backend = backend;
-    }
-    return backend;
 }
 
 uint64_t wfs_engine_headroom(wfs_engine *engine, const char *device)
@@ -69,12 +47,13 @@ uint64_t wfs_engine_headroom(wfs_engine *engine, const char *device)
     if (wfs_device_parse(device, &named, &error) < 0)
         return WFS_HEADROOM_NONE;
     if (named.type == WFS_DEVICE_CPU)
-        return wfs_ledger_headroom(&engine->ledger);
-    wfs_backend *backend = wfs_engine_backend(engine, &named, &error);
+        return wfs_host_budget_headroom(engine->devices.host_budget);
+    wfs_backend *backend;
     wfs_memory memory;
-    if (!backend || backend->memory(backend, &memory, NULL, &error) < 0)
+    if (wfs_devices_get(&engine->devices, &named, NULL, &backend, &error) < 0 ||
+        backend->memory(backend, &memory, NULL, &error) < 0)
         return WFS_HEADROOM_NONE;
-    return wfs_min(engine->settings.gpu_limit, memory.free);
+    return wfs_min(engine->devices.settings.gpu_limit, memory.free);
 }
 
 int wfs_device_ordinal(const char *text, int *ordinal, wfs_error *error)

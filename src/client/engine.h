@@ -1,25 +1,16 @@
 /* The engine of <weightfs/checkpoint.h>: settings, and a back end for each GPU that it has used. */
 #pragma once
 
-#include "backend/backend.h"
+#include "backend/devices.h"
 
 struct wfs_engine {
     wfs_refs refs;
-    wfs_settings settings;
-    wfs_ledger ledger;
-    pthread_mutex_t lock; /* guards what follows */
-    struct {
-        wfs_device device;
-        wfs_backend *backend;
-    } gpus[WFS_MAX_GPUS];
-    unsigned gpu_count;
+    wfs_devices devices;
 };
 
 WFS_DEFINE_AUTOPTR(wfs_engine, wfs_engine_unref)
 
 wfs_engine *wfs_engine_ref(wfs_engine *engine);
-/* Made on first use, and owned by the engine. */
-wfs_backend *wfs_engine_backend(wfs_engine *engine, const wfs_device *device, wfs_error *error);
 
 /* Reads "cpu", "cuda" or "cuda:N" without asking the driver. ORDINAL is -1 for "cpu". */
 int wfs_device_ordinal(const char *text, int *ordinal, wfs_error *error);

@@ -1,18 +1,16 @@
 client_library = static_library(
   'client',
+  'attach.c',
   'checkpoint.c',
   'copy.c',
   'destination.c',
   'engine.c',
+  'locate/location.c',
+  'locate/search.c',
+  'locate/walk.c',
   'mount.c',
-  'place.c',
-  'resident.c',
-  'search.c',
-  'walk.c',
   dependencies: [backend, format],
-  gnu_symbol_visibility: 'hidden',
-  implicit_include_directories: false,
-  pic: true,
+  kwargs: internal,
 )
 client = declare_dependency(link_with: client_library, dependencies: [backend, format])
 

@@ -5,8 +5,7 @@
 #include <sys/ioctl.h>
 #include <sys/vfs.h>
 #include <sys/xattr.h>
-
-#include "core/cleanup.h"
+#include <unistd.h>
 
 /* What another FUSE file system answers to a request that it does not know. */
 static bool means_unknown(int code)

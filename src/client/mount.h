@@ -1,10 +1,10 @@
-/* Talking to a mount: its ioctls, with their sentences turned into errors. */
+/* Talking to a mount: its ioctls, with their messages turned into errors. */
 #pragma once
 
 #include <weightfs/ioctl.h>
 
-#include "core/error.h"
-#include "core/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 /* Sends the struct that starts with HEADER, once. PATH is for the message. ENOTTY means that FD
  * belongs to another file system. */

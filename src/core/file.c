@@ -4,10 +4,10 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/text.h"
 #include "core/dtype.h"
-#include "core/pages.h"
-#include "core/text.h"
 #include "core/transfer.h"
+#include "os/pages.h"
 
 struct wfs_file {
     wfs_refs refs;
@@ -70,7 +70,7 @@ static int read_into(wfs_file *file, wfs_source *source, const wfs_file_range *r
     }
     if (file->len && !(file->bytes = wfs_pages_new(file->len)))
         return wfs_fail(error, ENOMEM, "%s: out of memory for %s", file->path, WFS_SIZE(file->len));
-    WFS_TRY(wfs_transfer_aim(&transfer, 0, (uintptr_t)file->bytes, error));
+    WFS_TRY(wfs_transfer_add_target(&transfer, 0, (uintptr_t)file->bytes, error));
     wfs_settings settings = {.io = WFS_IO_BUFFERED, .threads = threads};
     return wfs_transfer_fill(&transfer, &settings, true, NULL, error);
 }

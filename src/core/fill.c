@@ -1,9 +1,8 @@
 /* Runs a transfer into host memory: threads read straight into the destination. */
-#include "core/arena.h"
-#include "core/clock.h"
-#include "core/size.h"
-#include "core/team.h"
+#include "base/clock.h"
+#include "base/size.h"
 #include "core/transfer.h"
+#include "os/threads.h"
 
 /* Large enough that system calls cost nothing, small enough that threads end together. */
 #define CHUNK (16 * WFS_MIB)
@@ -59,22 +58,22 @@ static void fill_chunks(void *context)
     pthread_cond_signal(&f->changed);
 }
 
-static void supervise(filling *f, const wfs_watch *watch)
+static void supervise(filling *f, const wfs_progress_hook *progress)
 {
     uint64_t total = f->transfer->layout.length;
     WFS_LOCK(&f->lock);
     while (!f->stop && f->filled < total) {
-        wfs_wait_until(&f->changed, &f->lock, wfs_now() + WFS_WATCH_PERIOD);
+        wfs_wait_until(&f->changed, &f->lock, wfs_now() + WFS_PROGRESS_PERIOD);
         uint64_t filled = f->filled;
         pthread_mutex_unlock(&f->lock);
-        bool stop = filled < total && wfs_watch_stops(watch, filled, total);
+        bool stop = filled < total && wfs_progress_stops(progress, filled, total);
         pthread_mutex_lock(&f->lock);
         f->stop |= stop;
     }
 }
 
 int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool zeroed,
-                      const wfs_watch *watch, wfs_error *error)
+                      const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_TRY(wfs_layout_hold(&transfer->layout, error));
     filling f = {.transfer = transfer,
@@ -92,10 +91,10 @@ int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool
     } else {
         uint64_t threads = wfs_min(wfs_divide_up(left, BYTES_PER_THREAD),
                                    settings->threads ? settings->threads : DEFAULT_THREADS);
-        WFS_AUTO(wfs_team) team = {0};
-        result = wfs_team_start(&team, threads, &settings->numa, fill_chunks, &f, error);
+        WFS_AUTO(wfs_thread_group) group = {0};
+        result = wfs_thread_group_start(&group, threads, &settings->numa, fill_chunks, &f, error);
         if (result == 0)
-            supervise(&f, watch);
+            supervise(&f, progress);
     }
     pthread_cond_destroy(&f.changed);
     WFS_TRY(result);

@@ -1,13 +1,13 @@
 #include "core/layout.h"
 
-#include "core/size.h"
+#include "base/size.h"
 
 /* How far back to look for a source that is already listed. Ranges come shard by shard, and listing
  * one twice is harmless, whereas a full search would be quadratic. */
 #define SOURCE_SEARCH 64
 
 /* Sources past this many are opened for each read instead, to stay within `ulimit -n 256`. */
-#define MOST_HELD 64
+#define MAX_HELD 64
 
 void wfs_layout_clear(wfs_layout *layout)
 {
@@ -81,20 +81,13 @@ int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
 
 int wfs_layout_hold(wfs_layout *layout, wfs_error *error)
 {
-    for (; layout->held_count < wfs_min(layout->source_count, MOST_HELD); layout->held_count++)
+    for (; layout->held_count < wfs_min(layout->source_count, MAX_HELD); layout->held_count++)
         WFS_TRY(wfs_source_hold(layout->sources[layout->held_count], error));
     return 0;
 }
 
 size_t wfs_layout_seek(const wfs_layout *layout, uint64_t offset)
 {
-    size_t low = 0;
-    for (size_t high = layout->range_count; low < high;) {
-        size_t middle = low + (high - low) / 2;
-        if (layout->ranges[middle].offset + layout->ranges[middle].length <= offset)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    const wfs_range *ranges = layout->ranges;
+    return WFS_BISECT(i, layout->range_count, ranges[i].offset + ranges[i].length > offset);
 }

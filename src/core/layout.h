@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "core/decoder.h"
+#include "core/decode/decoder.h"
 #include "core/source.h"
 
 #define WFS_PLAIN UINT32_MAX

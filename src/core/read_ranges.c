@@ -3,16 +3,16 @@
 #include <string.h>
 
 #include "core/layout.h"
-#include "core/pages.h"
+#include "os/pages.h"
 
 /* Ranges in one system call. */
 #define RUN_PARTS 256
 
 /* The largest direct read: disks are no faster with more, and each reading thread keeps one. */
-#define LARGEST_DIRECT_READ WFS_HUGE_PAGE
+#define MAX_DIRECT_READ WFS_HUGE_PAGE
 
 /* Below this, read-ahead serves neighbouring reads better than O_DIRECT does. */
-#define SMALLEST_DIRECT_READ (64 * WFS_KIB)
+#define MIN_DIRECT_READ (64 * WFS_KIB)
 
 /* How far a file is taken to be cached once a part was. Asking for each small read would have all
  * readers meet in the address space's lock. */
@@ -36,11 +36,11 @@ void wfs_reading_clear(wfs_reading *reading)
 
 static bool reserve_bounce(wfs_reading *reading, uint64_t length)
 {
-    size_t wanted = wfs_min(wfs_round_up(length, WFS_DIRECT_ALIGNMENT) + WFS_DIRECT_ALIGNMENT,
-                            LARGEST_DIRECT_READ);
+    size_t wanted =
+        wfs_min(wfs_round_up(length, WFS_DIRECT_ALIGNMENT) + WFS_DIRECT_ALIGNMENT, MAX_DIRECT_READ);
     /* A huge page is one segment for the disk. Hundreds of small ones would split the request. */
-    if (wanted > LARGEST_DIRECT_READ / 2)
-        wanted = LARGEST_DIRECT_READ;
+    if (wanted > MAX_DIRECT_READ / 2)
+        wanted = MAX_DIRECT_READ;
     if (reading->bounce_size < wanted) {
         wfs_reading_clear(reading);
         reading->bounce = wfs_pages_new(wanted);
@@ -79,7 +79,7 @@ static bool wants_direct(const run *r, wfs_reading *reading)
 {
     if (!reading || reading->io != WFS_IO_AUTO)
         return reading && reading->io == WFS_IO_DIRECT;
-    if (r->length < SMALLEST_DIRECT_READ ||
+    if (r->length < MIN_DIRECT_READ ||
         (reading->cached == r->source && r->from - reading->cached_from < CACHED_STRETCH))
         return false;
     reading->cached = wfs_source_is_cached(r->source, r->from, r->length) ? r->source : NULL;

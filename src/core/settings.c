@@ -3,13 +3,13 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "core/cgroup.h"
-#include "core/size.h"
+#include "base/size.h"
+#include "os/cgroup.h"
 
 #define DEFAULT_KEEP 600
-#define MOST_THREADS 256
+#define MAX_THREADS 256
 /* About thirty years, which is "for ever" and still fits a timespec. */
-#define MOST_SECONDS 1e9
+#define MAX_SECONDS 1e9
 
 const char *wfs_option_value(const char *option, const char *name)
 {
@@ -43,7 +43,7 @@ int wfs_option_seconds(const char *option, const char *value, double *seconds, w
 {
     long double number;
     const char *rest = parse_decimal(value, &number);
-    if (!rest || *rest || !(number <= MOST_SECONDS))
+    if (!rest || *rest || !(number <= MAX_SECONDS))
         return wfs_fail(error, EINVAL, "%s: give a number of seconds, such as 600 or 0.5", option);
     *seconds = (double)number;
     return 0;
@@ -75,8 +75,8 @@ static int parse_count(const char *option, const char *value, uint64_t *count, w
 {
     long double number;
     const char *rest = parse_decimal(value, &number);
-    if (!rest || *rest || strchr(value, '.') || number < 1 || number > MOST_THREADS)
-        return wfs_fail(error, EINVAL, "%s: give a number from 1 to %d", option, MOST_THREADS);
+    if (!rest || *rest || strchr(value, '.') || number < 1 || number > MAX_THREADS)
+        return wfs_fail(error, EINVAL, "%s: give a number from 1 to %d", option, MAX_THREADS);
     *count = (uint64_t)number;
     return 0;
 }

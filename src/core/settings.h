@@ -5,13 +5,13 @@
 #include <stdint.h>
 
 #include "core/layout.h"
-#include "core/numa.h"
+#include "os/numa.h"
 
-typedef enum wfs_road {
-    WFS_ROAD_AUTO,
-    WFS_ROAD_STAGED,
-    WFS_ROAD_MAPPED,
-} wfs_road;
+typedef enum wfs_copy_path {
+    WFS_PATH_AUTO,
+    WFS_PATH_STAGED,
+    WFS_PATH_MAPPED,
+} wfs_copy_path;
 
 /* From WEIGHTFS_TUNING, for benchmarks and tests; no part of the interface. 0 means the default. */
 typedef struct wfs_tuning {
@@ -27,7 +27,7 @@ typedef struct wfs_settings {
     uint64_t host_limit;
     double keep;
     bool pin;
-    wfs_road copy;
+    wfs_copy_path copy;
     wfs_io io;
     uint64_t threads; /* 0 lets each job choose */
     wfs_numa numa;

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/size.h"
 #include "core/decode/cache.h"
-#include "core/size.h"
 
 #define NOT_TRIED (-2)
 

@@ -9,8 +9,8 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
-#include "core/cleanup.h"
-#include "core/error.h"
+#include "base/cleanup.h"
+#include "base/error.h"
 
 /* What tells one version of a file from another. Not ctime, which a rename changes. */
 typedef struct wfs_stamp {

@@ -1,6 +1,6 @@
 #include "core/transfer.h"
 
-#include "core/size.h"
+#include "base/size.h"
 
 void wfs_transfer_clear(wfs_transfer *transfer)
 {
@@ -9,7 +9,8 @@ void wfs_transfer_clear(wfs_transfer *transfer)
     *transfer = (wfs_transfer){0};
 }
 
-int wfs_transfer_aim(wfs_transfer *transfer, uint64_t buffer, uint64_t address, wfs_error *error)
+int wfs_transfer_add_target(wfs_transfer *transfer, uint64_t buffer, uint64_t address,
+                            wfs_error *error)
 {
     size_t count = transfer->target_count;
     wfs_target *last = count ? &transfer->targets[count - 1] : NULL;
@@ -26,15 +27,8 @@ int wfs_transfer_aim(wfs_transfer *transfer, uint64_t buffer, uint64_t address, 
 
 size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset)
 {
-    size_t low = 0;
-    for (size_t high = transfer->target_count; high - low > 1;) {
-        size_t middle = low + (high - low) / 2;
-        if (transfer->targets[middle].offset <= offset)
-            low = middle;
-        else
-            high = middle;
-    }
-    return low;
+    return wfs_sub_sat(WFS_BISECT(i, transfer->target_count, transfer->targets[i].offset > offset),
+                       1);
 }
 
 void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more)

@@ -15,7 +15,7 @@ typedef struct wfs_target {
     uint64_t buffer;  /* the allocation: a driver refuses one copy across two, though they touch */
 } wfs_target;
 
-/* Bytes moved, by road. */
+/* Bytes moved, by path. */
 typedef struct wfs_traffic {
     uint64_t staged;
     uint64_t mapped;
@@ -32,30 +32,32 @@ typedef struct wfs_transfer {
     bool wants_huge_pages; /* for a load into host memory: insist, though that takes one thread */
 } wfs_transfer;
 
-/* Asked on the thread that started a copy, every WFS_WATCH_PERIOD. Zero never stops it. */
-typedef struct wfs_watch {
-    wfs_progress progress;
+/* Asked on the thread that started a copy, every WFS_PROGRESS_PERIOD. Zero never stops it. */
+typedef struct wfs_progress_hook {
+    wfs_progress report;
     void *context;
-} wfs_watch;
+} wfs_progress_hook;
 
 /* Seconds: short enough that an interrupt feels immediate, long enough to cost nothing. */
-#define WFS_WATCH_PERIOD 0.02
+#define WFS_PROGRESS_PERIOD 0.02
 
-static inline bool wfs_watch_stops(const wfs_watch *watch, uint64_t done, uint64_t total)
+static inline bool wfs_progress_stops(const wfs_progress_hook *progress, uint64_t done,
+                                      uint64_t total)
 {
-    return watch && watch->progress && watch->progress(watch->context, done, total) != 0;
+    return progress && progress->report && progress->report(progress->context, done, total) != 0;
 }
 
 #define wfs_fail_stopped(error) wfs_fail((error), ECANCELED, "the copy was stopped")
 
 void wfs_transfer_clear(wfs_transfer *transfer);
 /* Sends what the layout has gained since the last call to ADDRESS. */
-int wfs_transfer_aim(wfs_transfer *transfer, uint64_t buffer, uint64_t address, wfs_error *error);
+int wfs_transfer_add_target(wfs_transfer *transfer, uint64_t buffer, uint64_t address,
+                            wfs_error *error);
 /* The target that holds OFFSET, which lies inside the layout. */
 size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset);
 void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more);
 
 /* Runs a transfer whose targets are host memory, on several threads. ZEROED says that the targets
- * are known to be zero. ECANCELED if the watch stops it. */
+ * are known to be zero. ECANCELED if the progress hook stops it. */
 int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool zeroed,
-                      const wfs_watch *watch, wfs_error *error);
+                      const wfs_progress_hook *progress, wfs_error *error);

@@ -1,12 +1,12 @@
 /* weightfsctl bench: times whole loads, in turns with the link, and verifies the first and last. */
 #include <string.h>
 
-#include "backend/gpu.h"
-#include "core/clock.h"
-#include "core/pages.h"
+#include "backend/cuda/gpu.h"
+#include "base/clock.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
 #include "ctl/page_cache.h"
+#include "os/pages.h"
 
 /* What is compared at a time: enough for four reading threads. */
 #define WINDOW (256 * WFS_MIB)
@@ -17,7 +17,7 @@
 typedef struct bench {
     const wfs_arguments *arguments;
     const char *device;
-    char model[128];
+    char gpu_name[128];
     wfs_checkpoint *checkpoint;
     wfs_checkpoint *reference; /* reads through the page cache, and so fills it */
     uint64_t size;
@@ -61,7 +61,7 @@ static int allocate(bench *self, wfs_error *error)
         return wfs_fail_memory(error);
     if (device.type == WFS_DEVICE_CPU)
         return (self->host = wfs_pages_new(self->size)) ? 0 : wfs_fail_memory(error);
-    WFS_TRY(wfs_gpu_model(&device, self->model, sizeof(self->model), error));
+    WFS_TRY(wfs_gpu_model(&device, self->gpu_name, sizeof(self->gpu_name), error));
     return wfs_gpu_allocate(&device, self->size, &self->block, error);
 }
 
@@ -74,7 +74,8 @@ static int compare(const bench *self, const char *found, const wfs_piece *expect
     while (found[at] == ((const char *)expected->to)[at])
         at++;
     return wfs_fail(error, EIO, "%s: byte %ju of the copy on %s differs from the source",
-                    self->checkpoint->place.path, (uintmax_t)(expected->offset + at), self->device);
+                    self->checkpoint->location.path, (uintmax_t)(expected->offset + at),
+                    self->device);
 }
 
 static int verify(const bench *self, wfs_error *error)
@@ -96,13 +97,13 @@ static int verify(const bench *self, wfs_error *error)
 
 static int prepare_cache(bench *self, unsigned run, wfs_error *error)
 {
-    const wfs_model *files = wfs_checkpoint_readable(self->reference, error);
+    const wfs_manifest *files = wfs_checkpoint_readable(self->reference, error);
     if (!files)
         return -EIO;
-    /* A model made from a mount's tensor files has no format. */
+    /* A manifest made from a mount's tensor files has no format. */
     if (self->arguments->cold && !files->format)
         return wfs_fail(error, ENOTSUP, "%s: --cold needs its source, which is out of reach",
-                        self->reference->place.path);
+                        self->reference->location.path);
     if (self->arguments->cold)
         WFS_TRY(wfs_drop_cached(files, error));
     double part;
@@ -171,9 +172,9 @@ static void add_json_figures(wfs_text *out, bench *self)
 static void add_json(wfs_text *out, bench *self)
 {
     wfs_text_puts(out, "{\"path\": ");
-    wfs_text_json_string(out, self->checkpoint->place.path);
+    wfs_text_json_string(out, self->checkpoint->location.path);
     wfs_text_printf(out, ", \"device\": \"%s\", \"gpu\": ", self->device);
-    wfs_text_json_string(out, self->host ? NULL : self->model);
+    wfs_text_json_string(out, self->host ? NULL : self->gpu_name);
     wfs_text_printf(out,
                     ", \"size\": %ju, \"tensors\": %zu, \"copied_by\": \"%s\", \"verified\": true",
                     (uintmax_t)self->size, wfs_checkpoint_count(self->checkpoint),
@@ -198,10 +199,10 @@ static void add_text_figures(wfs_text *out, bench *self)
 
 static void add_text(wfs_text *out, bench *self)
 {
-    wfs_text_safe(out, self->checkpoint->place.path);
+    wfs_text_safe(out, self->checkpoint->location.path);
     wfs_text_printf(out, ": %s to %s%s", WFS_SIZE(self->size), self->device,
                     self->host ? "" : ", ");
-    wfs_text_safe(out, self->model);
+    wfs_text_safe(out, self->gpu_name);
     wfs_text_printf(out, ", copied by %s\nverified every byte of the first load and the last\n",
                     by_daemon(self) ? "the daemon" : "this process");
     if (self->untimed)

@@ -1,7 +1,7 @@
 /* weightfsctl check: reads every byte of every checkpoint at or below a path. */
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 #include "ctl/command.h"
 #include "ctl/finite.h"
 #include "ctl/output.h"
@@ -49,7 +49,8 @@ static int read_warnings(wfs_checkpoint *checkpoint, finding *found, wfs_error *
     if (member)
         found->warnings = json_loads(member + strlen(key), JSON_DISABLE_EOF_CHECK, NULL);
     if (!found->warnings)
-        return wfs_fail(error, EPROTO, "%s: its warnings cannot be read", checkpoint->place.path);
+        return wfs_fail(error, EPROTO, "%s: its warnings cannot be read",
+                        checkpoint->location.path);
     return 0;
 }
 
@@ -67,20 +68,20 @@ static int read_bytes(const checking *self, wfs_checkpoint *checkpoint, wfs_erro
 
 static int read_values(wfs_checkpoint *checkpoint, wfs_survey *survey, wfs_error *error)
 {
-    const wfs_model *model = wfs_checkpoint_readable(checkpoint, error);
-    if (!model)
+    const wfs_manifest *manifest = wfs_checkpoint_readable(checkpoint, error);
+    if (!manifest)
         return wfs_fail_with(error, error);
-    WFS_TRY(wfs_survey_values(survey, model, error));
+    WFS_TRY(wfs_survey_values(survey, manifest, error));
     if (survey->count)
-        return wfs_fail(error, EDOM, "%s: NaN or infinity in %zu tensor%s", checkpoint->place.path,
-                        survey->count, survey->count == 1 ? "" : "s");
+        return wfs_fail(error, EDOM, "%s: NaN or infinity in %zu tensor%s",
+                        checkpoint->location.path, survey->count, survey->count == 1 ? "" : "s");
     return 0;
 }
 
-static int examine(const checking *self, wfs_place *place, finding *found, wfs_error *error)
+static int examine(const checking *self, wfs_location *location, finding *found, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint =
-        wfs_checkpoint_at(self->arguments->engine, place, error);
+        wfs_checkpoint_at(self->arguments->engine, location, error);
     if (!checkpoint)
         return wfs_fail_with(error, error);
     found->tensors = wfs_checkpoint_count(checkpoint);
@@ -103,15 +104,15 @@ static void add_json(wfs_text *out, const char *path, const finding *found)
     }
     wfs_text_puts(out, "], \"error\": ");
     wfs_text_json_string(out, found->problem);
-    if (found->survey.model)
+    if (found->survey.manifest)
         wfs_survey_json(out, &found->survey);
     wfs_text_puts(out, "}");
 }
 
-static void add_line(wfs_text *out, const char *label, const char *sentence)
+static void add_line(wfs_text *out, const char *label, const char *message)
 {
     wfs_text_puts(out, label);
-    wfs_text_safe(out, sentence);
+    wfs_text_safe(out, message);
     wfs_text_puts(out, "\n");
 }
 
@@ -128,12 +129,12 @@ static void add_text(wfs_text *out, const char *path, const finding *found)
         add_line(out, "  warning: ", json_string_value(json_array_get(found->warnings, i)));
 }
 
-static void visit(void *context, const char *path, wfs_place *place, const wfs_error *problem)
+static void visit(void *context, const char *path, wfs_location *location, const wfs_error *problem)
 {
     checking *self = context;
     WFS_AUTO(finding) found = {.problem = problem ? problem->message : NULL};
     wfs_error error;
-    if (place && examine(self, place, &found, &error) < 0)
+    if (location && examine(self, location, &found, &error) < 0)
         found.problem = error.message;
     if (self->arguments->json) {
         wfs_text_puts(&self->out, self->count ? "," : "{\"checkpoints\": [");
@@ -152,7 +153,7 @@ int wfs_command_check(const wfs_arguments *arguments, wfs_error *error)
     WFS_AUTO(checking) self = {arguments, malloc(WINDOW)};
     if (!self.window)
         return wfs_fail_memory(error);
-    wfs_place_walk(arguments->paths[0], visit, &self);
+    wfs_location_walk(arguments->paths[0], visit, &self);
     if (!self.count)
         return wfs_fail(error, ENOENT, "%s: it holds no checkpoint", arguments->paths[0]);
     if (arguments->json)

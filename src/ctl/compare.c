@@ -3,12 +3,12 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 #include "ctl/output.h"
 #include "ctl/values.h"
 
 typedef struct comparing {
-    const wfs_model *const *models;
+    const wfs_manifest *const *manifests;
     wfs_slice *names[2]; /* of each tensor, without the prefixes */
     wfs_table by_name[2];
     bool *paired; /* for each tensor of B */
@@ -50,18 +50,18 @@ static wfs_slice strip(wfs_slice name, const char *const *prefixes, bool *used, 
 
 static int name_tensors(comparing *c, size_t side, const char *const *prefixes, wfs_error *error)
 {
-    const wfs_model *model = c->models[side];
+    const wfs_manifest *manifest = c->manifests[side];
     size_t count = 0;
     while (prefixes[count])
         count++;
     WFS_AUTOFREE bool *used = calloc(count + 1, sizeof(bool));
-    c->names[side] = calloc(model->item_count + 1, sizeof(wfs_slice));
+    c->names[side] = calloc(manifest->tensor_count + 1, sizeof(wfs_slice));
     if (!used || !c->names[side])
         return wfs_fail_memory(error);
-    for (uint32_t i = 0; i < model->item_count; i++) {
-        wfs_slice whole = {model->items[i].tensor.name, model->items[i].tensor.name_length};
+    for (uint32_t i = 0; i < manifest->tensor_count; i++) {
+        wfs_slice whole = {manifest->tensors[i].info.name, manifest->tensors[i].info.name_length};
         wfs_slice rest = strip(whole, prefixes, used, count);
-        bool is_free = wfs_table_get(&model->by_name, rest.bytes, rest.length) == WFS_ABSENT &&
+        bool is_free = wfs_table_get(&manifest->by_name, rest.bytes, rest.length) == WFS_ABSENT &&
                        wfs_table_get(&c->by_name[side], rest.bytes, rest.length) == WFS_ABSENT;
         wfs_slice name = c->names[side][i] = is_free ? rest : whole;
         if (!wfs_table_set(&c->by_name[side], name.bytes, name.length, i))
@@ -109,12 +109,12 @@ static int measure(comparing *c, wfs_difference *d, wfs_error *error)
     double norm = 0;
     double distance = 0;
     double unwanted = 0;
-    WFS_TRY(wfs_values_open(a, c->models[0], d->items[0], error));
-    WFS_TRY(wfs_values_open(b, c->models[1], d->items[1], error));
+    WFS_TRY(wfs_values_open(a, c->manifests[0], d->tensors[0], error));
+    WFS_TRY(wfs_values_open(b, c->manifests[1], d->tensors[1], error));
     do {
         WFS_TRY(wfs_values_next(a, error));
         WFS_TRY(wfs_values_next(b, error));
-        subtract(a, b, wfs_dtype_is_complex(d->items[0]->dtype));
+        subtract(a, b, wfs_dtype_is_complex(d->tensors[0]->dtype));
         add_to_norm(&norm, &unwanted, a->numbers, a->count);
         add_to_norm(&distance, &d->largest, b->numbers, b->count);
     } while (a->count);
@@ -124,12 +124,12 @@ static int measure(comparing *c, wfs_difference *d, wfs_error *error)
 
 static int judge(comparing *c, wfs_difference *d, wfs_error *error)
 {
-    const wfs_tensor *a = &d->items[0]->tensor;
-    const wfs_tensor *b = &d->items[1]->tensor;
+    const wfs_tensor *a = &d->tensors[0]->info;
+    const wfs_tensor *b = &d->tensors[1]->info;
     bool same_dtype = strcmp(a->dtype, b->dtype) == 0;
     bool by_value =
-        wfs_has_values(d->items[0]) && wfs_has_values(d->items[1]) &&
-        wfs_dtype_is_complex(d->items[0]->dtype) == wfs_dtype_is_complex(d->items[1]->dtype);
+        wfs_has_values(d->tensors[0]) && wfs_has_values(d->tensors[1]) &&
+        wfs_dtype_is_complex(d->tensors[0]->dtype) == wfs_dtype_is_complex(d->tensors[1]->dtype);
     if (a->rank != b->rank || memcmp(a->shape, b->shape, a->rank * sizeof(*a->shape)) != 0) {
         d->verdict = WFS_OTHER_SHAPE;
     } else if (!by_value && (!same_dtype || a->size != b->size)) {
@@ -163,30 +163,30 @@ static int compare_differences(const void *left, const void *right)
     return order ? order : strverscmp(a->name.bytes, b->name.bytes);
 }
 
-int wfs_compare_models(wfs_comparison *comparison, const wfs_model *const models[2],
-                       const char *const *prefixes, wfs_error *error)
+int wfs_compare_manifests(wfs_comparison *comparison, const wfs_manifest *const manifests[2],
+                          const char *const *prefixes, wfs_error *error)
 {
-    const wfs_model *a = models[0];
-    const wfs_model *b = models[1];
-    WFS_AUTO(comparing) c = {models, .paired = calloc(b->item_count + 1, sizeof(bool))};
+    const wfs_manifest *a = manifests[0];
+    const wfs_manifest *b = manifests[1];
+    WFS_AUTO(comparing) c = {manifests, .paired = calloc(b->tensor_count + 1, sizeof(bool))};
     if (!c.paired)
         return wfs_fail_memory(error);
     WFS_TRY(name_tensors(&c, 0, prefixes, error));
     WFS_TRY(name_tensors(&c, 1, prefixes, error));
-    for (size_t i = 0; i < a->item_count; i++) {
-        wfs_difference d = {c.names[0][i], {&a->items[i]}, WFS_ONLY_IN_A};
+    for (size_t i = 0; i < a->tensor_count; i++) {
+        wfs_difference d = {c.names[0][i], {&a->tensors[i]}, WFS_ONLY_IN_A};
         uint32_t other = wfs_table_get(&c.by_name[1], d.name.bytes, d.name.length);
-        if (a->items[i].tensor.size >= WFS_MIB)
-            wfs_bar_draw(&c.bar, a->items[i].tensor.layout_offset, a->layout_size);
+        if (a->tensors[i].info.size >= WFS_MIB)
+            wfs_bar_draw(&c.bar, a->tensors[i].info.layout_offset, a->layout_size);
         if (other != WFS_ABSENT) {
             c.paired[other] = true;
-            d.items[1] = &b->items[other];
+            d.tensors[1] = &b->tensors[other];
             WFS_TRY(judge(&c, &d, error));
         }
         WFS_TRY(record(comparison, d, error));
     }
-    for (size_t i = 0; i < b->item_count; i++) {
-        wfs_difference d = {c.names[1][i], {NULL, &b->items[i]}, WFS_ONLY_IN_B};
+    for (size_t i = 0; i < b->tensor_count; i++) {
+        wfs_difference d = {c.names[1][i], {NULL, &b->tensors[i]}, WFS_ONLY_IN_B};
         if (!c.paired[i])
             WFS_TRY(record(comparison, d, error));
     }

@@ -1,8 +1,8 @@
 /* Pairs the tensors of two checkpoints by name, and measures how far apart each pair is. */
 #pragma once
 
-#include "core/slice.h"
-#include "format/model.h"
+#include "base/slice.h"
+#include "format/manifest.h"
 
 /* From the worst to the mildest. */
 typedef enum wfs_verdict {
@@ -15,10 +15,10 @@ typedef enum wfs_verdict {
     WFS_EQUAL,
 } wfs_verdict;
 
-/* Borrows from the models. */
+/* Borrows from the manifests. */
 typedef struct wfs_difference {
     wfs_slice name;
-    const wfs_item *items[2]; /* NULL on the side that lacks it */
+    const wfs_manifest_tensor *tensors[2]; /* NULL on the side that lacks it */
     wfs_verdict verdict;
     double relative_l2; /* |B - A| / |A| */
     double largest;
@@ -33,5 +33,5 @@ typedef struct wfs_comparison {
 void wfs_comparison_clear(wfs_comparison *comparison);
 /* PREFIXES, which end with NULL, are dropped from the start of each name for as long as one is
  * there, each once at most, unless that gives another tensor's name. */
-int wfs_compare_models(wfs_comparison *comparison, const wfs_model *const models[2],
-                       const char *const *prefixes, wfs_error *error);
+int wfs_compare_manifests(wfs_comparison *comparison, const wfs_manifest *const manifests[2],
+                          const char *const *prefixes, wfs_error *error);

@@ -1,7 +1,7 @@
 /* weightfsctl diff: compares two checkpoints by value, across formats and dtypes. */
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 #include "ctl/command.h"
 #include "ctl/compare.h"
 #include "ctl/output.h"
@@ -11,14 +11,14 @@ static const char *const verdicts[] = {
     [WFS_INCOMPARABLE] = "incomparable", [WFS_OTHER_VALUES] = "values", [WFS_OTHER_DTYPE] = "dtype",
 };
 
-static void add_side_json(wfs_text *out, const char *key, const wfs_item *item)
+static void add_side_json(wfs_text *out, const char *key, const wfs_manifest_tensor *stored)
 {
-    wfs_text_printf(out, ", \"%s\": %s", key, item ? "{\"dtype\": " : "null");
-    if (!item)
+    wfs_text_printf(out, ", \"%s\": %s", key, stored ? "{\"dtype\": " : "null");
+    if (!stored)
         return;
-    wfs_text_json_string(out, item->tensor.dtype);
+    wfs_text_json_string(out, stored->info.dtype);
     wfs_text_puts(out, ", \"shape\": ");
-    wfs_text_shape(out, item->tensor.shape, item->tensor.rank);
+    wfs_text_shape(out, stored->info.shape, stored->info.rank);
     wfs_text_puts(out, "}");
 }
 
@@ -31,31 +31,31 @@ static void add_error_json(wfs_text *out, const char *key, const wfs_difference 
         wfs_text_puts(out, "null");
 }
 
-static void add_warnings_json(wfs_text *out, const wfs_model *const models[2])
+static void add_warnings_json(wfs_text *out, const wfs_manifest *const manifests[2])
 {
     const char *separator = "";
     for (size_t side = 0; side < 2; side++) {
-        for (size_t i = 0; i < models[side]->omission_count; i++, separator = ", ") {
+        for (size_t i = 0; i < manifests[side]->omission_count; i++, separator = ", ") {
             wfs_text_puts(out, separator);
-            wfs_text_json_string(out, models[side]->omissions[i]);
+            wfs_text_json_string(out, manifests[side]->omissions[i]);
         }
     }
 }
 
 static void add_json(wfs_text *out, const wfs_comparison *comparison,
-                     const wfs_model *const models[2], bool complete)
+                     const wfs_manifest *const manifests[2], bool complete)
 {
     wfs_text_printf(out, "{\"equal\": %zu, \"complete\": %s, \"warnings\": [", comparison->equal,
                     complete ? "true" : "false");
-    add_warnings_json(out, models);
+    add_warnings_json(out, manifests);
     wfs_text_puts(out, "], \"differences\": [");
     for (size_t i = 0; i < comparison->count; i++) {
         const wfs_difference *d = &comparison->differences[i];
         wfs_text_puts(out, i ? ",\n  {\"name\": " : "\n  {\"name\": ");
         wfs_text_json(out, d->name.bytes, d->name.length);
         wfs_text_printf(out, ", \"kind\": \"%s\"", verdicts[d->verdict]);
-        add_side_json(out, "a", d->items[0]);
-        add_side_json(out, "b", d->items[1]);
+        add_side_json(out, "a", d->tensors[0]);
+        add_side_json(out, "b", d->tensors[1]);
         add_error_json(out, "relative_l2", d, d->relative_l2);
         add_error_json(out, "largest_error", d, d->largest);
         wfs_text_puts(out, "}");
@@ -70,8 +70,8 @@ static void add_line(wfs_text *out, const wfs_difference *d)
         wfs_text_printf(out, ": only in %s\n", d->verdict == WFS_ONLY_IN_A ? "A" : "B");
         return;
     }
-    const wfs_tensor *a = &d->items[0]->tensor;
-    const wfs_tensor *b = &d->items[1]->tensor;
+    const wfs_tensor *a = &d->tensors[0]->info;
+    const wfs_tensor *b = &d->tensors[1]->info;
     if (d->verdict == WFS_OTHER_SHAPE) {
         wfs_text_puts(out, ": shape ");
         wfs_text_shape(out, a->shape, a->rank);
@@ -107,13 +107,13 @@ static void add_text(wfs_text *out, const wfs_comparison *comparison)
                     comparison->equal + comparison->count - faults, faults);
 }
 
-static int open_model(const wfs_arguments *arguments, size_t side, wfs_checkpoint **checkpoint,
-                      const wfs_model **model, wfs_error *error)
+static int open_manifest(const wfs_arguments *arguments, size_t side, wfs_checkpoint **checkpoint,
+                         const wfs_manifest **manifest, wfs_error *error)
 {
     wfs_error cause;
     *checkpoint = wfs_checkpoint_open(arguments->engine, arguments->paths[side], &cause);
-    *model = *checkpoint ? wfs_checkpoint_readable(*checkpoint, &cause) : NULL;
-    return *model ? 0 : wfs_fail_with(error, &cause);
+    *manifest = *checkpoint ? wfs_checkpoint_readable(*checkpoint, &cause) : NULL;
+    return *manifest ? 0 : wfs_fail_with(error, &cause);
 }
 
 static int compare_files(wfs_source *const files[2], bool *same, wfs_error *error)
@@ -132,12 +132,13 @@ static int compare_files(wfs_source *const files[2], bool *same, wfs_error *erro
     return 0;
 }
 
-/* What is not served cannot be compared, so it is known to be equal only if the files are. A model
- * made from a mount's tensor files has no format, and its sources say nothing of the rest. */
-static int check_complete(const wfs_model *const models[2], bool *complete, wfs_error *error)
+/* What is not served cannot be compared, so it is known to be equal only if the files are. A
+ * manifest made from a mount's tensor files has no format, and its sources say nothing of the rest.
+ */
+static int check_complete(const wfs_manifest *const manifests[2], bool *complete, wfs_error *error)
 {
-    const wfs_model *a = models[0];
-    const wfs_model *b = models[1];
+    const wfs_manifest *a = manifests[0];
+    const wfs_manifest *b = manifests[1];
     *complete = !a->omission_count && !b->omission_count;
     if (*complete || !a->format || !b->format || a->source_count != b->source_count)
         return 0;
@@ -151,17 +152,17 @@ int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) a = NULL;
     WFS_AUTOPTR(wfs_checkpoint) b = NULL;
-    const wfs_model *models[2];
-    WFS_TRY(open_model(arguments, 0, &a, &models[0], error));
-    WFS_TRY(open_model(arguments, 1, &b, &models[1], error));
+    const wfs_manifest *manifests[2];
+    WFS_TRY(open_manifest(arguments, 0, &a, &manifests[0], error));
+    WFS_TRY(open_manifest(arguments, 1, &b, &manifests[1], error));
 
     WFS_AUTO(wfs_comparison) comparison = {0};
     WFS_AUTO(wfs_text) out = {0};
     bool complete;
-    WFS_TRY(wfs_compare_models(&comparison, models, arguments->prefixes, error));
-    WFS_TRY(check_complete(models, &complete, error));
+    WFS_TRY(wfs_compare_manifests(&comparison, manifests, arguments->prefixes, error));
+    WFS_TRY(check_complete(manifests, &complete, error));
     if (arguments->json) {
-        add_json(&out, &comparison, models, complete);
+        add_json(&out, &comparison, manifests, complete);
     } else {
         wfs_print_omissions(a);
         wfs_print_omissions(b);

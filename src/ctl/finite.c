@@ -2,13 +2,13 @@
 
 #include <math.h>
 
-#include "core/size.h"
+#include "base/size.h"
 #include "ctl/output.h"
 #include "ctl/values.h"
 
 void wfs_survey_clear(wfs_survey *survey)
 {
-    wfs_model_unref(survey->model);
+    wfs_manifest_unref(survey->manifest);
     free(survey->flaws);
 }
 
@@ -24,19 +24,19 @@ static int count_flaws(wfs_values *values, wfs_flaw *flaw, wfs_error *error)
     return 0;
 }
 
-int wfs_survey_values(wfs_survey *survey, const wfs_model *model, wfs_error *error)
+int wfs_survey_values(wfs_survey *survey, const wfs_manifest *manifest, wfs_error *error)
 {
     WFS_AUTO(wfs_values) values = {0};
     WFS_AUTO(wfs_bar) bar = {0};
-    survey->model = wfs_model_ref((wfs_model *)model);
-    for (size_t i = 0; i < model->item_count; i++) {
-        const wfs_item *item = &model->items[i];
-        wfs_flaw flaw = {&item->tensor};
-        if (item->tensor.size >= WFS_MIB)
-            wfs_bar_draw(&bar, item->tensor.layout_offset, model->layout_size);
-        WFS_TRY(wfs_values_open(&values, model, item, error));
+    survey->manifest = wfs_manifest_ref((wfs_manifest *)manifest);
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *stored = &manifest->tensors[i];
+        wfs_flaw flaw = {&stored->info};
+        if (stored->info.size >= WFS_MIB)
+            wfs_bar_draw(&bar, stored->info.layout_offset, manifest->layout_size);
+        WFS_TRY(wfs_values_open(&values, manifest, stored, error));
         WFS_TRY(count_flaws(&values, &flaw, error));
-        survey->unchecked += !wfs_has_values(item);
+        survey->unchecked += !wfs_has_values(stored);
         if ((flaw.nans || flaw.infinities) && !WFS_APPEND(survey->flaws, survey->count, flaw))
             return wfs_fail_memory(error);
     }

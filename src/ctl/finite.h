@@ -1,7 +1,7 @@
 /* Looks for NaN and infinity in a checkpoint's values, for check --values. */
 #pragma once
 
-#include "format/model.h"
+#include "format/manifest.h"
 
 typedef struct wfs_flaw {
     const wfs_tensor *tensor;
@@ -9,17 +9,17 @@ typedef struct wfs_flaw {
     uint64_t infinities;
 } wfs_flaw;
 
-/* Holds a reference to the model that its flaws point into. Zero is an empty survey. */
+/* Holds a reference to the manifest that its flaws point into. Zero is an empty survey. */
 typedef struct wfs_survey {
-    wfs_model *model;
+    wfs_manifest *manifest;
     wfs_flaw *flaws;
     size_t count;
     size_t unchecked; /* tensors that were read but have no decoder */
 } wfs_survey;
 
 void wfs_survey_clear(wfs_survey *survey);
-/* Reads every byte of MODEL. */
-int wfs_survey_values(wfs_survey *survey, const wfs_model *model, wfs_error *error);
+/* Reads every byte of MANIFEST. */
+int wfs_survey_values(wfs_survey *survey, const wfs_manifest *manifest, wfs_error *error);
 /* Appends indented lines, or members of a JSON object, each after a comma. */
 void wfs_survey_text(wfs_text *out, const wfs_survey *survey);
 void wfs_survey_json(wfs_text *out, const wfs_survey *survey);

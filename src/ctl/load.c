@@ -1,5 +1,5 @@
 /* weightfsctl load: makes a checkpoint resident, and keeps it. */
-#include "core/clock.h"
+#include "base/clock.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
 
@@ -22,11 +22,11 @@ int wfs_command_load(const wfs_arguments *arguments, wfs_error *error)
     WFS_AUTO(wfs_text) out = {0};
     if (arguments->json) {
         wfs_text_puts(&out, "{\"path\": ");
-        wfs_text_json_string(&out, checkpoint->place.path);
+        wfs_text_json_string(&out, checkpoint->location.path);
         wfs_text_printf(&out, ", \"device\": \"%s\", \"size\": %ju, \"seconds\": %.6f}\n", device,
                         (uintmax_t)size, seconds);
     } else {
-        wfs_text_safe(&out, checkpoint->place.path);
+        wfs_text_safe(&out, checkpoint->location.path);
         wfs_text_printf(&out, ": %s resident on %s after %.2f s\n", WFS_SIZE(size), device,
                         seconds);
     }

@@ -1,7 +1,7 @@
 /* weightfsctl ls: a checkpoint's tensors. */
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
 
@@ -12,11 +12,11 @@ static void add_tensor(wfs_text *out, const wfs_tensor *tensor)
 {
     size_t start = out->length;
     wfs_text_safe(out, tensor->dtype);
-    wfs_text_printf(out, "%*s %10s  ", (int)wfs_less(strlen("F8_E4M3"), out->length - start), "",
+    wfs_text_printf(out, "%*s %10s  ", (int)wfs_sub_sat(strlen("F8_E4M3"), out->length - start), "",
                     WFS_SIZE(tensor->size));
     start = out->length;
     wfs_text_shape(out, tensor->shape, tensor->rank);
-    wfs_text_printf(out, "%*s ", (int)wfs_less(SHAPE_WIDTH, out->length - start), "");
+    wfs_text_printf(out, "%*s ", (int)wfs_sub_sat(SHAPE_WIDTH, out->length - start), "");
     wfs_text_printable(out, tensor->name, tensor->name_length);
     wfs_text_puts(out, "\n");
 }

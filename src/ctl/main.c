@@ -2,11 +2,11 @@
 #include <getopt.h>
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 #include "ctl/command.h"
 
 #define DEFAULT_RUNS 5
-#define MOST_RUNS 1000
+#define MAX_RUNS 1000
 
 static const char usage[] =
     "Usage: weightfsctl COMMAND PATH [OPTION...]\n"
@@ -81,8 +81,8 @@ static int parse_runs(const char *text, unsigned *runs, wfs_error *error)
 {
     char *end;
     long number = strtol(text, &end, 10);
-    if (*end || number < 1 || number > MOST_RUNS)
-        return wfs_fail(error, EINVAL, "--runs %s: give a number from 1 to %d", text, MOST_RUNS);
+    if (*end || number < 1 || number > MAX_RUNS)
+        return wfs_fail(error, EINVAL, "--runs %s: give a number from 1 to %d", text, MAX_RUNS);
     *runs = (unsigned)number;
     return 0;
 }
@@ -101,7 +101,7 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
             return wfs_fail(error, EINVAL, "-%c: no such option", optopt);
         if (letter == '?')
             return wfs_fail(error, EINVAL, "%s: no such option", argv[optind - 1]);
-        if (letter == 'd' && self->given['d'] && strcmp(arguments->device, optarg) != 0)
+        if (letter == 'd' && arguments->device && strcmp(arguments->device, optarg) != 0)
             return wfs_fail(error, EINVAL, "--device is given twice; name one");
         self->given[letter] = true;
         if (letter == 'd')

@@ -5,9 +5,9 @@
 
 #include <weightfs/checkpoint.h>
 
-#include "core/cleanup.h"
-#include "core/error.h"
-#include "core/text.h"
+#include "base/cleanup.h"
+#include "base/error.h"
+#include "base/text.h"
 
 WFS_DEFINE_AUTOPTR(json_t, json_decref)
 

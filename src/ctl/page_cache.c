@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#include "core/size.h"
+#include "base/size.h"
 
 /* A header that the daemon has just read again does not make a file cached. */
-#define MOST_LEFT 0.01
+#define MAX_LEFT 0.01
 
 static int count_pages(wfs_source *source, uint64_t *cached, uint64_t *all, wfs_error *error)
 {
@@ -29,20 +29,20 @@ static int count_pages(wfs_source *source, uint64_t *cached, uint64_t *all, wfs_
     return result;
 }
 
-int wfs_cached_part(const wfs_model *model, double *part, wfs_error *error)
+int wfs_cached_part(const wfs_manifest *manifest, double *part, wfs_error *error)
 {
     uint64_t cached = 0;
     uint64_t all = 0;
-    for (size_t i = 0; i < model->source_count; i++)
-        WFS_TRY(count_pages(model->sources[i], &cached, &all, error));
+    for (size_t i = 0; i < manifest->source_count; i++)
+        WFS_TRY(count_pages(manifest->sources[i], &cached, &all, error));
     *part = all ? (double)cached / (double)all : 0;
     return 0;
 }
 
-int wfs_drop_cached(const wfs_model *model, wfs_error *error)
+int wfs_drop_cached(const wfs_manifest *manifest, wfs_error *error)
 {
-    for (size_t i = 0; i < model->source_count; i++) {
-        const char *path = wfs_source_path(model->sources[i]);
+    for (size_t i = 0; i < manifest->source_count; i++) {
+        const char *path = wfs_source_path(manifest->sources[i]);
         WFS_AUTOCLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
         if (fd < 0)
             return wfs_fail(error, errno, "%s: %m", path);
@@ -51,11 +51,11 @@ int wfs_drop_cached(const wfs_model *model, wfs_error *error)
         posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
     }
     double part;
-    WFS_TRY(wfs_cached_part(model, &part, error));
-    if (part > MOST_LEFT)
+    WFS_TRY(wfs_cached_part(manifest, &part, error));
+    if (part > MAX_LEFT)
         return wfs_fail(error, EBUSY,
                         "%s: %.0f%% stays in the page cache: it is on tmpfs, or mapped by a "
                         "process, or another user's, whose pages always appear cached",
-                        wfs_source_path(model->sources[0]), part * 100);
+                        wfs_source_path(manifest->sources[0]), part * 100);
     return 0;
 }

@@ -2,12 +2,12 @@
 
 #include <string.h>
 
-#include "core/size.h"
-#include "format/npy.h"
+#include "base/size.h"
+#include "format/numpy/npy.h"
 
-bool wfs_has_values(const wfs_item *item)
+bool wfs_has_values(const wfs_manifest_tensor *stored)
 {
-    return wfs_npy_serves(item->dtype);
+    return wfs_npy_serves(stored->dtype);
 }
 
 void wfs_values_clear(wfs_values *values)
@@ -23,8 +23,8 @@ static bool is_wide_integer(wfs_dtype dtype)
     return dtype == WFS_DTYPE_I64 || dtype == WFS_DTYPE_U64;
 }
 
-int wfs_values_open(wfs_values *values, const wfs_model *model, const wfs_item *item,
-                    wfs_error *error)
+int wfs_values_open(wfs_values *values, const wfs_manifest *manifest,
+                    const wfs_manifest_tensor *stored, wfs_error *error)
 {
     if (!values->bytes) {
         values->bytes = calloc(WFS_VALUES_WINDOW, sizeof(double));
@@ -38,13 +38,13 @@ int wfs_values_open(wfs_values *values, const wfs_model *model, const wfs_item *
     wfs_layout *layout = &values->layout;
     wfs_layout_clear(layout);
     values->done = 0;
-    bool widens = wfs_dtype_widens(item->dtype);
-    values->dtype = widens || item->dtype == WFS_DTYPE_C64 ? WFS_DTYPE_F32
-                    : item->dtype == WFS_DTYPE_C128        ? WFS_DTYPE_F64
-                    : wfs_has_values(item)                 ? item->dtype
-                                                           : WFS_DTYPE_U8;
-    WFS_TRY(widens ? wfs_model_place_widened(model, item, layout, error)
-                   : wfs_model_place(model, item, 0, item->tensor.size, layout, 0, error));
+    bool widens = wfs_dtype_widens(stored->dtype);
+    values->dtype = widens || stored->dtype == WFS_DTYPE_C64 ? WFS_DTYPE_F32
+                    : stored->dtype == WFS_DTYPE_C128        ? WFS_DTYPE_F64
+                    : wfs_has_values(stored)                 ? stored->dtype
+                                                             : WFS_DTYPE_U8;
+    WFS_TRY(widens ? wfs_manifest_place_widened(manifest, stored, layout, error)
+                   : wfs_manifest_place(manifest, stored, 0, stored->info.size, layout, 0, error));
     return wfs_layout_hold(layout, error);
 }
 

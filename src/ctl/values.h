@@ -1,7 +1,7 @@
 /* A tensor's values as doubles, a window at a time, whatever its format and dtype. */
 #pragma once
 
-#include "format/model.h"
+#include "format/manifest.h"
 
 /* Numbers in a window: whole blocks of every dtype, and few enough to stay in the L2 cache. */
 #define WFS_VALUES_WINDOW 32768
@@ -18,12 +18,12 @@ typedef struct wfs_values {
     double *remainders; /* what a 64-bit integer loses as a double; else zeros */
 } wfs_values;
 
-/* Whether ITEM's bytes can be read as numbers. */
-bool wfs_has_values(const wfs_item *item);
+/* Whether the tensor's bytes can be read as numbers. */
+bool wfs_has_values(const wfs_manifest_tensor *stored);
 
 void wfs_values_clear(wfs_values *values);
-/* An item without values is read as unsigned bytes. */
-int wfs_values_open(wfs_values *values, const wfs_model *model, const wfs_item *item,
-                    wfs_error *error);
+/* A tensor without values is read as unsigned bytes. */
+int wfs_values_open(wfs_values *values, const wfs_manifest *manifest,
+                    const wfs_manifest_tensor *stored, wfs_error *error);
 /* Reads the next window. After the last, `count` is 0. */
 int wfs_values_next(wfs_values *values, wfs_error *error);

@@ -4,15 +4,15 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 #include "format/names.h"
-#include "format/npy.h"
+#include "format/numpy/npy.h"
 
-#define MOST_WARNINGS 100
+#define MAX_WARNINGS 100
 
 void wfs_builder_clear(wfs_builder *builder)
 {
-    wfs_model_unref(builder->model);
+    wfs_manifest_unref(builder->manifest);
     wfs_table_clear(&builder->metadata_keys);
 }
 
@@ -27,13 +27,12 @@ int wfs_builder_truncated(const wfs_builder *builder, uint64_t expected, wfs_err
 static bool note(wfs_pool *pool, char ***list, size_t *count, const char *format, va_list arguments)
 {
     char *raw;
-    if (*count > MOST_WARNINGS)
+    if (*count > MAX_WARNINGS)
         return true;
     if (vasprintf(&raw, format, arguments) < 0)
         return false;
     wfs_error warning;
-    wfs_error_set(&warning, 0, "%s",
-                  *count < MOST_WARNINGS ? raw : "further warnings are left out");
+    wfs_error_set(&warning, 0, "%s", *count < MAX_WARNINGS ? raw : "further warnings are left out");
     free(raw);
     for (size_t i = 0; i < *count; i++)
         if (strcmp((*list)[i], warning.message) == 0)
@@ -42,29 +41,30 @@ static bool note(wfs_pool *pool, char ***list, size_t *count, const char *format
     return copy && WFS_APPEND(*list, *count, copy);
 }
 
-void wfs_model_warn(wfs_model *model, const char *format, ...)
+void wfs_manifest_warn(wfs_manifest *manifest, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    note(&model->pool, &model->warnings, &model->warning_count, format, arguments);
+    note(&manifest->pool, &manifest->warnings, &manifest->warning_count, format, arguments);
     va_end(arguments);
 }
 
-int wfs_model_omit(wfs_model *model, wfs_error *error, const char *format, ...)
+int wfs_manifest_omit(wfs_manifest *manifest, wfs_error *error, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    bool noted = note(&model->pool, &model->omissions, &model->omission_count, format, arguments);
+    bool noted =
+        note(&manifest->pool, &manifest->omissions, &manifest->omission_count, format, arguments);
     va_end(arguments);
     if (!noted)
         return wfs_fail_memory(error);
-    wfs_model_warn(model, "%s", model->omissions[model->omission_count - 1]);
+    wfs_manifest_warn(manifest, "%s", manifest->omissions[manifest->omission_count - 1]);
     return 0;
 }
 
 static int check_limits(const wfs_builder *builder, const wfs_tensor_spec *spec, wfs_error *error)
 {
-    if (builder->model->item_count == WFS_MAX_TENSORS)
+    if (builder->manifest->tensor_count == WFS_MAX_TENSORS)
         return wfs_builder_fail(builder, error, "more tensors than the limit of %d",
                                 WFS_MAX_TENSORS);
     if (spec->name.length > WFS_MAX_NAME)
@@ -85,11 +85,12 @@ static int check_limits(const wfs_builder *builder, const wfs_tensor_spec *spec,
 
 static const char *name_unknown_dtype(wfs_builder *builder, const wfs_tensor_spec *spec)
 {
-    const wfs_model *model = builder->model;
-    const wfs_item *last = model->item_count ? &model->items[model->item_count - 1] : NULL;
+    const wfs_manifest *manifest = builder->manifest;
+    const wfs_manifest_tensor *last =
+        manifest->tensor_count ? &manifest->tensors[manifest->tensor_count - 1] : NULL;
     if (last && !last->dtype && !memchr(spec->dtype_name.bytes, '%', spec->dtype_name.length) &&
-        wfs_slice_is(spec->dtype_name, last->tensor.dtype))
-        return last->tensor.dtype;
+        wfs_slice_is(spec->dtype_name, last->info.dtype))
+        return last->info.dtype;
     WFS_AUTO(wfs_text) name = {0};
     wfs_name_escape(&name, spec->dtype_name.bytes, spec->dtype_name.length);
     wfs_name_fit(&name, WFS_MAX_DTYPE_NAME, &(wfs_table){0});
@@ -97,7 +98,7 @@ static const char *name_unknown_dtype(wfs_builder *builder, const wfs_tensor_spe
         return NULL;
     wfs_builder_warn(builder, "the dtype %s is unknown; its tensors are served as raw bytes%s",
                      name.data, spec->numpy_dtype ? "" : ", and are absent from npy/");
-    return wfs_pool_string(&builder->model->pool, name.data);
+    return wfs_pool_string(&builder->manifest->pool, name.data);
 }
 
 static void warn_without_decoder(wfs_builder *builder, const wfs_tensor_spec *spec)
@@ -114,16 +115,16 @@ int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_er
 {
     WFS_TRY(check_limits(builder, spec, error));
     warn_without_decoder(builder, spec);
-    wfs_model *model = builder->model;
-    wfs_pool *pool = &model->pool;
-    wfs_item item = {
-        .tensor = {.name = wfs_pool_copy(pool, spec->name.bytes, spec->name.length),
-                   .name_length = spec->name.length,
-                   .dtype = spec->dtype ? wfs_dtype_describe(spec->dtype)->name
-                                        : name_unknown_dtype(builder, spec),
-                   .shape = wfs_pool_copy(pool, spec->shape, spec->rank * sizeof(uint64_t)),
-                   .rank = spec->rank,
-                   .size = spec->size},
+    wfs_manifest *manifest = builder->manifest;
+    wfs_pool *pool = &manifest->pool;
+    wfs_manifest_tensor stored = {
+        .info = {.name = wfs_pool_copy(pool, spec->name.bytes, spec->name.length),
+                 .name_length = spec->name.length,
+                 .dtype = spec->dtype ? wfs_dtype_describe(spec->dtype)->name
+                                      : name_unknown_dtype(builder, spec),
+                 .shape = wfs_pool_copy(pool, spec->shape, spec->rank * sizeof(uint64_t)),
+                 .rank = spec->rank,
+                 .size = spec->size},
         .decoder = spec->decoder ? wfs_pool_copy(pool, spec->decoder, sizeof(wfs_decoder)) : NULL,
         .source_offset = spec->source_offset,
         .source = (uint32_t)builder->shard,
@@ -131,8 +132,9 @@ int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_er
         .made_up_name = spec->made_up_name,
         .numpy_dtype = spec->numpy_dtype,
     };
-    if (!item.tensor.name || !item.tensor.dtype || !item.tensor.shape ||
-        (spec->decoder && !item.decoder) || !WFS_APPEND(model->items, model->item_count, item))
+    if (!stored.info.name || !stored.info.dtype || !stored.info.shape ||
+        (spec->decoder && !stored.decoder) ||
+        !WFS_APPEND(manifest->tensors, manifest->tensor_count, stored))
         return wfs_fail_memory(error);
     return 0;
 }
@@ -158,12 +160,12 @@ int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const
     uint64_t span = decoder->unit;
     for (size_t i = 0; i < spec->rank; i++)
         span += (spec->shape[i] - 1) * strides[i] * decoder->unit;
-    if (!wfs_within(builder->repeated, wfs_less(spec->size, span), WFS_MAX_REPEATED))
+    if (!wfs_within(builder->repeated, wfs_sub_sat(spec->size, span), WFS_MAX_REPEATED))
         return wfs_builder_fail(builder, error,
                                 "tensor %.*s: zero or overlapping strides expand the checkpoint by "
                                 "more than the limit of %s",
                                 WFS_SLICE_ARGS(spec->name), WFS_SIZE(WFS_MAX_REPEATED));
-    builder->repeated += wfs_less(spec->size, span);
+    builder->repeated += wfs_sub_sat(spec->size, span);
     if (decoder->extent.deflated_size && span > WFS_MAX_STRIDED_DEFLATED)
         return wfs_builder_fail(builder, error,
                                 "tensor %.*s: it is both strided and deflated, and over the limit "
@@ -172,72 +174,73 @@ int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const
     return 0;
 }
 
-static int compare_items(const void *left, const void *right)
+static int compare_tensors(const void *left, const void *right)
 {
-    const wfs_item *a = left;
-    const wfs_item *b = right;
+    const wfs_manifest_tensor *a = left;
+    const wfs_manifest_tensor *b = right;
     int order = wfs_compare(a->source_offset, b->source_offset);
-    order = order ? order : wfs_compare(a->tensor.size, b->tensor.size);
-    return order ? order : strcmp(a->tensor.name, b->tensor.name);
+    order = order ? order : wfs_compare(a->info.size, b->info.size);
+    return order ? order : strcmp(a->info.name, b->info.name);
 }
 
 void wfs_builder_sort(wfs_builder *builder, size_t first)
 {
-    wfs_model *model = builder->model;
-    if (model->item_count > first)
-        qsort(model->items + first, model->item_count - first, sizeof(wfs_item), compare_items);
+    wfs_manifest *manifest = builder->manifest;
+    if (manifest->tensor_count > first)
+        qsort(manifest->tensors + first, manifest->tensor_count - first,
+              sizeof(wfs_manifest_tensor), compare_tensors);
 }
 
 int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error)
 {
-    wfs_model *model = builder->model;
+    wfs_manifest *manifest = builder->manifest;
     if (wfs_table_get(&builder->metadata_keys, key.bytes, key.length) != WFS_ABSENT)
         return 0;
-    if (model->metadata_count == WFS_MAX_METADATA)
+    if (manifest->metadata_count == WFS_MAX_METADATA)
         return wfs_builder_fail(builder, error, "more metadata keys than the limit of %d",
                                 WFS_MAX_METADATA);
-    wfs_metadatum datum = {wfs_pool_copy(&model->pool, key.bytes, key.length), key.length,
-                           wfs_pool_string(&model->pool, json)};
+    wfs_metadatum datum = {wfs_pool_copy(&manifest->pool, key.bytes, key.length), key.length,
+                           wfs_pool_string(&manifest->pool, json)};
     if (!datum.key || !datum.json ||
         !wfs_table_set(&builder->metadata_keys, datum.key, key.length, 0) ||
-        !WFS_APPEND(model->metadata, model->metadata_count, datum))
+        !WFS_APPEND(manifest->metadata, manifest->metadata_count, datum))
         return wfs_fail_memory(error);
     return 0;
 }
 
 /* Names that have to be cut wait for the second round, so that they give way to real ones. */
-static bool assign_file_name(wfs_model *model, uint32_t index, bool may_cut, wfs_text *name)
+static bool assign_file_name(wfs_manifest *manifest, uint32_t index, bool may_cut, wfs_text *name)
 {
-    wfs_item *item = &model->items[index];
-    if (item->file)
+    wfs_manifest_tensor *stored = &manifest->tensors[index];
+    if (stored->file)
         return true;
     wfs_text_reset(name);
-    wfs_name_escape(name, item->tensor.name, item->tensor.name_length);
+    wfs_name_escape(name, stored->info.name, stored->info.name_length);
     if (may_cut)
-        wfs_name_fit(name, WFS_TENSOR_NAME_MAX, &model->by_file);
+        wfs_name_fit(name, WFS_TENSOR_NAME_MAX, &manifest->by_file);
     if (name->failed || name->length > WFS_TENSOR_NAME_MAX)
         return !name->failed;
-    bool same = name->length == item->tensor.name_length && !may_cut;
-    item->file = same ? item->tensor.name : wfs_pool_string(&model->pool, name->data);
-    return item->file && wfs_table_set(&model->by_file, item->file, name->length, index);
+    bool same = name->length == stored->info.name_length && !may_cut;
+    stored->file = same ? stored->info.name : wfs_pool_string(&manifest->pool, name->data);
+    return stored->file && wfs_table_set(&manifest->by_file, stored->file, name->length, index);
 }
 
-int wfs_model_finish(wfs_model *model, const char *label, wfs_error *error)
+int wfs_manifest_finish(wfs_manifest *manifest, const char *label, wfs_error *error)
 {
     WFS_AUTO(wfs_text) name = {0};
     for (int round = 0; round < 2; round++)
-        for (uint32_t i = 0; i < model->item_count; i++)
-            if (!assign_file_name(model, i, round == 1, &name))
+        for (uint32_t i = 0; i < manifest->tensor_count; i++)
+            if (!assign_file_name(manifest, i, round == 1, &name))
                 return wfs_fail_memory(error);
 
-    wfs_arena arena = wfs_arena_measure();
-    for (size_t i = 0; i < model->item_count; i++) {
-        wfs_tensor *tensor = &model->items[i].tensor;
-        tensor->layout_offset = wfs_arena_array(&arena, tensor->size, 1, WFS_LAYOUT_ALIGNMENT);
-        if (arena.failed)
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        wfs_tensor *tensor = &manifest->tensors[i].info;
+        tensor->layout_offset = wfs_round_up(manifest->layout_size, WFS_LAYOUT_ALIGNMENT);
+        /* Sizes become file sizes and JSON numbers, which are signed. */
+        if (!wfs_within(tensor->layout_offset, tensor->size, INT64_MAX))
             return wfs_fail(error, EIO, "%s: the total size overflows at tensor %s", label,
                             tensor->name);
+        manifest->layout_size = tensor->layout_offset + tensor->size;
     }
-    model->layout_size = arena.used;
     return 0;
 }

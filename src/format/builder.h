@@ -1,14 +1,13 @@
 /* What a format's reader describes one file to. The builder copies whatever it is given. */
 #pragma once
 
-#include "core/slice.h"
-#include "core/text.h"
-#include "format/model.h"
+#include "base/slice.h"
+#include "base/text.h"
+#include "format/manifest.h"
 
 /* Limits on one checkpoint, far above what any published model needs. */
 #define WFS_MAX_TENSORS 2000000
 #define WFS_MAX_NAME 65535
-#define WFS_MAX_DTYPE_NAME 63
 #define WFS_MAX_METADATA 1000000
 /* The bytes that zero or overlapping strides may add to what is stored. */
 #define WFS_MAX_REPEATED ((uint64_t)16 << 30)
@@ -17,7 +16,7 @@
 #define WFS_MAX_STRIDED_DEFLATED ((uint64_t)2 << 30)
 
 typedef struct wfs_builder {
-    wfs_model *model;
+    wfs_manifest *manifest;
     wfs_source *source; /* the file being read, held meanwhile */
     size_t shard;       /* its place among the checkpoint's files, from 0 */
     size_t shard_count;
@@ -51,24 +50,24 @@ int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const
 void wfs_builder_sort(wfs_builder *builder, size_t first);
 /* JSON is valid and free of control characters. The first value of a key stays. */
 int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error);
-/* Notes a sentence, unless it has been said already or very many have. */
-void wfs_model_warn(wfs_model *model, const char *format, ...)
+/* Notes a message, unless it has been said already or very many have. */
+void wfs_manifest_warn(wfs_manifest *manifest, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
 /* The same about tensor data that is not served, which must not go unsaid for lack of memory. */
-int wfs_model_omit(wfs_model *model, wfs_error *error, const char *format, ...)
+int wfs_manifest_omit(wfs_manifest *manifest, wfs_error *error, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
 /* Gives each tensor its file name and its place in the layout. LABEL names the checkpoint. */
-int wfs_model_finish(wfs_model *model, const char *label, wfs_error *error);
+int wfs_manifest_finish(wfs_manifest *manifest, const char *label, wfs_error *error);
 
 /* A warning, an omission and a failure that begin with the path of the file being read. */
 #define wfs_builder_warn(builder, format, ...)                                                     \
-    wfs_model_warn((builder)->model, "%s: " format, wfs_source_path((builder)->source),            \
-                   ##__VA_ARGS__)
+    wfs_manifest_warn((builder)->manifest, "%s: " format, wfs_source_path((builder)->source),      \
+                      ##__VA_ARGS__)
 #define wfs_builder_omit(builder, error, format, ...)                                              \
-    wfs_model_omit((builder)->model, (error), "%s: " format, wfs_source_path((builder)->source),   \
-                   ##__VA_ARGS__)
+    wfs_manifest_omit((builder)->manifest, (error), "%s: " format,                                 \
+                      wfs_source_path((builder)->source), ##__VA_ARGS__)
 #define wfs_builder_fail(builder, error, format, ...)                                              \
     wfs_fail((error), EIO, "%s: " format, wfs_source_path((builder)->source), ##__VA_ARGS__)
 

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "core/size.h"
+#include "base/size.h"
 
 #define HASH_SUFFIX_LENGTH 17
 

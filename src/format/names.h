@@ -1,8 +1,8 @@
 /* File names for things that are not files: tensors, sets of shards, generated documents. */
 #pragma once
 
-#include "core/hash.h"
-#include "core/text.h"
+#include "base/hash.h"
+#include "base/text.h"
 
 /* Leaves room for ".npy" within NAME_MAX. */
 #define WFS_TENSOR_NAME_MAX 251

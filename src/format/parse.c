@@ -1,21 +1,21 @@
-/* Turns a candidate into a model: reads each shard, then settles which tensor has each name. */
+#include "format/parse.h"
+
 #include <string.h>
 
-#include "core/size.h"
-#include "format/candidate.h"
-#include "format/index.h"
+#include "base/size.h"
+#include "format/discover/index.h"
 #include "format/names.h"
 #include "format/shards.h"
 
-static int read_shards(wfs_builder *builder, const wfs_candidate *candidate, wfs_error *error)
+static int read_shards(wfs_builder *builder, const wfs_fileset *fileset, wfs_error *error)
 {
-    wfs_model *model = builder->model;
-    for (size_t i = 0; i < candidate->shard_count; i++) {
+    wfs_manifest *manifest = builder->manifest;
+    for (size_t i = 0; i < fileset->shard_count; i++) {
         wfs_error cause;
-        wfs_source *source = wfs_dirent_source(candidate->directory, &candidate->files[i], &cause);
+        wfs_source *source = wfs_dirent_source(fileset->directory, &fileset->files[i], &cause);
         if (!source)
             return wfs_fail_with(error, &cause);
-        if (!WFS_APPEND(model->sources, model->source_count, source)) {
+        if (!WFS_APPEND(manifest->sources, manifest->source_count, source)) {
             wfs_source_unref(source);
             return wfs_fail_memory(error);
         }
@@ -24,8 +24,8 @@ static int read_shards(wfs_builder *builder, const wfs_candidate *candidate, wfs
 }
 
 typedef struct naming {
-    wfs_model *model;
-    const wfs_candidate *candidate;
+    wfs_manifest *manifest;
+    const wfs_fileset *fileset;
     wfs_index index;
     wfs_table indexed; /* tensor name to shard of the index, built at the first clash */
     size_t dropped;
@@ -37,15 +37,15 @@ static void naming_clear(naming *n)
     wfs_table_clear(&n->indexed);
 }
 
-static const char *path_of(const wfs_model *model, const wfs_item *item)
+static const char *path_of(const wfs_manifest *manifest, const wfs_manifest_tensor *stored)
 {
-    return wfs_source_path(model->sources[item->source]);
+    return wfs_source_path(manifest->sources[stored->source]);
 }
 
-static bool lies_in(const naming *n, const wfs_item *item, uint32_t shard)
+static bool lies_in(const naming *n, const wfs_manifest_tensor *stored, uint32_t shard)
 {
     return shard < n->index.shard_count &&
-           strcmp(n->candidate->files[item->source].name, n->index.shards[shard]) == 0;
+           strcmp(n->fileset->files[stored->source].name, n->index.shards[shard]) == 0;
 }
 
 static int indexed_shard(naming *n, const wfs_tensor *tensor, uint32_t *shard, wfs_error *error)
@@ -59,136 +59,137 @@ static int indexed_shard(naming *n, const wfs_tensor *tensor, uint32_t *shard, w
     return 0;
 }
 
-static int claim_name(wfs_model *model, uint32_t index, wfs_error *error)
+static int claim_name(wfs_manifest *manifest, uint32_t index, wfs_error *error)
 {
-    const wfs_tensor *tensor = &model->items[index].tensor;
-    return wfs_table_set(&model->by_name, tensor->name, tensor->name_length, index)
+    const wfs_tensor *tensor = &manifest->tensors[index].info;
+    return wfs_table_set(&manifest->by_name, tensor->name, tensor->name_length, index)
                ? 0
                : wfs_fail_memory(error);
 }
 
-static int rename_item(wfs_model *model, uint32_t index, wfs_error *error)
+static int rename_tensor(wfs_manifest *manifest, uint32_t index, wfs_error *error)
 {
-    wfs_item *item = &model->items[index];
+    wfs_manifest_tensor *stored = &manifest->tensors[index];
     WFS_AUTO(wfs_text) name = {0};
-    wfs_text_add(&name, item->tensor.name, item->tensor.name_length);
-    wfs_name_fit(&name, WFS_MAX_NAME, &model->by_name);
-    char *copy = name.failed ? NULL : wfs_pool_copy(&model->pool, name.data, name.length);
+    wfs_text_add(&name, stored->info.name, stored->info.name_length);
+    wfs_name_fit(&name, WFS_MAX_NAME, &manifest->by_name);
+    char *copy = name.failed ? NULL : wfs_pool_copy(&manifest->pool, name.data, name.length);
     if (!copy)
         return wfs_fail_memory(error);
-    wfs_model_warn(model, "%s: two tensors are called %s; one is served as %s",
-                   path_of(model, item), item->tensor.name, copy);
-    item->tensor.name = copy;
-    item->tensor.name_length = name.length;
-    return claim_name(model, index, error);
+    wfs_manifest_warn(manifest, "%s: two tensors are called %s; one is served as %s",
+                      path_of(manifest, stored), stored->info.name, copy);
+    stored->info.name = copy;
+    stored->info.name_length = name.length;
+    return claim_name(manifest, index, error);
 }
 
 /* Keeps the tensor that the index points to. If that is neither, a later shard may yet hold it, and
  * check_index looks at whichever is left. */
 static int settle_across_shards(naming *n, uint32_t earlier, uint32_t later, wfs_error *error)
 {
-    wfs_model *model = n->model;
-    wfs_item *first = &model->items[earlier];
-    wfs_item *second = &model->items[later];
+    wfs_manifest *manifest = n->manifest;
+    wfs_manifest_tensor *first = &manifest->tensors[earlier];
+    wfs_manifest_tensor *second = &manifest->tensors[later];
     uint32_t shard;
-    WFS_TRY(indexed_shard(n, &first->tensor, &shard, error));
+    WFS_TRY(indexed_shard(n, &first->info, &shard, error));
     if (shard >= n->index.shard_count)
         return wfs_fail(error, EIO,
                         "%s: tensor %s is also in %s, and no index says which one is meant",
-                        path_of(model, second), first->tensor.name, path_of(model, first));
+                        path_of(manifest, second), first->info.name, path_of(manifest, first));
     bool keep_first = lies_in(n, first, shard);
-    wfs_item *loser = keep_first ? second : first;
-    WFS_TRY(wfs_model_omit(model, error,
-                           "%s: tensor %s is left out, because the index places it in %s",
-                           path_of(model, loser), loser->tensor.name, n->index.shards[shard]));
-    loser->tensor.dtype = NULL;
+    wfs_manifest_tensor *loser = keep_first ? second : first;
+    WFS_TRY(wfs_manifest_omit(manifest, error,
+                              "%s: tensor %s is left out, because the index places it in %s",
+                              path_of(manifest, loser), loser->info.name, n->index.shards[shard]));
+    loser->info.dtype = NULL;
     n->dropped++;
-    return keep_first ? 0 : claim_name(model, later, error);
+    return keep_first ? 0 : claim_name(manifest, later, error);
 }
 
-static int name_item(naming *n, uint32_t index, wfs_error *error)
+static int name_tensor(naming *n, uint32_t index, wfs_error *error)
 {
-    wfs_model *model = n->model;
-    const wfs_item *item = &model->items[index];
-    uint32_t other = wfs_table_get(&model->by_name, item->tensor.name, item->tensor.name_length);
+    wfs_manifest *manifest = n->manifest;
+    const wfs_manifest_tensor *stored = &manifest->tensors[index];
+    uint32_t other = wfs_table_get(&manifest->by_name, stored->info.name, stored->info.name_length);
     if (other == WFS_ABSENT)
-        return claim_name(model, index, error);
-    if (model->items[other].source != item->source)
+        return claim_name(manifest, index, error);
+    if (manifest->tensors[other].source != stored->source)
         return settle_across_shards(n, other, index, error);
-    if (item->made_up_name)
-        return rename_item(model, index, error);
-    return wfs_fail(error, EIO, "%s: the name %s appears twice", path_of(model, item),
-                    item->tensor.name);
+    if (stored->made_up_name)
+        return rename_tensor(manifest, index, error);
+    return wfs_fail(error, EIO, "%s: the name %s appears twice", path_of(manifest, stored),
+                    stored->info.name);
 }
 
 static int check_index(naming *n, wfs_error *error)
 {
-    wfs_model *model = n->model;
+    wfs_manifest *manifest = n->manifest;
     for (size_t i = 0; i < n->index.entry_count; i++) {
         const wfs_index_entry *entry = &n->index.entries[i];
-        const char *path = wfs_source_path(model->index);
+        const char *path = wfs_source_path(manifest->index);
         const char *shard = n->index.shards[entry->shard];
-        uint32_t found = wfs_table_get(&model->by_name, entry->tensor.bytes, entry->tensor.length);
+        uint32_t found =
+            wfs_table_get(&manifest->by_name, entry->tensor.bytes, entry->tensor.length);
         if (found == WFS_ABSENT)
             return wfs_fail(error, EIO, "%s: it places tensor %s in %s, but no shard has it", path,
                             entry->tensor.bytes, shard);
-        if (lies_in(n, &model->items[found], entry->shard))
+        if (lies_in(n, &manifest->tensors[found], entry->shard))
             continue;
         if (n->dropped)
             return wfs_fail(error, EIO,
                             "%s: tensor %s is not in %s, so the index cannot be trusted to choose "
                             "between tensors that are in two shards",
                             path, entry->tensor.bytes, shard);
-        wfs_model_warn(model, "%s: it places tensor %s in %s, but it is in %s", path,
-                       entry->tensor.bytes, shard, path_of(model, &model->items[found]));
+        wfs_manifest_warn(manifest, "%s: it places tensor %s in %s, but it is in %s", path,
+                          entry->tensor.bytes, shard, path_of(manifest, &manifest->tensors[found]));
     }
     return 0;
 }
 
-static int remove_dropped(wfs_model *model, wfs_error *error)
+static int remove_dropped(wfs_manifest *manifest, wfs_error *error)
 {
-    size_t count = model->item_count;
-    model->item_count = 0;
+    size_t count = manifest->tensor_count;
+    manifest->tensor_count = 0;
     for (size_t i = 0; i < count; i++) {
-        if (!model->items[i].tensor.dtype)
+        if (!manifest->tensors[i].info.dtype)
             continue;
-        model->items[model->item_count] = model->items[i];
-        WFS_TRY(claim_name(model, (uint32_t)model->item_count++, error));
+        manifest->tensors[manifest->tensor_count] = manifest->tensors[i];
+        WFS_TRY(claim_name(manifest, (uint32_t)manifest->tensor_count++, error));
     }
     return 0;
 }
 
-static int settle_names(wfs_model *model, const wfs_candidate *candidate, wfs_error *error)
+static int settle_names(wfs_manifest *manifest, const wfs_fileset *fileset, wfs_error *error)
 {
-    WFS_AUTO(naming) n = {.model = model, .candidate = candidate};
-    if (candidate->file_count > candidate->shard_count) {
+    WFS_AUTO(naming) n = {.manifest = manifest, .fileset = fileset};
+    if (fileset->file_count > fileset->shard_count) {
         wfs_error cause;
-        model->index = wfs_dirent_source(candidate->directory,
-                                         &candidate->files[candidate->shard_count], &cause);
-        if (!model->index)
+        manifest->index =
+            wfs_dirent_source(fileset->directory, &fileset->files[fileset->shard_count], &cause);
+        if (!manifest->index)
             return wfs_fail_with(error, &cause);
-        WFS_TRY(wfs_index_read(&n.index, model->index, true, error));
+        WFS_TRY(wfs_index_read(&n.index, manifest->index, true, error));
     }
     for (int made_up = 0; made_up < 2; made_up++)
-        for (uint32_t i = 0; i < model->item_count; i++)
-            if (model->items[i].made_up_name == made_up)
-                WFS_TRY(name_item(&n, i, error));
+        for (uint32_t i = 0; i < manifest->tensor_count; i++)
+            if (manifest->tensors[i].made_up_name == made_up)
+                WFS_TRY(name_tensor(&n, i, error));
     WFS_TRY(check_index(&n, error));
-    return n.dropped ? remove_dropped(model, error) : 0;
+    return n.dropped ? remove_dropped(manifest, error) : 0;
 }
 
-wfs_model *wfs_candidate_parse(const wfs_candidate *candidate, wfs_error *error)
+wfs_manifest *wfs_fileset_parse(const wfs_fileset *fileset, wfs_error *error)
 {
-    if (candidate->problem)
-        return wfs_fail_null(error, EIO, "%s", candidate->problem);
-    WFS_AUTO(wfs_builder) builder = {.model = wfs_model_new(candidate->version)};
-    if (!builder.model)
+    if (fileset->problem)
+        return wfs_fail_null(error, EIO, "%s", fileset->problem);
+    WFS_AUTO(wfs_builder) builder = {.manifest = wfs_manifest_new(fileset->version)};
+    if (!builder.manifest)
         return wfs_fail_memory_null(error);
-    if (candidate->warning)
-        wfs_model_warn(builder.model, "%s", candidate->warning);
-    if (read_shards(&builder, candidate, error) < 0 ||
-        settle_names(builder.model, candidate, error) < 0 ||
-        wfs_model_finish(builder.model, wfs_source_path(builder.source), error) < 0)
+    if (fileset->warning)
+        wfs_manifest_warn(builder.manifest, "%s", fileset->warning);
+    if (read_shards(&builder, fileset, error) < 0 ||
+        settle_names(builder.manifest, fileset, error) < 0 ||
+        wfs_manifest_finish(builder.manifest, wfs_source_path(builder.source), error) < 0)
         return NULL;
-    return WFS_STEAL(builder.model);
+    return WFS_STEAL(builder.manifest);
 }

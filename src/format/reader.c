@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 
 /* safetensors comes first: its length field can spell the start of any other format's magic. */
 static const wfs_reader *const readers[] = {

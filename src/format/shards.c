@@ -1,12 +1,11 @@
 #include "format/shards.h"
 
-#include <string.h>
 #include <sys/resource.h>
 
-#include "core/clock.h"
-#include "core/size.h"
-#include "core/team.h"
+#include "base/clock.h"
+#include "base/size.h"
 #include "format/reader.h"
+#include "os/threads.h"
 
 /* Shards that are read at once. A header takes three round trips, so this turns 200 of them into
  * the time of seven. */
@@ -27,11 +26,11 @@ static int read_held_shard(wfs_builder *builder, wfs_error *error)
         return wfs_builder_fail(builder, error,
                                 "not a safetensors, GGUF, PyTorch or NumPy file, or its start is "
                                 "damaged");
-    wfs_model *model = builder->model;
-    if (model->format && model->format != reader->format)
+    wfs_manifest *manifest = builder->manifest;
+    if (manifest->format && manifest->format != reader->format)
         return wfs_builder_fail(builder, error, "it is %s, but the shards before it are %s",
-                                reader->format, model->format);
-    model->format = reader->format;
+                                reader->format, manifest->format);
+    manifest->format = reader->format;
     return reader->read(builder, error);
 }
 
@@ -45,13 +44,13 @@ static int read_shard(wfs_builder *builder, wfs_source *source, size_t shard, wf
     return result;
 }
 
-/* Shards that are being read ahead, each into a model of its own. */
+/* Shards that are being read ahead, each into a manifest of its own. */
 typedef struct window {
-    const wfs_model *whole;
+    const wfs_manifest *whole;
     size_t first;
     size_t count;
     atomic_size_t next;
-    wfs_builder parts[WINDOW]; /* without a model where that failed */
+    wfs_builder parts[WINDOW]; /* without a manifest where that failed */
 } window;
 
 static void window_clear(window *w)
@@ -66,47 +65,49 @@ static void read_parts(void *context)
     wfs_error ignored;
     for (size_t i; (i = w->next++) < w->count;) {
         wfs_builder *part = &w->parts[i];
-        *part = (wfs_builder){.model = wfs_model_new(0), .shard_count = w->whole->source_count};
-        if (part->model &&
+        *part =
+            (wfs_builder){.manifest = wfs_manifest_new(0), .shard_count = w->whole->source_count};
+        if (part->manifest &&
             read_shard(part, w->whole->sources[w->first + i], w->first + i, &ignored) < 0)
-            wfs_model_unref(WFS_STEAL(part->model));
+            wfs_manifest_unref(WFS_STEAL(part->manifest));
     }
 }
 
 /* Warnings and errors depend on the shards before, so a part that has any is read again in turn. */
 static bool can_merge(const wfs_builder *builder, const wfs_builder *part)
 {
-    const wfs_model *whole = builder->model;
-    const wfs_model *model = part->model;
-    return model && !model->warning_count && !part->repeated && model->format == whole->format &&
-           model->item_count <= WFS_MAX_TENSORS - whole->item_count;
+    const wfs_manifest *whole = builder->manifest;
+    const wfs_manifest *manifest = part->manifest;
+    return manifest && !manifest->warning_count && !part->repeated &&
+           manifest->format == whole->format &&
+           manifest->tensor_count <= WFS_MAX_TENSORS - whole->tensor_count;
 }
 
 static int merge(wfs_builder *builder, wfs_builder *part, wfs_error *error)
 {
-    wfs_model *whole = builder->model;
-    wfs_model *model = part->model;
+    wfs_manifest *whole = builder->manifest;
+    wfs_manifest *manifest = part->manifest;
     builder->source = part->source;
-    whole->training_state |= model->training_state;
-    for (size_t i = 0; i < model->metadata_count; i++) {
-        const wfs_metadatum *datum = &model->metadata[i];
+    whole->training_state |= manifest->training_state;
+    for (size_t i = 0; i < manifest->metadata_count; i++) {
+        const wfs_metadatum *datum = &manifest->metadata[i];
         WFS_TRY(wfs_builder_metadata(builder, (wfs_slice){datum->key, datum->key_length},
                                      datum->json, error));
     }
-    wfs_pool_absorb(&whole->pool, &model->pool);
-    for (size_t i = 0; i < model->item_count; i++)
-        if (!WFS_APPEND(whole->items, whole->item_count, model->items[i]))
+    wfs_pool_absorb(&whole->pool, &manifest->pool);
+    for (size_t i = 0; i < manifest->tensor_count; i++)
+        if (!WFS_APPEND(whole->tensors, whole->tensor_count, manifest->tensors[i]))
             return wfs_fail_memory(error);
     return 0;
 }
 
 static int read_window(wfs_builder *builder, size_t first, size_t count, wfs_error *error)
 {
-    WFS_AUTO(window) w = {.whole = builder->model, .first = first, .count = count};
-    wfs_team team;
+    WFS_AUTO(window) w = {.whole = builder->manifest, .first = first, .count = count};
+    wfs_thread_group group;
     wfs_numa unplaced = {0};
-    wfs_team_start(&team, count, &unplaced, read_parts, &w, NULL);
-    wfs_team_clear(&team);
+    wfs_thread_group_start(&group, count, &unplaced, read_parts, &w, NULL);
+    wfs_thread_group_clear(&group);
     for (size_t i = 0; i < count; i++)
         WFS_TRY(can_merge(builder, &w.parts[i])
                     ? merge(builder, &w.parts[i], error)
@@ -140,14 +141,14 @@ static bool has_mostly_waited(const effort *before)
 
 int wfs_shards_read(wfs_builder *builder, wfs_error *error)
 {
-    const wfs_model *model = builder->model;
-    builder->shard_count = model->source_count;
-    for (size_t shard = 0; shard < model->source_count;) {
+    const wfs_manifest *manifest = builder->manifest;
+    builder->shard_count = manifest->source_count;
+    for (size_t shard = 0; shard < manifest->source_count;) {
         effort before = effort_now();
-        WFS_TRY(read_shard(builder, model->sources[shard], shard, error));
+        WFS_TRY(read_shard(builder, manifest->sources[shard], shard, error));
         shard++;
         /* The last is read in turn, since its reader may check the whole. */
-        size_t count = wfs_min(wfs_less(model->source_count, shard + 1), WINDOW);
+        size_t count = wfs_min(wfs_sub_sat(manifest->source_count, shard + 1), WINDOW);
         if (count > 1 && has_mostly_waited(&before)) {
             WFS_TRY(read_window(builder, shard, count, error));
             shard += count;

@@ -3,6 +3,6 @@
 
 #include "format/builder.h"
 
-/* The model's sources are set. Where they are slow to answer, several are read at once, with the
+/* The manifest's sources are set. Where they are slow to answer, several are read at once, with the
  * same result. */
 int wfs_shards_read(wfs_builder *builder, wfs_error *error);

@@ -5,10 +5,10 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "backend/worker.h"
-#include "core/size.h"
-#include "fs/background.h"
-#include "fs/session.h"
+#include "backend/worker/client.h"
+#include "base/size.h"
+#include "fs/kernel/session.h"
+#include "os/background.h"
 
 static void prepare_process(void)
 {

@@ -4,11 +4,12 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/clock.h"
-#include "core/errand.h"
-#include "core/team.h"
-#include "fs/handle.h"
-#include "fs/watchdog.h"
+#include "backend/worker/client.h"
+#include "base/clock.h"
+#include "fs/kernel/watchdog.h"
+#include "fs/tree/handle.h"
+#include "os/errand.h"
+#include "os/threads.h"
 
 /* Seconds between looks for what has been idle too long. */
 #define KEEPER_PERIOD 0.2
@@ -22,8 +23,8 @@ static void *keep_house(void *argument)
     while (!mount->stopping) {
         wfs_wait_until(&mount->changed, &mount->lock, wfs_now() + KEEPER_PERIOD);
         pthread_mutex_unlock(&mount->lock);
-        wfs_slots_sweep(mount);
-        wfs_residents_expire(&mount->residents);
+        wfs_parsed_sweep(mount);
+        wfs_residents_expire(&mount->service.table);
         pthread_mutex_lock(&mount->lock);
     }
     return NULL;
@@ -37,11 +38,11 @@ static bool parse_top(const wfs_snapshot *top, bool *settled)
     double patience = MOUNT_PATIENCE;
     *settled = !top->is_unsettled;
     for (size_t i = 0; i < top->catalog.count; i++) {
-        wfs_slot *slot = top->slots[i];
+        wfs_parsed *parsed = top->parsed[i];
         bool answered =
-            !wfs_candidate_is_pending(slot->candidate) && wfs_slot_try_parse(slot, &patience);
+            !wfs_fileset_is_pending(parsed->fileset) && wfs_parsed_try_parse(parsed, &patience);
         *settled &= answered;
-        any |= answered && !slot->failure;
+        any |= answered && !parsed->failure;
     }
     /* Parsing frees many times what it keeps. */
     malloc_trim(0);
@@ -71,22 +72,22 @@ static int read_top(wfs_mount *mount, wfs_error *error)
 /* An earlier daemon of this mountpoint may still be serving its open files, and its socket. */
 static int listen_for_leases(wfs_mount *mount, wfs_error *error)
 {
-    wfs_leases_owner owner = {.is_superseded = wfs_mount_is_detached, .context = mount};
-    wfs_leases *leases = wfs_leases_open(&mount->residents, mount->socket, owner, error);
+    wfs_server_owner owner = {.is_superseded = wfs_mount_is_detached, .context = mount};
+    wfs_server *server = wfs_server_open(&mount->service.table, mount->socket, owner, error);
     size_t length = strlen(mount->socket);
-    if (!leases && error->code == EADDRINUSE && mount->has_own_socket_name) {
+    if (!server && error->code == EADDRINUSE && mount->has_own_socket_name) {
         snprintf(mount->socket + length, sizeof(mount->socket) - length, ".%d", getpid());
-        leases = wfs_leases_open(&mount->residents, mount->socket, owner, error);
+        server = wfs_server_open(&mount->service.table, mount->socket, owner, error);
     }
     WFS_LOCK(&mount->lock);
-    mount->leases = leases;
-    return leases ? 0 : -error->code;
+    mount->service.server = server;
+    return server ? 0 : -error->code;
 }
 
 static void close_leases(wfs_mount *mount)
 {
     WFS_LOCK(&mount->lock);
-    wfs_leases_close(WFS_STEAL(mount->leases));
+    wfs_server_close(WFS_STEAL(mount->service.server));
 }
 
 int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *error)
@@ -94,7 +95,7 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
     *mount = (wfs_mount){.options = options,
                          .uid = geteuid(),
                          .gid = getegid(),
-                         .slots.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .parsed.lock = PTHREAD_MUTEX_INITIALIZER,
                          .folders.lock = PTHREAD_MUTEX_INITIALIZER,
                          .nodes.lock = PTHREAD_MUTEX_INITIALIZER,
                          .handles.lock = PTHREAD_MUTEX_INITIALIZER,
@@ -107,14 +108,12 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
     wfs_cond_init(&mount->requests.interrupted);
     WFS_TRY(wfs_watchdog_start(mount, error));
     WFS_TRY(wfs_mount_resolve_paths(mount, error));
-    wfs_error warning;
-    if (wfs_numa_check(&options->settings.numa, &warning) < 0)
-        wfs_log("%s", warning.message);
     WFS_TRY(wfs_node_root(mount, &mount->root, error));
     WFS_TRY(read_top(mount, error));
 
-    WFS_TRY(wfs_devices_open(&mount->devices, &options->settings, error));
-    wfs_residents_open(&mount->residents, &mount->devices);
+    WFS_TRY(wfs_devices_open(&mount->service.devices, &options->settings, wfs_worker_backend_new,
+                             error));
+    wfs_residents_open(&mount->service.table, &mount->service.devices);
     WFS_TRY(listen_for_leases(mount, error));
     WFS_TRY(wfs_thread_start(&mount->keeper, keep_house, mount, error));
     mount->has_keeper = true;
@@ -139,14 +138,15 @@ void wfs_mount_clear(wfs_mount *mount)
         wfs_sleep(1e-4);
     close_leases(mount);
     /* The kernel says nothing of what it still had when the mount ended. */
-    wfs_set_empty(&mount->handles, wfs_handle_destroy, NULL);
-    wfs_set_empty(&mount->nodes, wfs_node_destroy, NULL);
-    wfs_residents_clear(&mount->residents);
-    wfs_devices_clear(&mount->devices);
+    wfs_set_each(&mount->handles, wfs_handle_destroy, NULL);
+    wfs_set_each(&mount->nodes, wfs_node_destroy, NULL);
+    wfs_residents_clear(&mount->service.table);
+    wfs_devices_clear(&mount->service.devices);
     wfs_buffer_pool_clear(&mount->buffers);
-    free(mount->folders.buckets);
-    free(mount->slots.buckets);
-    free(mount->documents.buckets);
+    wfs_set *sets[] = {&mount->handles, &mount->nodes, &mount->folders, &mount->parsed,
+                       &mount->documents};
+    for (size_t i = 0; i < WFS_COUNT(sets); i++)
+        wfs_table_clear(&sets[i]->table);
     wfs_watchdog_stop(mount);
     pthread_cond_destroy(&mount->requests.interrupted);
     pthread_cond_destroy(&mount->changed);

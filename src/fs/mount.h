@@ -3,14 +3,14 @@
 
 #include <limits.h>
 
-#include "backend/leases.h"
-#include "format/listing.h"
-#include "fs/buffer.h"
-#include "fs/intern.h"
+#include "base/set.h"
+#include "format/discover/listing.h"
+#include "fs/kernel/buffer.h"
+#include "fs/kernel/passthrough.h"
+#include "fs/kernel/request.h"
 #include "fs/options.h"
-#include "fs/passthrough.h"
-#include "fs/request.h"
-#include "fs/top.h"
+#include "fs/tree/top.h"
+#include "service/service.h"
 
 /* Seconds between the looks of a request that waits for a stalled source. */
 #define WFS_POLL_PERIOD 0.05
@@ -30,22 +30,20 @@ typedef struct wfs_mount {
     wfs_passthrough passthrough;
     wfs_buffer_pool buffers;
 
-    wfs_set slots;
+    wfs_set parsed;
     wfs_set folders;
     wfs_set nodes;
     wfs_set handles;
     wfs_set documents;
-    atomic_size_t parsed_weight; /* of the slots' models */
+    atomic_size_t parsed_weight; /* of all manifests */
     atomic_size_t unswept_weight;
     wfs_requests requests;
     struct wfs_node *root;
     pthread_mutex_t backing_lock; /* guards each node's `backing` */
 
-    wfs_devices devices;
-    wfs_residents residents;
-    wfs_leases *leases;
+    wfs_service service;
 
-    pthread_mutex_t lock; /* guards `session`, `ioctls`, and the closing of `leases` */
+    pthread_mutex_t lock; /* guards `session`, `ioctls`, and the closing of the service's server */
     pthread_cond_t changed;
     struct fuse_session *session; /* while it is mounted */
     size_t ioctls;                /* that run on threads of their own */

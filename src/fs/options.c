@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/size.h"
+#include "base/size.h"
 
 #define DEFAULT_REFRESH 1
 
@@ -26,7 +26,7 @@ static const char usage[] =
     "  pin                 keep source pages registered with the GPU between copies\n"
     "  preload             copy a tensor to host memory when it is opened, and let the\n"
     "                      kernel serve it (needs passthrough; see `weightfsctl status`)\n"
-    "  copy=ROAD           auto, staged or mapped: the way to the GPU (auto)\n"
+    "  copy=PATH           auto, staged or mapped: the way to the GPU (auto)\n"
     "  io=MODE             auto, buffered or direct: how sources are read (auto)\n"
     "  threads=N           threads that read for one copy (chosen for each)\n"
     "  numa=STRATEGY       disabled, distribute, isolate, numactl or mirror (disabled)\n"

@@ -7,9 +7,8 @@
 #include <sys/sysmacros.h>
 #include <sys/vfs.h>
 
-#include "core/hash.h"
-#include "core/path.h"
-#include "core/text.h"
+#include "base/hash.h"
+#include "base/path.h"
 #include "fs/mount.h"
 
 bool wfs_is_descriptor_mountpoint(const char *mountpoint)

@@ -1,11 +1,11 @@
 #!/usr/bin/env bats
-# Starting and ending the daemon, and the one sentence that each mistake gets.
+# Starting and ending the daemon, and the one message that each mistake gets.
 
 load helpers
 
 M=model.safetensors
 
-# says STATUS PHRASE... -- COMMAND...: it fails with one sentence, and leaves mnt unmounted.
+# says STATUS PHRASE... -- COMMAND...: it fails with one message, and leaves mnt unmounted.
 says() {
     local expected=$1 phrases=()
     shift

@@ -38,7 +38,7 @@ np.savez_compressed("src/packed.npz", a=np.asfortranarray(a))'
     eventually cmp src/copy.safetensors mnt/aligned/copy.safetensors
 }
 
-@test "a single pickle given as SOURCE gains its twin" {
+@test "a single pickle given as SOURCE is converted" {
     python -c 'from rawfiles import *; write_torch_zip("src/net.pt", py_dict(w=py_tensor()))'
     checkpoint src/other.safetensors w
     mount_weights src/net.pt

@@ -10,8 +10,8 @@
 
 #include "client/checkpoint.h"
 #include "core/decode/widen.h"
-#include "core/pages.h"
-#include "format/npy.h"
+#include "format/numpy/npy.h"
+#include "os/pages.h"
 
 /* The kernel's read-ahead, and a page. */
 #define SEQUENTIAL_READ (128 * WFS_KIB)
@@ -31,21 +31,22 @@ static int read_all(const wfs_layout *layout, char *to, bool scattered, wfs_erro
     return 0;
 }
 
-static int time_conversion(const wfs_model *model, const wfs_item *item, double *seconds,
-                           wfs_error *error)
+static int time_conversion(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
+                           double *seconds, wfs_error *error)
 {
-    uint64_t size = item->tensor.size;
-    if (item->decoder || !size || !wfs_dtype_widens(item->dtype))
-        return wfs_fail(error, EINVAL, "%s: not a plain tensor that widens", item->tensor.name);
+    uint64_t size = stored->info.size;
+    if (stored->decoder || !size || !wfs_dtype_widens(stored->dtype))
+        return wfs_fail(error, EINVAL, "%s: not a plain tensor that widens", stored->info.name);
     uint8_t *from = wfs_pages_new(size);
-    wfs_float *to = wfs_pages_new(wfs_item_widened_size(item));
-    wfs_source *source = model->sources[item->source];
-    int result = from && to ? wfs_source_read(source, item->source_offset, from, size, error)
+    wfs_float *to = wfs_pages_new(wfs_widened_size(stored));
+    wfs_source *source = manifest->sources[stored->source];
+    int result = from && to ? wfs_source_read(source, stored->source_offset, from, size, error)
                             : wfs_fail_memory(error);
     clock_t start = clock();
     if (result == 0)
-        wfs_widener_for(item->dtype)(from, to, size / wfs_dtype_describe(item->dtype)->block_bytes);
-    wfs_pages_free(to, wfs_item_widened_size(item));
+        wfs_widener_for(stored->dtype)(from, to,
+                                       size / wfs_dtype_describe(stored->dtype)->block_bytes);
+    wfs_pages_free(to, wfs_widened_size(stored));
     *seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
     wfs_pages_free(from, size);
     return result;
@@ -56,14 +57,14 @@ static int time_run(char **argv, double *seconds, wfs_error *error)
     WFS_AUTOPTR(wfs_checkpoint) checkpoint = wfs_checkpoint_open(NULL, argv[1], error);
     if (!checkpoint)
         return wfs_fail_with(error, error);
-    const wfs_model *model = checkpoint->model;
+    const wfs_manifest *manifest = checkpoint->manifest;
     int64_t index = wfs_checkpoint_find(checkpoint, argv[2], strlen(argv[2]));
-    if (index < 0 || !wfs_npy_serves_item(&model->items[index]))
+    if (index < 0 || !wfs_npy_serves_tensor(&manifest->tensors[index]))
         return wfs_fail(error, ENOENT, "%s: no such tensor under npy/", argv[2]);
     if (strcmp(argv[4], "memory") == 0)
-        return time_conversion(model, &model->items[index], seconds, error);
+        return time_conversion(manifest, &manifest->tensors[index], seconds, error);
     WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(wfs_npy_layout(model, &model->items[index], &layout, error));
+    WFS_TRY(wfs_npy_layout(manifest, &manifest->tensors[index], &layout, error));
     WFS_TRY(wfs_layout_hold(&layout, error));
 
     clock_t start = clock();

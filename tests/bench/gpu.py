@@ -84,7 +84,7 @@ class LinkProbe:
         return self.SIZE * 1e3 / cuda.ask(ctypes.c_float, "cuEventElapsedTime", start, end)
 
     def speed(self):
-        """Bytes a second; None on the double, which has no clock."""
+        """Bytes a second; None on the fake driver, which has no clock."""
         return median(self.once() for _ in range(3)) if cuda.has_real_gpu() else None
 
 
@@ -117,7 +117,7 @@ class Benchmark:
 
     def report(self, name, **figures):
         if not self.link:
-            print(f"{name:34} ran; the double yields no figure", flush=True)
+            print(f"{name:34} ran; the fake driver yields no figure", flush=True)
             return
         self.results["rows"].append({"name": name, **figures})
         shown = {k: v for k, v in figures.items() if not isinstance(v, list)}
@@ -141,7 +141,7 @@ class Benchmark:
             output(paths.CTL, "bench", path, "--json", "--runs", self.runs, *options)
         )
         assert found["verified"] and found["copied_by"] == "daemon", found
-        # The double's answer has no figures, and nothing is reported from it.
+        # The fake driver's answer has no figures, and nothing is reported from it.
         return found if self.link else {"seconds": [1], "first_seconds": 1, "cached": 0, **found}
 
     def baseline(self, mode, workload, threads, chunk):
@@ -274,8 +274,8 @@ class Benchmark:
             spot_check(mount, workload, memory.address)
         assert growth.gpu_copies, "the daemon did not do the copy"
         total = growth.mapped_bytes + growth.staged_bytes
-        roads = {"mapped": growth.mapped_bytes / total, "by_kernel": growth.kernel_bytes / total}
-        more |= {"cores": cores, "first_load_s": first, **roads}
+        paths = {"mapped": growth.mapped_bytes / total, "by_kernel": growth.kernel_bytes / total}
+        more |= {"cores": cores, "first_load_s": first, **paths}
         self.report_speed(name, checkpoint.size, seconds, self.link and median(links), **more)
 
     def step_registered(self):
@@ -351,8 +351,8 @@ def parse_arguments():
 def main():
     arguments = parse_arguments()
     if not cuda.has_real_gpu():
-        os.environ["LD_LIBRARY_PATH"] = str(paths.DOUBLE.parent)
-        cuda.load(str(paths.DOUBLE))
+        os.environ["LD_LIBRARY_PATH"] = str(paths.FAKE_DRIVER.parent)
+        cuda.load(str(paths.FAKE_DRIVER))
     steps = [step for step in arguments.only or STEPS if step != "sweep"]
     steps += ["sweep"] * bool(arguments.sweep)
     needed = {name for step in steps for name in STEPS[step]}

@@ -10,11 +10,11 @@
 #include <sys/stat.h>
 #include <weightfs/file.h>
 
-#include "core/cleanup.h"
-#include "core/clock.h"
-#include "core/pages.h"
+#include "base/cleanup.h"
+#include "base/clock.h"
+#include "os/pages.h"
 
-#define MOST_THREADS 256
+#define MAX_THREADS 256
 
 typedef struct job {
     int fd;
@@ -47,7 +47,7 @@ static double time_reads(job *j, unsigned count)
         return -1;
     if (j->reuse)
         memset(j->buffer, 1, length);
-    pthread_t threads[MOST_THREADS];
+    pthread_t threads[MAX_THREADS];
     unsigned started = 0;
     double start = wfs_now();
     while (started < count && pthread_create(&threads[started], NULL, read_chunks, j) == 0)
@@ -75,7 +75,7 @@ int main(int argc, char **argv)
 {
     unsigned threads = argc == 5 ? (unsigned)strtoul(argv[3], NULL, 10) : 0;
     job j = {.chunk = argc == 5 ? strtoull(argv[4], NULL, 10) : 0};
-    if (!threads || threads > MOST_THREADS || !j.chunk)
+    if (!threads || threads > MAX_THREADS || !j.chunk)
         errx(2, "usage: direct|pread|ranges PATH THREADS CHUNK");
     struct stat status;
     j.reuse = strcmp(argv[1], "direct") == 0;

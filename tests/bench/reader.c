@@ -9,10 +9,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/clock.h"
-#include "core/pages.h"
+#include "base/clock.h"
+#include "os/pages.h"
 
-#define MOST_READERS 64
+#define MAX_READERS 64
 /* A random pass reads this many blocks, or every block if there are fewer. */
 #define RANDOM_BLOCKS 16384
 /* A prime: its multiples visit each block once, in an order that defeats read-ahead. */
@@ -63,12 +63,12 @@ static void *pass(void *argument)
 int main(int argc, char **argv)
 {
     uint64_t readers = argc == 7 ? strtoull(argv[6], NULL, 10) : 0;
-    if (!readers || readers > MOST_READERS)
+    if (!readers || readers > MAX_READERS)
         errx(2, "usage: bench-reader FILE OFFSET LENGTH read|direct|random|mmap BLOCK READERS");
     uint64_t offset = strtoull(argv[2], NULL, 10);
     uint64_t length = strtoull(argv[3], NULL, 10) / readers;
     uint64_t block = strtoull(argv[5], NULL, 10);
-    share shares[MOST_READERS];
+    share shares[MAX_READERS];
     for (uint64_t i = 0; i < readers; i++) {
         shares[i] = (share){argv[1], argv[4], offset + i * length, length, block};
         shares[i].buffer = block ? wfs_pages_new(block) : NULL;

@@ -13,7 +13,7 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "core/cleanup.h"
+#include "base/cleanup.h"
 
 #define DELAY_US 20000
 

@@ -1,4 +1,4 @@
-executable('faultyfs', 'faultyfs.c', dependencies: [base, dependency('fuse3'), threads])
+executable('faultyfs', 'faultyfs.c', dependencies: [includes, dependency('fuse3'), threads])
 shared_module('failmalloc', 'failmalloc.c')
 shared_module('abortread', 'abortread.c')
 shared_module('nfsacl', 'nfsacl.c')

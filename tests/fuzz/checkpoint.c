@@ -6,13 +6,13 @@
 #include <string.h>
 #include <weightfs/weightfs.h>
 
-#include "core/cleanup.h"
-#include "core/size.h"
+#include "base/cleanup.h"
+#include "base/size.h"
 #include "fuzz.h"
 
 /* Zero strides make tensors far larger than their file, so only this much of each end is read. */
 #define WINDOW 4099
-#define MOST_TENSORS 32
+#define MAX_TENSORS 32
 
 static void check_json(wfs_checkpoint *checkpoint)
 {
@@ -33,7 +33,7 @@ static bool read_piece(wfs_checkpoint *checkpoint, wfs_piece piece)
     wfs_error error;
     if (wfs_copy_to_host(checkpoint, &piece, 1, NULL, NULL, &error) == 0)
         return true;
-    require_sentence(error.message, sizeof(error.message));
+    require_message(error.message, sizeof(error.message));
     return false;
 }
 
@@ -60,7 +60,7 @@ static void check_tensors(wfs_checkpoint *checkpoint)
                 "tensors lie apart, inside the layout");
         end = tensor->layout_offset + tensor->size;
         uint64_t length = wfs_min(tensor->size, WINDOW);
-        if (length && i < MOST_TENSORS) {
+        if (length && i < MAX_TENSORS) {
             check_window(checkpoint, i, 0, length);
             check_window(checkpoint, i, tensor->size - length, length);
         }
@@ -86,7 +86,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     const char *path = scratch_write(FUZZ_FILE, data, size);
     wfs_checkpoint *checkpoint = wfs_checkpoint_open(engine, path, &error);
     if (!checkpoint) {
-        require_sentence(error.message, sizeof(error.message));
+        require_message(error.message, sizeof(error.message));
         return 0;
     }
     check_json(checkpoint);

@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "core/cleanup.h"
+#include "base/cleanup.h"
 
 void require(int condition, const char *what)
 {
@@ -61,14 +61,14 @@ const char *scratch_write_model(const char *name)
     return scratch_write(name, file, sizeof(file));
 }
 
-void require_sentence(const char *message, size_t capacity)
+void require_message(const char *message, size_t capacity)
 {
     size_t length = strnlen(message, capacity);
-    require(length > 0 && length < capacity, "a failure has a sentence");
+    require(length > 0 && length < capacity, "a failure has a message");
     for (const unsigned char *c = (const unsigned char *)message; *c; c++)
         require(*c >= ' ' && *c != 0x7f && !(*c == 0xc2 && c[1] < 0xa0),
-                "a sentence has no control character");
+                "a message has no control character");
     json_t *text = json_string(message);
-    require(text != NULL, "a sentence is UTF-8");
+    require(text != NULL, "a message is UTF-8");
     json_decref(text);
 }

@@ -15,4 +15,4 @@ const char *scratch_write(const char *name, const void *data, size_t size);
 /* A safetensors file with the tensors `a` and `b`, of 8 and 5,000 bytes. */
 const char *scratch_write_model(const char *name);
 /* One line of valid UTF-8, not empty, without a control character. */
-void require_sentence(const char *message, size_t capacity);
+void require_message(const char *message, size_t capacity);

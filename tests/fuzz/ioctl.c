@@ -6,12 +6,12 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "backend/worker.h"
-#include "core/size.h"
-#include "fs/call.h"
+#include "backend/worker/client.h"
+#include "base/size.h"
+#include "fs/ioctl/call.h"
 #include "fuzz.h"
 
-#define MOST_REQUESTS 16
+#define MAX_REQUESTS 16
 #define MESSAGE offsetof(struct wfs_ioc_header, message)
 
 struct fuse_req {
@@ -65,12 +65,12 @@ int fuse_reply_ioctl(fuse_req_t req, int result, const void *buf, size_t size)
     require(size == req->size, "the reply is as long as the request");
     memcpy(req->reply, buf, size);
     if (result < 0 && size >= sizeof(struct wfs_ioc_header))
-        require_sentence(req->reply + MESSAGE, size - MESSAGE);
+        require_message(req->reply + MESSAGE, size - MESSAGE);
     return fuse_reply_err(req, -result);
 }
 
 static int read_transfer(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
-                         const wfs_watch *watch, wfs_error *error)
+                         const wfs_progress_hook *progress, wfs_error *error)
 {
     uint64_t end = 0;
     for (size_t i = 0; i < transfer->target_count; end += transfer->targets[i++].length)
@@ -87,7 +87,7 @@ static int read_transfer(wfs_backend *self, wfs_transfer *transfer, const wfs_bu
 }
 
 wfs_backend *wfs_worker_backend_new(const wfs_device *device, const wfs_settings *settings,
-                                    wfs_account account, int ledger_fd, wfs_error *error)
+                                    wfs_account account, wfs_error *error)
 {
     wfs_backend *backend = wfs_host_backend_new(settings, error);
     if (backend)
@@ -240,7 +240,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     input in = {data, data + size};
     struct fuse_file_info file = {0};
     fuse_ino_t id = 0;
-    for (unsigned count = 0; in.at < in.end && count < MOST_REQUESTS; count++) {
+    for (unsigned count = 0; in.at < in.end && count < MAX_REQUESTS; count++) {
         unsigned choice = take(&in);
         if (!id || choice < 128)
             id = open_path(&request, choice, &file);

@@ -18,5 +18,5 @@ foreach target, file : {
   )
 endforeach
 
-executable('fuzz-socket', 'socket.c', build_by_default: false, dependencies: [backend, fuzzing])
+executable('fuzz-socket', 'socket.c', build_by_default: false, dependencies: [service, fuzzing])
 executable('fuzz-ioctl', 'ioctl.c', build_by_default: false, dependencies: [fs, fuzzing])

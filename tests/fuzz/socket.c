@@ -3,13 +3,13 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "backend/leases.h"
-#include "backend/packet.h"
-#include "core/size.h"
+#include "base/size.h"
 #include "fuzz.h"
+#include "os/socket.h"
+#include "service/server.h"
 
 #define CLIENTS 4
-#define MOST_STEPS 64
+#define MAX_STEPS 64
 
 typedef struct client {
     int socket;
@@ -21,7 +21,7 @@ typedef struct client {
 typedef struct world {
     wfs_devices devices;
     wfs_residents table;
-    wfs_leases *leases;
+    wfs_server *server;
     char path[256];
     client clients[CLIENTS];
 } world;
@@ -41,7 +41,7 @@ static void grant(world *w, client *c, bool as_another_user)
                                  .uid = geteuid() + as_another_user,
                                  .build = build_zeros};
     require(wfs_residents_attach(&w->table, &attachment, NULL, &error) == 0 &&
-                wfs_leases_offer(w->leases, attachment.hold, c->token, &error) == 0,
+                wfs_server_offer(w->server, attachment.lease, c->token, &error) == 0,
             "an attach gets a token");
     c->redeemable = !as_another_user;
 }
@@ -68,7 +68,7 @@ static bool wins_lease(world *w, client *c, const void *bytes, size_t length, bo
     require(wfs_packet_receive(c->socket, &reply, sizeof(reply), &fd) == 0, "there is a reply");
     require((reply.error == 0) == (fd >= 0), "only a success carries a descriptor");
     if (reply.error) {
-        require_sentence(reply.message, sizeof(reply.message));
+        require_message(reply.message, sizeof(reply.message));
         hang_up(c);
     }
     return c->leased = !reply.error;
@@ -88,7 +88,7 @@ static void evict(world *w)
     bool held = false;
     for (size_t i = 0; i < CLIENTS; i++)
         held |= w->clients[i].leased;
-    wfs_leases_sweep(w->leases);
+    wfs_server_sweep(w->server);
     int result = wfs_residents_evict(&w->table, "model", &(wfs_device){0}, false, &freed, NULL);
     require(result == (held ? -EBUSY : 0), "a copy stays exactly while it is held");
     for (size_t i = 0; i < CLIENTS; i++)
@@ -130,20 +130,20 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     snprintf(w.path, sizeof(w.path), "%s/socket", scratch_directory());
     for (size_t i = 0; i < CLIENTS; i++)
         w.clients[i].socket = -1;
-    require(wfs_devices_open(&w.devices, &(wfs_settings){.host_limit = WFS_MIB}, &error) == 0,
-            "there is a ledger");
+    require(wfs_devices_open(&w.devices, &(wfs_settings){.host_limit = WFS_MIB}, NULL, &error) == 0,
+            "there is a host budget");
     wfs_residents_open(&w.table, &w.devices);
-    require((w.leases = wfs_leases_open(&w.table, w.path, (wfs_leases_owner){0}, &error)) != NULL,
+    require((w.server = wfs_server_open(&w.table, w.path, (wfs_server_owner){0}, &error)) != NULL,
             "the socket is made");
 
-    for (size_t at = 0, steps = 0; at < size && steps < MOST_STEPS; at++, steps++)
+    for (size_t at = 0, steps = 0; at < size && steps < MAX_STEPS; at++, steps++)
         at += step(&w, data[at], data + at + 1, size - at - 1);
 
     for (size_t i = 0; i < CLIENTS; i++)
         hang_up(&w.clients[i]);
-    wfs_leases_close(w.leases);
+    wfs_server_close(w.server);
     wfs_residents_clear(&w.table);
-    require(w.devices.ledger->active == 0, "nothing is left behind");
+    require(w.devices.host_budget->active == 0, "nothing is left behind");
     wfs_devices_clear(&w.devices);
     return 0;
 }

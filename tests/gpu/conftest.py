@@ -1,4 +1,4 @@
-"""Runs the tests on a real GPU if there is one, else on the double, else without CUDA."""
+"""Runs the tests on a real GPU if there is one, else on the fake driver, else without CUDA."""
 
 import faulthandler
 import os
@@ -19,12 +19,12 @@ from rig.models import Model, cached_fraction, warm_cache
 from rig.mount import CannotMount, Mount, eventually
 from rig.paths import CHUNK, KIB, MIB
 
-# The double is built whenever CUDA support is.
-WITH_CUDA = paths.DOUBLE.exists() or os.environ.get("WEIGHTFS_GPU") == "real"
+# The fake driver is built whenever CUDA support is.
+WITH_CUDA = paths.FAKE_DRIVER.exists() or os.environ.get("WEIGHTFS_GPU") == "real"
 REAL = WITH_CUDA and cuda.has_real_gpu()
-DOUBLE = WITH_CUDA and not REAL
+FAKE_DRIVER = WITH_CUDA and not REAL
 SECONDS_A_TEST = 45
-COMPLAINT = re.compile("libcuda double:|Sanitizer|runtime error:")
+COMPLAINT = re.compile("fake libcuda:|Sanitizer|runtime error:")
 
 
 def preload_sanitizer(config):
@@ -44,31 +44,31 @@ def preload_sanitizer(config):
 
 def pytest_configure(config):
     preload_sanitizer(config)
-    config.addinivalue_line("markers", "double: injects faults, so needs the double of libcuda")
+    config.addinivalue_line("markers", "fake_driver: injects faults, so needs the fake driver")
     config.addinivalue_line("markers", "seconds(n): may take this long before it is stopped")
 
 
 def pytest_report_header():
-    return f"GPU: {'real' if REAL else 'the double of libcuda' if DOUBLE else 'none'}"
+    return f"GPU: {'real' if REAL else 'the fake driver' if FAKE_DRIVER else 'none'}"
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("double") and not DOUBLE:
-        pytest.skip("this needs the double of libcuda")
+    if item.get_closest_marker("fake_driver") and not FAKE_DRIVER:
+        pytest.skip("this needs the fake driver")
 
 
 @pytest.fixture(scope="session")
 def control(tmp_path_factory):
-    """The double's control directory for this process and its clients; each mount has its own."""
+    """The fake driver's control directory for this process and its clients; each mount has its own."""
     directory = tmp_path_factory.mktemp("control")
     with pytest.MonkeyPatch.context() as patch:
-        if DOUBLE:
-            patch.setenv("LD_LIBRARY_PATH", str(paths.DOUBLE.parent), prepend=":")
-            patch.setenv("WFS_DOUBLE_MACHINE", os.urandom(8).hex())
-            patch.setenv("WFS_DOUBLE_GPUS", "2")
-            patch.setenv("WFS_DOUBLE_CONTROL", str(directory))
+        if FAKE_DRIVER:
+            patch.setenv("LD_LIBRARY_PATH", str(paths.FAKE_DRIVER.parent), prepend=":")
+            patch.setenv("WFS_FAKE_MACHINE", os.urandom(8).hex())
+            patch.setenv("WFS_FAKE_GPUS", "2")
+            patch.setenv("WFS_FAKE_CONTROL", str(directory))
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-            cuda.load(str(paths.DOUBLE))
+            cuda.load(str(paths.FAKE_DRIVER))
         yield directory
 
 

@@ -1,4 +1,4 @@
-"""A bad copy request gets an errno and a sentence, writes nothing, and leaves the mount well."""
+"""A bad copy request gets an errno and a message, writes nothing, and leaves the mount well."""
 
 import ctypes
 import errno

@@ -1,4 +1,4 @@
-"""WFS_IOC_GPU_COPY puts the right bytes in the right place on every road, and nothing elsewhere."""
+"""WFS_IOC_GPU_COPY puts the right bytes in the right place on every path, and nothing elsewhere."""
 
 import contextlib
 import errno
@@ -12,9 +12,9 @@ from rig.checks import copy_ranges, copy_whole, counting, device_of, refused
 from rig.ioctls import MAX_BUFFERS, MAX_PIECES, THIS, Piece
 from rig.models import assert_same, image
 from rig.mount import eventually, has_ended
-from rig.paths import CHUNK, LEAST_MAPPED, MIB, STAGED_CHUNKS
+from rig.paths import CHUNK, MIN_MAPPED, MIB, STAGED_CHUNKS
 
-ROADS = {
+PATHS = {
     "staged": ("copy=staged", ""),
     "mapped": ("copy=mapped", ""),
     "pinned": ("pin", ""),
@@ -22,54 +22,54 @@ ROADS = {
 }
 
 
-@pytest.fixture(params=ROADS)
-def road(request):
+@pytest.fixture(params=PATHS)
+def path(request):
     return request.param
 
 
 @pytest.fixture
-def mount(bench, road, gpu, cached):
-    return bench.shared(*ROADS[road])
+def mount(bench, path, gpu, cached):
+    return bench.shared(*PATHS[path])
 
 
-def assert_road(road, gpu, growth, lengths):
-    long = sum(length for length in lengths if length >= LEAST_MAPPED)
-    mapped = 0 if road == "staged" else long
+def assert_path(path, gpu, growth, lengths):
+    long = sum(length for length in lengths if length >= MIN_MAPPED)
+    mapped = 0 if path == "staged" else long
     assert (growth.mapped_bytes, growth.staged_bytes) == (mapped, sum(lengths) - mapped)
     if not gpu.uses_host_page_tables:
-        assert growth.kernel_bytes == (mapped if road == "kernel" else 0)
+        assert growth.kernel_bytes == (mapped if path == "kernel" else 0)
 
 
-def test_lengths_around_every_chunk_boundary(mount, road, gpu, source):
+def test_lengths_around_every_chunk_boundary(mount, path, gpu, source):
     for boundary in (4096, *STAGED_CHUNKS, 2 * CHUNK, 3 * CHUNK):
         for length in boundary - 1, boundary, boundary + 1:
             growth = copy_ranges(mount, source.mixed, "long", gpu, [(3, length, 5)])
-            assert_road(road, gpu, growth, [length])
+            assert_path(path, gpu, growth, [length])
 
 
-def test_ranges_that_start_and_end_around_the_files_chunks(mount, road, gpu, source):
+def test_ranges_that_start_and_end_around_the_files_chunks(mount, path, gpu, source):
     edge = CHUNK - source.mixed.entries(mount)["long"]["source_offset"]
     steps = (-4097, -4096, -1, 0, 1, 4095, 4096)
-    ranges = [(edge + step, LEAST_MAPPED + 1, 1) for step in steps]
-    ranges += [(edge + step - LEAST_MAPPED, LEAST_MAPPED, 0) for step in steps]
+    ranges = [(edge + step, MIN_MAPPED + 1, 1) for step in steps]
+    ranges += [(edge + step - MIN_MAPPED, MIN_MAPPED, 0) for step in steps]
     growth = copy_ranges(mount, source.mixed, "long", gpu, ranges)
-    assert_road(road, gpu, growth, [length for _, length, _ in ranges])
+    assert_path(path, gpu, growth, [length for _, length, _ in ranges])
 
 
-def test_a_full_batch_of_random_ranges(mount, road, gpu, source):
+def test_a_full_batch_of_random_ranges(mount, path, gpu, source):
     pick = random.Random(1)
     size = len(source.mixed.tensors["long"])
     lengths = [pick.randrange(1 << pick.randrange(21)) for _ in range(MAX_PIECES)]
     ranges = [(pick.randrange(size - n + 1), n, pick.randrange(16)) for n in lengths]
-    assert_road(road, gpu, copy_ranges(mount, source.mixed, "long", gpu, ranges), lengths)
+    assert_path(path, gpu, copy_ranges(mount, source.mixed, "long", gpu, ranges), lengths)
 
 
 @pytest.mark.parametrize("name", ["mixed", "aligned", "sharded", "small", "hollow", "large"])
-def test_a_whole_checkpoint_has_zeros_between_its_tensors(mount, road, gpu, source, name):
+def test_a_whole_checkpoint_has_zeros_between_its_tensors(mount, path, gpu, source, name):
     model = getattr(source, name)
     growth = copy_whole(mount, model, gpu)
-    long = sum(len(data) for data in model.tensors.values() if len(data) >= LEAST_MAPPED)
-    assert growth.mapped_bytes == (0 if road == "staged" else long)
+    long = sum(len(data) for data in model.tensors.values() if len(data) >= MIN_MAPPED)
+    assert growth.mapped_bytes == (0 if path == "staged" else long)
     assert growth.mapped_bytes + growth.staged_bytes >= sum(map(len, model.tensors.values()))
 
 
@@ -94,8 +94,8 @@ def test_each_tensor_of_a_batch_may_have_a_buffer_of_its_own(mount, gpu, source)
             assert_same(buffer.read(), image(buffer.size, (9, expected)))
 
 
-def test_an_empty_tensor_writes_nothing(mount, road, gpu, source):
-    assert_road(road, gpu, copy_ranges(mount, source.mixed, "empty", gpu, [(0, 0, 3)]), [0])
+def test_an_empty_tensor_writes_nothing(mount, path, gpu, source):
+    assert_path(path, gpu, copy_ranges(mount, source.mixed, "empty", gpu, [(0, 0, 3)]), [0])
 
 
 def test_a_copy_may_end_on_the_last_byte_of_its_allocation(mount, gpu, source):
@@ -121,7 +121,7 @@ def test_four_client_processes_copy_at_once(bench, gpu, cached):
     models = [cached.large, cached.large, cached.mixed, cached.small]
     for client in clients:
         client.receive()
-    for options in ROADS.values():
+    for options in PATHS.values():
         mount = bench.shared(*options)
         with counting(mount) as growth:
             for client, model in zip(clients, models, strict=True):

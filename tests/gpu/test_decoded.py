@@ -1,4 +1,4 @@
-"""Tensors that are not a plain copy of their file reach the GPU decoded, on every road."""
+"""Tensors that are not a plain copy of their file reach the GPU decoded, on every path."""
 
 import numpy as np
 import pytest

@@ -8,13 +8,13 @@ from rig import cuda, ioctls
 from rig.checks import copy_whole, device_of
 from rig.mount import eventually, has_ended
 
-pytestmark = pytest.mark.double
+pytestmark = pytest.mark.fake_driver
 UNSUPPORTED_PTX = 222
 
 
 @pytest.mark.parametrize("point", ["cuModuleLoadData", "cuModuleGetFunction"])
 def test_a_kernel_that_does_not_load_is_done_without(bench, gpu, cached, point):
-    mount = bench.mount(env={"WFS_DOUBLE_PAGEABLE": "1"})
+    mount = bench.mount(env={"WFS_FAKE_PAGEABLE": "1"})
     with mount.fault(point, error=UNSUPPORTED_PTX) as fault:
         growth = copy_whole(mount, cached.large, gpu)
         assert fault.hits()
@@ -22,7 +22,7 @@ def test_a_kernel_that_does_not_load_is_done_without(bench, gpu, cached, point):
 
 
 def test_the_page_cache_takes_no_room_from_an_integrated_gpu(bench, gpu, source):
-    mount = bench.mount(env={"WFS_DOUBLE_INTEGRATED": "1"})
+    mount = bench.mount(env={"WFS_FAKE_INTEGRATED": "1"})
     with mount.open(source.large) as node:
         assert node.attach(device_of(gpu), ioctls.ATTACH_KEEP).size > cuda.GRANULE
 

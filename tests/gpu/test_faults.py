@@ -15,7 +15,7 @@ from rig.models import Model, assert_same
 from rig.mount import eventually, has_ended
 from rig.paths import MIB
 
-ROADS = ["copy=staged", "copy=mapped"]
+PATHS = ["copy=staged", "copy=mapped"]
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def signals():
 
 
 def slowed(mount):
-    """On the double, makes a copy of the large model last many watch periods."""
+    """On the fake driver, makes a copy of the large model last many watch periods."""
     return mount.fault("transfer", delay=15)
 
 
@@ -66,7 +66,7 @@ def assert_well(mount, source, gpu):
     copy_whole(mount, source.mixed, gpu)
 
 
-@pytest.mark.parametrize("options", ROADS)
+@pytest.mark.parametrize("options", PATHS)
 @pytest.mark.parametrize("cause", ["signal", "slice"])
 def test_an_interrupted_copy_reports_progress_and_resumes(bench, gpu, cached, options, cause):
     mount = bench.shared(options)
@@ -80,8 +80,8 @@ def test_an_interrupted_copy_reports_progress_and_resumes(bench, gpu, cached, op
     assert cuda.has_real_gpu() or any(0 < done < memory.size for done in reports)
 
 
-@pytest.mark.double
-@pytest.mark.parametrize("options", ROADS)
+@pytest.mark.fake_driver
+@pytest.mark.parametrize("options", PATHS)
 def test_after_eintr_what_is_done_has_arrived_and_nothing_is_in_flight(bench, gpu, cached, options):
     mount = bench.shared(options)
     with whole_copy(mount, cached.large, gpu) as (node, request, memory):
@@ -109,7 +109,7 @@ def test_the_library_resumes_copies_and_attaches_after_signals(bench, gpu, sourc
             assert_same(lease.read(), expected)
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 def test_a_load_goes_on_after_eintr(bench, gpu, source):
     mount = bench.shared()
     with mount.open(source.large) as node, counting(mount) as growth:
@@ -121,7 +121,7 @@ def test_a_load_goes_on_after_eintr(bench, gpu, source):
     assert growth.loads == 1
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 def test_stalled_copies_do_not_block_reads(bench, gpu, source):
     mount = bench.mount()
     with whole_copy(mount, source.mixed, gpu) as (node, request, _), ThreadPoolExecutor(24) as pool:
@@ -138,7 +138,7 @@ def test_stalled_copies_do_not_block_reads(bench, gpu, source):
         assert all(copy.result().done for copy in copies)
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 @pytest.mark.parametrize(
     "options, tuning, point, skip",
     [
@@ -160,12 +160,12 @@ def test_a_cuda_error_fails_one_copy_only(bench, gpu, cached, options, tuning, p
         pytest.raises(OSError) as caught,
     ):
         node.send(request)
-    assert "an error of the test double" in caught.value.strerror
+    assert "an error of the fake driver" in caught.value.strerror
     assert mount.stats().errors == 1
     assert_well(mount, cached, gpu)
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 @pytest.mark.parametrize(
     "point",
     [
@@ -198,8 +198,8 @@ def assert_resident_copy_survives(mount, model, gpu):
     assert growth.loads == 0
 
 
-@pytest.mark.double
-@pytest.mark.parametrize("options", [*ROADS, "pin"])
+@pytest.mark.fake_driver
+@pytest.mark.parametrize("options", [*PATHS, "pin"])
 def test_after_a_sticky_error_the_next_request_has_a_new_worker(bench, gpu, cached, options):
     mount = bench.mount(options)
     with mount.open(cached.aligned) as node:
@@ -230,7 +230,7 @@ def test_a_killed_worker_costs_no_resident_copy_and_no_request(bench, gpu, cache
     assert_well(mount, cached, gpu)
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 @pytest.mark.parametrize("during", ["copy", "load"])
 def test_a_worker_killed_at_work_fails_that_request_only(bench, gpu, source, during):
     mount = bench.mount()
@@ -247,8 +247,8 @@ def test_a_worker_killed_at_work_fails_that_request_only(bench, gpu, source, dur
     assert_well(mount, source, gpu)
 
 
-@pytest.mark.double
-@pytest.mark.parametrize("options", ROADS)
+@pytest.mark.fake_driver
+@pytest.mark.parametrize("options", PATHS)
 def test_a_source_truncated_during_a_copy_fails_it(bench, gpu, tmp_path, options):
     model = Model(tmp_path, "model", {"w": 32 * MIB})
     mount = bench.mount(options, "staged_ring=8M", source=tmp_path)
@@ -292,7 +292,7 @@ def test_the_daemon_ends_cleanly_during_copies(bench, gpu, source, ending):
     eventually(lambda: all(map(has_ended, workers)))
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 def test_a_client_killed_during_a_copy_frees_its_memory(bench, gpu, source):
     mount = bench.shared()
     mount.stats(device_of(gpu))

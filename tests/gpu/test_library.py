@@ -49,7 +49,7 @@ def test_memory_without_a_handle_is_filled_in_process(bench, gpu, source, path_o
     assert growth.gpu_copies == 0
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 def test_a_handle_that_the_daemon_cannot_open_is_filled_in_process(bench, gpu, source):
     mount = bench.shared()
     with mount.fault("cuIpcOpenMemHandle_v2", error=cuda.NOT_SUPPORTED) as fault:
@@ -101,7 +101,7 @@ def test_the_callers_context_is_left_as_it_was(gpu, source, path_of):
             assert cuda.ask(ctypes.c_void_p, "cuCtxGetCurrent") == context
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 def test_the_progress_callback_can_stop_a_copy(bench, gpu, source, path_of, control):
     with Checkpoint(path_of(source.large)) as checkpoint, cuda.Memory(checkpoint.size) as memory:
         with (
@@ -159,7 +159,7 @@ def test_allocations_that_touch_are_filled_one_by_one(bench, gpu, cached, option
             assert_same(b"".join(buffer.read() for buffer in buffers), expected[: 12 * size])
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 @pytest.mark.parametrize("ipc", [True, False])
 def test_a_gpu_without_virtual_memory_calls_is_still_filled(bench, gpu, source, ipc):
     mount = bench.mount()

@@ -118,13 +118,13 @@ def test_what_cannot_fit_is_refused_before_anything_is_loaded_or_evicted(bench, 
     assert mount.resident() == names(source.aligned)
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 def test_the_gpus_free_memory_limits_too(bench, gpu, source):
-    env = {"WFS_DOUBLE_MEMORY": str(2048 * MIB), "WFS_DOUBLE_MACHINE": os.urandom(8).hex()}
+    env = {"WFS_FAKE_MEMORY": str(2048 * MIB), "WFS_FAKE_MACHINE": os.urandom(8).hex()}
     mount = bench.mount(env=env)
     with mount.open(source.eights[0]) as first, mount.open(source.large) as second:
         RawLease(first.attach(device_of(gpu))).close()
-        other = os.memfd_create(f"gpu-{env['WFS_DOUBLE_MACHINE']}-0.")
+        other = os.memfd_create(f"gpu-{env['WFS_FAKE_MACHINE']}-0.")
         os.ftruncate(other, mount.stats(device_of(gpu)).gpu.headroom - 50 * MIB)
         with refused(errno.ENOMEM):
             second.attach(device_of(gpu))

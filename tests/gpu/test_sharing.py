@@ -154,7 +154,7 @@ def test_killed_clients_leave_no_lease_and_no_memory_behind(bench, source, devic
     print(f"free GPU memory: {free_before} before, {free_memory()} after {rounds} rounds")
 
 
-@pytest.mark.double
+@pytest.mark.fake_driver
 def test_a_client_killed_during_a_load_leaves_nothing_behind(bench, gpu, source):
     mount, client = bench.mount(), bench.client(gpu.name)
     mount.stats(device_of(gpu))

@@ -1,6 +1,6 @@
 /* Reports where threads ran and where pages lie, for the checks in `guest` to compare.
  *
- *   team OPTIONS         each of four team threads: its CPU mask, and where its pages went
+ *   group OPTIONS         each of four group threads: its CPU mask, and where its pages went
  *   copy OPTIONS PATH    wfs_copy_to_host in this process
  *   attach DEVICE PATH   wfs_attach; the threads are those of the daemon and its workers
  *
@@ -14,9 +14,9 @@
 #include <sys/mman.h>
 #include <weightfs/weightfs.h>
 
-#include "core/cleanup.h"
+#include "base/cleanup.h"
 #include "core/settings.h"
-#include "core/team.h"
+#include "os/threads.h"
 
 #define PROCESSORS 4
 #define ALL ((1u << PROCESSORS) - 1)
@@ -117,14 +117,14 @@ static void print_masks(sampler *s)
             printf("%x\n", mask);
 }
 
-static int team(const char *options, unsigned afterwards, wfs_error *error)
+static int group(const char *options, unsigned afterwards, wfs_error *error)
 {
     wfs_settings settings;
     WFS_TRY(wfs_settings_init(&settings, error));
     WFS_TRY(wfs_settings_apply_list(&settings, options, error));
     run_on(afterwards);
-    WFS_AUTO(wfs_team) members = {0};
-    return wfs_team_start(&members, TEAM, &settings.numa, report_member, NULL, error);
+    WFS_AUTO(wfs_thread_group) members = {0};
+    return wfs_thread_group_start(&members, TEAM, &settings.numa, report_member, NULL, error);
 }
 
 static int copy(const char *options, const char *path, unsigned afterwards, wfs_error *error)
@@ -167,7 +167,7 @@ int main(int argc, char **argv)
         run_on((unsigned)strtoul(home, NULL, 16));
     int result;
     if (argc == 3 && strcmp(argv[1], "team") == 0)
-        result = team(argv[2], inherited, &error);
+        result = group(argv[2], inherited, &error);
     else if (argc == 4 && strcmp(argv[1], "copy") == 0)
         result = copy(argv[2], argv[3], inherited, &error);
     else if (argc == 4 && strcmp(argv[1], "attach") == 0)

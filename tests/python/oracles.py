@@ -53,7 +53,7 @@ def safetensors_header(path):
 
 
 def refusal(weightfsctl, path):
-    """The sentence with which a checkpoint is refused. It names the file."""
+    """The message with which a checkpoint is refused. It names the file."""
     message = weightfsctl("ls", path, status=1).stderr
     assert path.name in message
     return message

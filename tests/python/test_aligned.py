@@ -24,7 +24,7 @@ def as_reference_reads(path):
     }
 
 
-def twins(directory):
+def conversions(directory):
     return sorted(name for name in os.listdir(directory) if ".safetensors" in name)
 
 
@@ -83,20 +83,20 @@ def test_every_other_file_appears_unchanged(source, mount):
     subprocess.run(["diff", "-r", source, mount(source) / "aligned"], check=True)
 
 
-def test_pytorch_model_bin_is_the_only_one_to_gain_a_twin(source, mount):
+def test_pytorch_model_bin_is_the_only_one_to_gain_a_conversion(source, mount):
     shared = torch.arange(6.0).reshape(2, 3)
     tensors = {"model.flag": torch.ones(3, dtype=torch.bool), "model.w": shared, "tied": shared.t()}
     torch.save(tensors, source / "pytorch_model.bin")
     torch.save(tensors, source / "other.pt")
     aligned = mount(source) / "aligned"
-    assert twins(aligned) == ["model.safetensors"]
+    assert conversions(aligned) == ["model.safetensors"]
     assert_same_tensors(load_file(aligned / "model.safetensors"), tensors)
     assert (aligned / "pytorch_model.bin").read_bytes() == (
         source / "pytorch_model.bin"
     ).read_bytes()
 
 
-def test_training_state_and_unreadable_checkpoints_gain_no_twin(source, mount):
+def test_training_state_and_unreadable_checkpoints_gain_no_conversion(source, mount):
     layer = torch.nn.Linear(2, 2)
     optimizer = torch.optim.Adam(layer.parameters())
     layer.weight.sum().backward()
@@ -107,11 +107,11 @@ def test_training_state_and_unreadable_checkpoints_gain_no_twin(source, mount):
         torch.save({"t": torch.ones(1)}, source / name)
     torch.save({"no": "tensors"}, source / "notes.pt")
     (source / "half.pt").write_bytes((source / "net.v1.pth").read_bytes()[:500])
-    assert twins(mount(source) / "aligned") == ["net.v1.safetensors"]
+    assert conversions(mount(source) / "aligned") == ["net.v1.safetensors"]
 
 
 @pytest.mark.parametrize("key", ["state_dict", "model", "module"])
-def test_a_twin_holds_just_the_one_subtree_and_meta_says_so(source, mount, key):
+def test_a_conversion_holds_just_the_one_subtree_and_meta_says_so(source, mount, key):
     weights = {"a.w": torch.ones(2)}
     torch.save({key: weights, f"{key}.not": torch.zeros(1), "step": 1}, source / "one.ckpt")
     torch.save({"model": weights, "state_dict": weights}, source / "two.ckpt")
@@ -162,7 +162,7 @@ def test_transformers_gives_a_real_models_logits_from_aligned(
     assert_loads_like(aligned, original)
 
 
-def test_transformers_loads_the_twins_of_shards(source, mount, model):
+def test_transformers_loads_the_conversions_of_shards(source, mount, model):
     model.config.save_pretrained(source)
     state = model.state_dict()
     files = {name: f"pytorch_model-0000{i % 3 + 1}-of-00003.bin" for i, name in enumerate(state)}
@@ -171,7 +171,7 @@ def test_transformers_loads_the_twins_of_shards(source, mount, model):
     (source / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     aligned = mount(source) / "aligned"
     shards = [f"model-0000{i}-of-00003.safetensors" for i in (1, 2, 3)]
-    assert twins(aligned) == [*shards, "model.safetensors.index.json"]
+    assert conversions(aligned) == [*shards, "model.safetensors.index.json"]
     assert_loads_like(aligned, model)
 
 
@@ -188,7 +188,7 @@ def test_a_trainer_checkpoint_directory_loads(source, mount, model, transformers
         (saved / "model.safetensors").unlink()
         torch.save(model.state_dict(), saved / weights)
     mounted = mount(source)
-    assert twins(mounted / "aligned/checkpoint-1") == ["model.safetensors"]
+    assert conversions(mounted / "aligned/checkpoint-1") == ["model.safetensors"]
     assert_loads_like(mounted / "aligned/checkpoint-1", model.eval())
     for name in os.listdir(mounted / "tensors/checkpoint-1"):
         assert mounted.meta(f"checkpoint-1/{name}")["error"] is None

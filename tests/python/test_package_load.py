@@ -229,7 +229,7 @@ def test_progress_shows_a_bar_only_when_asked(file, capsys):
     assert "#] 100%" in capsys.readouterr().err
 
 
-def test_errors_carry_the_librarys_sentence(file):
+def test_errors_carry_the_librarys_message(file):
     with pytest.raises(FileNotFoundError, match=r"nothing\.safetensors: No such file"):
         weightfs.load(file.parent / "nothing.safetensors")
     with pytest.raises(OSError, match="not inside a weightfs mount") as raised:
@@ -246,7 +246,7 @@ def test_errors_carry_the_librarys_sentence(file):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "sentence"),
+    ("arguments", "message"),
     [
         ({"device": "mps"}, "no device"),
         ({"framework": "jax"}, "choose one of"),
@@ -258,6 +258,6 @@ def test_errors_carry_the_librarys_sentence(file):
         ({"slices": {"a.f32": (0, 0, 34)}}, "not within"),
     ],
 )
-def test_wrong_arguments_are_refused(file, arguments, sentence):
-    with pytest.raises(ValueError, match=sentence):
+def test_wrong_arguments_are_refused(file, arguments, message):
+    with pytest.raises(ValueError, match=message):
         weightfs.load(file, **arguments)

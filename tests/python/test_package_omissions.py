@@ -98,11 +98,11 @@ def test_a_whole_checkpoint_gives_no_warning(source, weightfsctl):
         {"w": torch.arange(3.0), "wide": torch.zeros(2, dtype=torch.complex128)},
     ],
 )
-def test_a_twin_loads_as_safetensors_loads_it(source, mount, content):
+def test_a_conversion_loads_as_safetensors_loads_it(source, mount, content):
     torch.save(content, source / "last.ckpt")
     mounted = mount(source)
-    twin = mounted / "aligned/last.safetensors"
-    assert_same(weightfs.load(twin), reference.load_file(twin))
+    converted = mounted / "aligned/last.safetensors"
+    assert_same(weightfs.load(converted), reference.load_file(converted))
     assert_same(weightfs.load(mounted / "aligned/last.ckpt"), weightfs.load(source / "last.ckpt"))
     assert weightfs.status(mounted)["counters"]["errors"] == 0
 

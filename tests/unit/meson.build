@@ -2,10 +2,11 @@
 unit_tests = [
   'abi',
   'acl',
-  'arena',
+  'admission',
   'decoder',
   'dtype',
   'file',
+  'hash',
   'json_scan',
   'layout',
   'names',
@@ -13,13 +14,13 @@ unit_tests = [
   'text',
 ]
 
-scratch = static_library('scratch', 'scratch.c', dependencies: [base, cmocka])
+scratch = static_library('scratch', 'scratch.c', dependencies: [includes, cmocka])
 
 foreach name : unit_tests
   program = executable(
     'test_' + name,
     'test_' + name + '.c',
-    dependencies: [format, cmocka],
+    dependencies: [format, service, cmocka],
     link_with: scratch,
   )
   test(name, program, suite: 'unit', timeout: 120)

@@ -23,7 +23,7 @@ void scratch_write(const char *path, const void *bytes, size_t length);
 uint64_t random_below(uint64_t *seed, uint64_t bound);
 unsigned char *random_bytes(uint64_t *seed, size_t length);
 
-/* Fails the test unless ERROR has CODE and its sentence contains PHRASE. */
+/* Fails the test unless ERROR has CODE and its message contains PHRASE. */
 #define assert_error(error, expected_code, phrase)                                                 \
     check_error((error), (expected_code), (phrase), __FILE__, __LINE__)
 void check_error(const wfs_error *error, int code, const char *phrase, const char *file, int line);

@@ -3,9 +3,9 @@
 #include <endian.h>
 #include <string.h>
 
-#include "core/acl.h"
-#include "core/cleanup.h"
-#include "core/text.h"
+#include "base/cleanup.h"
+#include "base/text.h"
+#include "os/acl.h"
 
 enum {
     ALLOW = 0,

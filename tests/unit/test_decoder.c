@@ -8,9 +8,9 @@
 #include <zlib.h>
 
 #include "core/decode/cache.h"
+#include "core/decode/decoder.h"
 #include "core/decode/widen.h"
-#include "core/decoder.h"
-#include "core/team.h"
+#include "os/threads.h"
 
 #define STORED_SIZE (3 * WFS_MIB + 40)
 
@@ -142,10 +142,10 @@ static void a_tensor_is_decoded_once_in_any_order_and_by_any_number_of_threads(v
         if (kind & 2)
             wfs_decoder_set_strides(&s.decoder, (uint64_t[]){768, 1024}, (uint64_t[]){1, 768}, 2);
         uint64_t before = bytes_read_so_far();
-        wfs_team team = {0};
+        wfs_thread_group group = {0};
         wfs_numa numa = {0};
-        assert_int_equal(wfs_team_start(&team, 4, &numa, read_scattered, &s, NULL), 0);
-        wfs_team_clear(&team);
+        assert_int_equal(wfs_thread_group_start(&group, 4, &numa, read_scattered, &s, NULL), 0);
+        wfs_thread_group_clear(&group);
         assert_int_equal(s.failures, 0);
         assert_in_range(bytes_read_so_far() - before, 3 * WFS_MIB, 3 * WFS_MIB * 5 / 4);
     }

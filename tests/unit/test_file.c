@@ -9,8 +9,8 @@
 
 #include <weightfs/file.h>
 
-#include "core/cleanup.h"
-#include "core/size.h"
+#include "base/cleanup.h"
+#include "base/size.h"
 
 WFS_DEFINE_AUTOPTR(wfs_file, wfs_file_unref)
 WFS_DEFINE_AUTOPTR(wfs_array, wfs_array_free)

@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-#include "core/cleanup.h"
-#include "format/json_scan.h"
+#include "base/cleanup.h"
+#include "format/io/json_scan.h"
 
 static const char document[] =
     " {\"a\\u00e9\\u0000\" : [0, 18446744073709551615],\r\n\"b\":{\"c\":[NaN,\"]\\\"\",{}]}}";

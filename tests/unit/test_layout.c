@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/size.h"
 #include "core/layout.h"
-#include "core/size.h"
 
 #define SOURCES 3
 /* Past the largest direct read, and no multiple of a block. */

@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-#include "core/cleanup.h"
-#include "format/file_name.h"
+#include "base/cleanup.h"
+#include "format/discover/file_name.h"
 #include "format/names.h"
 
 static void awkward_names_are_escaped(void **state)

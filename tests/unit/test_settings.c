@@ -1,14 +1,14 @@
 /* The options that the daemon and the library share. */
 #include "scratch.h"
 
+#include "base/size.h"
 #include "core/settings.h"
-#include "core/size.h"
 
 static void every_option_is_applied(void **state)
 {
     wfs_settings s;
     assert_int_equal(wfs_settings_init(&s, NULL), 0);
-    assert_true(s.copy == WFS_ROAD_AUTO && s.io == WFS_IO_AUTO && !s.pin && s.host_limit > 0);
+    assert_true(s.copy == WFS_PATH_AUTO && s.io == WFS_IO_AUTO && !s.pin && s.host_limit > 0);
     assert_int_equal(wfs_settings_apply_list(&s,
                                              "gpu_limit=60G,host_limit=1.5mib,keep=0.5,pin,"
                                              "copy=mapped,io=direct,threads=3,numa=mirror",
@@ -17,7 +17,7 @@ static void every_option_is_applied(void **state)
     assert_int_equal(s.gpu_limit, 60 * WFS_GIB);
     assert_int_equal(s.host_limit, 1536 * WFS_KIB);
     assert_true(s.keep == 0.5 && s.pin);
-    assert_int_equal(s.copy, WFS_ROAD_MAPPED);
+    assert_int_equal(s.copy, WFS_PATH_MAPPED);
     assert_int_equal(s.io, WFS_IO_DIRECT);
     assert_int_equal(s.threads, 3);
     assert_int_equal(s.numa.strategy, WFS_NUMA_MIRROR);
@@ -47,7 +47,7 @@ static void a_bad_value_says_what_to_give(void **state)
     assert_int_equal(wfs_settings_apply(&(wfs_settings){0}, "allow_other", NULL), 1);
 }
 
-static void tuning_one_road_leaves_the_other_alone(void **state)
+static void tuning_one_path_leaves_the_other_alone(void **state)
 {
     wfs_settings settings;
     wfs_error error;
@@ -66,7 +66,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_option_is_applied),
         cmocka_unit_test(a_bad_value_says_what_to_give),
-        cmocka_unit_test(tuning_one_road_leaves_the_other_alone),
+        cmocka_unit_test(tuning_one_path_leaves_the_other_alone),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,9 +4,9 @@
 #include <jansson.h>
 #include <string.h>
 
-#include "core/cleanup.h"
-#include "core/error.h"
-#include "core/text.h"
+#include "base/cleanup.h"
+#include "base/error.h"
+#include "base/text.h"
 
 static void assert_printable(const char *text)
 {
@@ -39,7 +39,7 @@ static void escapes_are_as_documented(void **state)
     assert_string_equal(text.data, "a\"\\\\x0a\\x00\\x1b\\xc2\\x9b\\xff\xc3\xa9");
 }
 
-static void any_bytes_give_valid_json_and_a_printable_sentence(void **state)
+static void any_bytes_give_valid_json_and_a_printable_message(void **state)
 {
     uint64_t seed = 1;
     for (int round = 0; round < 500; round++) {
@@ -99,7 +99,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_well_formed_utf8_has_a_length),
         cmocka_unit_test(escapes_are_as_documented),
-        cmocka_unit_test(any_bytes_give_valid_json_and_a_printable_sentence),
+        cmocka_unit_test(any_bytes_give_valid_json_and_a_printable_message),
         cmocka_unit_test(numbers_shapes_and_sizes_read_well),
         cmocka_unit_test(a_failed_append_is_remembered),
         cmocka_unit_test(an_error_can_wrap_itself_and_name_errno),

@@ -1,32 +1,34 @@
 #include "core/decode/cache.h"
 
+#include <assert.h>
 #include <string.h>
 #include <sys/queue.h>
 
-#include "core/fork.h"
-#include "core/hash.h"
-#include "core/pages.h"
+#include "base/fork.h"
+#include "base/hash.h"
+#include "os/pages.h"
 
-/* Every entry is charged at least this, which bounds their number and so the length of a chain. */
-#define LEAST_COST (64 * WFS_KIB)
-#define BUCKETS (WFS_CACHE_BUDGET / LEAST_COST)
+/* Every entry is charged at least this, which bounds their number. */
+#define MIN_COST (64 * WFS_KIB)
 
 /* From this size on, bytes have pages of their own, which go back to the system when dropped. */
 #define OWN_PAGES (128 * WFS_KIB)
 
-struct wfs_cache_entry {
-    LIST_ENTRY(wfs_cache_entry) chain;
-    TAILQ_ENTRY(wfs_cache_entry) age; /* while nobody uses it */
+typedef struct full_key {
     const wfs_source *source;
     uint64_t part;
+    char rest[WFS_MAX_CACHE_KEY];
+} full_key;
+
+struct wfs_cache_entry {
+    full_key key;                     /* first, so that the table's pointer to it is the entry */
+    TAILQ_ENTRY(wfs_cache_entry) age; /* while nobody uses it */
     size_t users;
     bool ready;
     size_t size;
     size_t cost;
     void *bytes;
     void (*clear)(void *bytes);
-    size_t key_length;
-    char key[];
 };
 
 static struct {
@@ -34,32 +36,30 @@ static struct {
     pthread_cond_t filled;
     uint64_t cost;
     TAILQ_HEAD(, wfs_cache_entry) idle; /* oldest first */
-    LIST_HEAD(, wfs_cache_entry) buckets[BUCKETS];
+    wfs_table table;
 } cache = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0,
            TAILQ_HEAD_INITIALIZER(cache.idle)};
 
 /* The condition still counts the parent's waiters, and a broadcast would wait for them. */
 WFS_HOLD_ACROSS_FORK(&cache.lock, pthread_cond_init(&cache.filled, NULL))
 
-static size_t bucket_of(const wfs_recipe *recipe)
+static full_key key_of(const wfs_recipe *recipe)
 {
-    uint64_t seed = wfs_hash_number((uintptr_t)recipe->source, recipe->part);
-    return wfs_hash(seed, recipe->key, recipe->key_length) % BUCKETS;
+    full_key key = {.source = recipe->source, .part = recipe->part};
+    assert(recipe->key_length <= sizeof(key.rest));
+    memcpy(key.rest, recipe->key, recipe->key_length);
+    return key;
 }
 
 static wfs_cache_entry *find(const wfs_recipe *recipe)
 {
-    wfs_cache_entry *entry = LIST_FIRST(&cache.buckets[bucket_of(recipe)]);
-    while (entry && (entry->source != recipe->source || entry->part != recipe->part ||
-                     entry->key_length != recipe->key_length ||
-                     memcmp(entry->key, recipe->key, recipe->key_length) != 0))
-        entry = LIST_NEXT(entry, chain);
-    return entry;
+    full_key key = key_of(recipe);
+    return (wfs_cache_entry *)wfs_table_key(&cache.table, (const char *)&key, sizeof(key));
 }
 
 static void destroy(wfs_cache_entry *entry)
 {
-    LIST_REMOVE(entry, chain);
+    wfs_table_remove(&cache.table, (const char *)&entry->key, sizeof(entry->key));
     cache.cost -= entry->cost;
     if (entry->bytes && entry->clear)
         entry->clear(entry->bytes);
@@ -77,7 +77,7 @@ static void drop_idle(const wfs_source *source)
     while (next && (source || cache.cost > WFS_CACHE_BUDGET)) {
         wfs_cache_entry *entry = next;
         next = TAILQ_NEXT(entry, age);
-        if (!source || entry->source == source) {
+        if (!source || entry->key.source == source) {
             TAILQ_REMOVE(&cache.idle, entry, age);
             destroy(entry);
         }
@@ -96,18 +96,18 @@ static wfs_cache_entry *claim(const wfs_recipe *recipe)
             TAILQ_REMOVE(&cache.idle, entry, age);
         return entry;
     }
-    entry = malloc(sizeof(*entry) + recipe->key_length);
+    entry = malloc(sizeof(*entry));
     if (!entry)
         return NULL;
-    *entry = (wfs_cache_entry){.source = recipe->source,
-                               .part = recipe->part,
+    *entry = (wfs_cache_entry){.key = key_of(recipe),
                                .users = 1,
                                .size = recipe->size,
-                               .cost = wfs_max(recipe->size + recipe->extra, LEAST_COST),
-                               .clear = recipe->clear,
-                               .key_length = recipe->key_length};
-    memcpy(entry->key, recipe->key, recipe->key_length);
-    LIST_INSERT_HEAD(&cache.buckets[bucket_of(recipe)], entry, chain);
+                               .cost = wfs_max(recipe->size + recipe->extra, MIN_COST),
+                               .clear = recipe->clear};
+    if (!wfs_table_set(&cache.table, (const char *)&entry->key, sizeof(entry->key), 0)) {
+        free(entry);
+        return NULL;
+    }
     cache.cost += entry->cost;
     drop_idle(NULL);
     return entry;

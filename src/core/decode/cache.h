@@ -4,11 +4,13 @@
  * each source would grow with the number of files. An entry ends at the latest with its source. */
 #pragma once
 
-#include "core/size.h"
+#include "base/size.h"
 #include "core/source.h"
 
 /* Holds the largest tensor of most models. Entries that are in use may come on top of it. */
 #define WFS_CACHE_BUDGET (512 * WFS_MIB)
+
+#define WFS_MAX_CACHE_KEY 192
 
 typedef struct wfs_cache_entry wfs_cache_entry;
 

@@ -12,9 +12,9 @@
 /* Every band of a deflated tensor that overflows the cache inflates it anew, so there are few. */
 #define DEFLATED_BAND (WFS_CACHE_BUDGET / 2)
 
-/* A box is read whole if it spans at most LARGEST_READ, and either no more than a system call is
+/* A box is read whole if it spans at most MAX_READ, and either no more than a system call is
  * worth or no more than SPARSEST times the bytes that are wanted. */
-#define LARGEST_READ (512 * WFS_KIB)
+#define MAX_READ (512 * WFS_KIB)
 #define FREE_READ (8 * WFS_KIB)
 #define SPARSEST 8
 
@@ -95,7 +95,7 @@ static int gather_box(const gathering *g, box b, wfs_error *error)
             widest = i;
         }
     }
-    if (!longest || span <= wfs_min(wfs_max(FREE_READ, wanted * SPARSEST), LARGEST_READ)) {
+    if (!longest || span <= wfs_min(wfs_max(FREE_READ, wanted * SPARSEST), MAX_READ)) {
         WFS_TRY(wfs_extent_read(&decoder->extent, g->source,
                                 decoder->start + b.from * decoder->unit, g->scratch, span, error));
         copy_box(g, &b, 0, b.to, g->scratch);
@@ -130,7 +130,7 @@ static uint64_t largest_box(const gathering *g, uint64_t at, uint64_t left, box 
 static int gather_elements(void *context, void *to, wfs_error *error)
 {
     gathering *g = context;
-    WFS_AUTOFREE char *scratch = malloc(wfs_max(LARGEST_READ, g->decoder->unit));
+    WFS_AUTOFREE char *scratch = malloc(wfs_max(MAX_READ, g->decoder->unit));
     if (!scratch)
         return wfs_fail_memory(error);
     g->scratch = scratch;

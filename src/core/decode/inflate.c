@@ -10,8 +10,8 @@
 /* zlib's state and its 32 KiB window. */
 #define CURSOR_COST (42 * WFS_KIB)
 /* Cursors then take 4% of a stream's size, and at most 42 MiB. */
-#define LEAST_CHUNK WFS_MIB
-#define MOST_CHUNKS 1024
+#define MIN_CHUNK WFS_MIB
+#define MAX_CHUNKS 1024
 
 #define INPUT_SIZE (64 * WFS_KIB)
 /* No code takes over 16 bits a byte, and a block's tables fit in the rest. */
@@ -28,7 +28,7 @@ typedef struct cursor {
 
 /* at[N] stands at the start of chunk N once it is set, and never changes. at[0] stays NULL. */
 typedef struct cursors {
-    _Atomic(cursor *) at[MOST_CHUNKS];
+    _Atomic(cursor *) at[MAX_CHUNKS];
 } cursors;
 
 typedef struct chunk {
@@ -96,7 +96,7 @@ static int advance(cursor *c, const wfs_extent *extent, wfs_source *source, uint
 
 static uint64_t chunk_size(const wfs_extent *extent)
 {
-    return wfs_round_up(wfs_divide_up(extent->size, MOST_CHUNKS), LEAST_CHUNK);
+    return wfs_round_up(wfs_divide_up(extent->size, MAX_CHUNKS), MIN_CHUNK);
 }
 
 static uint64_t chunk_length(const chunk *c)
@@ -108,7 +108,7 @@ static uint64_t chunk_length(const chunk *c)
 static void clear_cursors(void *bytes)
 {
     cursors *all = bytes;
-    for (size_t i = 0; i < MOST_CHUNKS; i++)
+    for (size_t i = 0; i < MAX_CHUNKS; i++)
         cursor_free(all->at[i]);
 }
 

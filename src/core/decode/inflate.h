@@ -1,7 +1,7 @@
 /* Reads an extent at any offset, whether it is stored or deflated. */
 #pragma once
 
-#include "core/decoder.h"
+#include "core/decode/decoder.h"
 
 /* Inflated bytes go through the cache. */
 int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,

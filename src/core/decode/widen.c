@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "core/decode/blocks.h"
-#include "core/decoder.h"
+#include "core/decode/decoder.h"
 
 #define RUN(name)                                                                                  \
     INLINE void name(const uint8_t *restrict from, wfs_float *restrict to, size_t count)

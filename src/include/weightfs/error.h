@@ -1,4 +1,4 @@
-/* How libweightfs reports a failure: an errno value and a sentence for the user.
+/* How libweightfs reports a failure: an errno value and a message for the user.
  *
  * A function that returns int gives 0 or a negated errno; one that returns a pointer gives NULL.
  * Either way it fills the caller's wfs_error, which may be NULL. */

@@ -1,6 +1,6 @@
 /* The ioctls of a weightfs mount.
  *
- * Zero a struct before filling it. A failure returns -1 with errno and leaves a sentence in
+ * Zero a struct before filling it. A failure returns -1 with errno and leaves a message in
  * header.message. Unknown flags and reserved fields that are not zero give EINVAL. Structs grow
  * only at the end: the daemon accepts a larger one whose tail is zero. */
 #ifndef WEIGHTFS_IOCTL_H

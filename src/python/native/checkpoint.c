@@ -52,7 +52,7 @@ PyObject *wfs_py_open(PyObject *module, PyObject *arguments)
         wfs_checkpoint_close(checkpoint);
         return NULL;
     }
-    return Py_BuildValue("OyN", capsule, checkpoint->place.path,
+    return Py_BuildValue("OyN", capsule, checkpoint->location.path,
                          PyBool_FromLong(wfs_checkpoint_is_mounted(checkpoint)));
 }
 
@@ -154,16 +154,16 @@ PyObject *wfs_py_origins(PyObject *module, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O&", wfs_py_to_checkpoint, &checkpoint))
         return NULL;
     wfs_error error;
-    const wfs_model *model = WFS_UNLOCKED(wfs_checkpoint_readable(checkpoint, &error));
-    if (!model)
+    const wfs_manifest *manifest = WFS_UNLOCKED(wfs_checkpoint_readable(checkpoint, &error));
+    if (!manifest)
         return wfs_py_raise(&error);
-    WFS_AUTOPTR(PyObject) origins = PyTuple_New((Py_ssize_t)model->item_count);
-    for (size_t i = 0; origins && i < model->item_count; i++) {
-        const wfs_item *item = &model->items[i];
+    WFS_AUTOPTR(PyObject) origins = PyTuple_New((Py_ssize_t)manifest->tensor_count);
+    for (size_t i = 0; origins && i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *stored = &manifest->tensors[i];
         if (!put(origins, i,
-                 item->decoder
-                     ? Py_NewRef(Py_None)
-                     : Py_BuildValue("IK", item->source, (unsigned long long)item->source_offset)))
+                 stored->decoder ? Py_NewRef(Py_None)
+                                 : Py_BuildValue("IK", stored->source,
+                                                 (unsigned long long)stored->source_offset)))
             return NULL;
     }
     return WFS_STEAL(origins);

@@ -3,9 +3,9 @@
 
 #include <sys/mman.h>
 
-#include "core/clock.h"
-#include "core/pages.h"
-#include "core/team.h"
+#include "base/clock.h"
+#include "os/pages.h"
+#include "os/threads.h"
 
 #define CAPSULE "weightfs.copy"
 /* Seconds for which a stop waits. A daemon hears of it within one; after that the source stalls. */

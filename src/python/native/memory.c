@@ -3,8 +3,8 @@
 
 #include <sys/mman.h>
 
-#include "backend/gpu.h"
-#include "core/pages.h"
+#include "backend/cuda/gpu.h"
+#include "os/pages.h"
 
 #define CAPSULE "weightfs.memory"
 
@@ -107,12 +107,12 @@ PyObject *wfs_py_attach(PyObject *module, PyObject *arguments)
 /* Copy-on-write, since frameworks have no read-only tensors. */
 static int map(memory *self, wfs_checkpoint *checkpoint, size_t index, wfs_error *error)
 {
-    const wfs_model *model = wfs_checkpoint_readable(checkpoint, error);
-    if (!model)
+    const wfs_manifest *manifest = wfs_checkpoint_readable(checkpoint, error);
+    if (!manifest)
         return wfs_fail_with(error, error);
-    if (index >= model->source_count)
+    if (index >= manifest->source_count)
         return wfs_fail(error, EINVAL, "there is no source %zu", index);
-    wfs_source *source = model->sources[index];
+    wfs_source *source = manifest->sources[index];
     int fd = wfs_source_hold(source, error);
     WFS_TRY(fd);
     self->size = wfs_source_size(source);

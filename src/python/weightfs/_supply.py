@@ -15,7 +15,7 @@ from ._group import Alone
 from ._loading import Loader
 from ._model_path import ModelPath
 from ._progress import Bar
-from ._resident import share
+from ._attach import share
 
 
 class _Offer(NamedTuple):
@@ -140,7 +140,7 @@ class Supply:
             if self.shared:
                 raise ValueError(f"it cannot be shared: {checkpoint.omissions[0]}")
             if os.path.splitext(file)[1] != os.path.splitext(checkpoint.location)[1]:
-                checkpoint.warn()  # FILE is a pickle's twin, which lacks them too
+                checkpoint.warn()  # FILE is a pickle's conversion, which lacks them too
             return
         if checkpoint not in self._entries:
             self._entries[checkpoint] = {entry.name: entry for entry in checkpoint.select()}

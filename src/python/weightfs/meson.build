@@ -13,7 +13,7 @@ package_files = [
   '_plan.py',
   '_pretrained.py',
   '_progress.py',
-  '_resident.py',
+  '_attach.py',
   '_supply.py',
   '_waiting.py',
   'py.typed',

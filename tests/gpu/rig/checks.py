@@ -13,11 +13,11 @@ COUNTERS = "gpu_copies staged_bytes mapped_bytes kernel_bytes direct_bytes loads
 
 @contextlib.contextmanager
 def refused(code, *words):
-    """The block fails with CODE and a sentence that holds WORDS."""
+    """The block fails with CODE and a message that holds WORDS."""
     with pytest.raises(OSError) as caught:
         yield caught
     assert errno.errorcode[caught.value.errno] == errno.errorcode[code], caught.value.strerror
-    assert " " in caught.value.strerror, "there is no sentence"
+    assert " " in caught.value.strerror, "there is no message"
     for word in words:
         assert str(word) in caught.value.strerror
 

@@ -19,7 +19,7 @@ class CudaError(Exception):
 
 
 def has_real_gpu():
-    """WEIGHTFS_GPU=real or double overrides what the machine seems to have."""
+    """WEIGHTFS_GPU=real or fake overrides what the machine seems to have."""
     choice = os.environ.get("WEIGHTFS_GPU")
     return choice == "real" if choice else any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 

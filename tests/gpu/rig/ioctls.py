@@ -126,7 +126,7 @@ class LeaseReply(Structure):
 
 
 class Node:
-    """An open file or directory of a mount. A failed request raises OSError with its sentence."""
+    """An open file or directory of a mount. A failed request raises OSError with its message."""
 
     def __init__(self, path):
         self.fd = os.open(path, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""libweightfs through ctypes. A failure raises OSError with the library's sentence."""
+"""libweightfs through ctypes. A failure raises OSError with the library's message."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""A daemon in the foreground, with its mount and, for the double, its injected faults."""
+"""A daemon in the foreground, with its mount and, for the fake driver, its injected faults."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def has_ended(pid):
 
 
 class Fault:
-    """A rule for the double; see double/faults.c."""
+    """A rule for the fake driver; see fake_driver/faults.c."""
 
     UNTIL_REMOVED = -1
 
@@ -62,7 +62,7 @@ class Mount:
             directory.mkdir()
         options = ",".join(filter(None, [f"socket={self.sockets}", options]))
         tuning = tuning or os.environ.get("WEIGHTFS_TUNING", "")
-        own = {"WFS_DOUBLE_CONTROL": str(self.control), "WEIGHTFS_TUNING": tuning}
+        own = {"WFS_FAKE_CONTROL": str(self.control), "WEIGHTFS_TUNING": tuning}
         own["ASAN_OPTIONS"] = os.environ.get("ASAN_OPTIONS", "").removesuffix(":detect_leaks=0")
         with (self.home / "log").open("w") as log:
             self.daemon = subprocess.Popen(

@@ -9,15 +9,15 @@ BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
 DAEMON = BUILD / "src/fs/weightfs"
 CTL = BUILD / "src/ctl/weightfsctl"
 LIBRARY = BUILD / "src/client/libweightfs.so"
-DOUBLE = BUILD / "tests/gpu/double/libcuda.so.1"
+FAKE_DRIVER = BUILD / "tests/gpu/fake_driver/libcuda.so.1"
 
 KIB = 1 << 10
 MIB = 1 << 20
 
-_kernel_header = (TOP / "src/backend/copy_kernel.h").read_text()
+_kernel_header = (TOP / "src/backend/cuda/copy_kernel.h").read_text()
 MAPPED_CHUNK = int(re.search(r"WFS_MAPPED_CHUNK \((\d+) << 20\)", _kernel_header)[1]) * MIB
-# Every size that the staged road may choose for its chunks.
+# Every size that the staged path may choose for its chunks.
 STAGED_CHUNKS = (128 * KIB, 256 * KIB, 512 * KIB, MIB, 2 * MIB - 64 * KIB, 2 * MIB, 4 * MIB)
 CHUNK = max(MAPPED_CHUNK, *STAGED_CHUNKS)
-# Shorter ranges take the staged road, whatever the options say.
-LEAST_MAPPED = 256 * KIB
+# Shorter ranges take the staged path, whatever the options say.
+MIN_MAPPED = 256 * KIB

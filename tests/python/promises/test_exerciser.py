@@ -25,7 +25,7 @@ OPERATIONS = int(os.environ.get("WEIGHTFS_OPERATIONS", "20000"))
 SEED = int(os.environ.get("WEIGHTFS_SEED", "1"))
 READERS = 64
 VERSIONS = 3
-LARGEST_READ = 1 << 18
+MAX_READ = 1 << 18
 BLOCK = 4096
 # What a changing source may cause. EFAULT is the SIGBUS of a mapping that the kernel reads for us.
 ALLOWED = {errno.EIO, errno.ENOENT, errno.ESTALE, errno.EFAULT}
@@ -111,7 +111,7 @@ def by_pread(fd, offset, length, _):
 
 
 def by_direct_read(fd, offset, length, _):
-    with mmap.mmap(-1, LARGEST_READ) as buffer, memoryview(buffer)[:length] as window:
+    with mmap.mmap(-1, MAX_READ) as buffer, memoryview(buffer)[:length] as window:
         return buffer[: os.preadv(fd, [window], offset)]
 
 
@@ -138,7 +138,7 @@ def read_one_file(world, root, chance, scratch):
         versions += [data[:size] for data in world.originals[path] if len(data) > size]
         assert versions, f"{path}: no version has {size} bytes"
         for _ in range(chance.randrange(1, 10) if size else 0):
-            offset, length = chance.randrange(size), chance.randrange(1, LARGEST_READ)
+            offset, length = chance.randrange(size), chance.randrange(1, MAX_READ)
             if way is by_direct_read:  # passthrough has the alignment rules of the source
                 offset, length = offset - offset % BLOCK, length + -length % BLOCK
             got = way(fd, offset, length, scratch)

@@ -105,7 +105,9 @@ def test_stalled_content_blocks_no_sibling(source, faultyfs, mount, weightfsctl,
     assert waiter.communicate(timeout=PATIENCE)[0] == W.data
 
 
-def test_a_stalled_pickle_blocks_no_file_beside_its_twin(source, faultyfs, top, mount, client):
+def test_a_stalled_pickle_blocks_no_file_beside_its_conversion(
+    source, faultyfs, top, mount, client
+):
     torch = pytest.importorskip("torch")
     (source / "m").mkdir()
     torch.save({"w": torch.frombuffer(bytearray(W.data), dtype=torch.uint8)}, source / "m/a.pt")

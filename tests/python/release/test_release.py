@@ -14,8 +14,13 @@ from stwriter import tensor, write, write_shards
 HERE = Path(__file__).parent
 TOP = HERE.parents[2]
 DAEMON, CTL = "src/fs/weightfs", "src/ctl/weightfsctl"
-LIBRARY, DOUBLE = "src/client/libweightfs.so", "tests/gpu/double"
+LIBRARY = "src/client/libweightfs.so"
 TENSORS = {"a/b": tensor("F32", [300, 1000]), "c": tensor("BF16", [7], seed=1), "d": tensor()}
+
+
+def fake_driver(build):
+    """The directory of a build's fake libcuda, or None if it has no CUDA."""
+    return next((path.parent for path in build.glob("tests/gpu/*/libcuda.so.1")), None)
 
 
 def run(*command, **options):
@@ -38,7 +43,7 @@ def release(build):
         top.mkdir()
         subprocess.run(["tar", "-x", "-C", top], input=archive.stdout, check=True)
     if not (top / "build/build.ninja").exists():
-        cuda = "enabled" if (build / DOUBLE).exists() else "disabled"
+        cuda = "enabled" if fake_driver(build) else "disabled"
         run("meson", "setup", top / "build", top, f"-Dcuda={cuda}", "-Dtests=enabled")
     run("ninja", "-C", top / "build")
     return top / "build"
@@ -48,12 +53,13 @@ def release(build):
 def environment():
     """environment(build) has that build's fake driver, which knows what it needs and gets wrong."""
     machine = os.urandom(8).hex()
-    return lambda top: {"LD_LIBRARY_PATH": str(top / DOUBLE), "WFS_DOUBLE_MACHINE": machine}
+    machines = {"WFS_FAKE_MACHINE": machine, "WFS_DOUBLE_MACHINE": machine}
+    return lambda top: {"LD_LIBRARY_PATH": str(fake_driver(top))} | machines
 
 
 @pytest.fixture
 def devices(build):
-    return ["cpu", "cuda:0"] if (build / DOUBLE).exists() else ["cpu"]
+    return ["cpu", "cuda:0"] if fake_driver(build) else ["cpu"]
 
 
 @pytest.fixture
@@ -70,12 +76,17 @@ def pair(request, build, release, models, mount, environment):
     return client, mount(models, env=environment(daemon), build=daemon)
 
 
-def test_abidiff_finds_no_break(build, release):
+def test_abidiff_finds_no_break(build, release, tmp_path):
     if not shutil.which("abidiff"):
         pytest.skip("abidiff is missing")
     headers = ["--hd1", release.parent / "src/include", "--hd2", TOP / "src/include"]
+    # abidiff tells a public header by its name alone, which a private one may share.
+    opaque = tmp_path / "opaque"
+    opaque.write_text("[suppress_type]\ntype_kind = struct\nname = wfs_checkpoint\n")
     run(
         "abidiff",
+        "--suppressions",
+        opaque,
         "--no-added-syms",
         "--fail-no-debug-info",
         *headers,
@@ -95,7 +106,7 @@ def test_a_c_program_runs_with_either_library(pair, release, environment, device
     client, mounted = pair
     flags = ["-I", release.parent / "src/include", "-L", (release / LIBRARY).parent]
     run("cc", *flags, HERE / "program.c", "-lweightfs", "-o", tmp_path / "program")
-    search = f"{(client / LIBRARY).parent}:{client / DOUBLE}"
+    search = f"{(client / LIBRARY).parent}:{fake_driver(client)}"
     for device in devices:
         env = os.environ | environment(client) | {"LD_LIBRARY_PATH": search}
         lines = run(tmp_path / "program", mounted / "tensors/model", device, env=env)

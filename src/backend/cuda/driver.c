@@ -1,0 +1,130 @@
+#include "backend/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+/* Written once. The driver is a thing of the whole process, and is never unloaded. */
+static struct {
+    pthread_once_t once;
+    wfs_cuda table;
+    wfs_error error;
+} driver = {.once = PTHREAD_ONCE_INIT};
+
+static const char *describe(const wfs_cuda *cu, CUresult result)
+{
+    const char *text = NULL;
+    return cu->GetErrorString(result, &text) == CUDA_SUCCESS && text ? text : "unknown error";
+}
+
+static void load_once(void)
+{
+    static const struct {
+        const char *symbol;
+        size_t offset;
+    } functions[] = {
+#define ENTRY(member, symbol, parameters) {symbol, offsetof(wfs_cuda, member)},
+        WFS_CUDA_FUNCTIONS(ENTRY)};
+
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        wfs_error_set(&driver.error, ENODEV, "no GPU: the NVIDIA driver is not installed (%s)",
+                      dlerror());
+        return;
+    }
+    for (size_t i = 0; i < sizeof(functions) / sizeof(functions[0]); i++) {
+        void *function = dlsym(library, functions[i].symbol);
+        if (!function) {
+            wfs_error_set(&driver.error, ENODEV, "no GPU: the NVIDIA driver is too old to have %s",
+                          functions[i].symbol);
+            return;
+        }
+        memcpy((char *)&driver.table + functions[i].offset, &function, sizeof(function));
+    }
+    CUresult result = driver.table.Init(0);
+    if (result != CUDA_SUCCESS)
+        wfs_error_set(&driver.error, ENODEV, "no GPU: the NVIDIA driver says: %s",
+                      describe(&driver.table, result));
+}
+
+int wfs_cuda_load(const wfs_cuda **cu, wfs_error *error)
+{
+    pthread_once(&driver.once, load_once);
+    *cu = &driver.table;
+    return driver.error.code ? wfs_fail_with(error, &driver.error) : 0;
+}
+
+int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_error *error)
+{
+    if (result == CUDA_SUCCESS)
+        return 0;
+    return wfs_fail(error,
+                    result == CUDA_ERROR_OUT_OF_MEMORY   ? ENOMEM
+                    : result == CUDA_ERROR_NOT_SUPPORTED ? ENOTSUP
+                                                         : EIO,
+                    "CUDA failed while %s: %s (error %d)", doing, describe(cu, result),
+                    (int)result);
+}
+
+int wfs_cuda_find(const wfs_cuda *cu, const wfs_device *device, CUdevice *found, wfs_error *error)
+{
+    int count;
+    WFS_CUDA_TRY(cu, "counting GPUs", DeviceGetCount(&count));
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        CUuuid uuid;
+        WFS_CUDA_TRY(cu, "listing GPUs", DeviceGet(found, ordinal));
+        WFS_CUDA_TRY(cu, "listing GPUs", DeviceGetUuid(&uuid, *found));
+        if (memcmp(uuid.bytes, device->uuid, sizeof(uuid.bytes)) == 0)
+            return 0;
+    }
+    return wfs_fail(error, ENODEV, "no GPU has the UUID %s; check CUDA_VISIBLE_DEVICES",
+                    wfs_device_name(device).text);
+}
+
+int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error)
+{
+    const wfs_cuda *cu;
+    CUcontext context;
+    *scope = (wfs_cuda_scope){0};
+    WFS_TRY(wfs_cuda_load(&cu, error));
+    CUresult result = cu->PrimaryRetain(&context, device);
+    if (result == CUDA_ERROR_DEVICE_UNAVAILABLE || result == CUDA_ERROR_INVALID_DEVICE)
+        return wfs_fail(error, ENOTSUP, "the GPU is in exclusive use by another process");
+    WFS_TRY(wfs_cuda_check(cu, result, "making a context", error));
+    result = cu->CtxPush(context);
+    if (result == CUDA_SUCCESS)
+        *scope = (wfs_cuda_scope){cu, device, context};
+    else
+        cu->PrimaryRelease(device);
+    return wfs_cuda_check(cu, result, "entering the context", error);
+}
+
+void wfs_cuda_scope_clear(wfs_cuda_scope *scope)
+{
+    if (!scope->cu)
+        return;
+    scope->cu->CtxPop(&scope->context);
+    scope->cu->PrimaryRelease(scope->device);
+    *scope = (wfs_cuda_scope){0};
+}
+
+int wfs_cuda_map(const wfs_cuda_scope *scope, CUmemGenericAllocationHandle handle, uint64_t size,
+                 CUmemAccess_flags access, uint64_t *address, wfs_error *error)
+{
+    const wfs_cuda *cu = scope->cu;
+    CUdeviceptr base;
+    WFS_CUDA_TRY(cu, "reserving addresses", MemAddressReserve(&base, size, 0, 0, 0));
+    CUmemAccessDesc rights = {{CU_MEM_LOCATION_TYPE_DEVICE, scope->device}, access};
+    CUresult result = cu->MemMap(base, size, 0, handle, 0);
+    if (result != CUDA_SUCCESS)
+        cu->MemAddressFree(base, size);
+    else if ((result = cu->MemSetAccess(base, size, &rights, 1)) != CUDA_SUCCESS)
+        wfs_cuda_unmap(cu, base, size);
+    *address = base;
+    return wfs_cuda_check(cu, result, "mapping a resident copy", error);
+}
+
+void wfs_cuda_unmap(const wfs_cuda *cu, uint64_t address, uint64_t size)
+{
+    cu->MemUnmap(address, size);
+    cu->MemAddressFree(address, size);
+}

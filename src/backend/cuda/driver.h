@@ -1,0 +1,97 @@
+/* The CUDA driver, loaded on first use so that one binary runs with or without it. */
+#pragma once
+
+#include <cuda.h>
+
+#include "backend/backend.h"
+
+/* Each function by the versioned symbol that has this signature in every driver since 11.4. */
+#define WFS_CUDA_FUNCTIONS(X)                                                                      \
+    X(Init, "cuInit", (unsigned))                                                                  \
+    X(GetErrorString, "cuGetErrorString", (CUresult, const char **))                               \
+    X(DeviceGetCount, "cuDeviceGetCount", (int *))                                                 \
+    X(DeviceGet, "cuDeviceGet", (CUdevice *, int))                                                 \
+    X(DeviceGetUuid, "cuDeviceGetUuid_v2", (CUuuid *, CUdevice))                                   \
+    X(DeviceGetName, "cuDeviceGetName", (char *, int, CUdevice))                                   \
+    X(DeviceGetPCIBusId, "cuDeviceGetPCIBusId", (char *, int, CUdevice))                           \
+    X(DeviceGetAttribute, "cuDeviceGetAttribute", (int *, CUdevice_attribute, CUdevice))           \
+    X(PrimaryRetain, "cuDevicePrimaryCtxRetain", (CUcontext *, CUdevice))                          \
+    X(PrimaryRelease, "cuDevicePrimaryCtxRelease_v2", (CUdevice))                                  \
+    X(CtxPush, "cuCtxPushCurrent_v2", (CUcontext))                                                 \
+    X(CtxSynchronize, "cuCtxSynchronize", (void))                                                  \
+    X(CtxPop, "cuCtxPopCurrent_v2", (CUcontext *))                                                 \
+    X(MemGetInfo, "cuMemGetInfo_v2", (size_t *, size_t *))                                         \
+    X(MemAlloc, "cuMemAlloc_v2", (CUdeviceptr *, size_t))                                          \
+    X(MemFree, "cuMemFree_v2", (CUdeviceptr))                                                      \
+    X(MemGetAddressRange, "cuMemGetAddressRange_v2", (CUdeviceptr *, size_t *, CUdeviceptr))       \
+    X(PointerGetAttribute, "cuPointerGetAttribute", (void *, CUpointer_attribute, CUdeviceptr))    \
+    X(MemHostAlloc, "cuMemHostAlloc", (void **, size_t, unsigned))                                 \
+    X(MemFreeHost, "cuMemFreeHost", (void *))                                                      \
+    X(MemHostRegister, "cuMemHostRegister_v2", (void *, size_t, unsigned))                         \
+    X(MemHostUnregister, "cuMemHostUnregister", (void *))                                          \
+    X(MemHostGetDevicePointer, "cuMemHostGetDevicePointer_v2", (CUdeviceptr *, void *, unsigned))  \
+    X(MemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2", (CUdeviceptr, const void *, size_t, CUstream))      \
+    X(MemcpyDtoH, "cuMemcpyDtoH_v2", (void *, CUdeviceptr, size_t))                                \
+    X(MemsetD8Async, "cuMemsetD8Async", (CUdeviceptr, unsigned char, size_t, CUstream))            \
+    X(StreamCreate, "cuStreamCreate", (CUstream *, unsigned))                                      \
+    X(StreamDestroy, "cuStreamDestroy_v2", (CUstream))                                             \
+    X(StreamSynchronize, "cuStreamSynchronize", (CUstream))                                        \
+    X(EventCreate, "cuEventCreate", (CUevent *, unsigned))                                         \
+    X(EventDestroy, "cuEventDestroy_v2", (CUevent))                                                \
+    X(EventRecord, "cuEventRecord", (CUevent, CUstream))                                           \
+    X(EventQuery, "cuEventQuery", (CUevent))                                                       \
+    X(EventSynchronize, "cuEventSynchronize", (CUevent))                                           \
+    X(EventElapsedTime, "cuEventElapsedTime", (float *, CUevent, CUevent))                         \
+    X(IpcGetMemHandle, "cuIpcGetMemHandle", (CUipcMemHandle *, CUdeviceptr))                       \
+    X(IpcOpenMemHandle, "cuIpcOpenMemHandle_v2", (CUdeviceptr *, CUipcMemHandle, unsigned))        \
+    X(IpcCloseMemHandle, "cuIpcCloseMemHandle", (CUdeviceptr))                                     \
+    X(MemGetGranularity, "cuMemGetAllocationGranularity",                                          \
+      (size_t *, const CUmemAllocationProp *, CUmemAllocationGranularity_flags))                   \
+    X(MemCreate, "cuMemCreate",                                                                    \
+      (CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, unsigned long long))   \
+    X(MemRelease, "cuMemRelease", (CUmemGenericAllocationHandle))                                  \
+    X(MemExport, "cuMemExportToShareableHandle",                                                   \
+      (void *, CUmemGenericAllocationHandle, CUmemAllocationHandleType, unsigned long long))       \
+    X(MemImport, "cuMemImportFromShareableHandle",                                                 \
+      (CUmemGenericAllocationHandle *, void *, CUmemAllocationHandleType))                         \
+    X(MemAddressReserve, "cuMemAddressReserve",                                                    \
+      (CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigned long long))                            \
+    X(MemAddressFree, "cuMemAddressFree", (CUdeviceptr, size_t))                                   \
+    X(MemMap, "cuMemMap",                                                                          \
+      (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long))             \
+    X(MemUnmap, "cuMemUnmap", (CUdeviceptr, size_t))                                               \
+    X(MemSetAccess, "cuMemSetAccess", (CUdeviceptr, size_t, const CUmemAccessDesc *, size_t))      \
+    X(ModuleLoadData, "cuModuleLoadData", (CUmodule *, const void *))                              \
+    X(ModuleUnload, "cuModuleUnload", (CUmodule))                                                  \
+    X(ModuleGetFunction, "cuModuleGetFunction", (CUfunction *, CUmodule, const char *))            \
+    X(LaunchKernel, "cuLaunchKernel",                                                              \
+      (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, \
+       void **, void **))
+
+typedef struct wfs_cuda {
+#define WFS_CUDA_MEMBER(member, symbol, parameters) CUresult(*member) parameters;
+    WFS_CUDA_FUNCTIONS(WFS_CUDA_MEMBER)
+#undef WFS_CUDA_MEMBER
+} wfs_cuda;
+
+/* A GPU's primary context, retained and current on this thread until it is cleared. */
+typedef struct wfs_cuda_scope {
+    const wfs_cuda *cu;
+    CUdevice device;
+    CUcontext context;
+} wfs_cuda_scope;
+
+/* Points CU at the process's one table; ENODEV if there is no driver or no GPU. */
+int wfs_cuda_load(const wfs_cuda **cu, wfs_error *error);
+int wfs_cuda_find(const wfs_cuda *cu, const wfs_device *device, CUdevice *found, wfs_error *error);
+int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error);
+void wfs_cuda_scope_clear(wfs_cuda_scope *scope);
+
+/* 0 for success; else ENOMEM, ENOTSUP or EIO, with a message that says what was being done. */
+int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_error *error);
+#define WFS_CUDA_TRY(cu, doing, call) WFS_TRY(wfs_cuda_check((cu), (cu)->call, (doing), error))
+
+/* Maps a virtual-memory allocation at a new address, and the reverse. */
+int wfs_cuda_map(const wfs_cuda_scope *scope, CUmemGenericAllocationHandle handle, uint64_t size,
+                 CUmemAccess_flags access, uint64_t *address, wfs_error *error);
+void wfs_cuda_unmap(const wfs_cuda *cu, uint64_t address, uint64_t size);

@@ -1,0 +1,204 @@
+#include "backend/cuda/gpu.h"
+
+#include <string.h>
+
+#include "backend/cuda/driver.h"
+#include "base/size.h"
+
+/* Long enough that starting a copy is nothing beside it. */
+#define LINK_PROBE (256 * WFS_MIB)
+#define LINK_RUNS 9
+/* The driver opens the IPC handle of a large allocation a hundred times as fast if its size is a
+ * multiple of this. */
+#define SHARING_GRANULE (2 * WFS_MIB)
+
+static int name_device(const wfs_cuda *cu, CUdevice handle, wfs_device *device, wfs_error *error)
+{
+    CUuuid uuid;
+    WFS_CUDA_TRY(cu, "naming a GPU", DeviceGetUuid(&uuid, handle));
+    *device = (wfs_device){.type = WFS_DEVICE_CUDA};
+    memcpy(device->uuid, uuid.bytes, sizeof(device->uuid));
+    return 0;
+}
+
+int wfs_gpu_identify(int ordinal, wfs_device *device, wfs_error *error)
+{
+    const wfs_cuda *cu;
+    CUdevice handle;
+    WFS_TRY(wfs_cuda_load(&cu, error));
+    if (cu->DeviceGet(&handle, ordinal) != CUDA_SUCCESS)
+        return wfs_fail(error, ENODEV, "no GPU has the number %d", ordinal);
+    return name_device(cu, handle, device, error);
+}
+
+int wfs_gpu_locate(uint64_t address, wfs_gpu_allocation *allocation, wfs_error *error)
+{
+    const wfs_cuda *cu;
+    unsigned type = 0;
+    int ordinal;
+    CUdevice device;
+    WFS_TRY(wfs_cuda_load(&cu, error));
+    if (cu->PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) != CUDA_SUCCESS ||
+        type != CU_MEMORYTYPE_DEVICE ||
+        cu->PointerGetAttribute(&ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address) !=
+            CUDA_SUCCESS)
+        return wfs_fail(error, EINVAL, "the destination %p is not GPU memory",
+                        wfs_pointer(address));
+    WFS_CUDA_TRY(cu, "finding the destination's GPU", DeviceGet(&device, ordinal));
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(wfs_cuda_enter(&scope, device, error));
+
+    CUdeviceptr base;
+    size_t size;
+    CUipcMemHandle handle;
+    WFS_CUDA_TRY(cu, "finding the destination's bounds", MemGetAddressRange(&base, &size, address));
+    *allocation = (wfs_gpu_allocation){.base = base, .size = size};
+    allocation->has_handle = cu->IpcGetMemHandle(&handle, base) == CUDA_SUCCESS;
+    if (allocation->has_handle)
+        memcpy(&allocation->handle, &handle, sizeof(allocation->handle));
+    return name_device(cu, device, &allocation->device, error);
+}
+
+static int enter_device(wfs_cuda_scope *scope, const wfs_device *device, wfs_error *error)
+{
+    const wfs_cuda *cu;
+    CUdevice found = 0;
+    WFS_TRY(wfs_cuda_load(&cu, error));
+    WFS_TRY(wfs_cuda_find(cu, device, &found, error));
+    return wfs_cuda_enter(scope, found, error);
+}
+
+/* Leaves the scope, but passes its reference to the context on to BLOCK. */
+static void hand_over(wfs_cuda_scope *scope, wfs_gpu_block *block, wfs_gpu_block made)
+{
+    *block = made;
+    block->device = scope->device;
+    scope->cu->CtxPop(&scope->context);
+    *scope = (wfs_cuda_scope){0};
+}
+
+int wfs_gpu_import(const wfs_device *device, int fd, uint64_t size, wfs_gpu_block *block,
+                   wfs_error *error)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(enter_device(&scope, device, error));
+    CUmemGenericAllocationHandle handle;
+    WFS_CUDA_TRY(
+        scope.cu, "importing a resident copy",
+        MemImport(&handle, (void *)(intptr_t)fd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+    uint64_t address = 0;
+    int result = wfs_cuda_map(&scope, handle, size, CU_MEM_ACCESS_FLAGS_PROT_READ, &address, error);
+    scope.cu->MemRelease(handle);
+    WFS_TRY(result);
+    hand_over(&scope, block, (wfs_gpu_block){address, size, .imported = true});
+    return 0;
+}
+
+int wfs_gpu_allocate(const wfs_device *device, uint64_t size, wfs_gpu_block *block,
+                     wfs_error *error)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(enter_device(&scope, device, error));
+    CUdeviceptr address;
+    size = wfs_max(size, 1);
+    uint64_t rounded = size > SHARING_GRANULE ? wfs_round_up(size, SHARING_GRANULE) : size;
+    WFS_CUDA_TRY(scope.cu, "allocating GPU memory", MemAlloc(&address, rounded));
+    hand_over(&scope, block, (wfs_gpu_block){address, size});
+    return 0;
+}
+
+void wfs_gpu_block_clear(wfs_gpu_block *block)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    if (block->address && wfs_cuda_enter(&scope, block->device, NULL) == 0) {
+        if (block->imported) {
+            /* Unlike cuMemFree, unmapping does not wait for the kernels that still read it. */
+            scope.cu->CtxSynchronize();
+            wfs_cuda_unmap(scope.cu, block->address, block->size);
+        } else {
+            scope.cu->MemFree(block->address);
+        }
+        scope.cu->PrimaryRelease(block->device);
+    }
+    *block = (wfs_gpu_block){0};
+}
+
+int wfs_gpu_read(const wfs_gpu_block *block, uint64_t offset, void *to, uint64_t length,
+                 wfs_error *error)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(wfs_cuda_enter(&scope, block->device, error));
+    if (length)
+        WFS_CUDA_TRY(scope.cu, "reading back", MemcpyDtoH(to, block->address + offset, length));
+    return 0;
+}
+
+int wfs_gpu_set(const wfs_gpu_block *block, uint8_t value, wfs_error *error)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(wfs_cuda_enter(&scope, block->device, error));
+    WFS_CUDA_TRY(scope.cu, "filling", MemsetD8Async(block->address, value, block->size, NULL));
+    WFS_CUDA_TRY(scope.cu, "filling", StreamSynchronize(NULL));
+    return 0;
+}
+
+typedef struct probe {
+    const wfs_cuda *cu;
+    void *pinned;
+    CUevent start;
+    CUevent end;
+} probe;
+
+static void probe_clear(probe *p)
+{
+    if (p->start)
+        p->cu->EventDestroy(p->start);
+    if (p->end)
+        p->cu->EventDestroy(p->end);
+    if (p->pinned)
+        p->cu->MemFreeHost(p->pinned);
+}
+
+static int time_copy(const probe *p, uint64_t to, uint64_t size, float *ms, wfs_error *error)
+{
+    static const char doing[] = "measuring the link";
+    WFS_CUDA_TRY(p->cu, doing, EventRecord(p->start, NULL));
+    WFS_CUDA_TRY(p->cu, doing, MemcpyHtoDAsync(to, p->pinned, size, NULL));
+    WFS_CUDA_TRY(p->cu, doing, EventRecord(p->end, NULL));
+    WFS_CUDA_TRY(p->cu, doing, EventSynchronize(p->end));
+    WFS_CUDA_TRY(p->cu, doing, EventElapsedTime(ms, p->start, p->end));
+    return 0;
+}
+
+static int compare_floats(const void *a, const void *b)
+{
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+int wfs_gpu_link_speed(const wfs_gpu_block *block, double *speed, wfs_error *error)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(wfs_cuda_enter(&scope, block->device, error));
+    WFS_AUTO(probe) p = {scope.cu};
+    uint64_t size = wfs_min(block->size, LINK_PROBE);
+    WFS_CUDA_TRY(p.cu, "pinning memory", MemHostAlloc(&p.pinned, size, 0));
+    WFS_CUDA_TRY(p.cu, "making an event", EventCreate(&p.start, CU_EVENT_DEFAULT));
+    WFS_CUDA_TRY(p.cu, "making an event", EventCreate(&p.end, CU_EVENT_DEFAULT));
+    memset(p.pinned, 0xa5, size);
+    float ms[LINK_RUNS];
+    for (size_t run = 0; run < LINK_RUNS; run++)
+        WFS_TRY(time_copy(&p, block->address, size, &ms[run], error));
+    qsort(ms, LINK_RUNS, sizeof(ms[0]), compare_floats);
+    *speed = (double)size * 1e3 / ms[LINK_RUNS / 2];
+    return 0;
+}
+
+int wfs_gpu_model(const wfs_device *device, char *name, size_t size, wfs_error *error)
+{
+    const wfs_cuda *cu;
+    CUdevice found = 0;
+    WFS_TRY(wfs_cuda_load(&cu, error));
+    WFS_TRY(wfs_cuda_find(cu, device, &found, error));
+    WFS_CUDA_TRY(cu, "naming a GPU", DeviceGetName(name, (int)size, found));
+    return 0;
+}

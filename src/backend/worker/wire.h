@@ -1,0 +1,46 @@
+/* What the daemon and a GPU worker say to each other. Both are the same executable.
+ *
+ * The control socket carries a wfs_greeting with the host budget's descriptor, and then
+ * one byte with a new connection for each job. On a connection, a job is answered by reports
+ * until the final one; a byte from the daemon meanwhile stops it. */
+#pragma once
+
+#include "backend/backend.h"
+
+#define WFS_CONTROL_FD 3
+
+typedef struct wfs_greeting {
+    wfs_device device;
+    wfs_settings settings;
+    uint64_t account;
+} wfs_greeting;
+
+typedef enum wfs_operation {
+    WFS_OPERATION_COPY,
+    WFS_OPERATION_LOAD,
+    WFS_OPERATION_MEMORY,
+    WFS_OPERATION_UNPIN,
+} wfs_operation;
+
+typedef struct wfs_job {
+    uint64_t operation;
+    uint64_t size; /* of a load */
+    uint64_t buffer_count;
+    struct wfs_ioc_buffer buffers[WFS_COPY_MAX_BUFFERS];
+} wfs_job;
+
+/* The final report of a load comes with the copy's descriptor. */
+typedef struct wfs_report {
+    uint32_t final;
+    bool broken;     /* the worker's context cannot be used again */
+    bool has_no_gpu; /* it could not make one */
+    uint64_t done;
+    wfs_traffic traffic;
+    wfs_memory memory;
+    wfs_error error; /* its code is 0 for success */
+} wfs_report;
+
+/* A transfer without a header, and a descriptor for each of its sources. -EPIPE if the peer has
+ * gone. */
+int wfs_wire_send(int socket, const wfs_transfer *transfer, wfs_error *error);
+int wfs_wire_receive(int socket, wfs_transfer *transfer, wfs_error *error);

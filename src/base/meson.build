@@ -1,0 +1,12 @@
+base_library = static_library(
+  'base',
+  'error.c',
+  'hash.c',
+  'path.c',
+  'pool.c',
+  'set.c',
+  'text.c',
+  dependencies: [includes, threads],
+  kwargs: internal,
+)
+base = declare_dependency(link_with: base_library, dependencies: [includes, threads])

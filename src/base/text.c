@@ -1,0 +1,228 @@
+#include "base/text.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/cleanup.h"
+#include "base/size.h"
+#include "base/slice.h"
+
+void wfs_text_clear(wfs_text *text)
+{
+    free(text->data);
+    *text = (wfs_text){0};
+}
+
+void wfs_text_reset(wfs_text *text)
+{
+    text->length = 0;
+    if (text->data)
+        text->data[0] = '\0';
+}
+
+char *wfs_text_take(wfs_text *text)
+{
+    wfs_text_add(text, "", 0);
+    char *data = text->failed ? NULL : WFS_STEAL(text->data);
+    wfs_text_clear(text);
+    return data;
+}
+
+static char *claim(wfs_text *text, size_t length)
+{
+    if (text->failed || length > SIZE_MAX / 4 - text->length) {
+        text->failed = true;
+        return NULL;
+    }
+    if (!text->data || text->length + length >= text->capacity) {
+        size_t capacity = wfs_max(text->length + length + 64, text->capacity + text->capacity / 2);
+        char *grown = realloc(text->data, capacity);
+        text->failed = !grown;
+        if (!grown)
+            return NULL;
+        text->data = grown;
+        text->capacity = capacity;
+    }
+    char *start = text->data + text->length;
+    text->length += length;
+    start[length] = '\0';
+    return start;
+}
+
+char *wfs_text_extend(wfs_text *text, size_t length)
+{
+    char *start = claim(text, length);
+    return start ? memset(start, 0, length) : NULL;
+}
+
+void wfs_text_add(wfs_text *text, const void *bytes, size_t length)
+{
+    char *start = claim(text, length);
+    if (start && length)
+        memcpy(start, bytes, length);
+}
+
+void wfs_text_puts(wfs_text *text, const char *string)
+{
+    wfs_text_add(text, string, strlen(string));
+}
+
+void wfs_text_printf(wfs_text *text, const char *format, ...)
+{
+    char *formatted;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&formatted, format, arguments);
+    va_end(arguments);
+    if (length < 0) {
+        text->failed = true;
+        return;
+    }
+    wfs_text_add(text, formatted, (size_t)length);
+    free(formatted);
+}
+
+void wfs_text_number(wfs_text *text, uint64_t number)
+{
+    char digits[20];
+    size_t start = sizeof(digits);
+    do {
+        digits[--start] = (char)('0' + number % 10);
+        number /= 10;
+    } while (number);
+    wfs_text_add(text, digits + start, sizeof(digits) - start);
+}
+
+void wfs_text_shape(wfs_text *text, const uint64_t *shape, size_t rank)
+{
+    wfs_text_puts(text, "[");
+    for (size_t i = 0; i < rank; i++) {
+        wfs_text_add(text, ",", i > 0);
+        wfs_text_number(text, shape[i]);
+    }
+    wfs_text_puts(text, "]");
+}
+
+size_t wfs_utf8_length(const char *bytes, size_t length)
+{
+    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char *b = (const unsigned char *)bytes;
+    if (b[0] < 0x80)
+        return 1;
+    size_t n = b[0] >= 0xf8 ? 0 : b[0] >= 0xf0 ? 4 : b[0] >= 0xe0 ? 3 : b[0] >= 0xc0 ? 2 : 0;
+    if (n == 0 || n > length)
+        return 0;
+    uint32_t point = b[0] & (0x7fu >> n);
+    for (size_t i = 1; i < n; i++) {
+        if ((b[i] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | (b[i] & 0x3fu);
+    }
+    bool surrogate = point >= 0xd800 && point <= 0xdfff;
+    return point < smallest[n] || point > 0x10ffff || surrogate ? 0 : n;
+}
+
+size_t wfs_printable_length(const char *bytes, size_t length)
+{
+    const unsigned char *b = (const unsigned char *)bytes;
+    if (b[0] < 0x80)
+        return b[0] >= 0x20 && b[0] != 0x7f;
+    size_t n = wfs_utf8_length(bytes, length);
+    return n == 2 && b[0] == 0xc2 && b[1] < 0xa0 ? 0 : n;
+}
+
+void wfs_text_json(wfs_text *text, const char *bytes, size_t length)
+{
+    size_t plain = 0;
+    wfs_text_puts(text, "\"");
+    for (size_t at = 0; at < length;) {
+        bool special = bytes[at] == '"' || bytes[at] == '\\';
+        size_t n = wfs_printable_length(bytes + at, length - at);
+        if (n && !special) {
+            at += n;
+            continue;
+        }
+        wfs_text_add(text, bytes + plain, at - plain);
+        n = wfs_utf8_length(bytes + at, length - at);
+        char escape[8] = {'\\', bytes[at]};
+        /* A control character's last byte is its code point, in C1 too. */
+        if (!special)
+            snprintf(escape, sizeof(escape), "\\u%04x",
+                     n ? (unsigned char)bytes[at + n - 1] : 0xfffd);
+        wfs_text_puts(text, escape);
+        at += n + !n;
+        plain = at;
+    }
+    wfs_text_add(text, bytes + plain, length - plain);
+    wfs_text_puts(text, "\"");
+}
+
+void wfs_text_json_string(wfs_text *text, const char *string)
+{
+    if (string)
+        wfs_text_json(text, string, strlen(string));
+    else
+        wfs_text_puts(text, "null");
+}
+
+void wfs_text_real(wfs_text *text, double value, bool single)
+{
+    if (!isfinite(value)) {
+        wfs_text_puts(text, isnan(value) ? "\"NaN\""
+                            : value < 0  ? "\"-Infinity\""
+                                         : "\"Infinity\"");
+        return;
+    }
+    char digits[40];
+    snprintf(digits, sizeof(digits), "%.*g", single ? FLT_DIG : DBL_DIG, value);
+    if ((single ? strtof(digits, NULL) : strtod(digits, NULL)) != value)
+        snprintf(digits, sizeof(digits), "%.*g", single ? FLT_DECIMAL_DIG : DBL_DECIMAL_DIG, value);
+    /* The library runs in its caller's locale. */
+    char *comma = strchr(digits, ',');
+    if (comma)
+        *comma = '.';
+    wfs_text_puts(text, digits);
+    wfs_text_puts(text, strpbrk(digits, ".e") ? "" : ".0");
+}
+
+void wfs_text_printable(wfs_text *text, const char *bytes, size_t length)
+{
+    wfs_text_add(text, "", 0);
+    for (size_t at = 0, n; at < length; at += n + !n) {
+        n = wfs_printable_length(bytes + at, length - at);
+        if (n)
+            wfs_text_add(text, bytes + at, n);
+        else
+            wfs_text_printf(text, "\\x%02x", (unsigned char)bytes[at]);
+    }
+}
+
+wfs_size_text wfs_format_size(uint64_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024; unit++)
+        value /= 1024;
+    wfs_size_text result;
+    snprintf(result.text, sizeof(result.text), "%.*f %s", unit > 0, value, units[unit]);
+    return result;
+}
+
+char *wfs_format(const char *format, ...)
+{
+    char *formatted;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&formatted, format, arguments);
+    va_end(arguments);
+    return length < 0 ? NULL : formatted;
+}
+
+bool wfs_has_suffix(const char *string, const char *suffix)
+{
+    return wfs_slice_ends(wfs_slice_of(string), suffix);
+}

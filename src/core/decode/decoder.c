@@ -1,0 +1,117 @@
+#include "core/decode/decoder.h"
+
+#include <string.h>
+
+#include "base/size.h"
+#include "core/decode/gather.h"
+#include "core/decode/inflate.h"
+#include "core/decode/widen.h"
+#include "core/decode/words.h"
+
+/* Stored bytes decoded at a time: they stay in the L2 cache between the read and the conversion. */
+#define BATCH (96 * WFS_KIB)
+
+wfs_decoder wfs_decoder_new(wfs_extent extent, wfs_dtype dtype)
+{
+    return (wfs_decoder){
+        .extent = extent, .unit = wfs_dtype_describe(dtype)->block_bytes, .dtype = (uint16_t)dtype};
+}
+
+static bool changes_values(const wfs_decoder *decoder)
+{
+    return decoder->word || decoder->conjugate || decoder->negate || decoder->widen;
+}
+
+bool wfs_decoder_is_plain(const wfs_decoder *decoder)
+{
+    return !decoder->extent.deflated_size && !decoder->strides.rank && !changes_values(decoder);
+}
+
+bool wfs_decoder_set_strides(wfs_decoder *decoder, const uint64_t *shape, const uint64_t *strides,
+                             size_t rank)
+{
+    wfs_strides merged = {0};
+    for (size_t i = 0; i < rank; i++)
+        if (shape[i] == 0)
+            rank = 0;
+    for (size_t i = 0; i < rank; i++) {
+        if (shape[i] == 1)
+            continue;
+        uint64_t whole;
+        if (merged.rank && !__builtin_mul_overflow(shape[i], strides[i], &whole) &&
+            merged.steps[merged.rank - 1] == whole)
+            merged.counts[merged.rank - 1] *= shape[i];
+        else if (merged.rank == WFS_MAX_STRIDED_RANK)
+            return false;
+        else
+            merged.counts[merged.rank++] = shape[i];
+        merged.steps[merged.rank - 1] = strides[i];
+    }
+    decoder->strides = merged.rank == 1 && merged.steps[0] == 1 ? (wfs_strides){0} : merged;
+    return true;
+}
+
+static int read_arranged(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,
+                         size_t length, wfs_error *error)
+{
+    return decoder->strides.rank ? wfs_gather_read(decoder, source, offset, to, length, error)
+                                 : wfs_extent_read(&decoder->extent, source,
+                                                   decoder->start + offset, to, length, error);
+}
+
+typedef struct decoding {
+    const wfs_decoder *decoder;
+    wfs_source *source;
+    size_t out_unit;
+    uint8_t *stored; /* room for a batch */
+    uint8_t *edge;   /* room for one decoded unit, of which only a part is wanted */
+} decoding;
+
+static int decode_units(const decoding *d, uint64_t first, size_t count, uint8_t *to,
+                        wfs_error *error)
+{
+    const wfs_decoder *decoder = d->decoder;
+    uint8_t *stored = decoder->widen ? d->stored : to;
+    WFS_TRY(read_arranged(decoder, d->source, first * decoder->unit, stored, count * decoder->unit,
+                          error));
+    wfs_words_adjust(decoder, stored, count);
+    if (decoder->widen)
+        wfs_widener_for(decoder->dtype)(stored, (wfs_float *)to, count);
+    return 0;
+}
+
+static int read_changed(const wfs_decoder *decoder, wfs_source *source, uint64_t offset,
+                        uint8_t *to, size_t length, wfs_error *error)
+{
+    size_t unit = decoder->widen
+                      ? wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float)
+                      : decoder->unit;
+    size_t batch = wfs_max(wfs_min(BATCH / decoder->unit, length / unit), 1);
+    WFS_AUTOFREE uint8_t *scratch = malloc(batch * decoder->unit + unit);
+    if (!scratch)
+        return wfs_fail_memory(error);
+    decoding d = {decoder, source, unit, scratch, scratch + batch * decoder->unit};
+    for (size_t n; length; offset += n, to += n, length -= n) {
+        size_t skip = offset % unit;
+        if (skip || length < unit) {
+            n = wfs_min(unit - skip, length);
+            WFS_TRY(decode_units(&d, offset / unit, 1, d.edge, error));
+            memcpy(to, d.edge + skip, n);
+        } else {
+            n = wfs_min(length / unit, batch) * unit;
+            WFS_TRY(decode_units(&d, offset / unit, n / unit, to, error));
+        }
+    }
+    return 0;
+}
+
+int wfs_decoder_read(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,
+                     size_t length, wfs_error *error)
+{
+    WFS_TRY(wfs_source_hold(source, error));
+    int result = changes_values(decoder)
+                     ? read_changed(decoder, source, offset, to, length, error)
+                     : read_arranged(decoder, source, offset, to, length, error);
+    wfs_source_release(source);
+    return result;
+}

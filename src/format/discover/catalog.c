@@ -1,0 +1,139 @@
+#include "format/discover/catalog.h"
+
+#include <string.h>
+
+#include "base/size.h"
+#include "base/slice.h"
+#include "format/discover/file_name.h"
+#include "format/discover/probe.h"
+
+void wfs_catalog_clear(wfs_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        wfs_fileset_unref(catalog->filesets[i]);
+    free(catalog->filesets);
+    wfs_listing_clear(&catalog->listing);
+    *catalog = (wfs_catalog){0};
+}
+
+/* An index may name shards that the listing does not cover: those in subdirectories, and any if it
+ * lists only what bears on one file. */
+static bool is_unlisted(const wfs_dirent *file, const wfs_scope *scope)
+{
+    return scope->only || strchr(file->name, '/');
+}
+
+static bool unlisted_files_are_current(const wfs_fileset *fileset, const wfs_scope *scope)
+{
+    WFS_AUTOFREE wfs_dirent *now = NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < fileset->shard_count; i++)
+        if (is_unlisted(&fileset->files[i], scope) && !WFS_APPEND(now, count, fileset->files[i]))
+            return false;
+    if (!count || wfs_probe_entries(fileset->directory, now, count, scope, NULL) < 0)
+        return !count;
+    for (size_t i = 0, next = 0; next < count; i++)
+        if (is_unlisted(&fileset->files[i], scope) &&
+            !wfs_dirent_equal(&fileset->files[i], &now[next++]))
+            return false;
+    return true;
+}
+
+bool wfs_catalog_is_current(const wfs_catalog *catalog, const wfs_listing *listing,
+                            const wfs_scope *scope)
+{
+    const wfs_listing *old = &catalog->listing;
+    if (catalog->provisional || old->count != listing->count ||
+        strcmp(old->directory, listing->directory) != 0 ||
+        !wfs_dirent_equal(&old->self, &listing->self))
+        return false;
+    for (size_t i = 0; i < listing->count; i++)
+        if (!wfs_dirent_equal(&old->entries[i], &listing->entries[i]))
+            return false;
+    for (size_t i = 0; i < catalog->count; i++)
+        if (!unlisted_files_are_current(catalog->filesets[i], scope))
+            return false;
+    return true;
+}
+
+static int compare_name(const void *name, const void *fileset)
+{
+    return strcmp(name, (*(wfs_fileset *const *)fileset)->name);
+}
+
+ptrdiff_t wfs_catalog_find(const wfs_catalog *catalog, const char *name)
+{
+    wfs_fileset **found = catalog->count ? bsearch(name, catalog->filesets, catalog->count,
+                                                   sizeof(wfs_fileset *), compare_name)
+                                         : NULL;
+    return found ? found - catalog->filesets : -ENOENT;
+}
+
+ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error)
+{
+    ptrdiff_t named = wfs_catalog_find(catalog, name);
+    if (named >= 0 && wfs_fileset_has_file(catalog->filesets[named], name))
+        return named;
+    for (size_t i = 0; i < catalog->count; i++)
+        if (wfs_fileset_has_file(catalog->filesets[i], name))
+            return (ptrdiff_t)i;
+    char indexed[NAME_MAX + 1];
+    bool exists = wfs_listing_find(&catalog->listing, name) != NULL;
+    if (named < 0 && exists && wfs_index_name(name, indexed))
+        named = wfs_catalog_find(catalog, indexed);
+    if (named >= 0)
+        return named;
+    return wfs_fail(error, exists ? EINVAL : ENOENT, "%s/%s: %s", catalog->listing.directory, name,
+                    exists ? "not a checkpoint" : strerror(ENOENT));
+}
+
+ptrdiff_t wfs_catalog_choose(const wfs_catalog *catalog, wfs_error *error)
+{
+    static const char *const preferred[] = {"model.safetensors",
+                                            "pytorch_model.bin",
+                                            "diffusion_pytorch_model.safetensors",
+                                            "diffusion_pytorch_model.bin",
+                                            "adapter_model.safetensors",
+                                            "adapter_model.bin"};
+    const char *directory = catalog->listing.directory;
+    if (catalog->count == 0)
+        return wfs_fail(error, ENOENT, "%s: it holds no checkpoint", directory);
+    for (size_t i = 0; i < WFS_COUNT(preferred); i++) {
+        ptrdiff_t found = wfs_catalog_find(catalog, preferred[i]);
+        if (found >= 0)
+            return found;
+    }
+    WFS_AUTO(wfs_text) names = {0};
+    size_t models = 0;
+    size_t model = 0;
+    for (size_t i = 0; i < catalog->count; i++) {
+        wfs_text_printf(&names, "%s%s", i ? ", " : "", catalog->filesets[i]->name);
+        if (!wfs_is_training_state(catalog->filesets[i]->name)) {
+            models++;
+            model = i;
+        }
+    }
+    if (models == 1 || catalog->count == 1)
+        return (ptrdiff_t)model;
+    return wfs_fail(error, EINVAL, "%s: it holds several checkpoints; name one of %s", directory,
+                    names.failed ? "them" : names.data);
+}
+
+bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name)
+{
+    static const char *const repositories[] = {"models--", "datasets--", "spaces--"};
+    if (strcmp(name, "blobs") != 0)
+        return false;
+    for (size_t i = 0; i < listing->count; i++)
+        for (size_t kind = 0; kind < WFS_COUNT(repositories); kind++)
+            if (wfs_slice_starts(wfs_slice_of(listing->entries[i].name), repositories[kind]))
+                return true;
+    return wfs_listing_find(listing, "snapshots") != NULL;
+}
+
+bool wfs_is_hub_absences(const char *path)
+{
+    const char *found = strstr(path, ".no_exist");
+    const char *after = found ? found + strlen(".no_exist") : NULL;
+    return found && (found == path || found[-1] == '/') && (*after == '\0' || *after == '/');
+}

@@ -1,0 +1,93 @@
+#include "format/discover/file_name.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "format/discover/index.h"
+
+const char *wfs_checkpoint_extension(const char *name)
+{
+    static const char *const extensions[] = {".safetensors", ".sft",  ".gguf", ".pt", ".pth",
+                                             ".bin",         ".ckpt", ".npy",  ".npz"};
+    const char *dot = strrchr(name, '.');
+    /* "._x" is the sidecar that macOS writes for x. */
+    if (!dot || strncmp(name, "._", 2) == 0)
+        return NULL;
+    for (size_t i = 0; i < WFS_COUNT(extensions); i++)
+        if (strcasecmp(dot, extensions[i]) == 0)
+            return dot;
+    return NULL;
+}
+
+bool wfs_is_named_safetensors(const char *name)
+{
+    const char *extension = wfs_checkpoint_extension(name);
+    return extension && (!strcasecmp(extension, ".safetensors") || !strcasecmp(extension, ".sft"));
+}
+
+bool wfs_index_name(const char *name, char checkpoint[NAME_MAX + 1])
+{
+    size_t length = strlen(name);
+    if (length > NAME_MAX || length < 5 || strcasecmp(name + length - 5, ".json") != 0)
+        return false;
+    for (const char *at = name; (at = strcasestr(at, ".index.")); at++) {
+        char stem[NAME_MAX + 1];
+        *(char *)mempcpy(stem, name, (size_t)(at - name)) = '\0';
+        const char *extension = wfs_checkpoint_extension(stem);
+        if (!extension)
+            continue;
+        const char *variant = at + strlen(".index");
+        char *out = mempcpy(checkpoint, stem, (size_t)(extension - stem));
+        out = mempcpy(out, variant, (size_t)(name + length - 5 - variant));
+        memcpy(out, extension, strlen(extension) + 1);
+        return true;
+    }
+    return false;
+}
+
+static bool parse_numbering(const char *name, const char *of, wfs_numbering *numbering)
+{
+    const char *first = of;
+    while (first > name && isdigit((unsigned char)first[-1]))
+        first--;
+    const char *second = of + strlen("-of-");
+    size_t total_digits = strspn(second, "0123456789");
+    if (first == of || first == name || first[-1] != '-' || of - first > 9 || total_digits == 0 ||
+        total_digits > 9)
+        return false;
+    wfs_numbering found = {.start = (size_t)(first - 1 - name),
+                           .length = (size_t)(second + total_digits - (first - 1)),
+                           .digits = (int)(of - first),
+                           .number = (uint32_t)strtoul(first, NULL, 10),
+                           .total = (uint32_t)strtoul(second, NULL, 10)};
+    if (found.total == 0 || found.total > WFS_MAX_SHARDS || found.number > found.total)
+        return false;
+    *numbering = found;
+    return true;
+}
+
+bool wfs_shard_name(const char *name, wfs_numbering *numbering, char checkpoint[NAME_MAX + 1])
+{
+    bool found = false;
+    for (const char *of = name; (of = strstr(of, "-of-")); of++)
+        found |= parse_numbering(name, of, numbering);
+    if (found)
+        snprintf(checkpoint, NAME_MAX + 1, "%.*s%s", (int)numbering->start, name,
+                 name + numbering->start + numbering->length);
+    return found;
+}
+
+bool wfs_is_training_state(const char *name)
+{
+    static const char *const words[] = {"optimizer", "optim_state",   "scheduler",    "rng_state",
+                                        "scaler",    "training_args", "random_state", "sampler"};
+    for (size_t i = 0; i < WFS_COUNT(words); i++) {
+        const char *found = strcasestr(name, words[i]);
+        /* At the start of a word only: "upscaler" and "resampler" are models. */
+        if (found && (found == name || !isalpha((unsigned char)found[-1])))
+            return true;
+    }
+    return false;
+}

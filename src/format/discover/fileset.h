@@ -1,0 +1,39 @@
+/* The files that make up one checkpoint, before any of them is parsed.
+ *
+ * Immutable once its catalog is built, reference-counted, and the owner of all it points to. */
+#pragma once
+
+#include "format/discover/listing.h"
+
+typedef struct wfs_fileset {
+    wfs_refs refs;
+    const char *name;
+    const char *directory; /* a real path */
+    wfs_dirent *files;     /* the shards in order, then the index if there is one */
+    size_t file_count;
+    size_t shard_count;
+    const char *problem; /* why it cannot be read, if that is known already */
+    const char *warning;
+    uint64_t version; /* changes when the files do; never 0 */
+    wfs_pool pool;
+} wfs_fileset;
+
+/* NULL when memory runs out. */
+wfs_fileset *wfs_fileset_new(const char *directory, const char *name);
+/* A checkpoint of FILE alone, whatever set that may belong to. */
+wfs_fileset *wfs_fileset_single(const char *directory, const wfs_dirent *file);
+wfs_fileset *wfs_fileset_ref(wfs_fileset *fileset);
+void wfs_fileset_unref(wfs_fileset *fileset);
+WFS_DEFINE_AUTOPTR(wfs_fileset, wfs_fileset_unref)
+
+/* For building one; each returns false when memory runs out. */
+bool wfs_fileset_add_shard(wfs_fileset *fileset, const wfs_dirent *file);
+bool wfs_fileset_add_index(wfs_fileset *fileset, const wfs_dirent *file);
+/* The first problem stays. */
+bool wfs_fileset_set_problem(wfs_fileset *fileset, const wfs_error *problem);
+void wfs_fileset_seal(wfs_fileset *fileset);
+
+bool wfs_fileset_equal(const wfs_fileset *a, const wfs_fileset *b);
+bool wfs_fileset_has_file(const wfs_fileset *fileset, const char *name);
+/* Whether one of its files has not answered yet, so that nothing about it is certain. */
+bool wfs_fileset_is_pending(const wfs_fileset *fileset);

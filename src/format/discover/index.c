@@ -1,0 +1,134 @@
+#include "format/discover/index.h"
+
+#include <limits.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "format/io/json_scan.h"
+#include "format/reader.h"
+
+/* About 130 bytes for each of WFS_MAX_TENSORS. */
+#define MAX_INDEX (256 * WFS_MIB)
+
+void wfs_index_clear(wfs_index *index)
+{
+    free(index->shards);
+    free(index->entries);
+    wfs_table_clear(&index->by_shard);
+    wfs_pool_clear(&index->pool);
+    *index = (wfs_index){0};
+}
+
+static bool stays_inside(wfs_slice path)
+{
+    if (path.length == 0 || path.length >= PATH_MAX || path.bytes[0] == '/' ||
+        memchr(path.bytes, '\0', path.length))
+        return false;
+    for (size_t start = 0, at = 0; at <= path.length; at++) {
+        if (at < path.length && path.bytes[at] != '/' && path.bytes[at] != '\\')
+            continue;
+        if (wfs_slice_is((wfs_slice){path.bytes + start, at - start}, ".."))
+            return false;
+        start = at + 1;
+    }
+    return true;
+}
+
+static int find_shard(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
+                      wfs_error *error)
+{
+    while (name.length > 2 && memcmp(name.bytes, "./", 2) == 0)
+        name = (wfs_slice){name.bytes + 2, name.length - 2};
+    *shard = wfs_table_get(&index->by_shard, name.bytes, name.length);
+    if (*shard != WFS_ABSENT)
+        return 0;
+    if (!stays_inside(name))
+        return wfs_fail(error, EIO,
+                        "%s: the shard \"%.*s\" is refused: an index may only name files in or "
+                        "below its own directory",
+                        path, WFS_SLICE_ARGS(name));
+    if (index->shard_count == WFS_MAX_SHARDS)
+        return wfs_fail(error, EIO, "%s: more shards than the limit of %d", path, WFS_MAX_SHARDS);
+    *shard = (uint32_t)index->shard_count;
+    char *copy = wfs_pool_copy(&index->pool, name.bytes, name.length);
+    if (!copy || !wfs_table_set(&index->by_shard, copy, name.length, *shard) ||
+        !WFS_APPEND(index->shards, index->shard_count, copy))
+        return wfs_fail_memory(error);
+    return 0;
+}
+
+static int read_weight_map(wfs_index *index, wfs_scanner *scanner, const char *path,
+                           bool with_tensors, wfs_error *error)
+{
+    WFS_AUTO(wfs_text) key = {0};
+    WFS_AUTO(wfs_text) value = {0};
+    wfs_index_entry entry;
+    wfs_slice file;
+    wfs_scan_open(scanner, '{');
+    for (size_t count = 0;
+         wfs_scan_member(scanner, &entry.tensor, &key) && wfs_scan_string(scanner, &file, &value);
+         count++) {
+        if (count == WFS_MAX_TENSORS)
+            return wfs_fail(error, EIO, "%s: more tensors than the limit of %d", path,
+                            WFS_MAX_TENSORS);
+        WFS_TRY(find_shard(index, file, path, &entry.shard, error));
+        if (!with_tensors)
+            continue;
+        entry.tensor.bytes = wfs_pool_copy(&index->pool, entry.tensor.bytes, entry.tensor.length);
+        if (!entry.tensor.bytes || !WFS_APPEND(index->entries, index->entry_count, entry))
+            return wfs_fail_memory(error);
+    }
+    return 0;
+}
+
+static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, bool with_tensors,
+                 wfs_error *error)
+{
+    WFS_AUTO(wfs_text) scratch = {0};
+    wfs_slice key;
+    bool found = false;
+    wfs_scan_open(scanner, '{');
+    while (wfs_scan_member(scanner, &key, &scratch)) {
+        if (!wfs_slice_is(key, "weight_map")) {
+            wfs_scan_skip(scanner, NULL);
+            continue;
+        }
+        if (found)
+            return wfs_fail(error, EIO, "%s: it has two weight_maps", path);
+        found = true;
+        WFS_TRY(read_weight_map(index, scanner, path, with_tensors, error));
+    }
+    if (wfs_scan_peek(scanner))
+        scanner->problem = "there is more text after the end";
+    if (scanner->problem)
+        return wfs_fail(error, EIO, "%s: the index is %s: %s at byte %td", path,
+                        scanner->at == scanner->end ? "truncated" : "not valid", scanner->problem,
+                        scanner->at - scanner->start);
+    if (!index->shard_count)
+        return wfs_fail(error, EIO, "%s: the index has no weight_map that names a shard", path);
+    return 0;
+}
+
+int wfs_index_read(wfs_index *index, wfs_source *source, bool with_tensors, wfs_error *error)
+{
+    const char *path = wfs_source_path(source);
+    uint64_t size = wfs_source_size(source);
+    wfs_head head;
+    WFS_TRY(wfs_head_read(source, &head, error));
+    if (wfs_head_diagnose(&head))
+        return wfs_fail(error, EIO, "%s: %s", path, wfs_head_diagnose(&head));
+    if (memchr(head.bytes, '\0', wfs_min(head.length, 4)))
+        return wfs_fail(error, EIO, "%s: the index looks like UTF-16; save it as UTF-8", path);
+    if (size > MAX_INDEX)
+        return wfs_fail(error, EIO, "%s: an index of %s is over the limit of %s", path,
+                        WFS_SIZE(size), WFS_SIZE(MAX_INDEX));
+
+    WFS_AUTOFREE char *text = malloc(size);
+    if (!text)
+        return wfs_fail_memory(error);
+    WFS_TRY(wfs_source_read(source, 0, text, size, error));
+    wfs_scanner scanner = wfs_scan(text, size);
+    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0)
+        scanner.at += 3;
+    return parse(index, &scanner, path, with_tensors, error);
+}

@@ -1,0 +1,76 @@
+#include "format/discover/listing.h"
+
+#include <string.h>
+
+#include "base/size.h"
+#include "format/discover/probe.h"
+#include "format/discover/siblings.h"
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(((const wfs_dirent *)a)->name, ((const wfs_dirent *)b)->name);
+}
+
+static int add_names(wfs_listing *listing, const wfs_scope *scope, wfs_error *error)
+{
+    const char *directory = listing->directory;
+    WFS_AUTO(wfs_text) names = {0};
+    WFS_TRY(scope->only ? wfs_names_related(directory, scope->only, scope->is_head, &names, error)
+                        : wfs_names_read(directory, &names, error));
+    const char *kept = wfs_pool_copy(&listing->pool, names.data, names.length);
+    for (size_t at = 0; kept && at < names.length; at += strlen(kept + at) + 1)
+        if (!WFS_APPEND(listing->entries, listing->count, (wfs_dirent){.name = kept + at}))
+            kept = NULL;
+    if (!kept)
+        return wfs_fail_memory(error);
+    size_t count = listing->count;
+    if (count)
+        qsort(listing->entries, count, sizeof(wfs_dirent), compare_names);
+    listing->count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (i + 1 == count || compare_names(&listing->entries[i], &listing->entries[i + 1]) != 0)
+            listing->entries[listing->count++] = listing->entries[i];
+    return 0;
+}
+
+static bool is_listed(const wfs_dirent *entry)
+{
+    bool vanished = entry->error == ENOENT && !entry->is_link;
+    bool special = !entry->error && !S_ISREG(entry->mode) && !S_ISDIR(entry->mode);
+    return !vanished && !special && entry->error != EXDEV;
+}
+
+int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scope *scope,
+                     wfs_error *error)
+{
+    listing->directory = wfs_pool_string(&listing->pool, directory);
+    if (!listing->directory)
+        return wfs_fail_memory(error);
+    listing->self = wfs_dirent_look(directory, ".", scope, NULL);
+    WFS_TRY(add_names(listing, scope, error));
+    WFS_TRY(wfs_probe_entries(directory, listing->entries, listing->count, scope, error));
+    size_t count = listing->count;
+    listing->count = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (listing->entries[i].error == ENOMEM)
+            return wfs_fail_memory(error);
+        if (is_listed(&listing->entries[i]))
+            listing->entries[listing->count++] = listing->entries[i];
+    }
+    return 0;
+}
+
+void wfs_listing_clear(wfs_listing *listing)
+{
+    free(listing->entries);
+    wfs_pool_clear(&listing->pool);
+    *listing = (wfs_listing){0};
+}
+
+const wfs_dirent *wfs_listing_find(const wfs_listing *listing, const char *name)
+{
+    wfs_dirent key = {.name = name};
+    return listing->count
+               ? bsearch(&key, listing->entries, listing->count, sizeof(key), compare_names)
+               : NULL;
+}

@@ -1,0 +1,184 @@
+#include "format/discover/probe.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "format/discover/file_name.h"
+#include "os/errand.h"
+
+/* A late answer is used for a second, and for this many times as long as it took. It has to outlast
+ * the looks at the other files of its checkpoint, or a slow one would never be whole. */
+#define ANSWER_LIFE 4
+
+/* Immutable once `is_done` is set. */
+struct wfs_probe {
+    wfs_refs refs;
+    atomic_bool is_done;
+    double expires;
+    const char *directory;
+    wfs_scope scope;
+    wfs_dirent file;
+    wfs_content_sample *sample; /* NULL for a look */
+    char strings[];
+};
+
+static wfs_probe *probe_new(const char *directory, const wfs_dirent *file, const wfs_scope *scope)
+{
+    const char *shared = scope->shared ? scope->shared : "";
+    wfs_probe *probe =
+        malloc(sizeof(*probe) + strlen(directory) + strlen(file->name) + strlen(shared) + 3);
+    if (!probe)
+        return NULL;
+    *probe = (wfs_probe){
+        .refs = 1, .directory = probe->strings, .scope.fence = scope->fence, .file = *file};
+    char *name = stpcpy(probe->strings, directory) + 1;
+    char *shared_copy = stpcpy(name, file->name) + 1;
+    memcpy(shared_copy, shared, strlen(shared) + 1);
+    probe->file.name = name;
+    probe->scope.shared = scope->shared ? shared_copy : NULL;
+    return probe;
+}
+
+static wfs_probe *probe_ref(wfs_probe *probe)
+{
+    wfs_refs_take(&probe->refs);
+    return probe;
+}
+
+void wfs_probe_unref(wfs_probe *probe)
+{
+    if (!probe || !wfs_refs_drop(&probe->refs))
+        return;
+    if (probe->sample)
+        wfs_index_clear(&probe->sample->index);
+    free(probe->sample);
+    free(probe);
+}
+
+static void take_sample(const wfs_probe *probe)
+{
+    wfs_content_sample *sample = probe->sample;
+    char ignored[NAME_MAX + 1];
+    WFS_AUTOPTR(wfs_source) source =
+        wfs_dirent_source(probe->directory, &probe->file, &sample->problem);
+    if (source && (wfs_index_name(probe->file.name, ignored)
+                       ? wfs_index_read(&sample->index, source, false, &sample->problem)
+                       : wfs_head_read(source, &sample->head, &sample->problem)) == 0)
+        sample->problem.code = 0;
+}
+
+static void run(void *item)
+{
+    WFS_AUTOPTR(wfs_probe) probe = item;
+    double started = wfs_now();
+    if (probe->sample)
+        take_sample(probe);
+    else
+        probe->file = wfs_dirent_look(probe->directory, probe->file.name, &probe->scope, NULL);
+    probe->expires = wfs_now() + 1 + ANSWER_LIFE * (wfs_now() - started);
+    probe->is_done = true;
+}
+
+void wfs_prober_begin(wfs_prober *prober)
+{
+    size_t count = prober->count;
+    prober->count = 0;
+    prober->patience = WFS_PATIENCE;
+    for (size_t i = 0; i < count; i++) {
+        wfs_probe *probe = prober->overdue[i];
+        if (probe->is_done && wfs_now() > probe->expires)
+            wfs_probe_unref(probe);
+        else
+            prober->overdue[prober->count++] = probe;
+    }
+}
+
+void wfs_prober_clear(wfs_prober *prober)
+{
+    for (size_t i = 0; i < prober->count; i++)
+        wfs_probe_unref(prober->overdue[i]);
+    free(prober->overdue);
+    *prober = (wfs_prober){0};
+}
+
+static const char *name_of(const wfs_probe *probe)
+{
+    return probe->directory + strlen(probe->directory) + 1;
+}
+
+/* A new reference, or NULL. A sample counts only for the version that it is of. */
+static wfs_probe *find_overdue(const wfs_prober *prober, const char *directory,
+                               const wfs_dirent *file, bool sample)
+{
+    for (size_t i = 0; prober && i < prober->count; i++) {
+        wfs_probe *probe = prober->overdue[i];
+        if (strcmp(name_of(probe), file->name) == 0 && strcmp(probe->directory, directory) == 0 &&
+            (probe->sample ? sample && wfs_dirent_equal(&probe->file, file) : !sample))
+            return probe_ref(probe);
+    }
+    return NULL;
+}
+
+/* The caller keeps its own reference to each of PROBES. */
+static void start(wfs_prober *prober, wfs_probe *const *probes, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        probe_ref(probes[i]);
+    if (wfs_errands_run((void *const *)probes, count, run, prober->patience))
+        return;
+    prober->patience = WFS_PATIENCE * WFS_ERRAND_IMPATIENCE;
+    for (size_t i = 0; i < count; i++)
+        if (!probes[i]->is_done && wfs_grow(&prober->overdue, prober->count, sizeof(wfs_probe *)))
+            prober->overdue[prober->count++] = probe_ref(probes[i]);
+}
+
+int wfs_probe_entries(const char *directory, wfs_dirent *entries, size_t count,
+                      const wfs_scope *scope, wfs_error *error)
+{
+    if (!scope->prober) {
+        for (size_t i = 0; i < count; i++)
+            entries[i] = wfs_dirent_look(directory, entries[i].name, scope, NULL);
+        return 0;
+    }
+    WFS_AUTOFREE wfs_probe **probes = calloc(2 * count + 1, sizeof(wfs_probe *));
+    if (!probes)
+        return wfs_fail_memory(error);
+    wfs_probe **fresh = probes + count;
+    size_t fresh_count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (!(probes[i] = find_overdue(scope->prober, directory, &entries[i], false)) &&
+            (probes[i] = probe_new(directory, &entries[i], scope)))
+            fresh[fresh_count++] = probes[i];
+    start(scope->prober, fresh, fresh_count);
+    for (size_t i = 0; i < count; i++) {
+        const char *name = entries[i].name;
+        entries[i] = probes[i] && probes[i]->is_done
+                         ? probes[i]->file
+                         : (wfs_dirent){.error = probes[i] ? WFS_PENDING : ENOMEM};
+        entries[i].name = name;
+        wfs_probe_unref(probes[i]);
+    }
+    return 0;
+}
+
+wfs_probe *wfs_probe_content(const char *directory, const wfs_dirent *file, const wfs_scope *scope)
+{
+    WFS_AUTOPTR(wfs_probe) probe = find_overdue(scope->prober, directory, file, true);
+    if (probe)
+        return WFS_STEAL(probe);
+    probe = probe_new(directory, file, scope);
+    if (!probe || !(probe->sample = calloc(1, sizeof(*probe->sample))))
+        return NULL;
+    if (scope->prober)
+        start(scope->prober, &probe, 1);
+    else
+        run(probe_ref(probe));
+    return WFS_STEAL(probe);
+}
+
+const wfs_content_sample *wfs_probe_sample(const wfs_probe *probe)
+{
+    static const wfs_content_sample pending = {.problem = {WFS_PENDING, "it does not answer"}};
+    return probe->is_done ? probe->sample : &pending;
+}

@@ -1,0 +1,148 @@
+#include "format/io/json_scan.h"
+
+#include <ctype.h>
+#include <jansson.h>
+
+wfs_scanner wfs_scan(const char *text, size_t length)
+{
+    return (wfs_scanner){.start = text, .at = text, .end = text + length};
+}
+
+static bool fail(wfs_scanner *scanner, const char *problem)
+{
+    if (!scanner->problem)
+        scanner->problem = scanner->at == scanner->end ? "the text ends too early" : problem;
+    return false;
+}
+
+char wfs_scan_peek(wfs_scanner *scanner)
+{
+    for (; !scanner->problem && scanner->at < scanner->end; scanner->at++) {
+        char c = *scanner->at;
+        if (c != ' ' && c != '\n' && c != '\r' && c != '\t')
+            return c;
+    }
+    return 0;
+}
+
+static bool take(wfs_scanner *scanner, char wanted)
+{
+    if (wfs_scan_peek(scanner) != wanted)
+        return false;
+    scanner->at++;
+    return true;
+}
+
+bool wfs_scan_open(wfs_scanner *scanner, char bracket)
+{
+    scanner->opened = true;
+    return take(scanner, bracket) ||
+           fail(scanner, bracket == '{' ? "an object was expected" : "a list was expected");
+}
+
+static bool step(wfs_scanner *scanner, char closing)
+{
+    bool first = scanner->opened;
+    scanner->opened = false;
+    if (scanner->problem || take(scanner, closing))
+        return false;
+    return first || take(scanner, ',') || fail(scanner, "a comma was expected");
+}
+
+bool wfs_scan_element(wfs_scanner *scanner)
+{
+    return step(scanner, ']');
+}
+
+static bool decode(wfs_scanner *scanner, wfs_slice *string, wfs_text *scratch)
+{
+    json_t *value =
+        json_loadb(string->bytes - 1, string->length + 2, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    if (!value)
+        return fail(scanner, "a string has an invalid escape or is not UTF-8");
+    wfs_text_reset(scratch);
+    wfs_text_add(scratch, json_string_value(value), json_string_length(value));
+    json_decref(value);
+    *string = (wfs_slice){scratch->data, scratch->length};
+    return !scratch->failed || fail(scanner, "out of memory");
+}
+
+/* Without SCRATCH, escapes are left as they are. */
+bool wfs_scan_string(wfs_scanner *scanner, wfs_slice *string, wfs_text *scratch)
+{
+    if (!take(scanner, '"'))
+        return fail(scanner, "a string was expected");
+    const char *first = scanner->at;
+    const char *at = first;
+    bool escaped = false;
+    for (; at < scanner->end && *at != '"' && (unsigned char)*at >= 0x20; at++) {
+        if (*at == '\\' && at + 1 < scanner->end) {
+            escaped = true;
+            at++;
+        }
+    }
+    scanner->at = at;
+    if (at == scanner->end || *at != '"')
+        return fail(scanner, "a string holds a control character");
+    scanner->at++;
+    *string = (wfs_slice){first, (size_t)(at - first)};
+    return !escaped || !scratch || decode(scanner, string, scratch);
+}
+
+bool wfs_scan_member(wfs_scanner *scanner, wfs_slice *key, wfs_text *scratch)
+{
+    return step(scanner, '}') && wfs_scan_string(scanner, key, scratch) &&
+           (take(scanner, ':') || fail(scanner, "a colon was expected"));
+}
+
+static bool in_scalar(const wfs_scanner *scanner)
+{
+    if (scanner->at == scanner->end)
+        return false;
+    unsigned char c = (unsigned char)*scanner->at;
+    return (c < 0x80 && isalnum(c)) || c == '-' || c == '+' || c == '.';
+}
+
+bool wfs_scan_unsigned(wfs_scanner *scanner, uint64_t *number)
+{
+    static const char expected[] = "a whole number that is not negative was expected";
+    if (!isdigit((unsigned char)wfs_scan_peek(scanner)))
+        return fail(scanner, expected);
+    for (*number = 0; scanner->at < scanner->end && isdigit((unsigned char)*scanner->at);
+         scanner->at++)
+        if (__builtin_mul_overflow(*number, 10, number) ||
+            __builtin_add_overflow(*number, *scanner->at - '0', number))
+            return fail(scanner, "a number overflows 64 bits");
+    return !in_scalar(scanner) || fail(scanner, expected);
+}
+
+static bool skip(wfs_scanner *scanner, unsigned depth)
+{
+    wfs_slice ignored;
+    char first = wfs_scan_peek(scanner);
+    if (first == '"')
+        return wfs_scan_string(scanner, &ignored, NULL);
+    if (first != '{' && first != '[') {
+        if (scanner->problem || !in_scalar(scanner))
+            return fail(scanner, "a value was expected");
+        while (in_scalar(scanner))
+            scanner->at++;
+        return true;
+    }
+    if (depth == WFS_JSON_MAX_DEPTH)
+        return fail(scanner, "values are nested more than 128 deep");
+    wfs_scan_open(scanner, first);
+    while (first == '{' ? wfs_scan_member(scanner, &ignored, NULL) : wfs_scan_element(scanner))
+        skip(scanner, depth + 1);
+    return !scanner->problem;
+}
+
+bool wfs_scan_skip(wfs_scanner *scanner, wfs_slice *raw)
+{
+    wfs_scan_peek(scanner);
+    const char *first = scanner->at;
+    bool skipped = skip(scanner, 0);
+    if (raw)
+        *raw = (wfs_slice){first, (size_t)(scanner->at - first)};
+    return skipped;
+}

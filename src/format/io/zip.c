@@ -1,0 +1,251 @@
+/* minizip walks the directory; the decoders read the members' data. */
+#include "format/io/zip.h"
+
+#include <string.h>
+#include <unzip.h>
+
+#include "format/io/stream.h"
+
+#define LOCAL_MAGIC "PK\3\4"
+#define LOCAL_HEADER 30
+#define LOCAL_NAME_LENGTH 26
+#define LOCAL_EXTRA_LENGTH 28
+#define DIRECTORY_MAGIC "PK\1\2"
+#define DIRECTORY_RECORD 46
+#define ZIP64_TAG 1
+#define END_MAGIC "PK\5\6"
+#define END_RECORD 22
+#define FLAG_ENCRYPTED 1
+
+/* A tensor's storage each, and a few records. */
+#define MAX_MEMBERS (WFS_MAX_TENSORS + 100)
+#define MAX_NAME_BYTES (128 * WFS_MIB)
+/* Deflate's own ceiling: 258 bytes from two bits. A member that claims more is lying. */
+#define MAX_EXPANSION 1032
+
+/* Most of a window at a member's header is data that nobody asked for, so it is small. */
+#define WINDOW (16 * WFS_KIB)
+
+typedef struct archive {
+    const wfs_builder *builder;
+    wfs_stream stream;
+    unzFile file;
+    wfs_error failure; /* of a read, which minizip would report as damage */
+    uint64_t name_bytes;
+    char name[UINT16_MAX + 1];
+    char extra[UINT16_MAX];
+} archive;
+
+static void archive_free(archive *a)
+{
+    if (a->file)
+        unzClose(a->file);
+    wfs_stream_clear(&a->stream);
+    free(a);
+}
+WFS_DEFINE_AUTOPTR(archive, archive_free)
+
+static voidpf io_open(voidpf context, const void *path, int mode)
+{
+    return context;
+}
+
+static uLong io_read(voidpf context, voidpf handle, void *to, uLong size)
+{
+    archive *a = context;
+    size = wfs_min(size, wfs_stream_left(&a->stream));
+    return a->failure.code || wfs_stream_read(&a->stream, to, size, &a->failure) < 0 ? 0 : size;
+}
+
+static ZPOS64_T io_tell(voidpf context, voidpf handle)
+{
+    return ((archive *)context)->stream.at;
+}
+
+static long io_seek(voidpf context, voidpf handle, ZPOS64_T offset, int origin)
+{
+    wfs_stream *stream = &((archive *)context)->stream;
+    stream->at = offset + (origin == ZLIB_FILEFUNC_SEEK_CUR   ? stream->at
+                           : origin == ZLIB_FILEFUNC_SEEK_END ? wfs_source_size(stream->source)
+                                                              : 0);
+    return 0;
+}
+
+static int io_close(voidpf context, voidpf handle)
+{
+    return 0;
+}
+
+/* minizip asks only after a short read, and would otherwise carry on with zeros. */
+static int io_failed(voidpf context, voidpf handle)
+{
+    return 1;
+}
+
+void wfs_zip_clear(wfs_zip *zip)
+{
+    free(zip->members);
+    wfs_table_clear(&zip->by_name);
+    wfs_pool_clear(&zip->pool);
+}
+
+#define fail_archive(a, error, ...)                                                                \
+    ((a)->failure.code ? wfs_fail_with((error), &(a)->failure)                                     \
+                       : wfs_builder_fail((a)->builder, (error), __VA_ARGS__))
+#define fail_member(a, error, format, ...)                                                         \
+    fail_archive(a, error, "zip member %.300s: " format, (a)->name, ##__VA_ARGS__)
+
+/* The numbers of a directory record that move to its zip64 field when they pass 32 bits. */
+typedef struct wide_fields {
+    uint64_t size;
+    uint64_t stored_size;
+    uint64_t header_offset;
+} wide_fields;
+
+static bool read_at(archive *a, uint64_t offset, void *to, size_t length)
+{
+    a->stream.at = offset;
+    return io_read(a, a, to, length) == length;
+}
+
+static wfs_slice find_zip64_field(const char *extra, size_t length)
+{
+    for (size_t at = 0, size; at + 4 <= length; at += 4 + size) {
+        size = wfs_number_at(extra + at + 2, 2, false);
+        if (wfs_number_at(extra + at, 2, false) == ZIP64_TAG)
+            return (wfs_slice){extra + at + 4, wfs_min(size, length - at - 4)};
+    }
+    return (wfs_slice){extra, 0};
+}
+
+/* The minizip of Debian 12 ignores the zip64 field on 64-bit systems, so it is read here. */
+static bool read_wide_fields(archive *a, const unz_file_info64 *info, wide_fields *fields)
+{
+    static const size_t places[] = {24, 20, 42};
+    uint64_t *const numbers[] = {&fields->size, &fields->stored_size, &fields->header_offset};
+    char record[DIRECTORY_RECORD];
+    if (!read_at(a, unzGetOffset64(a->file), record, sizeof(record)) ||
+        memcmp(record, DIRECTORY_MAGIC, strlen(DIRECTORY_MAGIC)) != 0)
+        return false;
+    wfs_slice wide = find_zip64_field(a->extra, info->size_file_extra);
+    for (size_t i = 0, at = 0; i < WFS_COUNT(places); i++) {
+        *numbers[i] = wfs_number_at(record + places[i], 4, false);
+        if (*numbers[i] == UINT32_MAX && at + 8 <= wide.length) {
+            *numbers[i] = wfs_number_at(wide.bytes + at, 8, false);
+            at += 8;
+        }
+    }
+    return true;
+}
+
+/* The data follows the member's own header, whose extra field need not be the directory's. */
+static bool find_data(archive *a, uint64_t header_offset, uint64_t *offset)
+{
+    char header[LOCAL_HEADER];
+    if (!read_at(a, header_offset, header, sizeof(header)))
+        return false;
+    *offset = header_offset + LOCAL_HEADER + wfs_number_at(header + LOCAL_NAME_LENGTH, 2, false) +
+              wfs_number_at(header + LOCAL_EXTRA_LENGTH, 2, false);
+    return memcmp(header, LOCAL_MAGIC, strlen(LOCAL_MAGIC)) == 0;
+}
+
+static int locate(archive *a, const unz_file_info64 *info, wfs_extent *extent, wfs_error *error)
+{
+    bool deflated = info->compression_method == Z_DEFLATED;
+    if (info->flag & FLAG_ENCRYPTED)
+        return fail_member(a, error, "encryption is unsupported");
+    if (info->compression_method && !deflated)
+        return fail_member(a, error, "compression method %lu is unsupported; only deflate is read",
+                           info->compression_method);
+    wide_fields f;
+    uint64_t offset;
+    if (!read_wide_fields(a, info, &f) || !find_data(a, f.header_offset, &offset))
+        return fail_member(a, error, "its header is damaged");
+    if (deflated ? wfs_divide_up(f.size, MAX_EXPANSION) > f.stored_size : f.size != f.stored_size)
+        return fail_member(a, error, "%ju bytes cannot expand to %ju; the limit is %d times",
+                           (uintmax_t)f.stored_size, (uintmax_t)f.size,
+                           deflated ? MAX_EXPANSION : 1);
+    if (!wfs_within(offset, f.stored_size, wfs_source_size(a->stream.source)))
+        return fail_member(a, error, "truncated: its %ju bytes at %ju pass the end, at %ju",
+                           (uintmax_t)f.stored_size, (uintmax_t)offset,
+                           (uintmax_t)wfs_source_size(a->stream.source));
+    *extent = (wfs_extent){offset, f.size, deflated ? f.stored_size : 0, deflated ? info->crc : 0};
+    return 0;
+}
+
+static int add_member(wfs_zip *zip, archive *a, wfs_error *error)
+{
+    unz_file_info64 info;
+    if (unzGetCurrentFileInfo64(a->file, &info, a->name, sizeof(a->name), a->extra,
+                                sizeof(a->extra), NULL, 0))
+        return fail_archive(a, error, "the zip directory is damaged");
+    a->name_bytes += info.size_filename;
+    if (a->name_bytes > MAX_NAME_BYTES)
+        return fail_archive(a, error, "the zip members' names are over the limit of %s",
+                            WFS_SIZE(MAX_NAME_BYTES));
+    if (info.size_filename && a->name[info.size_filename - 1] == '/')
+        return 0;
+    if (wfs_zip_find(zip, a->name, info.size_filename))
+        return fail_member(a, error, "the name appears twice");
+    wfs_zip_member member = {
+        {wfs_pool_copy(&zip->pool, a->name, info.size_filename), info.size_filename}};
+    WFS_TRY(locate(a, &info, &member.extent, error));
+    if (!member.name.bytes ||
+        !wfs_table_set(&zip->by_name, member.name.bytes, member.name.length,
+                       (uint32_t)zip->count) ||
+        !WFS_APPEND(zip->members, zip->count, member))
+        return wfs_fail_memory(error);
+    return 0;
+}
+
+/* minizip is content with the zip64 records that come before this one, the last to be written. */
+static bool has_end_record(archive *a)
+{
+    uint64_t size = wfs_source_size(a->stream.source);
+    size_t length = wfs_min(size, sizeof(a->name));
+    return read_at(a, size - length, a->name, length) &&
+           memmem(a->name, wfs_sub_sat(length, END_RECORD - strlen(END_MAGIC)), END_MAGIC,
+                  strlen(END_MAGIC));
+}
+
+int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_error *error)
+{
+    WFS_AUTOPTR(archive) a = calloc(1, sizeof(*a));
+    if (!a)
+        return wfs_fail_memory(error);
+    a->builder = builder;
+    a->stream = (wfs_stream){builder->source, WINDOW};
+    zlib_filefunc64_def io = {io_open, io_read, NULL, io_tell, io_seek, io_close, io_failed, a};
+    unz_global_info64 whole;
+    a->file = has_end_record(a) ? unzOpen2_64("", &io) : NULL;
+    if (!a->file || unzGetGlobalInfo64(a->file, &whole) != UNZ_OK)
+        return fail_archive(a, error,
+                            "truncated: a zip directory is expected at its end, but its %ju bytes "
+                            "have none; wait if it is still being written, or else download it "
+                            "again",
+                            (uintmax_t)wfs_source_size(builder->source));
+    if (whole.number_entry > MAX_MEMBERS)
+        return fail_archive(a, error, "more zip members than the limit of %d", MAX_MEMBERS);
+    for (uint64_t i = 0; i < whole.number_entry; i++) {
+        if ((i ? unzGoToNextFile(a->file) : unzGoToFirstFile(a->file)) != UNZ_OK)
+            return fail_archive(a, error, "the zip directory is damaged");
+        WFS_TRY(add_member(zip, a, error));
+    }
+    return 0;
+}
+
+const wfs_zip_member *wfs_zip_find(const wfs_zip *zip, const char *name, size_t length)
+{
+    uint32_t index = wfs_table_get(&zip->by_name, name, length);
+    return index == WFS_ABSENT ? NULL : &zip->members[index];
+}
+
+bool wfs_zip_first_name(const wfs_head *head, wfs_slice *name)
+{
+    if (head->length < LOCAL_HEADER || !wfs_head_starts(head, LOCAL_MAGIC, strlen(LOCAL_MAGIC)))
+        return false;
+    uint64_t length = wfs_number_at(head->bytes + LOCAL_NAME_LENGTH, 2, false);
+    *name = (wfs_slice){(const char *)head->bytes + LOCAL_HEADER,
+                        wfs_min(length, head->length - LOCAL_HEADER)};
+    return true;
+}

@@ -1,0 +1,125 @@
+#include "format/manifest.h"
+
+#include "base/size.h"
+
+wfs_manifest *wfs_manifest_new(uint64_t version)
+{
+    wfs_manifest *manifest = malloc(sizeof(*manifest));
+    if (manifest)
+        *manifest = (wfs_manifest){.refs = 1, .version = version};
+    return manifest;
+}
+
+wfs_manifest *wfs_manifest_ref(wfs_manifest *manifest)
+{
+    wfs_refs_take(&manifest->refs);
+    return manifest;
+}
+
+void wfs_manifest_unref(wfs_manifest *manifest)
+{
+    if (!manifest || !wfs_refs_drop(&manifest->refs))
+        return;
+    for (size_t i = 0; i < manifest->source_count; i++)
+        wfs_source_unref(manifest->sources[i]);
+    wfs_source_unref(manifest->index);
+    free(manifest->tensors);
+    free(manifest->sources);
+    free(manifest->metadata);
+    free(manifest->warnings);
+    free(manifest->omissions);
+    wfs_table_clear(&manifest->by_name);
+    wfs_table_clear(&manifest->by_file);
+    wfs_pool_clear(&manifest->pool);
+    free(manifest);
+}
+
+int wfs_manifest_check_paths(const wfs_manifest *manifest, wfs_error *error)
+{
+    for (size_t i = 0; i < manifest->source_count; i++)
+        WFS_TRY(wfs_source_check_path(manifest->sources[i], error));
+    return manifest->index ? wfs_source_check_path(manifest->index, error) : 0;
+}
+
+int wfs_manifest_place(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
+                       uint64_t offset, uint64_t length, wfs_layout *layout, uint64_t at,
+                       wfs_error *error)
+{
+    uint64_t from = stored->decoder ? offset : stored->source_offset + offset;
+    return wfs_layout_add(layout, at, manifest->sources[stored->source], stored->decoder, from,
+                          length, error);
+}
+
+uint64_t wfs_widened_size(const wfs_manifest_tensor *stored)
+{
+    const wfs_dtype_info *info = wfs_dtype_describe(stored->dtype);
+    return stored->info.size / info->block_bytes * info->block_elements * sizeof(float);
+}
+
+int wfs_manifest_place_widened(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
+                               wfs_layout *layout, wfs_error *error)
+{
+    wfs_extent plain = {stored->source_offset, stored->info.size};
+    wfs_decoder decoder =
+        stored->decoder ? *stored->decoder : wfs_decoder_new(plain, stored->dtype);
+    decoder.widen = true;
+    return wfs_layout_add(layout, layout->length, manifest->sources[stored->source], &decoder, 0,
+                          wfs_widened_size(stored), error);
+}
+
+int wfs_manifest_check_piece(const wfs_manifest *manifest, uint64_t tensor, uint64_t offset,
+                             uint64_t length, wfs_error *error)
+{
+    if (tensor != WFS_LAYOUT && tensor >= manifest->tensor_count)
+        return wfs_fail(error, EINVAL, "there is no tensor %ju: the checkpoint has %zu",
+                        (uintmax_t)tensor, manifest->tensor_count);
+    const wfs_tensor *named = tensor == WFS_LAYOUT ? NULL : &manifest->tensors[tensor].info;
+    uint64_t size = named ? named->size : manifest->layout_size;
+    if (!wfs_within(offset, length, size))
+        return wfs_fail(error, EINVAL, "%ju bytes at %ju pass the end of %s, which has %ju",
+                        (uintmax_t)length, (uintmax_t)offset, named ? named->name : "the layout",
+                        (uintmax_t)size);
+    return 0;
+}
+
+static size_t first_ending_after(const wfs_manifest *manifest, uint64_t offset)
+{
+    const wfs_manifest_tensor *all = manifest->tensors;
+    return WFS_BISECT(i, manifest->tensor_count,
+                      all[i].info.layout_offset + all[i].info.size > offset);
+}
+
+int wfs_manifest_add_piece(const wfs_manifest *manifest, uint64_t tensor, uint64_t offset,
+                           uint64_t length, wfs_layout *layout, wfs_error *error)
+{
+    WFS_TRY(wfs_manifest_check_piece(manifest, tensor, offset, length, error));
+    uint64_t base = layout->length;
+    if (!wfs_within(base, length, INT64_MAX))
+        return wfs_fail(error, EINVAL, "the pieces' total length overflows");
+    if (tensor != WFS_LAYOUT)
+        return wfs_manifest_place(manifest, &manifest->tensors[tensor], offset, length, layout,
+                                  base, error);
+
+    uint64_t end = offset + length;
+    for (size_t i = first_ending_after(manifest, offset); i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *stored = &manifest->tensors[i];
+        uint64_t first = stored->info.layout_offset;
+        uint64_t start = wfs_max(first, offset);
+        if (start >= end)
+            break;
+        if (stored->info.size)
+            WFS_TRY(wfs_manifest_place(manifest, stored, start - first,
+                                       wfs_min(first + stored->info.size, end) - start, layout,
+                                       base + (start - offset), error));
+    }
+    layout->length = base + length;
+    return 0;
+}
+
+int wfs_manifest_send_piece(const wfs_manifest *manifest, const wfs_piece *piece, uint64_t buffer,
+                            wfs_transfer *transfer, wfs_error *error)
+{
+    WFS_TRY(wfs_manifest_add_piece(manifest, piece->tensor, piece->offset, piece->length,
+                                   &transfer->layout, error));
+    return wfs_transfer_add_target(transfer, buffer, (uintptr_t)piece->to, error);
+}

@@ -1,0 +1,208 @@
+/* Reads NumPy's files: an .npy is a header and one array, and an .npz is a zip of those. */
+#include <ctype.h>
+#include <string.h>
+
+#include "core/decode/inflate.h"
+#include "format/builder.h"
+#include "format/io/stream.h"
+#include "format/io/zip.h"
+#include "format/numpy/npy.h"
+
+#define SUFFIX ".npy"
+#define EMPTY_ZIP "PK\5\6"
+/* The magic and the version, before a length of two bytes, or of four from version 2 on. */
+#define PREAMBLE 8
+/* Only a structured array needs more. */
+#define MAX_HEADER 65535
+/* One read takes in the header that NumPy writes for any shape of a few dimensions. */
+#define USUAL_HEADER 256
+/* What a hostile archive's headers may cost in all: a usual one for each of the most tensors. */
+#define MAX_HEADER_BYTES ((uint64_t)WFS_MAX_TENSORS * 128)
+#define MAX_ELEMENT WFS_MIB
+
+typedef struct array {
+    wfs_builder *builder;
+    wfs_slice name;
+    wfs_extent extent;
+    bool is_member;
+    uint64_t data_start;
+    wfs_npy_header header;
+} array;
+
+#define fail_array(a, error, format, ...)                                                          \
+    wfs_builder_fail((a)->builder, (error), "tensor %.*s: " format, WFS_SLICE_ARGS((a)->name),     \
+                     ##__VA_ARGS__)
+
+static int require(const array *a, uint64_t size, wfs_error *error)
+{
+    if (size <= a->extent.size)
+        return 0;
+    return a->is_member ? fail_array(a, error, "truncated: %ju bytes expected, but it has %ju",
+                                     (uintmax_t)size, (uintmax_t)a->extent.size)
+                        : wfs_builder_truncated(a->builder, size, error);
+}
+
+static int read_start(const array *a, wfs_text *text, size_t length, wfs_error *error)
+{
+    wfs_text_reset(text);
+    char *bytes = wfs_text_extend(text, length);
+    return bytes ? wfs_extent_read_start(&a->extent, a->builder->source, bytes, length, error)
+                 : wfs_fail_memory(error);
+}
+
+static int read_header(array *a, wfs_text *text, wfs_error *error)
+{
+    WFS_TRY(require(a, PREAMBLE + 4, error));
+    WFS_TRY(read_start(a, text, wfs_min(a->extent.size, USUAL_HEADER), error));
+    if (memcmp(text->data, WFS_NPY_MAGIC, strlen(WFS_NPY_MAGIC)) != 0)
+        return fail_array(a, error, "it does not start as an .npy file does");
+    unsigned version = (unsigned char)text->data[strlen(WFS_NPY_MAGIC)];
+    if (version < 1 || version > 3)
+        return fail_array(a, error, ".npy version %u is unsupported", version);
+    size_t field = version == 1 ? 2 : 4;
+    uint64_t length = wfs_number_at(text->data + PREAMBLE, field, false);
+    if (length > MAX_HEADER)
+        return fail_array(a, error, "a header of %ju bytes is over the limit of %d",
+                          (uintmax_t)length, MAX_HEADER);
+    a->data_start = PREAMBLE + field + length;
+    WFS_TRY(require(a, a->data_start, error));
+    if (a->data_start > text->length)
+        WFS_TRY(read_start(a, text, a->data_start, error));
+    if (!wfs_npy_parse((wfs_slice){text->data + PREAMBLE + field, length}, &a->header))
+        return fail_array(a, error, "its header is damaged");
+    if (a->header.structured)
+        return fail_array(a, error, "structured arrays are unsupported");
+    if (a->header.rank > WFS_MAX_RANK)
+        return fail_array(a, error, "more dimensions than the limit of %d", WFS_MAX_RANK);
+    return 0;
+}
+
+/* Sizes a type that NumPy has and we have no name for: opaque bytes, strings, times, long doubles.
+ * CODE is a letter, a count, and for a time its unit in brackets. */
+static bool size_other_type(wfs_slice code, bool big_endian, wfs_decoder *decoder)
+{
+    if (code.length < 2 || code.length > 16 || !code.bytes[0] || !strchr("VSUMmfc", code.bytes[0]))
+        return false;
+    char kind = code.bytes[0];
+    uint64_t count = 0;
+    size_t at = 1;
+    for (; at < code.length && isdigit((unsigned char)code.bytes[at]); at++)
+        count = count * 10 + (uint64_t)(code.bytes[at] - '0');
+    for (; at < code.length; at++) {
+        char c = code.bytes[at];
+        if (tolower(kind) != 'm' || !(isalnum((unsigned char)c) || c == '[' || c == ']'))
+            return false;
+    }
+    uint64_t unit = kind == 'U' ? count * 4 : count;
+    uint64_t word = kind == 'V' || kind == 'S' ? 1
+                    : kind == 'U'              ? 4
+                    : kind == 'c'              ? unit / 2
+                                               : unit;
+    if (unit > MAX_ELEMENT || !word || word > 16 || unit % word)
+        return false;
+    decoder->unit = (uint32_t)unit;
+    decoder->word = big_endian && word > 1 ? (uint8_t)word : 0;
+    return true;
+}
+
+static int choose_dtype(const array *a, wfs_tensor_spec *spec, wfs_decoder *decoder,
+                        wfs_error *error)
+{
+    wfs_slice code = a->header.descr;
+    bool big_endian = code.length && code.bytes[0] == '>';
+    if (code.length && code.bytes[0] && strchr("<>|=", code.bytes[0]))
+        code = (wfs_slice){code.bytes + 1, code.length - 1};
+    if (code.length && code.bytes[0] == 'O')
+        return fail_array(a, error, "object arrays are unsupported");
+    spec->dtype = wfs_npy_dtype(code);
+    spec->dtype_name = code;
+    /* ml_dtypes writes float8_e5m2 as "f1", which NumPy itself cannot read. */
+    spec->numpy_dtype = !spec->dtype && !wfs_slice_is(code, "f1");
+    *decoder = wfs_decoder_new(a->extent, spec->dtype);
+    decoder->start = a->data_start;
+    if (spec->dtype ? big_endian && !wfs_decoder_set_big_endian(decoder)
+                    : !size_other_type(code, big_endian, decoder))
+        return fail_array(a, error, "the dtype %.*s is unsupported",
+                          WFS_SLICE_ARGS(a->header.descr));
+    return 0;
+}
+
+static int read_array(array *a, wfs_error *error)
+{
+    WFS_AUTO(wfs_text) text = {0};
+    WFS_TRY(read_header(a, &text, error));
+    const wfs_npy_header *header = &a->header;
+    wfs_tensor_spec spec = {.name = a->name, .shape = header->shape, .rank = header->rank};
+    wfs_decoder decoder;
+    WFS_TRY(choose_dtype(a, &spec, &decoder, error));
+    uint64_t elements;
+    if (!wfs_shape_elements(spec.shape, spec.rank, &elements) ||
+        __builtin_mul_overflow(elements, decoder.unit, &spec.size) ||
+        !wfs_within(a->data_start, spec.size, INT64_MAX))
+        return fail_array(a, error, "its shape overflows");
+    WFS_TRY(require(a, a->data_start + spec.size, error));
+    if (a->data_start + spec.size < a->extent.size)
+        WFS_TRY(wfs_builder_omit(a->builder, error,
+                                 "tensor %.*s is followed by %ju trailing bytes, which are left "
+                                 "out and may be further arrays",
+                                 WFS_SLICE_ARGS(a->name),
+                                 (uintmax_t)(a->extent.size - a->data_start - spec.size)));
+
+    uint64_t strides[WFS_MAX_RANK];
+    for (size_t i = 0; i < spec.rank; i++)
+        strides[i] = i ? strides[i - 1] * spec.shape[i - 1] : 1;
+    if (header->fortran_order)
+        WFS_TRY(wfs_builder_strides(a->builder, &spec, strides, &decoder, error));
+    return wfs_builder_decoded(a->builder, spec, &decoder, error);
+}
+
+static int read_archive(wfs_builder *builder, wfs_error *error)
+{
+    WFS_AUTO(wfs_zip) zip = {0};
+    WFS_TRY(wfs_zip_read(&zip, builder, error));
+    uint64_t header_bytes = 0;
+    for (size_t i = 0; i < zip.count; i++) {
+        const wfs_zip_member *member = &zip.members[i];
+        if (!wfs_slice_ends(member->name, SUFFIX)) {
+            wfs_builder_warn(builder, "zip member %.*s is not an array, and is left out",
+                             WFS_SLICE_ARGS(member->name));
+            continue;
+        }
+        array a = {builder,
+                   {member->name.bytes, member->name.length - strlen(SUFFIX)},
+                   member->extent,
+                   true};
+        WFS_TRY(read_array(&a, error));
+        header_bytes += a.data_start;
+        if (header_bytes > MAX_HEADER_BYTES)
+            return wfs_builder_fail(builder, error, "the arrays' headers are over the limit of %s",
+                                    WFS_SIZE(MAX_HEADER_BYTES));
+    }
+    return 0;
+}
+
+static bool is_npy(const wfs_head *head)
+{
+    return wfs_head_starts(head, WFS_NPY_MAGIC, strlen(WFS_NPY_MAGIC));
+}
+
+static bool recognises(const wfs_head *head)
+{
+    wfs_slice name;
+    if (wfs_zip_first_name(head, &name))
+        return wfs_slice_ends(name, SUFFIX) ||
+               memmem(head->bytes, head->length, SUFFIX, strlen(SUFFIX));
+    return is_npy(head) || wfs_head_starts(head, EMPTY_ZIP, strlen(EMPTY_ZIP));
+}
+
+static int read_file(wfs_builder *builder, wfs_error *error)
+{
+    wfs_head head;
+    WFS_TRY(wfs_head_read(builder->source, &head, error));
+    if (wfs_head_starts(&head, EMPTY_ZIP, strlen(EMPTY_ZIP)))
+        return 0;
+    array a = {builder, wfs_slice_of("tensor"), {.size = wfs_source_size(builder->source)}};
+    return is_npy(&head) ? read_array(&a, error) : read_archive(builder, error);
+}
+
+const wfs_reader wfs_numpy_reader = {"numpy", recognises, read_file};

@@ -1,0 +1,8 @@
+/* Turns a fileset into a manifest: reads each shard, then settles which tensor has each name. */
+#pragma once
+
+#include "format/discover/fileset.h"
+#include "format/manifest.h"
+
+/* Parses every shard. Fails unless the checkpoint can be served whole. */
+wfs_manifest *wfs_fileset_parse(const wfs_fileset *fileset, wfs_error *error);

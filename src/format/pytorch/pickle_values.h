@@ -1,0 +1,101 @@
+/* A pickle as data. Nothing in it is imported or called: a call becomes a node that records the
+ * callable and its arguments, and takes whatever state and items the pickle then gives it.
+ *
+ * The nodes form a graph, which may have cycles. Strings point into the text, which is borrowed. */
+#pragma once
+
+#include "base/error.h"
+#include "base/size.h"
+#include "base/slice.h"
+
+/* A small integer or the number of a node. 0 is None, which is also what a missing item reads as.
+ */
+typedef uint32_t wfs_value;
+
+typedef enum wfs_kind {
+    WFS_PY_NONE,
+    WFS_PY_BOOL,
+    WFS_PY_INT,
+    WFS_PY_FLOAT,
+    WFS_PY_STRING,   /* or bytes */
+    WFS_PY_OPAQUE,   /* an integer past 64 bits, or an out-of-band buffer */
+    WFS_PY_SEQUENCE, /* a tuple, a list or a set */
+    WFS_PY_DICT,
+    WFS_PY_GLOBAL,     /* parts: module, name */
+    WFS_PY_PERSISTENT, /* parts: id */
+    WFS_PY_OBJECT,     /* parts: callable, arguments, state */
+} wfs_kind;
+
+enum {
+    WFS_PY_CALLABLE,
+    WFS_PY_ARGUMENTS,
+    WFS_PY_STATE
+};
+
+typedef struct wfs_pickle_node {
+    uint8_t kind;
+    uint8_t marks;  /* for whoever walks the graph; starts as 0 */
+    bool is_served; /* for the same: this storage has become a tensor */
+    uint32_t parts; /* in `cells` */
+    union {
+        int64_t integer;
+        double real;
+        struct {
+            uint32_t offset;
+            uint32_t length;
+        } string;
+        /* Batches of items, linked in `cells`: the next, count * 2 + whether pairs, the values. */
+        struct {
+            uint32_t first;
+            uint32_t last;
+        } batches;
+    };
+} wfs_pickle_node;
+
+typedef struct wfs_words {
+    uint32_t *at;
+    size_t count;
+    size_t capacity;
+} wfs_words;
+
+/* Zero is an empty pickle. */
+typedef struct wfs_pickle {
+    const char *text;
+    wfs_pickle_node *nodes;
+    size_t node_count;
+    size_t node_capacity;
+    wfs_words cells;
+    wfs_value root;
+    size_t end; /* in the text, just past STOP */
+} wfs_pickle;
+
+void wfs_pickle_clear(wfs_pickle *pickle);
+
+static inline bool wfs_py_is_small(wfs_value value)
+{
+    return value & 1;
+}
+
+/* NULL for a small integer. */
+wfs_pickle_node *wfs_py_node(const wfs_pickle *pickle, wfs_value value);
+wfs_kind wfs_py_kind(const wfs_pickle *pickle, wfs_value value);
+/* Each is false, empty or None for a value of another kind. */
+bool wfs_py_integer(const wfs_pickle *pickle, wfs_value value, int64_t *integer);
+bool wfs_py_is_true(const wfs_pickle *pickle, wfs_value value);
+wfs_slice wfs_py_string(const wfs_pickle *pickle, wfs_value value);
+wfs_value wfs_py_part(const wfs_pickle *pickle, wfs_value value, wfs_kind kind, size_t part);
+
+/* Steps through the items of a sequence, a dict or an object. */
+typedef struct wfs_py_items {
+    const wfs_pickle *pickle;
+    uint32_t batch;
+    uint32_t at;
+    bool keyed; /* the present item has a key */
+    wfs_value key;
+    wfs_value value;
+} wfs_py_items;
+
+wfs_py_items wfs_py_iterate(const wfs_pickle *pickle, wfs_value container);
+bool wfs_py_next(wfs_py_items *items);
+/* Copies at most ROOM items of a sequence, fills up with None, and returns how many it copied. */
+size_t wfs_py_unpack(const wfs_pickle *pickle, wfs_value sequence, wfs_value *items, size_t room);

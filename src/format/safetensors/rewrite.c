@@ -1,0 +1,175 @@
+#include "format/safetensors/rewrite.h"
+
+#include <string.h>
+
+#include "base/size.h"
+#include "format/reader.h"
+
+#define LENGTH_FIELD 8
+#define METADATA_KEY "__metadata__"
+
+static bool is_pickle(const wfs_manifest *manifest)
+{
+    return manifest->format == wfs_torch_reader.format;
+}
+
+bool wfs_rewrite_is_needed(const wfs_manifest *manifest)
+{
+    if (manifest->format != wfs_safetensors_reader.format)
+        return false;
+    for (size_t i = 0; i < manifest->tensor_count; i++)
+        if (manifest->tensors[i].source_offset % wfs_dtype_alignment(manifest->tensors[i].dtype))
+            return true;
+    return manifest->irregular;
+}
+
+static wfs_slice written_name(const wfs_manifest *manifest, const wfs_manifest_tensor *stored)
+{
+    size_t prefix = stored->in_subtree ? strlen(manifest->subtree) + 1 : 0;
+    prefix = wfs_min(prefix, stored->info.name_length);
+    return (wfs_slice){stored->info.name + prefix, stored->info.name_length - prefix};
+}
+
+static bool is_written(const wfs_manifest *manifest, const wfs_manifest_tensor *stored)
+{
+    return !is_pickle(manifest) ||
+           (wfs_dtype_in_safetensors(stored->dtype) && (stored->in_subtree || !manifest->subtree) &&
+            !wfs_slice_is(written_name(manifest, stored), METADATA_KEY));
+}
+
+bool wfs_is_convertible(const wfs_manifest *manifest)
+{
+    for (size_t i = 0;
+         is_pickle(manifest) && !manifest->training_state && i < manifest->tensor_count; i++)
+        if (is_written(manifest, &manifest->tensors[i]))
+            return true;
+    return false;
+}
+
+bool wfs_converts_whole(const wfs_manifest *manifest)
+{
+    for (size_t i = 0; i < manifest->tensor_count; i++)
+        if (!is_written(manifest, &manifest->tensors[i]))
+            return false;
+    return !manifest->subtree;
+}
+
+/* The largest power of two, up to a page, that the tensor's size is a multiple of. */
+static uint64_t granule(const wfs_manifest_tensor *stored)
+{
+    uint64_t size = stored->info.size | WFS_REWRITE_ALIGNMENT;
+    return size & -size;
+}
+
+/* Coarsest first: each tensor then starts at a multiple of its own granule, and so of its element
+ * size. Equals keep the source's order, so that reading stays sequential. */
+static int compare_tensors(const void *left, const void *right)
+{
+    const wfs_manifest_tensor *a = *(const wfs_manifest_tensor *const *)left;
+    const wfs_manifest_tensor *b = *(const wfs_manifest_tensor *const *)right;
+    int order = wfs_compare(granule(b), granule(a));
+    return order ? order : (a > b) - (a < b);
+}
+
+/* The reference reader takes only strings, and transformers wants to be told the format. */
+static void add_metadata(wfs_text *out, const wfs_manifest *manifest)
+{
+    if (is_pickle(manifest)) {
+        wfs_text_puts(out, "\"" METADATA_KEY "\":{\"format\":\"pt\"}");
+        return;
+    }
+    for (size_t i = 0; i < manifest->metadata_count; i++) {
+        const wfs_metadatum *datum = &manifest->metadata[i];
+        wfs_text_puts(out, i ? "," : "\"" METADATA_KEY "\":{");
+        wfs_text_json(out, datum->key, datum->key_length);
+        wfs_text_puts(out, ":");
+        if (datum->json[0] == '"')
+            wfs_text_puts(out, datum->json);
+        else
+            wfs_text_json_string(out, datum->json);
+    }
+    wfs_text_add(out, "}", manifest->metadata_count > 0);
+}
+
+static void add_entry(wfs_text *out, const wfs_manifest *manifest,
+                      const wfs_manifest_tensor *stored, uint64_t offset)
+{
+    wfs_slice name = written_name(manifest, stored);
+    wfs_text_add(out, ",", out->length > LENGTH_FIELD + 1);
+    wfs_text_json(out, name.bytes, name.length);
+    wfs_text_puts(out, ":{\"dtype\":");
+    wfs_text_json_string(out, stored->info.dtype);
+    wfs_text_puts(out, ",\"shape\":");
+    wfs_text_shape(out, stored->info.shape, stored->info.rank);
+    wfs_text_puts(out, ",\"data_offsets\":");
+    wfs_text_shape(out, (uint64_t[]){offset, offset + stored->info.size}, 2);
+    wfs_text_puts(out, "}");
+}
+
+static int set_header(const wfs_manifest *manifest, const wfs_manifest_tensor **tensors,
+                      size_t count, wfs_layout *layout, wfs_error *error)
+{
+    WFS_AUTO(wfs_text) header = {0};
+    wfs_text_extend(&header, LENGTH_FIELD);
+    wfs_text_puts(&header, "{");
+    add_metadata(&header, manifest);
+    uint64_t offset = 0;
+    for (size_t i = 0; i < count; offset += tensors[i++]->info.size)
+        add_entry(&header, manifest, tensors[i], offset);
+    wfs_text_puts(&header, "}");
+    size_t length = wfs_round_up(header.length, WFS_REWRITE_ALIGNMENT);
+    wfs_text_printf(&header, "%*s", (int)(length - header.length), "");
+    char *bytes = wfs_text_take(&header);
+    if (!bytes)
+        return wfs_fail_memory(error);
+    for (size_t i = 0; i < LENGTH_FIELD; i++)
+        bytes[i] = (char)((uint64_t)(length - LENGTH_FIELD) >> (8 * i));
+    wfs_layout_set_header(layout, bytes, length);
+    return 0;
+}
+
+/* Tensors lie shard by shard. */
+static size_t first_of_shard(const wfs_manifest *manifest, size_t shard)
+{
+    return WFS_BISECT(i, manifest->tensor_count, manifest->tensors[i].source >= shard);
+}
+
+int wfs_rewrite_layout(const wfs_manifest *manifest, size_t shard, wfs_layout *layout,
+                       wfs_error *error)
+{
+    size_t first = first_of_shard(manifest, shard);
+    size_t room = first_of_shard(manifest, shard + 1) - first;
+    WFS_AUTOFREE const wfs_manifest_tensor **tensors = calloc(room ? room : 1, sizeof(*tensors));
+    if (!tensors)
+        return wfs_fail_memory(error);
+    size_t count = 0;
+    for (size_t i = first; i < first + room; i++)
+        if (is_written(manifest, &manifest->tensors[i]))
+            tensors[count++] = &manifest->tensors[i];
+    qsort(tensors, count, sizeof(*tensors), compare_tensors);
+    WFS_TRY(set_header(manifest, tensors, count, layout, error));
+    for (size_t i = 0; i < count; i++)
+        WFS_TRY(wfs_manifest_place(manifest, tensors[i], 0, tensors[i]->info.size, layout,
+                                   layout->length, error));
+    return 0;
+}
+
+void wfs_rewrite_index(wfs_text *out, const wfs_manifest *manifest, const char *const *names)
+{
+    uint64_t total = 0;
+    const char *separator = "\n    ";
+    wfs_text_puts(out, "{\n  \"weight_map\": {");
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *stored = &manifest->tensors[i];
+        if (!is_written(manifest, stored))
+            continue;
+        wfs_slice name = written_name(manifest, stored);
+        wfs_text_puts(out, separator);
+        wfs_text_json(out, name.bytes, name.length);
+        wfs_text_puts(out, ": ");
+        wfs_text_json_string(out, names[stored->source]);
+        separator = ",\n    ";
+        total += stored->info.size;
+    }
+    wfs_text_printf(out, "\n  },\n  \"metadata\": {\"total_size\": %ju}\n}\n", (uintmax_t)total);
+}

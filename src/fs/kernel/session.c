@@ -1,0 +1,123 @@
+#include "fs/kernel/session.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/sysmacros.h>
+
+#include "fs/kernel/channel.h"
+#include "fs/kernel/operations.h"
+#include "os/background.h"
+#include "os/threads.h"
+
+/* Threads start on demand. Each client that waits for a stalled source occupies one, so any lower
+ * limit than libfuse's own would let those clients stop the whole mount. */
+#define MAX_THREADS 100000
+#define MAX_IDLE_THREADS 256
+
+/* The kernel's 128 KiB makes a round trip of every 32 pages, and INIT can only lower it. */
+#define READ_AHEAD_KIB 1024
+
+typedef struct announcement {
+    wfs_mount *mount;
+    int ready;
+} announcement;
+
+/* Only root may; for anyone else the default stays. */
+static void raise_read_ahead(dev_t device)
+{
+    char path[64];
+    snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u/read_ahead_kb", major(device),
+             minor(device));
+    WFS_AUTOCLOSE int fd = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd >= 0)
+        dprintf(fd, "%d", READ_AHEAD_KIB);
+}
+
+/* The stat returns once the session's threads have answered it. */
+static void *announce(void *argument)
+{
+    announcement *a = argument;
+    wfs_mount *mount = a->mount;
+    struct stat status;
+    if (mount->top.fence) {
+        if (stat(mount->mountpoint, &status) < 0 || mount->stopping)
+            return NULL;
+        mount->device = status.st_dev;
+        raise_read_ahead(status.st_dev);
+    }
+    if (a->ready >= 0)
+        wfs_background_ready(wfs_steal_fd(&a->ready));
+    return NULL;
+}
+
+static struct fuse_session *new_session(wfs_mount *mount)
+{
+    WFS_AUTOFREE char *name =
+        wfs_format("fsname=%s%s%s", mount->directory, mount->file[0] ? "/" : "", mount->file);
+    WFS_AUTOFREE char *options = NULL;
+    const char *given = mount->options->mount_options;
+    if (!name || fuse_opt_add_opt_escaped(&options, name) < 0 ||
+        (given && fuse_opt_add_opt(&options, given) < 0) ||
+        (mount->options->shared && fuse_opt_add_opt(&options, "default_permissions") < 0) ||
+        fuse_opt_add_opt(&options, "ro,nosuid,nodev,subtype=weightfs") < 0)
+        return NULL;
+    char *words[] = {"weightfs", "-o", options, NULL};
+    struct fuse_args arguments = FUSE_ARGS_INIT(3, words);
+    struct fuse_session *session =
+        fuse_session_new(&arguments, &wfs_operations, sizeof(wfs_operations), mount);
+    fuse_opt_free_args(&arguments);
+    return session;
+}
+
+static int loop(wfs_mount *mount, struct fuse_session *session, wfs_error *error)
+{
+    WFS_TRY(wfs_channel_amend(session, error));
+    mount->passthrough.channel = fuse_session_fd(session);
+    struct fuse_loop_config *config = fuse_loop_cfg_create();
+    if (!config)
+        return wfs_fail_memory(error);
+    fuse_loop_cfg_set_max_threads(config, MAX_THREADS);
+    fuse_loop_cfg_set_idle_threads(config, MAX_IDLE_THREADS);
+    int result = fuse_session_loop_mt(session, config);
+    fuse_loop_cfg_destroy(config);
+    /* A positive result is the signal that asked us to end. */
+    errno = -result;
+    return result < 0 ? wfs_fail(error, -result, "the connection to the kernel failed: %m") : 0;
+}
+
+/* The watchdog unmounts too, if it has to end the daemon. */
+static void set_session(wfs_mount *mount, struct fuse_session *session)
+{
+    WFS_LOCK(&mount->lock);
+    if (!session)
+        fuse_session_unmount(mount->session);
+    mount->session = session;
+}
+
+int wfs_session_run(wfs_mount *mount, int ready, wfs_error *error)
+{
+    struct fuse_session *session = new_session(mount);
+    if (!session)
+        return wfs_fail(error, EINVAL, "libfuse refuses the mount options");
+    announcement a = {mount, ready};
+    pthread_t announcer;
+    int result =
+        fuse_set_signal_handlers(session) < 0 || fuse_session_mount(session, mount->mountpoint) < 0
+            ? wfs_fail(error, EIO,
+                       "%s: cannot mount; a user needs fusermount3 and write access to the "
+                       "directory, and a container needs CAP_SYS_ADMIN",
+                       mount->mountpoint)
+            : wfs_thread_start(&announcer, announce, &a, error);
+    bool announcing = result == 0;
+    set_session(mount, session);
+    if (announcing)
+        result = loop(mount, session, error);
+    wfs_mount_stop(mount);
+    mount->passthrough.agreed = false;
+    set_session(mount, NULL);
+    fuse_remove_signal_handlers(session);
+    fuse_session_destroy(session);
+    if (announcing)
+        pthread_join(announcer, NULL);
+    return result;
+}

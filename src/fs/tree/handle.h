@@ -1,0 +1,27 @@
+/* An open file or directory. It has a reference to its node. */
+#pragma once
+
+#include "fs/ioctl/document.h"
+#include "fs/tree/backing.h"
+
+typedef struct wfs_handle {
+    wfs_link link;
+    wfs_node *node;
+    wfs_manifest *manifest; /* of a tensor or a checkpoint, which thus keeps its version */
+    wfs_backing *backing;   /* of a file */
+    atomic_bool has_logged;
+
+    pthread_mutex_t lock; /* guards the rest */
+    wfs_directory directory;
+    bool has_been_read;
+    wfs_document *document; /* the snapshot of WFS_IOC_DESCRIBE, or NULL */
+} wfs_handle;
+
+/* -ESTALE if the node's source is no longer there. */
+int wfs_handle_open(wfs_request *request, wfs_handle **handle, wfs_error *error);
+/* Returns the bytes read, which are fewer than SIZE only at the end of the file. */
+ssize_t wfs_handle_read(const wfs_handle *handle, uint64_t offset, wfs_buffer *to, size_t size,
+                        wfs_error *error);
+void wfs_handle_ref(wfs_handle *handle);
+void wfs_handle_unref(wfs_handle *handle);
+void wfs_handle_destroy(void *handle, void *unused);

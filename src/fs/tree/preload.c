@@ -1,0 +1,38 @@
+#include "fs/tree/preload.h"
+
+static int build(const void *context, wfs_layout *layout, wfs_error *error)
+{
+    const wfs_content *content = context;
+    return content->ops->build(content, layout, error);
+}
+
+static int is_interrupted(void *request, uint64_t done, uint64_t total)
+{
+    return wfs_request_is_interrupted(request);
+}
+
+int wfs_preload(wfs_request *request, wfs_lease_record **lease)
+{
+    const wfs_node *node = request->node;
+    wfs_residents *table = &request->mount->service.table;
+    const wfs_fileset *fileset = node->content.parsed->fileset;
+    WFS_AUTOPTR(wfs_manifest) manifest = NULL;
+    WFS_TRY(wfs_parsed_manifest(node->content.parsed, &manifest, NULL));
+    WFS_AUTOFREE char *name =
+        wfs_format("%s/%s%s/%s%s", node->view->name, node->folder->path, fileset->name,
+                   manifest->tensors[node->content.number].file, node->view->suffix);
+    if (!name)
+        return -ENOMEM;
+    wfs_attachment attachment = {.name = name,
+                                 .version = fileset->version,
+                                 .device = {WFS_DEVICE_CPU},
+                                 .uid = request->uid,
+                                 .build = build,
+                                 .context = &node->content,
+                                 .as_file = true};
+    wfs_error error;
+    WFS_TRY(wfs_residents_attach(table, &attachment, &(wfs_progress_hook){is_interrupted, request},
+                                 &error));
+    *lease = attachment.lease;
+    return wfs_lease_activate(table, *lease, request->pid);
+}

@@ -1,0 +1,70 @@
+/* aligned/: SOURCE again, with safetensors realigned where they need it, and converted pickles. */
+#include "format/discover/file_name.h"
+#include "format/safetensors/rewrite.h"
+#include "fs/views/converted.h"
+
+static uint64_t size_unchanged(const wfs_content *content, const wfs_manifest_tensor *stored)
+{
+    return content->parsed->fileset->files[0].stamp.size;
+}
+
+static int build_unchanged(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+{
+    const wfs_fileset *fileset = content->parsed->fileset;
+    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(fileset->directory, fileset->files, error);
+    return source ? wfs_layout_add(layout, 0, source, NULL, 0, wfs_source_size(source), error)
+                  : -EIO;
+}
+
+static const wfs_file_ops unchanged = {build_unchanged, size_unchanged};
+
+/* A file that cannot be parsed stays as it is, so that its loader can say what it makes of it. */
+static int build_realigned(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+{
+    /* The usual names are taken at their word, so that a damaged file is logged. */
+    if (!wfs_is_named_safetensors(content->parsed->fileset->name) &&
+        wfs_parsed_sniff(content->parsed) != &wfs_safetensors_reader)
+        return build_unchanged(content, layout, error);
+    WFS_AUTOPTR(wfs_manifest) manifest = NULL;
+    int result = wfs_parsed_manifest(content->parsed, &manifest, error);
+    if (result < 0 && !content->parsed->failure)
+        return result;
+    return result == 0 && wfs_rewrite_is_needed(manifest)
+               ? wfs_rewrite_layout(manifest, 0, layout, error)
+               : build_unchanged(content, layout, error);
+}
+
+static const wfs_file_ops realigned = {build_realigned};
+
+static bool is_shown(const wfs_dir_scan *scan, const wfs_entries *entries, const wfs_dirent *file)
+{
+    const wfs_catalog *catalog = scan->catalog;
+    bool may_be_file =
+        file->error == WFS_PENDING &&
+        wfs_table_get(&entries->by_name, file->name, strlen(file->name)) == WFS_ABSENT;
+    return (S_ISREG(file->mode) || may_be_file) &&
+           (!scan->mount->file[0] ||
+            (catalog->count && wfs_fileset_has_file(catalog->filesets[0], file->name)));
+}
+
+static int list(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error)
+{
+    const wfs_listing *listing = &scan->catalog->listing;
+    bool any_safetensors = false;
+    for (size_t i = 0; i < listing->count; i++) {
+        const wfs_dirent *file = &listing->entries[i];
+        if (!is_shown(scan, entries, file))
+            continue;
+        WFS_AUTOPTR(wfs_fileset) alone = wfs_fileset_single(listing->directory, file);
+        WFS_AUTOPTR(wfs_parsed) parsed = alone ? wfs_parsed_get(scan->mount, alone) : NULL;
+        if (!parsed)
+            return wfs_fail_memory(error);
+        bool may_be_safetensors = wfs_checkpoint_extension(file->name) || scan->mount->file[0];
+        const wfs_file_ops *ops = may_be_safetensors ? &realigned : &unchanged;
+        any_safetensors |= wfs_is_named_safetensors(file->name);
+        WFS_TRY(wfs_entries_add(entries, file->name, "", (wfs_content){ops, parsed}, error));
+    }
+    return any_safetensors ? 0 : wfs_list_converted(scan, entries, error);
+}
+
+const wfs_view wfs_aligned_view = {.name = "aligned", .list = list, .mirrors = true};

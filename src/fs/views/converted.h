@@ -1,0 +1,11 @@
+/* The safetensors files that PyTorch checkpoints gain under aligned/. */
+#pragma once
+
+#include "fs/views/view.h"
+
+/* Adds the converted files of a directory that has no file named as safetensors, after its real
+ * files. */
+int wfs_list_converted(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error);
+
+/* Whether CONTENT is a converted file that leaves out or renames some of its pickle's tensors. */
+bool wfs_is_partly_converted(const wfs_content *content);

@@ -1,0 +1,58 @@
+#include "os/background.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include "base/cleanup.h"
+#include "os/socket.h"
+
+/* A pipe of the caller's that stayed open here would keep the caller waiting for its end. */
+static void close_all_but(int a, int b)
+{
+    int last = a > b ? a : b;
+    for (int fd = STDERR_FILENO + 1; fd < last; fd++)
+        if (fd != a && fd != b)
+            close(fd);
+    closefrom(last + 1);
+}
+
+int wfs_background_fork(int keep, int *ready, int *status, wfs_error *error)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return wfs_fail(error, errno, "cannot go into the background: %m");
+    pid_t child = fork();
+    if (child == 0) {
+        close_all_but(keep, ends[1]);
+        *ready = ends[1];
+        return 0;
+    }
+    WFS_AUTOCLOSE int ours = ends[0];
+    close(ends[1]);
+    if (child < 0)
+        return wfs_fail(error, errno, "cannot go into the background: %m");
+    char byte;
+    int ending = 0;
+    *status = 0;
+    if (wfs_packet_receive(ours, &byte, 1, NULL) < 0) {
+        TEMP_FAILURE_RETRY(waitpid(child, &ending, 0));
+        *status = WIFEXITED(ending) && WEXITSTATUS(ending) ? WEXITSTATUS(ending) : 1;
+    }
+    return 1;
+}
+
+void wfs_background_ready(int ready)
+{
+    WFS_AUTOCLOSE int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
+    WFS_AUTOCLOSE int log = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    struct stat status;
+    setsid();
+    dup2(nothing, STDIN_FILENO);
+    dup2(nothing, STDOUT_FILENO);
+    if (fstat(STDERR_FILENO, &status) < 0 || !S_ISREG(status.st_mode))
+        dup2(wfs_socket_connect(log, "/dev/log") == 0 ? log : nothing, STDERR_FILENO);
+    wfs_packet_send(ready, "", 1, -1);
+    close(ready);
+}

@@ -1,0 +1,11 @@
+/* Going into the background, so that the command returns only when the mount answers.
+ * fuse_daemonize would report success before that. */
+#pragma once
+
+#include "base/error.h"
+
+/* Forks. The child gets 0 and in READY a descriptor for wfs_background_ready, and keeps no other
+ * but the standard three and KEEP. The parent waits, and gets 1 and the exit status to end with. */
+int wfs_background_fork(int keep, int *ready, int *status, wfs_error *error);
+/* Lets the parent return. From here on, stderr goes to the system log unless it is a file. */
+void wfs_background_ready(int ready);

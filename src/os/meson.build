@@ -1,0 +1,14 @@
+os_library = static_library(
+  'os',
+  'acl.c',
+  'background.c',
+  'cgroup.c',
+  'errand.c',
+  'numa.c',
+  'pages.c',
+  'socket.c',
+  'threads.c',
+  dependencies: [base, numa],
+  kwargs: internal,
+)
+os = declare_dependency(link_with: os_library, dependencies: [base, numa])

@@ -1,0 +1,379 @@
+#include "service/table.h"
+
+#include <string.h>
+#include <sys/resource.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "os/threads.h"
+#include "service/admission.h"
+#include "service/usage.h"
+
+/* Copies that stand for files. Each keeps a descriptor, and the table is searched from end to end.
+ * This is several times the tensors of any dense model. */
+#define MAX_FILES 4096
+/* The rest of the descriptors are left for sources. */
+#define DESCRIPTOR_SHARE 4
+
+/* Seconds for which an eviction waits for a load to stop. */
+#define MAX_STOPPING 1.0
+
+void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
+{
+    *table = (wfs_residents){.devices = devices, .lock = PTHREAD_MUTEX_INITIALIZER};
+    wfs_cond_init(&table->changed);
+}
+
+static bool can_be_found(const wfs_resident *copy)
+{
+    return copy->state == WFS_RESIDENT_LOADING || copy->state == WFS_RESIDENT_READY;
+}
+
+static void free_copy(wfs_resident *copy)
+{
+    wfs_transfer_clear(&copy->transfer);
+    free(copy->name);
+    free(copy);
+}
+WFS_DEFINE_AUTOPTR(wfs_resident, free_copy)
+
+static void discharge(wfs_resident *copy)
+{
+    for (size_t i = 0; i < copy->replicas; i++)
+        wfs_cleanup_close(&copy->fds[i]);
+    if (copy->device.type == WFS_DEVICE_CPU)
+        copy->table->devices->host_budget->active -= wfs_resident_bytes(copy);
+}
+
+static void drop(wfs_resident *copy)
+{
+    wfs_resident **link = &copy->table->copies;
+    while (*link != copy)
+        link = &(*link)->next;
+    *link = copy->next;
+    for (wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
+        lease->copy = NULL;
+    if (copy->state == WFS_RESIDENT_READY) {
+        copy->table->evictions++;
+        discharge(copy);
+    }
+    free_copy(copy);
+}
+
+static void stop_waiting(wfs_resident *copy)
+{
+    copy->idle_since = wfs_now();
+    if (--copy->waiters == 0 && copy->state == WFS_RESIDENT_ENDED)
+        drop(copy);
+}
+
+static int note_progress(void *context, uint64_t done, uint64_t total)
+{
+    wfs_resident *copy = context;
+    WFS_LOCK(&copy->table->lock);
+    copy->loaded = copy->replica * total + done;
+    return copy->state == WFS_RESIDENT_STOPPING;
+}
+
+static void *load(void *argument)
+{
+    wfs_resident *copy = argument;
+    wfs_transfer *transfer = &copy->transfer;
+    wfs_progress_hook progress = {note_progress, copy};
+    uint64_t size = copy->as_file ? transfer->layout.length : copy->size;
+    int fd = 0;
+    for (; fd >= 0 && copy->replica < copy->replicas; copy->replica++) {
+        transfer->done = transfer->target_count = 0;
+        fd = copy->backend->load(copy->backend, transfer, size, copy->nodes[copy->replica],
+                                 &progress, &copy->error);
+        copy->fds[copy->replica] = fd;
+    }
+    if (copy->device.type == WFS_DEVICE_CUDA)
+        wfs_devices_count(copy->table->devices, &transfer->traffic);
+    wfs_transfer_clear(transfer);
+
+    wfs_residents *table = copy->table;
+    WFS_LOCK(&table->lock);
+    if (fd < 0 || copy->state == WFS_RESIDENT_STOPPING) {
+        copy->state = WFS_RESIDENT_ENDED;
+        discharge(copy);
+    } else {
+        copy->state = WFS_RESIDENT_READY;
+        copy->loaded = copy->total;
+        table->loads++;
+    }
+    pthread_cond_broadcast(&table->changed);
+    stop_waiting(copy);
+    return NULL;
+}
+
+static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a)
+{
+    for (wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if (copy->version == a->version && copy->as_file == a->as_file && can_be_found(copy) &&
+            wfs_device_equal(&copy->device, &a->device) && strcmp(copy->name, a->name) == 0)
+            return copy;
+    return NULL;
+}
+
+/* Everything that may block, so the lock is not held. */
+static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
+                const wfs_progress_hook *progress, wfs_memory *memory, wfs_error *error)
+{
+    wfs_devices *devices = copy->table->devices;
+    for (size_t i = 0; unpin && i < devices->gpu_count; i++)
+        if (devices->gpus[i].has_answered)
+            devices->gpus[i].backend->unpin(devices->gpus[i].backend, progress);
+    WFS_TRY(a->build(a->context, &copy->transfer.layout, error));
+    WFS_TRY(wfs_devices_get(devices, &a->device, progress, &copy->backend, error));
+    WFS_TRY(copy->backend->memory(copy->backend, memory, progress, error));
+    if (!memory->granule)
+        return wfs_fail(error, ENOTSUP,
+                        "%s cannot be shared on %s, whose driver lacks the virtual-memory calls; "
+                        "load it instead",
+                        a->name, wfs_device_name(&a->device).text);
+
+    bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file &&
+                  devices->settings.numa.strategy == WFS_NUMA_MIRROR;
+    copy->replicas = mirror ? wfs_numa_nodes(copy->nodes) : 1;
+    if (copy->replicas == 1)
+        copy->nodes[0] = -1;
+    for (size_t i = 0; i < copy->replicas; i++)
+        copy->fds[i] = -1;
+    copy->transfer.wants_huge_pages = a->as_file;
+    copy->size = wfs_round_up(wfs_max(copy->transfer.layout.length, 1), memory->granule);
+    copy->total = copy->transfer.layout.length * copy->replicas;
+    int64_t all;
+    if (__builtin_mul_overflow(copy->size, copy->replicas, &all))
+        return wfs_fail(error, ENOMEM, "%s is too large for any memory", a->name);
+    return 0;
+}
+
+/* Keeps the count of files within bounds, by dropping the one that has been idle for longest. */
+static bool admit_file(wfs_residents *table)
+{
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    wfs_resident *oldest = NULL;
+    size_t count = 0;
+    for (wfs_resident *copy = table->copies; copy; copy = copy->next) {
+        count += copy->as_file;
+        if (copy->as_file && wfs_resident_is_idle(copy) &&
+            (!oldest || copy->idle_since < oldest->idle_since))
+            oldest = copy;
+    }
+    if (count < wfs_min(MAX_FILES, files.rlim_cur / DESCRIPTOR_SHARE))
+        return true;
+    if (oldest)
+        drop(oldest);
+    return oldest != NULL;
+}
+
+/* Makes room for COPY, and charges for it. EAGAIN if MAY_UNPIN, and that could make the room. */
+static int admit(wfs_resident *copy, const wfs_memory *memory, bool may_unpin, wfs_error *error)
+{
+    wfs_residents *table = copy->table;
+    if (copy->as_file && !admit_file(table))
+        return wfs_fail(error, ENOMEM, "%s: too many tensors are preloaded", copy->name);
+    WFS_AUTOFREE wfs_victim *idle = NULL;
+    size_t count = 0;
+    for (wfs_resident *other = table->copies; other; other = other->next) {
+        wfs_victim victim = {other, wfs_resident_bytes(other), other->idle_since};
+        if (wfs_resident_is_on(other, &copy->device) && wfs_resident_is_idle(other) &&
+            !WFS_APPEND(idle, count, victim))
+            return wfs_fail_memory(error);
+    }
+    struct wfs_ioc_memory use = wfs_usage_of(table, &copy->device, memory);
+    uint64_t needed = wfs_resident_bytes(copy);
+    size_t chosen;
+    if (!wfs_admit(needed, use.headroom, idle, count, &chosen))
+        return may_unpin && wfs_admit(needed, use.headroom + use.mapped, idle, count, &chosen)
+                   ? -EAGAIN
+                   : wfs_usage_refuse(copy, use.headroom, error);
+    for (size_t i = 0; i < wfs_min(chosen, count); i++)
+        drop(idle[i].resident);
+    /* A worker may have pinned more meanwhile; it finds the budget spent and pins no further. */
+    if (copy->device.type == WFS_DEVICE_CPU)
+        table->devices->host_budget->active += needed;
+    return 0;
+}
+
+/* Starts a load unless another caller did while the lock was let go. */
+static int start_load(wfs_residents *table, const wfs_attachment *a, bool unpin,
+                      const wfs_progress_hook *progress, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_resident) copy = malloc(sizeof(*copy));
+    if (!copy)
+        return wfs_fail_memory(error);
+    *copy = (wfs_resident){.table = table,
+                           .name = strdup(a->name),
+                           .version = a->version,
+                           .device = a->device,
+                           .as_file = a->as_file,
+                           .waiters = 1};
+    wfs_memory memory;
+    pthread_mutex_unlock(&table->lock);
+    int result =
+        copy->name ? plan(copy, a, unpin, progress, &memory, error) : wfs_fail_memory(error);
+    pthread_mutex_lock(&table->lock);
+    if (result < 0 || find(table, a))
+        return result;
+    WFS_TRY(admit(copy, &memory, !unpin, error));
+    result = wfs_thread_start(NULL, load, copy, error);
+    if (result < 0) {
+        discharge(copy);
+        return result;
+    }
+    copy->next = table->copies;
+    table->copies = WFS_STEAL(copy);
+    return 0;
+}
+
+static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
+{
+    a->size = copy->size;
+    copy->kept |= a->keep;
+    if (a->keep)
+        return 0;
+    a->lease = malloc(sizeof(*a->lease));
+    if (!a->lease)
+        return wfs_fail_memory(error);
+    *a->lease = (wfs_lease_record){copy->leases, copy, copy->fds[0], .uid = a->uid};
+    for (size_t i = 1; i < copy->replicas; i++)
+        if (copy->nodes[i] == a->node)
+            a->lease->fd = copy->fds[i];
+    copy->leases = a->lease;
+    return 0;
+}
+
+int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
+                         const wfs_progress_hook *progress, wfs_error *error)
+{
+    WFS_LOCK(&table->lock);
+    wfs_resident *copy;
+    for (bool unpin = false; !(copy = find(table, attachment)); unpin = true) {
+        int result = start_load(table, attachment, unpin, progress, error);
+        if (result < 0 && (result != -EAGAIN || unpin))
+            return result;
+    }
+    copy->waiters++;
+    for (bool stop = false; copy->state == WFS_RESIDENT_LOADING && !stop;) {
+        wfs_wait_until(&table->changed, &table->lock, wfs_now() + WFS_PROGRESS_PERIOD);
+        uint64_t loaded = copy->loaded;
+        pthread_mutex_unlock(&table->lock);
+        stop = wfs_progress_stops(progress, loaded, copy->total);
+        pthread_mutex_lock(&table->lock);
+    }
+    attachment->loaded = copy->loaded;
+    attachment->total = copy->total;
+    int result = copy->state == WFS_RESIDENT_LOADING ? wfs_fail_stopped(error)
+                 : copy->state == WFS_RESIDENT_ENDED ? wfs_fail_with(error, &copy->error)
+                                                     : grant(copy, attachment, error);
+    stop_waiting(copy);
+    return result;
+}
+
+int wfs_lease_activate(wfs_residents *table, wfs_lease_record *lease, pid_t pid)
+{
+    WFS_LOCK(&table->lock);
+    lease->is_active = true;
+    lease->pid = pid;
+    return lease->copy ? lease->fd : -ENOKEY;
+}
+
+void wfs_lease_end(wfs_residents *table, wfs_lease_record *lease)
+{
+    WFS_LOCK(&table->lock);
+    if (lease->copy) {
+        wfs_lease_record **link = &lease->copy->leases;
+        while (*link != lease)
+            link = &(*link)->next;
+        *link = lease->next;
+        lease->copy->idle_since = wfs_now();
+    }
+    free(lease);
+}
+
+/* A token alone does not count: its owner may have been killed, and can attach again if not. */
+static bool is_in_use(const wfs_resident *copy)
+{
+    for (const wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
+        if (lease->is_active)
+            return true;
+    return copy->waiters > (copy->state == WFS_RESIDENT_LOADING);
+}
+
+/* Lets go of the lock if it has to stop a load. One whose source stalls stays listed and charged
+ * until it returns, and frees nothing now. */
+static uint64_t evict(wfs_resident *copy, double deadline)
+{
+    uint64_t bytes = wfs_resident_bytes(copy);
+    if (copy->state == WFS_RESIDENT_READY) {
+        drop(copy);
+        return bytes;
+    }
+    copy->state = WFS_RESIDENT_STOPPING;
+    copy->waiters++;
+    while (copy->state == WFS_RESIDENT_STOPPING && wfs_now() < deadline)
+        wfs_wait_until(&copy->table->changed, &copy->table->lock, deadline);
+    if (copy->state == WFS_RESIDENT_STOPPING)
+        bytes = 0;
+    stop_waiting(copy);
+    return bytes;
+}
+
+static bool matches(const wfs_resident *copy, const char *name, const wfs_device *device)
+{
+    return can_be_found(copy) && (!name || strcmp(copy->name, name) == 0) &&
+           (device->type == WFS_DEVICE_ANY || wfs_device_equal(&copy->device, device));
+}
+
+int wfs_residents_evict(wfs_residents *table, const char *name, const wfs_device *device,
+                        bool spare_kept, uint64_t *freed, wfs_error *error)
+{
+    WFS_LOCK(&table->lock);
+    *freed = 0;
+    double deadline = wfs_now() + MAX_STOPPING;
+    for (wfs_resident *copy = table->copies; copy;) {
+        if (matches(copy, name, device) && !is_in_use(copy) && !(spare_kept && copy->kept)) {
+            *freed += evict(copy, deadline);
+            copy = table->copies;
+        } else {
+            copy = copy->next;
+        }
+    }
+    for (wfs_resident *copy = table->copies; name && copy; copy = copy->next) {
+        if (!matches(copy, name, device) || !is_in_use(copy))
+            continue;
+        /* What `weightfsctl load` asked for ends here, so the copy expires after its holders. */
+        copy->kept &= spare_kept;
+        WFS_AUTO(wfs_text) holders = {0};
+        wfs_usage_holders(&holders, copy);
+        return wfs_fail(error, EBUSY, "%s, so it stays on %s", holders.data ? holders.data : name,
+                        wfs_device_name(&copy->device).text);
+    }
+    return 0;
+}
+
+void wfs_residents_expire(wfs_residents *table)
+{
+    wfs_devices *devices = table->devices;
+    wfs_devices_expire(devices);
+    WFS_LOCK(&table->lock);
+    for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
+        next = copy->next;
+        if (wfs_resident_is_idle(copy) && wfs_now() - copy->idle_since >= devices->settings.keep)
+            drop(copy);
+    }
+}
+
+void wfs_residents_clear(wfs_residents *table)
+{
+    if (!table->devices)
+        return;
+    uint64_t freed;
+    wfs_residents_evict(table, NULL, &(wfs_device){WFS_DEVICE_ANY}, false, &freed, NULL);
+    WFS_LOCK(&table->lock);
+    while (table->copies)
+        pthread_cond_wait(&table->changed, &table->lock);
+}

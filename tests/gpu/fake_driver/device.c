@@ -1,0 +1,211 @@
+/* Initialisation, devices and their primary contexts. */
+#include <stdio.h>
+#include <string.h>
+
+#include "fake.h"
+
+#define STACK_DEPTH 16
+
+struct driver driver = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static _Thread_local CUcontext stack[STACK_DEPTH];
+static _Thread_local int depth;
+
+long long setting(const char *name, long long fallback)
+{
+    const char *value = getenv(name);
+    return value && *value ? strtoll(value, NULL, 10) : fallback;
+}
+
+CUcontext current_context(void)
+{
+    return depth ? stack[depth - 1] : NULL;
+}
+
+CUresult admit(const char *function, bool needs_context)
+{
+    if (driver.owner != getpid())
+        return CUDA_ERROR_NOT_INITIALIZED;
+    if (needs_context) {
+        WFS_LOCK(&driver.lock);
+        if (!current_context() || !current_context()->references) {
+            violation(function, "no context is current");
+            return CUDA_ERROR_INVALID_CONTEXT;
+        }
+        TRY(driver.sticky);
+    }
+    return inject(function);
+}
+
+CUresult cuInit(unsigned Flags)
+{
+    TRY(inject(__func__));
+    WFS_LOCK(&driver.lock);
+    if (driver.owner)
+        return driver.owner == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    long long gpus = setting("WFS_FAKE_GPUS", 1);
+    for (const char *c = visible ? visible : "0123"; *c && driver.count < MAX_GPUS; c++)
+        if (*c >= '0' && *c - '0' < gpus)
+            driver.contexts[driver.count++].gpu = *c - '0';
+    if (!driver.count)
+        return CUDA_ERROR_NO_DEVICE;
+    driver.owner = getpid();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult error, const char **pStr)
+{
+    switch (error) {
+    case CUDA_ERROR_INVALID_VALUE:
+        *pStr = "invalid argument";
+        break;
+    case CUDA_ERROR_OUT_OF_MEMORY:
+        *pStr = "out of memory";
+        break;
+    case CUDA_ERROR_NO_DEVICE:
+        *pStr = "no CUDA-capable device is detected";
+        break;
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+        *pStr = "an illegal memory access was encountered";
+        break;
+    case CUDA_ERROR_NOT_SUPPORTED:
+        *pStr = "operation not supported";
+        break;
+    default:
+        *pStr = "an error of the fake driver";
+    }
+    return CUDA_SUCCESS;
+}
+
+static CUresult check_device(CUdevice device)
+{
+    return device >= 0 && device < driver.count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetCount(int *count)
+{
+    ENTER(false);
+    *count = driver.count;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    ENTER(false);
+    *device = ordinal;
+    return check_device(ordinal);
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev)
+{
+    ENTER(false);
+    TRY(check_device(dev));
+    for (int i = 0; i < 16; i++)
+        uuid->bytes[i] = (char)(0x11 * i + driver.contexts[dev].gpu);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int len, CUdevice dev)
+{
+    ENTER(false);
+    snprintf(name, (size_t)len, "Fake GPU");
+    return check_device(dev);
+}
+
+CUresult cuDeviceGetPCIBusId(char *pciBusId, int len, CUdevice dev)
+{
+    ENTER(false);
+    TRY(check_device(dev));
+    snprintf(pciBusId, (size_t)len, "0000:F%X:00.0", (unsigned)driver.contexts[dev].gpu);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
+{
+    ENTER(false);
+    switch (attrib) {
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS:
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
+        *pi = (int)setting("WFS_FAKE_PAGEABLE", 0);
+        break;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+        *pi = (int)setting("WFS_FAKE_INTEGRATED", 0);
+        break;
+    case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+    case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+        *pi = 1;
+        break;
+    default:
+        *pi = 0;
+    }
+    return check_device(dev);
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev)
+{
+    ENTER(false);
+    TRY(check_device(dev));
+    CUcontext context = &driver.contexts[dev];
+    if (!context->references)
+        TRY(storage_new(context->gpu, GRANULE, &context->memory));
+    context->references++;
+    *pctx = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice dev)
+{
+    ENTER(false);
+    TRY(check_device(dev));
+    CUcontext context = &driver.contexts[dev];
+    if (!context->references)
+        return VIOLATION("the context is not retained");
+    if (--context->references == 0) {
+        work_drop(context);
+        regions_drop(context);
+        close(context->memory);
+        context->generation++;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext ctx)
+{
+    ENTER(false);
+    if (!ctx || !ctx->references || depth == STACK_DEPTH)
+        return VIOLATION("the context is not retained, or is pushed more often than popped");
+    stack[depth++] = ctx;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *pctx)
+{
+    ENTER(false);
+    if (!depth)
+        return VIOLATION("no context is current");
+    if (pctx)
+        *pctx = current_context();
+    depth--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext ctx)
+{
+    ENTER(false);
+    depth -= depth > 0;
+    if (ctx)
+        stack[depth++] = ctx;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *pctx)
+{
+    ENTER(false);
+    *pctx = current_context();
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,115 @@
+/* A fake libcuda: GPUs whose memory is memfds, and which are stricter than real ones.
+ *
+ * Device addresses cannot be dereferenced, and queued work runs only when somebody waits for it.
+ * Misuse that a real driver would let pass is a violation: it is printed, appended to the file
+ * `violations` in the control directory, and refused. It has no clock, so it yields no figure.
+ *
+ * WFS_FAKE_GPUS      how many GPUs there are (1); CUDA_VISIBLE_DEVICES selects by number
+ * WFS_FAKE_MEMORY    the bytes of each (4 GiB)
+ * WFS_FAKE_MACHINE   a word; processes that share it share their GPUs' free memory
+ * WFS_FAKE_PAGEABLE  1 if the GPUs use the host's page tables
+ * WFS_FAKE_INTEGRATED  1 if they share the host's memory, which the page cache seems to fill
+ * WFS_FAKE_CONTROL   the control directory; see faults.c */
+#pragma once
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+/* Newer headers hide these versions behind macros, and older ones lack the first. */
+#undef cuEventElapsedTime
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev);
+CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd);
+#pragma GCC visibility pop
+
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "base/cleanup.h"
+
+#define MAX_GPUS 4
+#define GRANULE ((size_t)2 << 20)
+
+struct CUctx_st {
+    int gpu; /* the machine's number for it, whatever CUDA_VISIBLE_DEVICES says */
+    int references;
+    int memory;          /* the descriptor of what the context itself takes */
+    unsigned generation; /* tells what was made before the last release */
+};
+
+/* Each is a bit, so that a search can name several. */
+enum kind {
+    ALLOCATED = 1,
+    POOLED = 2,
+    OPENED = 4,
+    MAPPED = 8,
+    RESERVED = 16,
+    PINNED = 32,
+    REGISTERED = 64,
+    ALIAS = 128, /* the device address of a registered range */
+    ON_DEVICE = ALLOCATED | POOLED | OPENED | MAPPED,
+    ON_HOST = PINNED | REGISTERED,
+};
+
+typedef struct region {
+    struct region *next;
+    enum kind kind;
+    uintptr_t base;
+    size_t size;
+    CUcontext context;
+    int fd; /* of device memory, else -1 */
+    CUmemAccess_flags access;
+    uintptr_t partner; /* a registered range's alias, and the reverse */
+    unsigned opens;
+} region;
+
+/* A driver is global to its process, and so is this. */
+extern struct driver {
+    pthread_mutex_t lock;
+    pid_t owner; /* the process that called cuInit */
+    _Atomic CUresult sticky;
+    int count;
+    struct CUctx_st contexts[MAX_GPUS];
+    region *regions;
+    struct work *queue;
+    uint64_t serial;
+} driver;
+
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        CUresult result_ = (call);                                                                 \
+        if (result_ != CUDA_SUCCESS)                                                               \
+            return result_;                                                                        \
+    } while (0)
+
+/* Opens an entry point: checks the process's state, injects faults, and takes the lock. */
+#define ENTER(needs_context)                                                                       \
+    TRY(admit(__func__, (needs_context)));                                                         \
+    WFS_LOCK(&driver.lock)
+
+/* device.c */
+CUresult admit(const char *function, bool needs_context);
+CUcontext current_context(void);
+long long setting(const char *name, long long fallback);
+
+/* faults.c */
+CUresult inject(const char *point);
+CUresult violation(const char *function, const char *what);
+#define VIOLATION(what) violation(__func__, (what))
+
+/* region.c; all under the lock */
+region *region_add(enum kind kind, uintptr_t base, size_t size, int fd);
+region *region_overlapping(unsigned kinds, uintptr_t base, size_t size);
+region *region_holding(unsigned kinds, uintptr_t base, size_t size);
+region *region_at(unsigned kinds, uintptr_t base);
+CUresult region_remove(region *gone, const char *function);
+void regions_drop(CUcontext context);
+uintptr_t reserve_addresses(size_t size, size_t alignment);
+
+/* storage.c */
+CUresult storage_new(int gpu, size_t size, int *fd);
+bool storage_is_of(int fd, int gpu);
+size_t storage_total(void);
+size_t storage_free(int gpu);
+
+/* work.c; under the lock */
+bool work_touches(uintptr_t base, size_t size);
+void work_drop(CUcontext context);

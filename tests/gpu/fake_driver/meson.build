@@ -1,0 +1,15 @@
+# Never installed: a test chooses it with LD_LIBRARY_PATH.
+shared_library(
+  'cuda',
+  'device.c',
+  'faults.c',
+  'host.c',
+  'memory.c',
+  'region.c',
+  'storage.c',
+  'virtual.c',
+  'work.c',
+  dependencies: [includes, cuda_headers, threads],
+  gnu_symbol_visibility: 'hidden',
+  soversion: '1',
+)

@@ -1,0 +1,357 @@
+/* Streams, events, and the copies and kernels that wait in them until somebody asks. */
+#include <errno.h>
+#include <string.h>
+
+#include "backend/cuda/copy_kernel.h"
+#include "fake.h"
+
+/* What a stream, an event and a module have in common: they die with their context. */
+typedef struct owned {
+    CUcontext context;
+    unsigned generation;
+} owned;
+
+/* The work of one stream up to a moment. Stream 0 is the default one. */
+typedef struct mark {
+    uint64_t stream;
+    uint64_t serial;
+} mark;
+
+#define EVERY_STREAM UINT64_MAX
+
+struct CUstream_st {
+    owned owner;
+    uint64_t id;
+};
+
+struct CUevent_st {
+    owned owner;
+    mark recorded;
+};
+
+struct CUmod_st {
+    owned owner;
+};
+
+typedef struct work {
+    struct work *next;
+    CUcontext context;
+    mark place;
+    CUdeviceptr to;
+    const char *from; /* NULL to set every byte to `value` */
+    size_t length;
+    unsigned char value;
+    bool pinned;
+} work;
+
+static void *owned_new(size_t size)
+{
+    owned *made = calloc(1, size);
+    if (!made)
+        abort();
+    *made = (owned){current_context(), current_context()->generation};
+    return made;
+}
+
+static CUresult check_owned(const void *object, const char *function)
+{
+    const owned *owner = object;
+    if (!owner || owner->generation != owner->context->generation)
+        return violation(function, "the handle is null, or its context is gone");
+    return CUDA_SUCCESS;
+}
+
+static CUresult owned_free(void *object, const char *function)
+{
+    CUresult result = check_owned(object, function);
+    free(object);
+    return result;
+}
+
+static CUresult mark_now(CUstream stream, mark *now, const char *function)
+{
+    if (stream)
+        TRY(check_owned(stream, function));
+    *now = (mark){stream ? stream->id : 0, ++driver.serial};
+    return CUDA_SUCCESS;
+}
+
+/* The part of device memory at ADDRESS that lies in one region, cut to *LENGTH. */
+static const region *device_part(CUdeviceptr address, size_t *length)
+{
+    const region *r = region_holding(ON_DEVICE, address, 1);
+    if (r && *length > r->base + r->size - address)
+        *length = r->base + r->size - address;
+    return r;
+}
+
+/* Only virtual-memory mappings that adjoin may be crossed. */
+static bool is_device_range(CUdeviceptr address, size_t length)
+{
+    if (region_holding(ON_DEVICE, address, length))
+        return true;
+    for (size_t done = 0, part; done < length; done += part) {
+        part = length - done;
+        const region *r = device_part(address + done, &part);
+        if (!r || r->kind != MAPPED)
+            return false;
+    }
+    return true;
+}
+
+static CUresult fault(void)
+{
+    driver.sticky = CUDA_ERROR_ILLEGAL_ADDRESS;
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+static CUresult perform(const work *job)
+{
+    char pattern[16384];
+    memset(pattern, job->value, sizeof(pattern));
+    for (size_t done = 0; done < job->length;) {
+        size_t part = job->length - done;
+        if (!job->from && part > sizeof(pattern))
+            part = sizeof(pattern);
+        const region *r = device_part(job->to + done, &part);
+        if (!r || r->access != CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+            return fault();
+        ssize_t written = pwrite(r->fd, job->from ? job->from + done : pattern, part,
+                                 (off_t)(job->to + done - r->base));
+        /* Pinned pages outlive the truncation of their file, so that is no error. */
+        if (written < 0)
+            return errno == EFAULT && job->pinned ? CUDA_SUCCESS : fault();
+        done += (size_t)written;
+    }
+    return CUDA_SUCCESS;
+}
+
+static work **first_before(mark until)
+{
+    for (work **link = &driver.queue; *link; link = &(*link)->next)
+        if ((until.stream == EVERY_STREAM || (*link)->place.stream == until.stream) &&
+            (*link)->place.serial <= until.serial)
+            return link;
+    return NULL;
+}
+
+/* Runs one job, if there is one before UNTIL, and then says CUDA_ERROR_NOT_READY. */
+static CUresult advance(mark until)
+{
+    TRY(driver.sticky);
+    if (!first_before(until))
+        return CUDA_SUCCESS;
+    pthread_mutex_unlock(&driver.lock);
+    CUresult injected = inject("transfer");
+    pthread_mutex_lock(&driver.lock);
+    if (injected != CUDA_SUCCESS)
+        driver.sticky = injected;
+    TRY(driver.sticky);
+    work **link = first_before(until);
+    if (link) {
+        WFS_AUTOFREE work *job = *link;
+        *link = job->next;
+        TRY(perform(job));
+    }
+    return CUDA_ERROR_NOT_READY;
+}
+
+static CUresult finish(mark until)
+{
+    CUresult result;
+    while ((result = advance(until)) == CUDA_ERROR_NOT_READY)
+        continue;
+    return result;
+}
+
+static CUresult enqueue(work job, CUstream stream, const char *function)
+{
+    job.context = current_context();
+    TRY(mark_now(stream, &job.place, function));
+    if (stream && stream->owner.context != job.context)
+        return violation(function, "the stream belongs to another context");
+    if (!is_device_range(job.to, job.length))
+        return violation(function, "the destination is not inside one allocation");
+    work **link = &driver.queue;
+    while (*link)
+        link = &(*link)->next;
+    if (!(*link = malloc(sizeof(job))))
+        abort();
+    **link = job;
+    return CUDA_SUCCESS;
+}
+
+static bool overlaps(uintptr_t a, size_t a_size, uintptr_t b, size_t b_size)
+{
+    return a < b + b_size && b < a + a_size;
+}
+
+bool work_touches(uintptr_t base, size_t size)
+{
+    for (const work *job = driver.queue; job && !driver.sticky; job = job->next)
+        if (overlaps(job->to, job->length, base, size) ||
+            (job->from && overlaps((uintptr_t)job->from, job->length, base, size)))
+            return true;
+    return false;
+}
+
+void work_drop(CUcontext context)
+{
+    for (work **link = &driver.queue; *link;) {
+        work *job = *link;
+        if (job->context == context) {
+            *link = job->next;
+            free(job);
+        } else {
+            link = &job->next;
+        }
+    }
+}
+
+CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
+{
+    ENTER(true);
+    *phStream = owned_new(sizeof(**phStream));
+    (*phStream)->id = ++driver.serial;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy_v2(CUstream hStream)
+{
+    ENTER(false);
+    return owned_free(hStream, __func__);
+}
+
+CUresult cuStreamSynchronize(CUstream hStream)
+{
+    ENTER(!hStream);
+    mark now;
+    TRY(mark_now(hStream, &now, __func__));
+    return finish(now);
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    ENTER(true);
+    return finish((mark){EVERY_STREAM, driver.serial});
+}
+
+CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
+{
+    ENTER(true);
+    *phEvent = owned_new(sizeof(**phEvent));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy_v2(CUevent hEvent)
+{
+    ENTER(false);
+    return owned_free(hEvent, __func__);
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
+{
+    ENTER(true);
+    TRY(check_owned(hEvent, __func__));
+    return mark_now(hStream, &hEvent->recorded, __func__);
+}
+
+CUresult cuEventQuery(CUevent hEvent)
+{
+    ENTER(false);
+    TRY(check_owned(hEvent, __func__));
+    return advance(hEvent->recorded);
+}
+
+CUresult cuEventSynchronize(CUevent hEvent)
+{
+    ENTER(false);
+    TRY(check_owned(hEvent, __func__));
+    return finish(hEvent->recorded);
+}
+
+CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd)
+{
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
+                              CUstream hStream)
+{
+    ENTER(true);
+    if (!region_holding(ON_HOST, (uintptr_t)srcHost, ByteCount))
+        return VIOLATION("the source is not inside one pinned or registered range");
+    work job = {.to = dstDevice, .from = srcHost, .length = ByteCount, .pinned = true};
+    return enqueue(job, hStream, __func__);
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream)
+{
+    ENTER(true);
+    return enqueue((work){.to = dstDevice, .length = N, .value = uc}, hStream, __func__);
+}
+
+CUresult cuMemcpyDtoH_v2(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount)
+{
+    ENTER(true);
+    TRY(finish((mark){0, driver.serial}));
+    if (!is_device_range(srcDevice, ByteCount))
+        return VIOLATION("the source is not inside one allocation");
+    for (size_t done = 0; done < ByteCount;) {
+        size_t part = ByteCount - done;
+        const region *r = device_part(srcDevice + done, &part);
+        if (r->access == CU_MEM_ACCESS_FLAGS_PROT_NONE)
+            return VIOLATION("the mapping was given no access");
+        ssize_t got =
+            pread(r->fd, (char *)dstHost + done, part, (off_t)(srcDevice + done - r->base));
+        if (got <= 0)
+            return VIOLATION("the destination cannot be written");
+        done += (size_t)got;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    ENTER(true);
+    static const uint32_t fatbin_magic = 0xBA55ED50;
+    if (memcmp(image, &fatbin_magic, sizeof(fatbin_magic)) != 0 || (uintptr_t)image % 8)
+        return VIOLATION("the image is not an aligned fat binary");
+    *module = owned_new(sizeof(**module));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule hmod)
+{
+    ENTER(false);
+    return owned_free(hmod, __func__);
+}
+
+CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
+{
+    ENTER(true);
+    TRY(check_owned(hmod, __func__));
+    *hfunc = (CUfunction)hmod;
+    return strcmp(name, WFS_KERNEL_NAME) == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
+                        unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
+                        unsigned sharedMemBytes, CUstream hStream, void **kernelParams,
+                        void **extra)
+{
+    ENTER(true);
+    TRY(check_owned(f, __func__));
+    if (!gridDimX || blockDimX != WFS_KERNEL_THREADS ||
+        gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || !kernelParams || extra)
+        return VIOLATION("this is not the shape of the copy kernel's launch");
+    uintptr_t from = *(CUdeviceptr *)kernelParams[1];
+    work job = {.to = *(CUdeviceptr *)kernelParams[0], .length = *(uint64_t *)kernelParams[2]};
+    const region *source = region_holding(PINNED | ALIAS, from, job.length);
+    if (!source && !setting("WFS_FAKE_PAGEABLE", 0))
+        return VIOLATION("the source is not a device address of one pinned or registered range");
+    job.pinned = source != NULL;
+    job.from =
+        (char *)(source && source->kind == ALIAS ? source->partner + from - source->base : from);
+    return enqueue(job, hStream, __func__);
+}

@@ -1,0 +1,182 @@
+"""Which path a copy takes, the copy kernel, and the accounting of pinned source pages."""
+
+import itertools
+
+import pytest
+from rig import cuda, ioctls, library
+from rig.checks import copy_ranges, copy_whole, device_of
+from rig.models import Model, cached_fraction, drop_cache
+from rig.paths import CHUNK, KIB, MIN_MAPPED, MAPPED_CHUNK, MIB
+
+WORD = 16
+
+
+@pytest.mark.parametrize("extra", range(WORD))
+def test_the_kernel_takes_every_head_tail_and_pair_of_alignments(bench, gpu, cached, extra):
+    pairs = itertools.product(range(WORD), repeat=2)
+    ranges = [(start, MIN_MAPPED + extra, to) for start, to in pairs]
+    growth = copy_ranges(bench.shared("pin", "kernel"), cached.mixed, "long", gpu, ranges)
+    assert growth.kernel_bytes == growth.mapped_bytes == len(ranges) * (MIN_MAPPED + extra)
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_the_kernel_takes_slivers_beside_a_chunk_boundary(bench, gpu, cached, side):
+    mount = bench.shared("pin", "kernel")
+    edge = MAPPED_CHUNK - cached.mixed.entries(mount)["long"]["source_offset"]
+    for slivers in range(1, WORD + 1), range(WORD + 1, 2 * WORD + 1):
+        starts = [edge - n if side == "before" else edge + n - MIN_MAPPED for n in slivers]
+        ranges = [(start, MIN_MAPPED, to) for start in starts for to in range(WORD)]
+        growth = copy_ranges(mount, cached.mixed, "long", gpu, ranges)
+        assert growth.kernel_bytes == len(ranges) * MIN_MAPPED
+
+
+@pytest.mark.parametrize(
+    "options, tuning",
+    [
+        ("copy=staged,threads=1", "staged_chunk=256K,streams=1"),
+        ("copy=staged,threads=5", "staged_chunk=4M"),
+        ("copy=mapped", "mapped_chunk=2M"),
+        ("copy=mapped", "mapped_chunk=32M,kernel"),
+    ],
+)
+def test_other_chunk_sizes_give_the_same_bytes(bench, gpu, cached, options, tuning):
+    mount = bench.mount(options, tuning)
+    for model in cached.mixed, cached.large:
+        assert bool(copy_whole(mount, model, gpu).mapped_bytes) == (options == "copy=mapped")
+
+
+def test_auto_stages_unless_the_gpu_uses_host_page_tables(bench, gpu, cached):
+    growth = copy_whole(bench.shared(), cached.aligned, gpu)
+    mapped = 3 * CHUNK if gpu.uses_host_page_tables else 0
+    assert (growth.kernel_bytes, growth.staged_bytes) == (mapped, 3 * CHUNK - mapped)
+    assert growth.direct_bytes == 0
+
+
+@pytest.mark.fake_driver
+def test_a_gpu_that_uses_host_page_tables_reads_the_mapping_unregistered(bench, gpu, cached):
+    mount = bench.mount(env={"WFS_FAKE_PAGEABLE": "1"})
+    copy_whole(mount, cached.mixed, gpu)
+    with mount.fault("cuMemHostRegister_v2") as registrations:
+        assert copy_whole(mount, cached.aligned, gpu).kernel_bytes == 3 * CHUNK
+        assert registrations.hits() == 0
+
+
+def make_cold(model, offset=0):
+    drop_cache(model.path, offset)
+    if cached_fraction(model.path) > offset / model.path.stat().st_size + 0.1:
+        pytest.skip("this file system keeps its pages in memory")
+
+
+@pytest.mark.parametrize("options", ["", "copy=mapped", "io=buffered"])
+def test_uncached_pages_are_staged_and_read_directly(bench, gpu, tmp_path, options):
+    model = Model(tmp_path, "cold", {"a": 4 * CHUNK + 3, "b": 5, "c": 4 * CHUNK})
+    mount = bench.mount(options, source=tmp_path)
+    size = len(model.layout(mount))
+    make_cold(model)
+    growth = copy_whole(mount, model, gpu)
+    assert growth.staged_bytes > size * 0.8
+    if options == "io=buffered":
+        assert growth.direct_bytes == 0
+    else:
+        assert growth.direct_bytes > size * 0.8
+
+
+def test_a_half_cached_file_takes_both_paths(bench, gpu, tmp_path):
+    model = Model(tmp_path, "half", {"w": 8 * CHUNK})
+    mount = bench.mount("copy=mapped", source=tmp_path)
+    make_cold(model, 4 * CHUNK)
+    growth = copy_whole(mount, model, gpu)
+    assert growth.mapped_bytes >= 3 * CHUNK
+    assert growth.staged_bytes >= 3 * CHUNK
+
+
+def test_io_direct_reads_even_cached_pages_directly(bench, gpu, cached):
+    growth = copy_whole(bench.mount("copy=staged,io=direct"), cached.mixed, gpu)
+    assert growth.direct_bytes >= 3 * CHUNK
+
+
+def test_without_pin_nothing_stays_registered(bench, gpu, cached):
+    mount = bench.shared("copy=mapped")
+    assert copy_whole(mount, cached.large, gpu).mapped_bytes
+    assert mount.stats().host.mapped == 0
+
+
+def test_pinned_pages_stay_within_host_limit_and_make_way_for_a_resident_copy(bench, gpu, cached):
+    limit = 6 * CHUNK
+    mount = bench.mount(f"pin,host_limit={limit}")
+    assert copy_whole(mount, cached.aligned, gpu).mapped_bytes == 3 * CHUNK
+    host = mount.stats().host
+    assert 3 * CHUNK <= host.mapped <= 4 * CHUNK
+    assert (host.limit, host.active, host.headroom) == (limit, 0, limit - host.mapped)
+
+    assert copy_whole(mount, cached.large, gpu).mapped_bytes
+    assert limit - 8 * MIB < mount.stats().host.mapped <= limit
+    with (
+        library.Checkpoint(mount.checkpoint(cached.eights[0])) as checkpoint,
+        checkpoint.attach("cpu"),
+    ):
+        host = mount.stats().host
+        assert host.active >= 8 * MIB
+        assert host.active + host.mapped <= limit
+
+
+def test_a_host_limit_below_one_chunk_leaves_the_staged_path(bench, gpu, cached):
+    mount = bench.mount("pin,host_limit=1K")
+    assert copy_whole(mount, cached.aligned, gpu).staged_bytes == 3 * CHUNK
+
+
+@pytest.mark.fake_driver
+def test_a_pinned_file_is_registered_once(bench, gpu, cached):
+    mount = bench.mount("pin")
+    copy_whole(mount, cached.aligned, gpu)
+    with mount.fault("cuMemHostRegister_v2") as registrations:
+        assert copy_whole(mount, cached.aligned, gpu).mapped_bytes == 3 * CHUNK
+        assert registrations.hits() == 0
+
+
+@pytest.fixture(scope="module")
+def huge(tmp_path_factory):
+    """A file whose 32nd is a little over two of the smallest chunks."""
+    sizes = {"a": 31 * MAPPED_CHUNK + 5, "b": 34 * MAPPED_CHUNK - 3}
+    model = Model(tmp_path_factory.mktemp("huge"), "huge", sizes)
+    yield model
+    model.path.unlink()
+
+
+@pytest.mark.parametrize("tuning", ["", "kernel"])
+def test_a_large_pinned_file_gives_the_same_bytes(bench, gpu, huge, tuning):
+    mount = bench.mount("pin", tuning, source=huge.path.parent)
+    assert copy_whole(mount, huge, gpu).mapped_bytes == sum(map(len, huge.tensors.values()))
+
+
+@pytest.mark.fake_driver
+def test_a_large_pinned_file_is_registered_in_larger_chunks(bench, gpu, huge):
+    mount = bench.mount("pin", source=huge.path.parent)
+    with mount.fault("cuMemHostRegister_v2") as registrations:
+        copy_whole(mount, huge, gpu)
+        assert 33 <= registrations.hits() <= 34  # and perhaps a ring, for the padding
+
+
+@pytest.mark.fake_driver
+def test_a_mapping_that_cannot_be_registered_is_staged(bench, gpu, cached):
+    mount = bench.mount("pin")
+    copy_whole(mount, cached.small, gpu)
+    with mount.fault("cuMemHostRegister_v2", error=cuda.NOT_SUPPORTED):
+        assert copy_whole(mount, cached.aligned, gpu).staged_bytes == 3 * CHUNK
+    assert mount.stats().host.mapped == 0
+
+
+@pytest.mark.fake_driver
+def test_many_small_tensors_make_few_copies(bench, gpu, cached):
+    mount = bench.shared("copy=staged")
+    with mount.fault("cuMemcpyHtoDAsync_v2") as copies:
+        growth = copy_whole(mount, cached.small, gpu)
+        assert 0 < copies.hits() <= growth.staged_bytes // (256 * KIB) + 1
+
+
+def test_a_resident_copy_is_loaded_on_the_chosen_path(bench, gpu, cached):
+    mount = bench.shared("copy=mapped")
+    before = mount.stats().mapped_bytes
+    with mount.open(cached.aligned) as node:
+        node.attach(device_of(gpu), ioctls.ATTACH_KEEP)
+    assert mount.stats().mapped_bytes - before == 3 * CHUNK
