@@ -1,7 +1,7 @@
 project(
   'weightfs',
   'c',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'MIT',
   meson_version: '>=1.0',
   default_options: ['c_std=gnu17', 'warning_level=2', 'buildtype=debugoptimized'],
@@ -39,10 +39,17 @@ subdir('src/core')
 subdir('src/format')
 subdir('src/backend')
 subdir('src/service')
+subdir('src/fs')
+# The client starts the `weightfs` that lies beside it, so in the build directory a link does.
+link_to_weightfs = {
+  'command': ['ln', '-sfr', '@INPUT@', '@OUTPUT@'],
+  'input': weightfs,
+  'output': 'weightfs',
+  'build_by_default': true,
+}
 subdir('src/client')
+subdir('src/ctl')
 if not get_option('wheel')
-  subdir('src/fs')
-  subdir('src/ctl')
   subdir('data')
   subdir('man')
 endif

@@ -6,9 +6,11 @@ foreach command : ['weightfs', 'weightfsctl']
   )
 endforeach
 
-configure_file(
-  input: 'weightfs@.service.in',
-  output: 'weightfs@.service',
-  configuration: {'bindir': get_option('prefix') / get_option('bindir')},
-  install_dir: 'lib/systemd/system',
-)
+foreach unit, scope : {'weightfs@.service': 'system', 'weightfs.service': 'user'}
+  configure_file(
+    input: unit + '.in',
+    output: unit,
+    configuration: {'bindir': get_option('prefix') / get_option('bindir')},
+    install_dir: 'lib/systemd' / scope,
+  )
+endforeach

@@ -12,7 +12,7 @@ _weightfs() {
         esac
         compopt -o nospace 2>/dev/null
     elif [[ $word == -* ]]; then
-        choices="-f -o --help --version"
+        choices="-f -o --help --serve --version"
     fi
     # Bash breaks words at "=" but not at ",", so what precedes the last comma has to be kept.
     local last=${word##*,}

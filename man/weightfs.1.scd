@@ -8,6 +8,8 @@ weightfs - mount model weights, with every tensor as a file
 
 *weightfs* _SOURCE_ _MOUNTPOINT_ [*-f*] [*-o* _OPTION_,...]
 
+*weightfs* *--serve* [*-o* _OPTION_,...]
+
 # DESCRIPTION
 
 *weightfs* mounts _SOURCE_ read-only. _SOURCE_ is a directory tree of safetensors, GGUF, PyTorch or
@@ -23,6 +25,12 @@ _MOUNTPOINT_ or *umount*(8) ends the mount.
 
 *-f*
 	Stay in the foreground.
+
+*--serve*
+	Mount nothing, and keep this user's resident copies of any path, in the foreground, until
+	SIGTERM. Without it, such a service starts on demand with the default options. It takes the
+	options below but for *preload*, *refresh=* and *gpu_other*. *systemctl --user start weightfs*
+	runs it, with the OPTIONS of _~/.config/weightfs.conf_.
 
 *-h*, *--help*, *-V*, *--version*
 	Print the usage or the release, and exit.
@@ -71,6 +79,7 @@ _MOUNTPOINT_ or *umount*(8) ends the mount.
 *socket=*_PATH_
 	The socket through which resident copies are handed out, or a directory for it. By default it
 	lies in _/run/weightfs_ for root, else in _$XDG_RUNTIME_DIR/weightfs_ or _/tmp/weightfs-UID_.
+	With *--serve*, the default is where clients look: see WEIGHTFS_SOCKET in *weightfsctl*(1).
 
 *gpu_other*
 	Accept GPU requests from every user who can open the checkpoint, not only from the mounting user

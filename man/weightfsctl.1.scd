@@ -12,8 +12,10 @@ weightfsctl - list, check, compare and load checkpoints
 
 A _PATH_ is a checkpoint file, an index, or a directory that holds one model, inside a *weightfs*(1)
 mount or outside. Among several checkpoints _model.safetensors_ is chosen, as transformers would;
-where there is no such favourite, the command fails and lists them. Only *status*, *load* and
-*evict* need a mount.
+where there is no such favourite, the command fails and lists them.
+
+A mount keeps the resident copies of the paths inside it. Any other path, or none, means the user's
+own service, which *load* starts if need be.
 
 # COMMANDS
 
@@ -30,14 +32,14 @@ where there is no such favourite, the command fails and lists them. Only *status
 *bench* _PATH_
 	Load the checkpoint onto a device, verify it, and print its speed beside the link's.
 
-*status* _MOUNTPOINT_
-	Show the mount's counters, memory, resident copies and read path.
+*status* [_PATH_]
+	Show the counters, memory and resident copies, and a mount's read path.
 
 *load* _PATH_
 	Make the checkpoint resident, and keep it until it is evicted.
 
 *evict* _PATH_
-	Drop the checkpoint's resident copies. This fails while a process holds one.
+	Drop the checkpoint's resident copies, even if it has been deleted. This fails while a process holds one.
 
 # OPTIONS
 
@@ -48,7 +50,7 @@ where there is no such favourite, the command fails and lists them. Only *status
 	For *bench*, *load* and *evict*. The default is cuda:0, and for *evict* every device.
 
 *--all*
-	For *evict*: every copy in the mount that no process holds.
+	For *evict*: every copy that no process holds. _PATH_ may then be left out.
 
 *--values*
 	For *check*: also fail on NaN or infinity.
@@ -72,7 +74,9 @@ where there is no such favourite, the command fails and lists them. Only *status
 # ENVIRONMENT
 
 *WEIGHTFS_SOCKET*
-	The daemon's socket or its directory, where a container has it at another path.
+	The socket, or its directory, of the user's service; or of a mount, where a container has that
+	at another path. The service's default is in _$XDG_RUNTIME_DIR/weightfs_,
+	_/run/user/UID/weightfs_, _/run/weightfs_ for root, or _/tmp/weightfs-UID_.
 
 # EXIT STATUS
 

@@ -1,4 +1,4 @@
-/* The resident copies of <weightfs/resident.h>. */
+/* wfs_attach and wfs_keep, through a mount's ioctl or the user's service. */
 #include <weightfs/resident.h>
 
 #include <string.h>
@@ -9,6 +9,7 @@
 #include "base/path.h"
 #include "client/checkpoint.h"
 #include "client/mount.h"
+#include "client/service.h"
 #include "os/socket.h"
 
 /* A token is void if the copy is evicted before it is traded, which rarely happens twice. */
@@ -21,6 +22,7 @@
 
 struct wfs_lease {
     int socket;
+    pid_t gpu_owner; /* the process that `block` is mapped in, if it is */
     wfs_gpu_block block;
     void *mapping; /* of a copy on "cpu" */
     uint64_t size;
@@ -28,27 +30,29 @@ struct wfs_lease {
 
 WFS_DEFINE_AUTOPTR(wfs_lease, wfs_lease_release)
 
-static int fail_needs_mount(const char *path, wfs_error *error)
+static int ask_service(const wfs_checkpoint *checkpoint, wfs_ask ask, const wfs_device *device,
+                       const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
 {
-    return wfs_fail(error, ENOTSUP,
-                    "%s: not inside a weightfs mount, which resident copies need; make one with "
-                    "`weightfs SOURCE MOUNTPOINT`",
-                    path);
+    const wfs_manifest *manifest = checkpoint->manifest;
+    wfs_service_request request = {.ask = ask,
+                                   .node = (uint32_t)wfs_numa_current_node(),
+                                   .device = *device,
+                                   .version = manifest->version};
+    WFS_AUTO(wfs_layout) layout = {0};
+    WFS_TRY(wfs_manifest_check_paths(manifest, error));
+    WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
+    return wfs_service_ask(&request, checkpoint->location.path, &layout, progress, answer, error);
 }
 
-static int make_resident(wfs_checkpoint *checkpoint, const char *device, uint32_t flags,
-                         const wfs_progress_hook *progress, struct wfs_ioc_attach *request,
-                         wfs_error *error)
+static int ask_mount(const wfs_checkpoint *checkpoint, uint32_t flags, const wfs_device *device,
+                     const wfs_progress_hook *progress, struct wfs_ioc_attach *request,
+                     wfs_error *error)
 {
     const wfs_location *location = &checkpoint->location;
-    if (!wfs_checkpoint_is_mounted(checkpoint))
-        return fail_needs_mount(location->path, error);
-    wfs_device named;
-    WFS_TRY(wfs_device_parse(device, &named, error));
     for (;;) {
         *request = (struct wfs_ioc_attach){
             .header = {.flags = flags, .version = checkpoint->manifest->version},
-            .device = named,
+            .device = *device,
             .node = (uint32_t)wfs_numa_current_node(),
             .slice_ms = progress->report ? SLICE_MS : 0};
         int result =
@@ -73,11 +77,10 @@ static char *socket_path(const char *named)
     return wfs_path_join(given, slash ? slash + 1 : named);
 }
 
-/* Returns the copy's descriptor. */
-static int trade_token(wfs_lease *lease, struct wfs_ioc_attach *answer, wfs_error *error)
+static int trade_token(struct wfs_ioc_attach *granted, wfs_answer *answer, wfs_error *error)
 {
-    answer->socket[sizeof(answer->socket) - 1] = '\0';
-    WFS_AUTOFREE char *path = socket_path(answer->socket);
+    granted->socket[sizeof(granted->socket) - 1] = '\0';
+    WFS_AUTOFREE char *path = socket_path(granted->socket);
     if (!path)
         return wfs_fail_memory(error);
     WFS_AUTOCLOSE int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
@@ -92,7 +95,7 @@ static int trade_token(wfs_lease *lease, struct wfs_ioc_attach *answer, wfs_erro
                         path, strerror(-result));
     struct wfs_lease_reply reply = {0};
     WFS_AUTOCLOSE int fd = -1;
-    if ((result = wfs_packet_send(connection, answer->token, sizeof(answer->token), -1)) < 0 ||
+    if ((result = wfs_packet_send(connection, granted->token, sizeof(granted->token), -1)) < 0 ||
         (result = wfs_packet_receive(connection, &reply, sizeof(reply), &fd)) < 0)
         return wfs_fail(error, -result, "%s: no lease was granted: %s", path,
                         result == -EAGAIN
@@ -103,20 +106,28 @@ static int trade_token(wfs_lease *lease, struct wfs_ioc_attach *answer, wfs_erro
                         reply.message);
     if (fd < 0)
         return wfs_fail(error, EMFILE, "%s: there was no room for the copy's descriptor", path);
-    lease->socket = wfs_steal_fd(&connection);
-    return wfs_steal_fd(&fd);
+    *answer = (wfs_answer){wfs_steal_fd(&connection), wfs_steal_fd(&fd), granted->size};
+    return 0;
+}
+
+static int lease_from_mount(const wfs_checkpoint *checkpoint, const wfs_device *device,
+                            const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
+{
+    for (int attempt = 1;; attempt++) {
+        struct wfs_ioc_attach granted;
+        WFS_TRY(ask_mount(checkpoint, 0, device, progress, &granted, error));
+        int result = trade_token(&granted, answer, error);
+        if (result != -ENOKEY || attempt == MAX_ATTEMPTS)
+            return result;
+    }
 }
 
 /* Private even when read-only, since kernels before 6.7 refuse to share a sealed memfd. */
-static int map_copy(wfs_lease *lease, const struct wfs_ioc_attach *answer, int fd, unsigned flags,
-                    wfs_error *error)
+static int map_on_host(wfs_lease *lease, const wfs_answer *answer, unsigned flags, wfs_error *error)
 {
-    if (!answer->size)
-        return 0;
-    if (answer->device.type != WFS_DEVICE_CPU)
-        return wfs_gpu_import(&answer->device, fd, answer->size, &lease->block, error);
     int protection = flags & WFS_ATTACH_COPY_ON_WRITE ? PROT_READ | PROT_WRITE : PROT_READ;
-    void *mapping = mmap(NULL, answer->size, protection, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
+    void *mapping =
+        mmap(NULL, answer->size, protection, MAP_PRIVATE | MAP_NORESERVE, answer->fd, 0);
     if (mapping == MAP_FAILED)
         return wfs_fail(error, errno, "the resident copy cannot be mapped: %m");
     lease->mapping = mapping;
@@ -124,24 +135,26 @@ static int map_copy(wfs_lease *lease, const struct wfs_ioc_attach *answer, int f
     return 0;
 }
 
-static int take_lease(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *device,
+static int take_lease(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *name,
                       unsigned flags, const wfs_progress_hook *progress, wfs_error *error)
 {
     int ordinal;
-    WFS_TRY(wfs_device_ordinal(device, &ordinal, error));
+    WFS_TRY(wfs_device_ordinal(name, &ordinal, error));
     if (flags & ~WFS_ATTACH_COPY_ON_WRITE)
         return wfs_fail(error, EINVAL, "wfs_attach: unknown flags %#x", flags);
     if (flags && ordinal >= 0)
         return wfs_fail(error, EINVAL, "only a copy on cpu can be mapped copy-on-write");
-    for (int attempt = 1;; attempt++) {
-        struct wfs_ioc_attach answer;
-        WFS_TRY(make_resident(checkpoint, device, 0, progress, &answer, error));
-        WFS_AUTOCLOSE int fd = trade_token(lease, &answer, error);
-        if (fd >= 0)
-            return map_copy(lease, &answer, fd, flags, error);
-        if (fd != -ENOKEY || attempt == MAX_ATTEMPTS)
-            return fd;
-    }
+    wfs_device device;
+    WFS_TRY(wfs_device_parse(name, &device, error));
+    WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
+    WFS_TRY(wfs_checkpoint_is_mounted(checkpoint)
+                ? lease_from_mount(checkpoint, &device, progress, &answer, error)
+                : ask_service(checkpoint, WFS_ASK_ATTACH, &device, progress, &answer, error));
+    lease->socket = wfs_steal_fd(&answer.socket);
+    if (device.type == WFS_DEVICE_CPU)
+        return map_on_host(lease, &answer, flags, error);
+    lease->gpu_owner = getpid();
+    return wfs_gpu_import(&device, answer.fd, answer.size, &lease->block, error);
 }
 
 wfs_lease *wfs_attach(wfs_checkpoint *checkpoint, const char *device, unsigned flags,
@@ -169,6 +182,9 @@ void wfs_lease_release(wfs_lease *lease)
     if (lease->mapping)
         munmap(lease->mapping, lease->size);
     wfs_gpu_block_clear(&lease->block);
+    /* A forked child shares the connection. It shares a mapping on "cpu" too, but none on a GPU. */
+    if (lease->gpu_owner == getpid())
+        shutdown(lease->socket, SHUT_RDWR);
     wfs_cleanup_close(&lease->socket);
     free(lease);
 }
@@ -176,57 +192,12 @@ void wfs_lease_release(wfs_lease *lease)
 int wfs_keep(wfs_checkpoint *checkpoint, const char *device, wfs_progress progress, void *context,
              wfs_error *error)
 {
-    struct wfs_ioc_attach request;
-    return make_resident(checkpoint, device, WFS_IOC_ATTACH_KEEP,
-                         &(wfs_progress_hook){progress, context}, &request, error);
-}
-
-/* Any descriptor of the mount will do for a request that concerns all of it. */
-static int open_anywhere(const char *path, wfs_error *error)
-{
-    struct stat status;
-    if (stat(path, &status) < 0)
-        return wfs_fail(error, errno, "%s: %m", path);
-    return wfs_mount_open(path, error);
-}
-
-static int send_evict(const char *path, struct wfs_ioc_evict *request, wfs_error *error)
-{
-    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
-    if (request->header.flags & WFS_IOC_EVICT_ALL)
-        WFS_TRY(location.fd = open_anywhere(path, error));
-    else
-        WFS_TRY(wfs_location_find(&location, path, error));
-    request->header.version = location.info.header.version;
-    return location.fd < 0
-               ? -ENOTTY
-               : wfs_mount_ask(location.fd, path, WFS_IOC_EVICT, &request->header, error);
-}
-
-int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *freed,
-              wfs_error *error)
-{
-    wfs_error unwanted;
-    error = error ? error : &unwanted;
-    if (flags & ~(WFS_EVICT_ALL | WFS_EVICT_SPARE_KEPT))
-        return wfs_fail(error, EINVAL, "wfs_evict: unknown flags %#x", flags);
-    struct wfs_ioc_evict request = {
-        .header.flags = (flags & WFS_EVICT_ALL ? WFS_IOC_EVICT_ALL : 0) |
-                        (flags & WFS_EVICT_SPARE_KEPT ? WFS_IOC_EVICT_SPARE_KEPT : 0)};
-    if (device)
-        WFS_TRY(wfs_device_parse(device, &request.device, error));
-    int result = send_evict(path, &request, error);
-    if (freed)
-        *freed = request.freed;
-    return result == -ENOTTY ? fail_needs_mount(path, error) : result;
-}
-
-char *wfs_status_json(const char *path, wfs_error *error)
-{
-    WFS_AUTO(wfs_text) json = {0};
-    WFS_AUTOCLOSE int fd = open_anywhere(path, error);
-    int result = fd < 0 ? fd : wfs_mount_describe(fd, path, WFS_DESCRIBE_STATUS, 0, &json, error);
-    if (result == -ENOTTY)
-        (void)wfs_fail_unmounted(error, ENOTSUP, path);
-    return result < 0 ? NULL : wfs_text_take(&json);
+    wfs_progress_hook hook = {progress, context};
+    wfs_device parsed;
+    WFS_TRY(wfs_device_parse(device, &parsed, error));
+    if (wfs_checkpoint_is_mounted(checkpoint))
+        return ask_mount(checkpoint, WFS_IOC_ATTACH_KEEP, &parsed, &hook,
+                         &(struct wfs_ioc_attach){0}, error);
+    WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
+    return ask_service(checkpoint, WFS_ASK_KEEP, &parsed, &hook, &answer, error);
 }

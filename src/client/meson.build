@@ -8,11 +8,15 @@ client_library = static_library(
   'locate/location.c',
   'locate/search.c',
   'locate/walk.c',
+  'manage.c',
   'mount.c',
-  dependencies: [backend, format],
+  'service.c',
+  'start.c',
+  c_args: '-DWFS_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
+  dependencies: [service, format],
   kwargs: internal,
 )
-client = declare_dependency(link_with: client_library, dependencies: [backend, format])
+client = declare_dependency(link_with: client_library, dependencies: [service, format])
 
 if get_option('wheel')
   subdir_done()
@@ -20,13 +24,15 @@ endif
 
 libweightfs = shared_library(
   'weightfs',
-  dependencies: [backend, format],
+  dependencies: [service, format],
   install: true,
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libweightfs.map',
   link_depends: 'libweightfs.map',
   link_whole: [client_library, core_library],
   version: meson.project_version(),
 )
+
+custom_target('link-for-library', kwargs: link_to_weightfs)
 
 install_subdir('../include/weightfs', install_dir: get_option('includedir'))
 import('pkgconfig').generate(

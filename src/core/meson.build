@@ -23,6 +23,7 @@ core_library = static_library(
   'settings.c',
   'source.c',
   'transfer.c',
+  'wire.c',
   link_whole: widen_library,
   dependencies: [os, zlib],
   kwargs: internal,

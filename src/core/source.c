@@ -172,6 +172,19 @@ int wfs_source_descriptor(const wfs_source *source)
     return source->fd;
 }
 
+uint64_t wfs_source_birth(wfs_source *source)
+{
+    struct statx status;
+    bool is_held = adjust_holds(source, 1, 1);
+    int result = is_held ? statx(source->fd, "", AT_EMPTY_PATH, STATX_BTIME, &status)
+                         : statx(AT_FDCWD, source->path, 0, STATX_BTIME, &status);
+    if (is_held)
+        wfs_source_release(source);
+    if (result < 0 || !(status.stx_mask & STATX_BTIME))
+        return 0;
+    return (uint64_t)status.stx_btime.tv_sec * 1000000000 + status.stx_btime.tv_nsec;
+}
+
 int wfs_source_check_path(const wfs_source *source, wfs_error *error)
 {
     struct stat status;

@@ -47,6 +47,9 @@ void wfs_source_release(wfs_source *source);
 /* That of a source which the caller holds. */
 int wfs_source_descriptor(const wfs_source *source);
 
+/* When the file was made, in nanoseconds; 0 where the file system does not say. */
+uint64_t wfs_source_birth(wfs_source *source);
+
 /* Whether the path still names this version; -ESTALE if not. */
 int wfs_source_check_path(const wfs_source *source, wfs_error *error);
 /* Whether the held file is unchanged; -EIO if not. What was read before a good answer is right. */

@@ -15,18 +15,19 @@ static const char usage[] =
     "  check PATH         read every byte of every checkpoint at or below PATH\n"
     "  diff PATH PATH     compare two checkpoints by value, worst tensor first\n"
     "  bench PATH         load a checkpoint, verify it, and print its speed beside the link's\n"
-    "  status MOUNTPOINT  show a mount's counters, memory and resident copies\n"
+    "  status [PATH]      show a service's counters, memory and resident copies\n"
     "  load PATH          make a checkpoint resident, and keep it until it is evicted\n"
     "  evict PATH         drop a checkpoint's resident copies\n"
     "\n"
     "PATH is a checkpoint file, an index, or a directory that holds one model, inside a mount or\n"
-    "outside. status, load and evict need a mount.\n"
+    "outside. A mount keeps its own resident copies; any other path, or none, means your own\n"
+    "service, which starts on demand.\n"
     "\n"
     "  --json           print JSON\n"
     "  --values         check: also fail on NaN or infinity\n"
     "  --strip-prefix P diff: drop P from the names that start with it; may be repeated\n"
     "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
-    "  --all            evict: every copy in PATH's mount that no process holds\n"
+    "  --all            evict: every copy that no process holds; PATH may be left out\n"
     "  --runs N         bench: how many loads to time after the first (default 5)\n"
     "  --cold           bench: drop the files from the page cache before each load\n"
     "  -o OPTION,...    bench, check: for copies in this process, as in threads=8,io=direct\n"
@@ -129,7 +130,8 @@ static int parse_command(invocation *self, int count, char **words, wfs_error *e
             self->command = &commands[i];
     if (!self->command)
         return wfs_fail(error, EINVAL, "%s: no such command", words[0]);
-    if (count - 1 != self->command->paths)
+    bool needs_none = self->command->run == wfs_command_status || self->given['a'];
+    if (count - 1 != self->command->paths && !(needs_none && count == 1))
         return wfs_fail(error, EINVAL, "%s takes %s", words[0],
                         self->command->paths == 1 ? "one path" : "two paths");
     for (const struct option *option = long_options; option->name; option++)

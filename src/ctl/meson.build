@@ -17,3 +17,4 @@ weightfsctl = executable(
   implicit_include_directories: false,
   install: true,
 )
+custom_target('link-for-weightfsctl', kwargs: link_to_weightfs)

@@ -1,4 +1,4 @@
-/* weightfsctl status: a mount's counters, memory and resident copies. */
+/* weightfsctl status: a service's counters, memory and resident copies. */
 #include <string.h>
 
 #include "ctl/command.h"
@@ -34,13 +34,15 @@ static void add_mount(wfs_text *out, const json_t *status)
     wfs_text_safe(out, string_at(status, "version"));
     wfs_text_printf(out, ", pid %ju\n", number_at(status, "pid"));
     for (size_t i = 0; i < sizeof(keys) / sizeof(*keys); i++) {
+        if (!*string_at(status, keys[i][1]))
+            continue;
         wfs_text_printf(out, "%-11s ", keys[i][0]);
         wfs_text_safe(out, string_at(status, keys[i][1]));
         wfs_text_puts(out, "\n");
     }
 }
 
-static void add_counters(wfs_text *out, const json_t *counters)
+static void add_traffic(wfs_text *out, const json_t *counters)
 {
     wfs_text_printf(out, "reads       %ju (%s)\n", number_at(counters, "reads"),
                     size_at(counters, "read_bytes").text);
@@ -49,6 +51,10 @@ static void add_counters(wfs_text *out, const json_t *counters)
                     number_at(counters, "gpu_copies"), size_at(counters, "staged_bytes").text,
                     size_at(counters, "direct_bytes").text, size_at(counters, "mapped_bytes").text,
                     size_at(counters, "kernel_bytes").text);
+}
+
+static void add_counters(wfs_text *out, const json_t *counters)
+{
     wfs_text_printf(out, "loads       %ju\nevictions   %ju\nerrors      %ju\n",
                     number_at(counters, "loads"), number_at(counters, "evictions"),
                     number_at(counters, "errors"));
@@ -90,6 +96,14 @@ static void add_copy(wfs_text *out, const json_t *copy)
                         number_at(json_array_get(holders, i), "pid"),
                         number_at(json_array_get(holders, i), "uid"));
     wfs_text_puts(out, "\n");
+    const json_t *names = json_object_get(copy, "names");
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        if (json_equal(json_array_get(names, i), json_object_get(copy, "checkpoint")))
+            continue;
+        wfs_text_puts(out, "    also ");
+        wfs_text_safe(out, json_string_value(json_array_get(names, i)));
+        wfs_text_puts(out, "\n");
+    }
 }
 
 static int add_report(wfs_text *out, const char *json, wfs_error *error)
@@ -97,8 +111,16 @@ static int add_report(wfs_text *out, const char *json, wfs_error *error)
     json_error_t problem;
     WFS_AUTOPTR(json_t) status = json_loads(json, JSON_DECODE_INT_AS_REAL, &problem);
     if (!status)
-        return wfs_fail(error, EPROTO, "the mount's status cannot be read: %s", problem.text);
+        return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
+    if (!number_at(status, "pid")) {
+        wfs_text_puts(out, "No service is running at ");
+        wfs_text_safe(out, string_at(status, "socket"));
+        wfs_text_puts(out, ", so nothing is resident outside a mount.\n");
+        return 0;
+    }
     add_mount(out, status);
+    if (*string_at(status, "mountpoint"))
+        add_traffic(out, json_object_get(status, "counters"));
     add_counters(out, json_object_get(status, "counters"));
     add_devices(out, json_object_get(status, "devices"));
     const json_t *resident = json_object_get(status, "resident");

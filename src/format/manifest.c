@@ -116,6 +116,11 @@ int wfs_manifest_add_piece(const wfs_manifest *manifest, uint64_t tensor, uint64
     return 0;
 }
 
+int wfs_manifest_whole(const wfs_manifest *manifest, wfs_layout *layout, wfs_error *error)
+{
+    return wfs_manifest_add_piece(manifest, WFS_LAYOUT, 0, manifest->layout_size, layout, error);
+}
+
 int wfs_manifest_send_piece(const wfs_manifest *manifest, const wfs_piece *piece, uint64_t buffer,
                             wfs_transfer *transfer, wfs_error *error)
 {

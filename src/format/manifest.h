@@ -85,3 +85,5 @@ int wfs_manifest_add_piece(const wfs_manifest *manifest, uint64_t tensor, uint64
 /* The same for a transfer, in which PIECE goes to its address, in the allocation BUFFER. */
 int wfs_manifest_send_piece(const wfs_manifest *manifest, const wfs_piece *piece, uint64_t buffer,
                             wfs_transfer *transfer, wfs_error *error);
+/* The layout of a resident copy. */
+int wfs_manifest_whole(const wfs_manifest *manifest, wfs_layout *layout, wfs_error *error);

@@ -1,4 +1,4 @@
-/* weightfs SOURCE MOUNTPOINT. Exit status: 0 fine, 1 it could not mount, 2 wrong usage. */
+/* weightfs: a mount, or a service alone. Exit status: 0 fine, 1 it failed, 2 wrong usage. */
 #include <fcntl.h>
 #include <malloc.h>
 #include <signal.h>
@@ -9,6 +9,7 @@
 #include "base/size.h"
 #include "fs/kernel/session.h"
 #include "os/background.h"
+#include "service/standalone.h"
 
 static void prepare_process(void)
 {
@@ -52,6 +53,9 @@ int main(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], WFS_WORKER_ARGUMENT) == 0)
         return wfs_worker_main();
+    prepare_process();
+    if (argc == 3 && strcmp(argv[1], WFS_ON_DEMAND_ARGUMENT) == 0)
+        return wfs_serve_on_demand(argv[2]);
     WFS_AUTO(wfs_options) options = {0};
     wfs_error error;
     int result = wfs_options_parse(&options, argc, argv, &error);
@@ -59,8 +63,9 @@ int main(int argc, char **argv)
         wfs_log("%s", error.message);
     if (result)
         return result < 0 ? 2 : 0;
+    if (options.serves)
+        return wfs_serve(&options.settings, options.socket);
 
-    prepare_process();
     int ready = -1;
     int status = 0;
     int handed_over = wfs_is_descriptor_mountpoint(options.mountpoint)

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "backend/worker/client.h"
 #include "base/clock.h"
+#include "fs/ioctl/call.h"
 #include "fs/kernel/watchdog.h"
 #include "fs/tree/handle.h"
 #include "os/errand.h"
@@ -69,23 +69,30 @@ static int read_top(wfs_mount *mount, wfs_error *error)
     return 0;
 }
 
-/* An earlier daemon of this mountpoint may still be serving its open files, and its socket. */
+/* An earlier daemon of this mountpoint may still be serving its open files, and its socket. Anyone
+ * may connect: to another user without a token, that gives nothing. */
 static int listen_for_leases(wfs_mount *mount, wfs_error *error)
 {
-    wfs_server_owner owner = {.is_superseded = wfs_mount_is_detached, .context = mount};
-    wfs_server *server = wfs_server_open(&mount->service.table, mount->socket, owner, error);
+    wfs_server *server = wfs_service_listen(&mount->service, mount->socket, 0666, error);
     size_t length = strlen(mount->socket);
     if (!server && error->code == EADDRINUSE && mount->has_own_socket_name) {
         snprintf(mount->socket + length, sizeof(mount->socket) - length, ".%d", getpid());
-        server = wfs_server_open(&mount->service.table, mount->socket, owner, error);
+        server = wfs_service_listen(&mount->service, mount->socket, 0666, error);
     }
     WFS_LOCK(&mount->lock);
     mount->service.server = server;
     return server ? 0 : -error->code;
 }
 
+static void describe(void *mount, wfs_text *json)
+{
+    wfs_status_describe(mount, true, json);
+}
+
 static void close_leases(wfs_mount *mount)
 {
+    if (mount->service.server)
+        wfs_server_stop(mount->service.server);
     WFS_LOCK(&mount->lock);
     wfs_server_close(WFS_STEAL(mount->service.server));
 }
@@ -111,9 +118,8 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
     WFS_TRY(wfs_node_root(mount, &mount->root, error));
     WFS_TRY(read_top(mount, error));
 
-    WFS_TRY(wfs_devices_open(&mount->service.devices, &options->settings, wfs_worker_backend_new,
-                             error));
-    wfs_residents_open(&mount->service.table, &mount->service.devices);
+    wfs_service_owner owner = {wfs_mount_is_detached, describe, mount};
+    WFS_TRY(wfs_service_open(&mount->service, &options->settings, owner, error));
     WFS_TRY(listen_for_leases(mount, error));
     WFS_TRY(wfs_thread_start(&mount->keeper, keep_house, mount, error));
     mount->has_keeper = true;
@@ -140,8 +146,7 @@ void wfs_mount_clear(wfs_mount *mount)
     /* The kernel says nothing of what it still had when the mount ended. */
     wfs_set_each(&mount->handles, wfs_handle_destroy, NULL);
     wfs_set_each(&mount->nodes, wfs_node_destroy, NULL);
-    wfs_residents_clear(&mount->service.table);
-    wfs_devices_clear(&mount->service.devices);
+    wfs_service_clear(&mount->service);
     wfs_buffer_pool_clear(&mount->buffers);
     wfs_set *sets[] = {&mount->handles, &mount->nodes, &mount->folders, &mount->parsed,
                        &mount->documents};

@@ -57,7 +57,6 @@ typedef struct wfs_mount {
     _Atomic uint64_t reads;
     _Atomic uint64_t read_bytes;
     _Atomic uint64_t gpu_copies;
-    _Atomic uint64_t errors;
 } wfs_mount;
 
 /* Checks the paths, reads the checkpoints at the top of SOURCE, and opens the lease socket. MOUNT

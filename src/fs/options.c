@@ -10,10 +10,13 @@
 
 static const char usage[] =
     "usage: weightfs SOURCE MOUNTPOINT [-f] [-o OPTION,...]\n"
+    "       weightfs --serve [-o OPTION,...]\n"
     "\n"
     "Mounts a directory of model weights, or one checkpoint, read-only, with each\n"
     "tensor as a file. `fusermount3 -u MOUNTPOINT` or `umount` ends it.\n"
     "\n"
+    "  --serve             mount nothing, and keep this user's resident copies, in the\n"
+    "                      foreground; without it, such a service starts on demand\n"
     "  -f                  stay in the foreground, and log to stderr\n"
     "  -h, --help          show this help\n"
     "  -V, --version       show the version\n"
@@ -24,14 +27,16 @@ static const char usage[] =
     "                      (a quarter of the RAM or of the cgroup's limit)\n"
     "  keep=SECONDS        how long an unused resident copy or GPU worker stays (600)\n"
     "  pin                 keep source pages registered with the GPU between copies\n"
-    "  preload             copy a tensor to host memory when it is opened, and let the\n"
-    "                      kernel serve it (needs passthrough; see `weightfsctl status`)\n"
-    "  copy=PATH           auto, staged or mapped: the way to the GPU (auto)\n"
+    "  copy=WAY            auto, staged or mapped: the way to the GPU (auto)\n"
     "  io=MODE             auto, buffered or direct: how sources are read (auto)\n"
     "  threads=N           threads that read for one copy (chosen for each)\n"
     "  numa=STRATEGY       disabled, distribute, isolate, numactl or mirror (disabled)\n"
+    "  socket=PATH         the socket, or a directory for it\n"
+    "\n"
+    "Only for a mount:\n"
     "  refresh=SECONDS     how soon a change in SOURCE shows (1)\n"
-    "  socket=PATH         the lease socket, or a directory for it\n"
+    "  preload             copy a tensor to host memory when it is opened, and let the\n"
+    "                      kernel serve it (needs passthrough; see `weightfsctl status`)\n"
     "  allow_other         let other users read what they could read in SOURCE\n"
     "  gpu_other           let those users make GPU requests too\n";
 
@@ -40,6 +45,7 @@ void wfs_options_clear(wfs_options *options)
     free(options->source);
     free(options->mountpoint);
     free(options->socket);
+    free(options->for_mounts);
     free(options->mount_options);
 }
 
@@ -53,6 +59,15 @@ static bool is_among(const char *option, const char *const *names, size_t count)
 
 static int apply_mount_option(wfs_options *options, const char *option, wfs_error *error)
 {
+    const char *value;
+    if (!options->for_mounts && !(options->for_mounts = strdup(option)))
+        return wfs_fail_memory(error);
+    if ((value = wfs_option_value(option, "refresh")))
+        return wfs_option_seconds(option, value, &options->refresh, error);
+    if ((value = wfs_option_value(option, "gpu_other")))
+        return wfs_option_flag(option, value, &options->gpu_other, error);
+    if ((value = wfs_option_value(option, "preload")))
+        return wfs_option_flag(option, value, &options->preload, error);
     static const char *const sharing[] = {"allow_other", "allow_root"};
     static const char *const passed[] = {
         "auto_unmount", "debug", "fsname", "context", "fscontext",          "defcontext",
@@ -76,14 +91,8 @@ static int apply_mount_option(wfs_options *options, const char *option, wfs_erro
 static int apply(void *context, const char *option, wfs_error *error)
 {
     wfs_options *options = context;
-    const char *value;
-    if ((value = wfs_option_value(option, "refresh")))
-        return wfs_option_seconds(option, value, &options->refresh, error);
-    if ((value = wfs_option_value(option, "gpu_other")))
-        return wfs_option_flag(option, value, &options->gpu_other, error);
-    if ((value = wfs_option_value(option, "preload")))
-        return wfs_option_flag(option, value, &options->preload, error);
-    if ((value = wfs_option_value(option, "socket"))) {
+    const char *value = wfs_option_value(option, "socket");
+    if (value) {
         if (!*value)
             return wfs_fail(error, EINVAL, "%s: give a path", option);
         free(options->socket);
@@ -95,8 +104,10 @@ static int apply(void *context, const char *option, wfs_error *error)
 
 static int parse_flags(wfs_options *options, int argc, char **argv, wfs_error *error)
 {
-    static const struct option words[] = {
-        {"help", no_argument, NULL, 'h'}, {"version", no_argument, NULL, 'V'}, {0}};
+    static const struct option words[] = {{"help", no_argument, NULL, 'h'},
+                                          {"serve", no_argument, NULL, 'S'},
+                                          {"version", no_argument, NULL, 'V'},
+                                          {0}};
     for (int flag; (flag = getopt_long(argc, argv, ":fo:hV", words, NULL)) != -1;) {
         if (flag == 'h' || flag == 'V') {
             fputs(flag == 'h' ? usage : "weightfs " WFS_VERSION "\n", stdout);
@@ -104,6 +115,8 @@ static int parse_flags(wfs_options *options, int argc, char **argv, wfs_error *e
         }
         if (flag == 'f')
             options->foreground = true;
+        else if (flag == 'S')
+            options->serves = true;
         else if (flag == 'o')
             WFS_TRY(wfs_option_each(optarg, apply, options, error));
         else if (flag == ':')
@@ -122,6 +135,14 @@ int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *er
     int result = parse_flags(options, argc, argv, error);
     if (result)
         return result;
+    if (options->serves && argc > optind)
+        return wfs_fail(error, EINVAL, "%s: --serve mounts nothing, and takes no path",
+                        argv[optind]);
+    if (options->serves)
+        return options->for_mounts
+                   ? wfs_fail(error, EINVAL, "%s: that option is for a mount, not for --serve",
+                              options->for_mounts)
+                   : 0;
     if (argc - optind != 2)
         return wfs_fail(error, EINVAL,
                         "give a SOURCE and a MOUNTPOINT, as in `weightfs ./model /mnt/model`; see "

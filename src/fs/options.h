@@ -11,6 +11,8 @@ typedef struct wfs_options {
     char *mountpoint;
     char *socket;        /* or NULL */
     char *mount_options; /* those that libfuse and the kernel are to see */
+    bool serves;         /* without a mount, so with neither SOURCE nor MOUNTPOINT */
+    char *for_mounts;    /* the first option that only a mount takes, or NULL */
     bool foreground;
     bool shared; /* allow_other or allow_root */
     bool gpu_other;

@@ -10,6 +10,7 @@
 #include "base/hash.h"
 #include "base/path.h"
 #include "fs/mount.h"
+#include "service/address.h"
 
 bool wfs_is_descriptor_mountpoint(const char *mountpoint)
 {
@@ -118,36 +119,9 @@ static int resolve_mountpoint(wfs_mount *mount, wfs_error *error)
     if (access("/dev/fuse", F_OK) < 0)
         return wfs_fail(error, ENODEV,
                         "/dev/fuse is missing; run `modprobe fuse`, or start the container with "
-                        "`--device /dev/fuse` (weightfsctl and the library work without a mount)");
+                        "`--device /dev/fuse` (loading and sharing work without a mount)");
     mount->top.fence = mount->mountpoint;
     return 0;
-}
-
-static bool is_own_directory(const char *path, uid_t uid)
-{
-    struct stat status;
-    if (mkdir(path, 0755) == 0)
-        chmod(path, 0755);
-    return lstat(path, &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == uid &&
-           !(status.st_mode & 0022) && access(path, W_OK) == 0;
-}
-
-static int default_socket_directory(const wfs_mount *mount, char path[PATH_MAX], wfs_error *error)
-{
-    /* Other users cannot enter XDG_RUNTIME_DIR. */
-    const char *runtime = mount->uid == 0          ? "/run"
-                          : mount->options->shared ? NULL
-                                                   : getenv("XDG_RUNTIME_DIR");
-    if (runtime && runtime[0] == '/') {
-        snprintf(path, PATH_MAX, "%s/weightfs", runtime);
-        if (is_own_directory(path, mount->uid))
-            return 0;
-    }
-    snprintf(path, PATH_MAX, "/tmp/weightfs-%u", mount->uid);
-    if (is_own_directory(path, mount->uid))
-        return 0;
-    return wfs_fail(error, EACCES,
-                    "%s: not a directory of ours for the socket; give -o socket=PATH", path);
 }
 
 /* The default name depends on the mountpoint alone, so a restart gives the same one. Namespaces may
@@ -169,8 +143,12 @@ static int resolve_socket(wfs_mount *mount, wfs_error *error)
     struct stat status;
     snprintf(name, sizeof(name), "%016" PRIx64 ".sock", socket_hash(mount));
     mount->has_own_socket_name = !given || (stat(given, &status) == 0 && S_ISDIR(status.st_mode));
+    /* Other users cannot enter XDG_RUNTIME_DIR. */
+    const char *runtime = mount->uid == 0          ? "/run"
+                          : mount->options->shared ? NULL
+                                                   : getenv("XDG_RUNTIME_DIR");
     if (!given)
-        WFS_TRY(default_socket_directory(mount, directory, error));
+        WFS_TRY(wfs_socket_directory(runtime, directory, error));
     else if (mount->has_own_socket_name ? !realpath(given, directory)
                                         : resolve_file(given, directory, name) < 0)
         return wfs_fail(error, errno, "socket=%s: %m; make its directory first", given);

@@ -52,18 +52,30 @@ int wfs_packet_receive(int socket, void *bytes, size_t length, int *fd)
             message.msg_controllen = CMSG_LEN(sizeof(int));
         }
         ssize_t n = TEMP_FAILURE_RETRY(recvmsg(socket, &message, MSG_CMSG_CLOEXEC));
-        if (n <= 0)
-            return n == 0 || errno == ECONNRESET ? -EPIPE : -errno;
+        /* Said once if the peer left ours unread, even ahead of what it sent before it went. */
+        if (n < 0 && errno == ECONNRESET)
+            n = TEMP_FAILURE_RETRY(recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT));
+        if (n < 0)
+            return errno == ECONNRESET ? -EPIPE : -errno;
         if (CMSG_FIRSTHDR(&message) && extra.header.cmsg_type == SCM_RIGHTS &&
             extra.header.cmsg_len >= CMSG_LEN(sizeof(int)))
             memcpy(&received, CMSG_DATA(&extra.header), sizeof(received));
         else if (fd && message.msg_flags & MSG_CTRUNC)
             return -EMFILE;
+        if (n == 0 || message.msg_flags & MSG_TRUNC)
+            return n ? -EPROTO : -EPIPE;
         rest = (struct iovec){(char *)rest.iov_base + n, rest.iov_len - (size_t)n};
     }
     if (fd)
         *fd = wfs_steal_fd(&received);
     return 0;
+}
+
+struct ucred wfs_socket_peer(int socket)
+{
+    struct ucred peer = {.uid = (uid_t)-1};
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)});
+    return peer;
 }
 
 void wfs_socket_set_timeout(int socket, time_t seconds)

@@ -1,7 +1,12 @@
 service_library = static_library(
   'service',
+  'address.c',
   'admission.c',
+  'identity.c',
+  'labels.c',
   'server.c',
+  'service.c',
+  'standalone.c',
   'status.c',
   'table.c',
   'usage.c',

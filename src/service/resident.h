@@ -8,7 +8,8 @@
 #include <sys/types.h>
 
 #include "backend/devices.h"
-#include "base/text.h"
+#include "service/identity.h"
+#include "service/labels.h"
 
 /* A lease is pending while its client has only a token, and active once it has the descriptor. */
 typedef struct wfs_lease_record {
@@ -34,8 +35,8 @@ typedef struct wfs_resident {
     struct wfs_resident *next;
     struct wfs_residents *table;
     wfs_resident_state state;
-    char *name;
-    uint64_t version;
+    wfs_identity identity;
+    wfs_labels labels;
     wfs_device device;
     wfs_backend *backend;
     uint64_t size; /* of each replica; only numa=mirror makes more than one */
@@ -52,7 +53,6 @@ typedef struct wfs_resident {
 
     size_t waiters; /* the loader is one */
     wfs_lease_record *leases;
-    bool kept;
     double idle_since;
 } wfs_resident;
 
@@ -63,6 +63,7 @@ typedef struct wfs_residents {
     wfs_resident *copies;
     uint64_t loads;
     uint64_t evictions;
+    _Atomic uint64_t errors; /* requests that failed, which the table's users count */
 } wfs_residents;
 
 static inline uint64_t wfs_resident_bytes(const wfs_resident *copy)
@@ -70,7 +71,12 @@ static inline uint64_t wfs_resident_bytes(const wfs_resident *copy)
     return copy->size * copy->replicas;
 }
 
+static inline const char *wfs_resident_name(const wfs_resident *copy)
+{
+    return wfs_labels_chief(&copy->labels)->name;
+}
+
 static inline bool wfs_resident_is_idle(const wfs_resident *copy)
 {
-    return !copy->waiters && !copy->leases && !copy->kept;
+    return !copy->waiters && !copy->leases && !wfs_labels_keep(&copy->labels);
 }

@@ -18,11 +18,13 @@
 /* Connections that have sent no token; the oldest gives way, so they cannot use up descriptors. */
 #define MAX_SILENT 64
 #define EVENTS 64
+/* Seconds between the packets of a request, whose sender may be opening files on a slow disk. */
+#define REQUEST_TIMEOUT 60
 /* In place of a token: asks the daemon to give up the path, which it agrees to with ESHUTDOWN. */
 #define SUCCESSION "successor"
 #define SUCCESSION_TIMEOUT 2
 
-/* A token (no socket), a silent connection (no lease), or an active lease (both). */
+/* A token (no socket), a connection that is silent or busy (no lease), or an active lease. */
 typedef struct entry {
     struct entry *next; /* newest first */
     int socket;
@@ -30,7 +32,14 @@ typedef struct entry {
     wfs_lease_record *lease;
     uint8_t token[WFS_TOKEN_SIZE];
     double deadline;
+    bool is_busy; /* a thread answers its request, and the epoll does not watch it meanwhile */
 } entry;
+
+typedef struct job {
+    wfs_server *server;
+    entry *connection;
+    wfs_exchange exchange;
+} job;
 
 struct wfs_server {
     wfs_residents *table;
@@ -42,7 +51,11 @@ struct wfs_server {
     int clients; /* an epoll of the connections */
     pthread_t thread;
     bool running;
-    pthread_mutex_t lock; /* guards `entries`, and is taken before the table's */
+    pthread_mutex_t lock; /* guards the rest, and is taken before the table's */
+    pthread_cond_t answered;
+    size_t jobs;
+    double used; /* when there last was a copy or a request */
+    bool is_ending;
     entry *entries;
 };
 
@@ -104,10 +117,7 @@ static bool same_token(const uint8_t *a, const uint8_t *b)
 /* Moves the token's lease to the connection, and returns the copy's descriptor. */
 static int redeem(wfs_server *server, entry *connection, const uint8_t *token)
 {
-    struct ucred peer;
-    socklen_t size = sizeof(peer);
-    if (getsockopt(connection->socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
-        return -EACCES;
+    struct ucred peer = wfs_socket_peer(connection->socket);
     for (entry *e = server->entries; e; e = e->next) {
         if (e->socket >= 0 || !same_token(e->token, token) || wfs_now() > e->deadline)
             continue;
@@ -120,23 +130,107 @@ static int redeem(wfs_server *server, entry *connection, const uint8_t *token)
     return -ENOKEY;
 }
 
+static bool watch(wfs_server *server, entry *connection)
+{
+    struct epoll_event event = {EPOLLIN, {.ptr = connection}};
+    return fcntl(connection->socket, F_SETFL, O_NONBLOCK) == 0 &&
+           epoll_ctl(server->clients, EPOLL_CTL_ADD, connection->socket, &event) == 0;
+}
+
+/* The lease is watched before the client hears of it, so a sweep never misses its end. */
+static void finish(wfs_server *server, entry *connection, wfs_exchange *exchange)
+{
+    WFS_AUTOCLOSE int own = exchange->fd;
+    wfs_service_report *report = &exchange->report;
+    WFS_LOCK(&server->lock);
+    connection->lease = exchange->lease;
+    connection->is_busy = false;
+    bool stays = watch(server, connection) && connection->lease;
+    int fd = stays ? wfs_lease_activate(server->table, connection->lease,
+                                        wfs_socket_peer(connection->socket).pid)
+                   : own;
+    if (connection->lease && fd < 0)
+        wfs_error_set(&report->error, ENOKEY, "the copy was evicted before it was handed out");
+    report->is_final = true;
+    if (wfs_packet_send(connection->socket, report, sizeof(*report), fd) < 0 || !stays || fd < 0)
+        discard(server, connection);
+    server->jobs--;
+    server->used = wfs_now();
+    pthread_cond_broadcast(&server->answered);
+}
+
+static void *answer(void *argument)
+{
+    WFS_AUTOFREE job *j = argument;
+    int socket = j->exchange.socket;
+    wfs_server_sweep(j->server);
+    fcntl(socket, F_SETFL, 0);
+    wfs_socket_set_timeout(socket, REQUEST_TIMEOUT);
+    if (wfs_packet_send(socket, &(struct wfs_lease_reply){0}, sizeof(struct wfs_lease_reply), -1) ==
+        0)
+        j->server->owner.answer(j->server->owner.context, &j->exchange);
+    finish(j->server, j->connection, &j->exchange);
+    return NULL;
+}
+
+static int begin(wfs_server *server, entry *connection, const wfs_service_request *request,
+                 wfs_error *error)
+{
+    if (wfs_socket_peer(connection->socket).uid != geteuid())
+        return wfs_fail(error, EACCES, "this service is for the user with uid %u alone", geteuid());
+    if (request->protocol != WFS_PROTOCOL)
+        return wfs_fail(error, EPROTO, "weightfs " WFS_VERSION " speaks protocol %d, not %u",
+                        WFS_PROTOCOL, request->protocol);
+    if (server->is_ending)
+        return wfs_fail(error, EPIPE, "the service is ending");
+    job *j = malloc(sizeof(*j));
+    if (!j)
+        return wfs_fail_memory(error);
+    *j = (job){server, connection, {connection->socket, *request, .fd = -1}};
+    int result = wfs_thread_start(NULL, answer, j, error);
+    if (result < 0) {
+        free(j);
+        return result;
+    }
+    epoll_ctl(server->clients, EPOLL_CTL_DEL, connection->socket, NULL);
+    connection->is_busy = true;
+    server->jobs++;
+    return 0;
+}
+
+/* Returns the descriptor that a token is good for, or anything once a request has begun. */
+static int take_packet(wfs_server *server, entry *connection, const void *packet, size_t size,
+                       wfs_error *error)
+{
+    if (size == sizeof(wfs_service_request))
+        return begin(server, connection, packet, error);
+    if (size == sizeof(SUCCESSION) && memcmp(packet, SUCCESSION, size) == 0 &&
+        server->owner.gives_way(server->owner.context))
+        return wfs_fail(error, ESHUTDOWN, "the path is yours");
+    if (size != WFS_TOKEN_SIZE)
+        return wfs_fail(error, EINVAL, "a token is one packet of 16 bytes");
+    int fd = redeem(server, connection, packet);
+    return fd >= 0 ? fd
+                   : wfs_fail(error, -fd,
+                              fd == -EACCES
+                                  ? "the token was granted to another user"
+                                  : "the token is unknown, used, expired or evicted; attach again");
+}
+
 /* Returns false if the connection is over. */
 static bool converse(wfs_server *server, entry *connection)
 {
-    uint8_t token[WFS_TOKEN_SIZE];
-    ssize_t n = recv(connection->socket, token, sizeof(token), MSG_TRUNC);
+    wfs_service_request packet;
+    wfs_error error;
+    ssize_t n = recv(connection->socket, &packet, sizeof(packet), MSG_TRUNC);
     if (n <= 0 || connection->lease)
         return n > 0 || (n < 0 && errno == EAGAIN);
-    int fd = n == WFS_TOKEN_SIZE ? redeem(server, connection, token) : -EINVAL;
-    if (n == sizeof(SUCCESSION) && memcmp(token, SUCCESSION, sizeof(SUCCESSION)) == 0 &&
-        server->owner.is_superseded && server->owner.is_superseded(server->owner.context))
-        fd = -ESHUTDOWN;
+    int fd = take_packet(server, connection, &packet, (size_t)n, &error);
+    if (connection->is_busy)
+        return true;
     struct wfs_lease_reply reply = {.error = fd < 0 ? (uint32_t)-fd : 0};
     if (fd < 0)
-        snprintf(reply.message, sizeof(reply.message), "%s",
-                 fd == -EINVAL   ? "a token is one packet of 16 bytes"
-                 : fd == -EACCES ? "the token was granted to another user"
-                                 : "the token is unknown, used, expired or evicted; attach again");
+        memcpy(reply.message, error.message, strnlen(error.message, sizeof(reply.message) - 1));
     return wfs_packet_send(connection->socket, &reply, sizeof(reply), fd < 0 ? -1 : fd) == 0 &&
            fd >= 0;
 }
@@ -146,9 +240,10 @@ static void drop_overdue(wfs_server *server)
     size_t silent = 0;
     for (entry *e = server->entries, *next; e; e = next) {
         next = e->next;
-        bool is_lease = e->lease && e->socket >= 0;
+        if (e->is_busy || (e->lease && e->socket >= 0))
+            continue;
         silent += !e->lease;
-        if (!is_lease && (wfs_now() > e->deadline || (!e->lease && silent > MAX_SILENT)))
+        if (wfs_now() > e->deadline || (!e->lease && silent > MAX_SILENT))
             discard(server, e);
     }
 }
@@ -183,15 +278,15 @@ static bool accept_one(wfs_server *server)
     WFS_LOCK(&server->lock);
     WFS_AUTOCLOSE int socket = -1;
     do
-        socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC);
     while (socket < 0 && errno == EMFILE && close_a_spare(server));
     if (socket < 0)
         return errno != EMFILE && errno != ENFILE && errno != ENOMEM;
     entry *e = add(server, socket, NULL);
     if (!e)
         return false;
-    struct epoll_event event = {EPOLLIN, {.ptr = e}};
-    if (epoll_ctl(server->clients, EPOLL_CTL_ADD, wfs_steal_fd(&socket), &event) < 0)
+    socket = -1;
+    if (!watch(server, e))
         discard(server, e);
     return true;
 }
@@ -236,8 +331,8 @@ static int bind_over_stale(int listener, const char *path)
     return wfs_socket_bind(listener, path);
 }
 
-wfs_server *wfs_server_open(wfs_residents *table, const char *path, wfs_server_owner owner,
-                            wfs_error *error)
+wfs_server *wfs_server_open(wfs_residents *table, const char *path, mode_t mode,
+                            wfs_server_owner owner, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_server) server = malloc(sizeof(*server));
     if (!server)
@@ -250,12 +345,13 @@ wfs_server *wfs_server_open(wfs_residents *table, const char *path, wfs_server_o
         .stop = eventfd(0, EFD_CLOEXEC),
         .clients = epoll_create1(EPOLL_CLOEXEC),
         .lock = PTHREAD_MUTEX_INITIALIZER,
+        .answered = PTHREAD_COND_INITIALIZER,
+        .used = wfs_now(),
     };
     if (!server->path || server->listener < 0 || server->stop < 0 || server->clients < 0)
         return wfs_fail_null(error, errno, "cannot make the lease socket: %m");
     int result = bind_over_stale(server->listener, path);
-    /* Anyone may connect: without a token, that gives nothing. */
-    if (result == 0 && (lstat(path, &server->bound) < 0 || chmod(path, 0666) < 0 ||
+    if (result == 0 && (lstat(path, &server->bound) < 0 || chmod(path, mode) < 0 ||
                         listen(server->listener, SOMAXCONN) < 0))
         result = -errno;
     if (result < 0)
@@ -266,18 +362,45 @@ wfs_server *wfs_server_open(wfs_residents *table, const char *path, wfs_server_o
     return server->running ? WFS_STEAL(server) : NULL;
 }
 
-void wfs_server_unlink(const wfs_server *server)
+bool wfs_server_is_reachable(const wfs_server *server)
 {
     struct stat now;
-    if (server->bound.st_ino && lstat(server->path, &now) == 0 &&
-        now.st_ino == server->bound.st_ino)
+    return server->bound.st_ino && lstat(server->path, &now) == 0 &&
+           now.st_ino == server->bound.st_ino;
+}
+
+void wfs_server_unlink(const wfs_server *server)
+{
+    if (wfs_server_is_reachable(server))
         unlink(server->path);
+}
+
+bool wfs_server_retire(wfs_server *server, double seconds)
+{
+    WFS_LOCK(&server->lock);
+    if (server->jobs || !wfs_residents_are_none(server->table))
+        server->used = wfs_now();
+    else if (wfs_now() - server->used > seconds)
+        server->is_ending = true;
+    return server->is_ending;
+}
+
+void wfs_server_stop(wfs_server *server)
+{
+    WFS_LOCK(&server->lock);
+    server->is_ending = true;
+    for (const entry *e = server->entries; e; e = e->next)
+        if (e->is_busy)
+            shutdown(e->socket, SHUT_RDWR);
+    while (server->jobs)
+        pthread_cond_wait(&server->answered, &server->lock);
 }
 
 void wfs_server_close(wfs_server *server)
 {
     if (!server)
         return;
+    wfs_server_stop(server);
     if (server->running) {
         eventfd_write(server->stop, 1);
         pthread_join(server->thread, NULL);

@@ -1,25 +1,43 @@
-/* The lease socket, which trades a one-use token for a resident copy's descriptor.
+/* The socket, on which clients get the descriptors of resident copies.
  *
- * FUSE cannot pass a descriptor, and a request's pid means nothing across namespaces. A connection
- * does both jobs: it carries the descriptor, and the kernel closes it however the client ends. */
+ * A mount's client trades a one-use token here, since FUSE cannot pass a descriptor. Any other
+ * sends a whole request. Either way the connection is then the lease: a pid means nothing across
+ * namespaces, whereas the kernel closes a connection however the client ends. */
 #pragma once
 
+#include "service/protocol.h"
 #include "service/table.h"
 
 typedef struct wfs_server wfs_server;
 
+/* One request of our own user's, on a thread of its own. */
+typedef struct wfs_exchange {
+    int socket;
+    wfs_service_request request;
+    wfs_service_report report; /* this and the rest are results */
+    wfs_lease_record *lease;
+    int fd; /* to be sent and closed, or -1 */
+} wfs_exchange;
+
 typedef struct wfs_server_owner {
-    /* Whether a new daemon that wants the socket's path may have it. NULL for never. */
-    bool (*is_superseded)(void *context);
+    void (*answer)(void *context, wfs_exchange *exchange);
+    /* Whether a new daemon that wants the socket's path may have it. */
+    bool (*gives_way)(void *context);
     void *context;
 } wfs_server_owner;
 
 /* Listens at PATH on a thread of its own. Borrows TABLE. EADDRINUSE if another daemon answers there
  * and does not give way. */
-wfs_server *wfs_server_open(wfs_residents *table, const char *path, wfs_server_owner owner,
-                            wfs_error *error);
+wfs_server *wfs_server_open(wfs_residents *table, const char *path, mode_t mode,
+                            wfs_server_owner owner, wfs_error *error);
+/* Whether the path still leads here. */
+bool wfs_server_is_reachable(const wfs_server *server);
 /* Removes the socket's name, unless another daemon has taken that. */
 void wfs_server_unlink(const wfs_server *server);
+/* True if nothing has been resident or asked for SECONDS; no request is then accepted any more. */
+bool wfs_server_retire(wfs_server *server, double seconds);
+/* Accepts no more requests, cuts short those that run, and waits for them. */
+void wfs_server_stop(wfs_server *server);
 /* Ends every lease; the clients' mappings stay valid. */
 void wfs_server_close(wfs_server *server);
 

@@ -3,26 +3,24 @@
 
 #include "service/server.h"
 
+/* A mount, or the process that is nothing but a service. */
+typedef struct wfs_service_owner {
+    bool (*gives_way)(void *context); /* as for the server */
+    void (*describe)(void *context, wfs_text *json);
+    void *context;
+} wfs_service_owner;
+
 /* Zero may be cleared. */
 typedef struct wfs_service {
     wfs_devices devices;
     wfs_residents table;
-    wfs_server *server; /* the owner opens and closes it */
+    wfs_service_owner owner;
+    wfs_server *server; /* the owner stores and closes it */
 } wfs_service;
 
-/* What the owner counts itself is left as it is in STATS. Its device is asked unless that is ANY.
- */
-int wfs_service_stats(wfs_service *service, struct wfs_ioc_stats *stats,
-                      const wfs_progress_hook *progress, wfs_error *error);
-
-/* What a status says of the service's owner. */
-typedef struct wfs_status {
-    const char *source;
-    const char *mountpoint;
-    const char *socket;
-    const char *read_path;
-    struct wfs_ioc_stats stats;
-} wfs_status;
-
-/* The JSON of `weightfsctl status`. Without WITH_NAMES, it lists no copies. */
-void wfs_service_describe(wfs_service *service, wfs_status *status, bool with_names, wfs_text *out);
+int wfs_service_open(wfs_service *service, const wfs_settings *settings, wfs_service_owner owner,
+                     wfs_error *error);
+wfs_server *wfs_service_listen(wfs_service *service, const char *path, mode_t mode,
+                               wfs_error *error);
+/* The server is closed, and no lease is left. */
+void wfs_service_clear(wfs_service *service);

@@ -1,9 +1,9 @@
-/* The state of a service, as the struct of WFS_IOC_STATS and as JSON. */
+#include "service/status.h"
+
 #include <inttypes.h>
 
 #include "backend/worker/client.h"
 #include "base/clock.h"
-#include "service/service.h"
 #include "service/usage.h"
 
 /* Seconds for which a status waits for the GPUs. */
@@ -12,22 +12,23 @@
 static const wfs_device host = {WFS_DEVICE_CPU};
 
 /* With BACKEND NULL, the GPU is not asked and its headroom is unknown. */
-static struct wfs_ioc_memory gpu_use(wfs_service *service, const wfs_device *device,
+static struct wfs_ioc_memory gpu_use(wfs_residents *table, const wfs_device *device,
                                      wfs_backend *backend, const wfs_progress_hook *progress)
 {
     wfs_memory memory;
     bool known = backend && backend->memory(backend, &memory, progress, NULL) == 0;
     if (!known)
         memory = (wfs_memory){.total = UINT64_MAX};
-    WFS_LOCK(&service->table.lock);
-    struct wfs_ioc_memory use = wfs_usage_of(&service->table, device, &memory);
+    WFS_LOCK(&table->lock);
+    struct wfs_ioc_memory use = wfs_usage_of(table, device, &memory);
     use.headroom = known ? use.headroom : UINT64_MAX;
     return use;
 }
 
-static void count(wfs_service *service, struct wfs_ioc_stats *stats)
+static void count(wfs_residents *table, struct wfs_ioc_stats *stats)
 {
-    wfs_devices *devices = &service->devices;
+    wfs_devices *devices = table->devices;
+    stats->errors = table->errors;
     stats->staged_bytes = devices->staged;
     stats->mapped_bytes = devices->mapped;
     stats->kernel_bytes = devices->kernel;
@@ -36,30 +37,28 @@ static void count(wfs_service *service, struct wfs_ioc_stats *stats)
     for (size_t i = 0; i < devices->gpu_count; i++)
         stats->workers += devices->gpus[i].has_answered && wfs_worker_pid(devices->gpus[i].backend);
 
-    wfs_server_sweep(service->server);
-    WFS_LOCK(&service->table.lock);
-    stats->loads = service->table.loads;
-    stats->evictions = service->table.evictions;
-    stats->host = wfs_usage_of(&service->table, &host, NULL);
-    for (const wfs_resident *copy = service->table.copies; copy; copy = copy->next) {
+    WFS_LOCK(&table->lock);
+    stats->loads = table->loads;
+    stats->evictions = table->evictions;
+    stats->host = wfs_usage_of(table, &host, NULL);
+    for (const wfs_resident *copy = table->copies; copy; copy = copy->next) {
         stats->resident += copy->state != WFS_RESIDENT_ENDED;
         for (const wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
             stats->leases += lease->is_active;
     }
 }
 
-int wfs_service_stats(wfs_service *service, struct wfs_ioc_stats *stats,
-                      const wfs_progress_hook *progress, wfs_error *error)
+int wfs_status_count(wfs_residents *table, struct wfs_ioc_stats *stats,
+                     const wfs_progress_hook *progress, wfs_error *error)
 {
     wfs_backend *backend = NULL;
     bool is_gpu = stats->device.type == WFS_DEVICE_CUDA;
     stats->gpu.headroom = UINT64_MAX;
-    if (is_gpu &&
-        wfs_devices_get(&service->devices, &stats->device, progress, &backend, error) == 0)
-        stats->gpu = gpu_use(service, &stats->device, backend, progress);
+    if (is_gpu && wfs_devices_get(table->devices, &stats->device, progress, &backend, error) == 0)
+        stats->gpu = gpu_use(table, &stats->device, backend, progress);
     if (is_gpu && stats->gpu.headroom == UINT64_MAX && wfs_progress_stops(progress, 0, 0))
         return wfs_fail_stopped(error);
-    count(service, stats);
+    count(table, stats);
     return 0;
 }
 
@@ -98,9 +97,9 @@ static int is_past(void *deadline, uint64_t done, uint64_t total)
 
 /* Asking for the status starts no worker, does not keep one from ending, and waits for none that
  * hangs. */
-static void add_gpus(wfs_service *service, wfs_text *out)
+static void add_gpus(wfs_residents *table, wfs_text *out)
 {
-    wfs_devices *devices = &service->devices;
+    wfs_devices *devices = table->devices;
     double deadline = wfs_now() + PATIENCE;
     wfs_progress_hook progress = {is_past, &deadline};
     for (size_t i = 0; i < devices->gpu_count; i++) {
@@ -108,7 +107,7 @@ static void add_gpus(wfs_service *service, wfs_text *out)
         if (!gpu->has_answered)
             continue;
         struct wfs_ioc_memory use = gpu_use(
-            service, &gpu->device, wfs_worker_pid(gpu->backend) ? gpu->backend : NULL, &progress);
+            table, &gpu->device, wfs_worker_pid(gpu->backend) ? gpu->backend : NULL, &progress);
         wfs_text_puts(out, ", ");
         add_device(out, &gpu->device, use, devices->host_budget->staging[i],
                    wfs_worker_pid(gpu->backend));
@@ -117,14 +116,20 @@ static void add_gpus(wfs_service *service, wfs_text *out)
 
 static void add_copy(wfs_text *out, const wfs_resident *copy)
 {
+    const wfs_label *chief = wfs_labels_chief(&copy->labels);
     wfs_text_puts(out, "{\"checkpoint\": ");
-    wfs_text_json_string(out, copy->name);
-    wfs_text_printf(out, ", \"version\": \"%016" PRIx64 "\"", copy->version);
+    wfs_text_json_string(out, chief->name);
+    wfs_text_printf(out, ", \"version\": \"%016" PRIx64 "\", \"names\": [", chief->version);
+    for (size_t i = 0; i < copy->labels.count; i++) {
+        wfs_text_puts(out, i ? ", " : "");
+        wfs_text_json_string(out, copy->labels.items[i].name);
+    }
+    wfs_text_puts(out, "]");
     add_string(out, "device", wfs_device_name(&copy->device).text);
     add_number(out, "size", wfs_resident_bytes(copy), true);
     add_string(out, "state", copy->state == WFS_RESIDENT_READY ? "ready" : "loading");
     add_number(out, "loaded", copy->loaded, true);
-    wfs_text_printf(out, ", \"kept\": %s", copy->kept ? "true" : "false");
+    wfs_text_printf(out, ", \"kept\": %s", wfs_labels_keep(&copy->labels) ? "true" : "false");
     add_number(out, "idle", (uint64_t)(wfs_now() - copy->idle_since), wfs_resident_is_idle(copy));
     wfs_text_puts(out, ", \"holders\": [");
     const char *separator = "";
@@ -150,10 +155,11 @@ static void add_copies(wfs_residents *table, wfs_text *out)
     }
 }
 
-void wfs_service_describe(wfs_service *service, wfs_status *status, bool with_names, wfs_text *out)
+void wfs_status_write(wfs_residents *table, const wfs_status *status, bool with_names,
+                      wfs_text *out)
 {
     struct wfs_ioc_stats s = status->stats;
-    count(service, &s);
+    count(table, &s);
     wfs_text_puts(out, "{\"version\": \"" WFS_VERSION "\"");
     add_number(out, "pid", (uint64_t)getpid(), true);
     add_string(out, "source", status->source);
@@ -172,9 +178,9 @@ void wfs_service_describe(wfs_service *service, wfs_status *status, bool with_na
     add_number(out, "errors", s.errors, true);
     wfs_text_puts(out, "}, \"devices\": [");
     add_device(out, &host, s.host, 0, 0);
-    add_gpus(service, out);
+    add_gpus(table, out);
     wfs_text_puts(out, "], \"resident\": [");
     if (with_names)
-        add_copies(&service->table, out);
+        add_copies(table, out);
     wfs_text_puts(out, "]}\n");
 }

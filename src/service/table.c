@@ -32,7 +32,8 @@ static bool can_be_found(const wfs_resident *copy)
 static void free_copy(wfs_resident *copy)
 {
     wfs_transfer_clear(&copy->transfer);
-    free(copy->name);
+    wfs_identity_clear(&copy->identity);
+    wfs_labels_clear(&copy->labels);
     free(copy);
 }
 WFS_DEFINE_AUTOPTR(wfs_resident, free_copy)
@@ -107,13 +108,34 @@ static void *load(void *argument)
     return NULL;
 }
 
-static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a)
+static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a,
+                          const wfs_identity *identity)
 {
     for (wfs_resident *copy = table->copies; copy; copy = copy->next)
-        if (copy->version == a->version && copy->as_file == a->as_file && can_be_found(copy) &&
-            wfs_device_equal(&copy->device, &a->device) && strcmp(copy->name, a->name) == 0)
+        if (can_be_found(copy) && copy->as_file == a->as_file &&
+            wfs_device_equal(&copy->device, &a->device) &&
+            wfs_identity_equal(&copy->identity, identity))
             return copy;
     return NULL;
+}
+
+static bool is_obsolete(const wfs_resident *copy)
+{
+    return wfs_resident_is_idle(copy) && wfs_labels_chief(&copy->labels)->superseded;
+}
+
+static void supersede(wfs_residents *table, const char *name, const wfs_identity *identity)
+{
+    for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
+        next = copy->next;
+        wfs_label *label = wfs_labels_find(&copy->labels, name);
+        if (!label || wfs_identity_equal(&copy->identity, identity))
+            continue;
+        label->superseded = true;
+        label->kept = false;
+        if (is_obsolete(copy))
+            drop(copy);
+    }
 }
 
 /* Everything that may block, so the lock is not held. */
@@ -124,7 +146,6 @@ static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
     for (size_t i = 0; unpin && i < devices->gpu_count; i++)
         if (devices->gpus[i].has_answered)
             devices->gpus[i].backend->unpin(devices->gpus[i].backend, progress);
-    WFS_TRY(a->build(a->context, &copy->transfer.layout, error));
     WFS_TRY(wfs_devices_get(devices, &a->device, progress, &copy->backend, error));
     WFS_TRY(copy->backend->memory(copy->backend, memory, progress, error));
     if (!memory->granule)
@@ -141,8 +162,8 @@ static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
     for (size_t i = 0; i < copy->replicas; i++)
         copy->fds[i] = -1;
     copy->transfer.wants_huge_pages = a->as_file;
-    copy->size = wfs_round_up(wfs_max(copy->transfer.layout.length, 1), memory->granule);
-    copy->total = copy->transfer.layout.length * copy->replicas;
+    copy->size = wfs_round_up(wfs_max(a->layout->length, 1), memory->granule);
+    copy->total = a->layout->length * copy->replicas;
     int64_t all;
     if (__builtin_mul_overflow(copy->size, copy->replicas, &all))
         return wfs_fail(error, ENOMEM, "%s is too large for any memory", a->name);
@@ -174,7 +195,8 @@ static int admit(wfs_resident *copy, const wfs_memory *memory, bool may_unpin, w
 {
     wfs_residents *table = copy->table;
     if (copy->as_file && !admit_file(table))
-        return wfs_fail(error, ENOMEM, "%s: too many tensors are preloaded", copy->name);
+        return wfs_fail(error, ENOMEM, "%s: too many tensors are preloaded",
+                        wfs_resident_name(copy));
     WFS_AUTOFREE wfs_victim *idle = NULL;
     size_t count = 0;
     for (wfs_resident *other = table->copies; other; other = other->next) {
@@ -199,26 +221,29 @@ static int admit(wfs_resident *copy, const wfs_memory *memory, bool may_unpin, w
 }
 
 /* Starts a load unless another caller did while the lock was let go. */
-static int start_load(wfs_residents *table, const wfs_attachment *a, bool unpin,
-                      const wfs_progress_hook *progress, wfs_error *error)
+static int start_load(wfs_residents *table, const wfs_attachment *a, const wfs_identity *identity,
+                      bool unpin, const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_resident) copy = malloc(sizeof(*copy));
     if (!copy)
         return wfs_fail_memory(error);
     *copy = (wfs_resident){.table = table,
-                           .name = strdup(a->name),
-                           .version = a->version,
+                           .identity.births = identity->births,
                            .device = a->device,
                            .as_file = a->as_file,
                            .waiters = 1};
+    wfs_text_add(&copy->identity.key, identity->key.data, identity->key.length);
+    if (copy->identity.key.failed || !wfs_labels_add(&copy->labels, a->name, a->version))
+        return wfs_fail_memory(error);
     wfs_memory memory;
     pthread_mutex_unlock(&table->lock);
-    int result =
-        copy->name ? plan(copy, a, unpin, progress, &memory, error) : wfs_fail_memory(error);
+    int result = plan(copy, a, unpin, progress, &memory, error);
     pthread_mutex_lock(&table->lock);
-    if (result < 0 || find(table, a))
+    if (result < 0 || find(table, a, identity))
         return result;
     WFS_TRY(admit(copy, &memory, !unpin, error));
+    copy->transfer.layout = *a->layout;
+    *a->layout = (wfs_layout){0};
     result = wfs_thread_start(NULL, load, copy, error);
     if (result < 0) {
         discharge(copy);
@@ -232,7 +257,9 @@ static int start_load(wfs_residents *table, const wfs_attachment *a, bool unpin,
 static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
 {
     a->size = copy->size;
-    copy->kept |= a->keep;
+    wfs_label *label = wfs_labels_find(&copy->labels, a->name);
+    if (label && !label->superseded)
+        label->kept |= a->keep;
     if (a->keep)
         return 0;
     a->lease = malloc(sizeof(*a->lease));
@@ -249,13 +276,18 @@ static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
 int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
                          const wfs_progress_hook *progress, wfs_error *error)
 {
+    WFS_AUTO(wfs_identity) identity = {0};
+    WFS_TRY(wfs_identity_of(&identity, attachment->layout, true, error));
     WFS_LOCK(&table->lock);
+    supersede(table, attachment->name, &identity);
     wfs_resident *copy;
-    for (bool unpin = false; !(copy = find(table, attachment)); unpin = true) {
-        int result = start_load(table, attachment, unpin, progress, error);
+    for (bool unpin = false; !(copy = find(table, attachment, &identity)); unpin = true) {
+        int result = start_load(table, attachment, &identity, unpin, progress, error);
         if (result < 0 && (result != -EAGAIN || unpin))
             return result;
     }
+    if (!wfs_labels_add(&copy->labels, attachment->name, attachment->version))
+        return wfs_fail_memory(error);
     copy->waiters++;
     for (bool stop = false; copy->state == WFS_RESIDENT_LOADING && !stop;) {
         wfs_wait_until(&table->changed, &table->lock, wfs_now() + WFS_PROGRESS_PERIOD);
@@ -322,37 +354,64 @@ static uint64_t evict(wfs_resident *copy, double deadline)
     return bytes;
 }
 
-static bool matches(const wfs_resident *copy, const char *name, const wfs_device *device)
+static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_identity *identity)
 {
-    return can_be_found(copy) && (!name || strcmp(copy->name, name) == 0) &&
-           (device->type == WFS_DEVICE_ANY || wfs_device_equal(&copy->device, device));
+    if (!can_be_found(copy) ||
+        (e->device.type != WFS_DEVICE_ANY && !wfs_device_equal(&copy->device, &e->device)))
+        return false;
+    if (!e->name || copy->as_file)
+        return !e->name;
+    return e->layout ? wfs_labels_find(&copy->labels, e->name) ||
+                           wfs_identity_same_key(&copy->identity, identity)
+                     : wfs_labels_within(&copy->labels, e->name);
 }
 
-int wfs_residents_evict(wfs_residents *table, const char *name, const wfs_device *device,
-                        bool spare_kept, uint64_t *freed, wfs_error *error)
+static int refuse_eviction(wfs_resident *copy, bool spare_kept, wfs_error *error)
 {
-    WFS_LOCK(&table->lock);
+    /* What `weightfsctl load` asked for ends here, so the copy expires after its holders. */
+    for (size_t i = 0; i < copy->labels.count; i++)
+        copy->labels.items[i].kept &= spare_kept;
+    WFS_AUTO(wfs_text) holders = {0};
+    wfs_usage_holders(&holders, copy);
+    return wfs_fail(error, EBUSY, "%s, so it stays on %s",
+                    holders.data ? holders.data : wfs_resident_name(copy),
+                    wfs_device_name(&copy->device).text);
+}
+
+int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint64_t *freed,
+                        wfs_error *error)
+{
+    WFS_AUTO(wfs_identity) identity = {0};
     *freed = 0;
+    if (eviction->layout)
+        WFS_TRY(wfs_identity_of(&identity, eviction->layout, false, error));
+    WFS_LOCK(&table->lock);
+    bool is_known = !eviction->name || eviction->layout;
     double deadline = wfs_now() + MAX_STOPPING;
     for (wfs_resident *copy = table->copies; copy;) {
-        if (matches(copy, name, device) && !is_in_use(copy) && !(spare_kept && copy->kept)) {
+        bool is_meant = matches(copy, eviction, &identity);
+        is_known |= is_meant;
+        if (is_meant && !is_in_use(copy) &&
+            !(eviction->spare_kept && wfs_labels_keep(&copy->labels))) {
             *freed += evict(copy, deadline);
             copy = table->copies;
         } else {
             copy = copy->next;
         }
     }
-    for (wfs_resident *copy = table->copies; name && copy; copy = copy->next) {
-        if (!matches(copy, name, device) || !is_in_use(copy))
-            continue;
-        /* What `weightfsctl load` asked for ends here, so the copy expires after its holders. */
-        copy->kept &= spare_kept;
-        WFS_AUTO(wfs_text) holders = {0};
-        wfs_usage_holders(&holders, copy);
-        return wfs_fail(error, EBUSY, "%s, so it stays on %s", holders.data ? holders.data : name,
-                        wfs_device_name(&copy->device).text);
-    }
-    return 0;
+    int result =
+        is_known ? 0
+                 : wfs_fail(error, ENOENT, "%s: no resident copy has that name", eviction->name);
+    for (wfs_resident *copy = table->copies; eviction->name && copy; copy = copy->next)
+        if (matches(copy, eviction, &identity) && is_in_use(copy))
+            result = refuse_eviction(copy, eviction->spare_kept, error);
+    return result;
+}
+
+bool wfs_residents_are_none(wfs_residents *table)
+{
+    WFS_LOCK(&table->lock);
+    return !table->copies;
 }
 
 void wfs_residents_expire(wfs_residents *table)
@@ -362,7 +421,8 @@ void wfs_residents_expire(wfs_residents *table)
     WFS_LOCK(&table->lock);
     for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
         next = copy->next;
-        if (wfs_resident_is_idle(copy) && wfs_now() - copy->idle_since >= devices->settings.keep)
+        if (is_obsolete(copy) ||
+            (wfs_resident_is_idle(copy) && wfs_now() - copy->idle_since >= devices->settings.keep))
             drop(copy);
     }
 }
@@ -372,7 +432,7 @@ void wfs_residents_clear(wfs_residents *table)
     if (!table->devices)
         return;
     uint64_t freed;
-    wfs_residents_evict(table, NULL, &(wfs_device){WFS_DEVICE_ANY}, false, &freed, NULL);
+    wfs_residents_evict(table, &(wfs_eviction){0}, &freed, NULL);
     WFS_LOCK(&table->lock);
     while (table->copies)
         pthread_cond_wait(&table->changed, &table->lock);

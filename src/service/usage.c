@@ -31,7 +31,7 @@ struct wfs_ioc_memory wfs_usage_of(const wfs_residents *table, const wfs_device 
 
 void wfs_usage_holders(wfs_text *out, const wfs_resident *copy)
 {
-    wfs_text_printf(out, "%s (%s) is", copy->name, WFS_SIZE(wfs_resident_bytes(copy)));
+    wfs_text_printf(out, "%s (%s) is", wfs_resident_name(copy), WFS_SIZE(wfs_resident_bytes(copy)));
     const char *before = " held by pid ";
     for (const wfs_lease_record *lease = copy->leases; lease; lease = lease->next) {
         if (lease->is_active) {
@@ -40,7 +40,7 @@ void wfs_usage_holders(wfs_text *out, const wfs_resident *copy)
         }
     }
     if (*before != ',')
-        wfs_text_puts(out, copy->kept                            ? " kept by `weightfsctl load`"
+        wfs_text_puts(out, wfs_labels_keep(&copy->labels)        ? " kept by `weightfsctl load`"
                            : copy->state == WFS_RESIDENT_LOADING ? " being loaded"
                                                                  : " being attached");
 }
@@ -64,8 +64,8 @@ int wfs_usage_refuse(const wfs_resident *copy, uint64_t headroom, wfs_error *err
         error, ENOMEM,
         "%s does not fit on %s: it needs %ju bytes (%s), the headroom is %ju bytes (%s) "
         "under %s, and %s more could be evicted%s",
-        copy->name, wfs_device_name(&copy->device).text, (uintmax_t)needed, WFS_SIZE(needed),
-        (uintmax_t)headroom, WFS_SIZE(headroom),
+        wfs_resident_name(copy), wfs_device_name(&copy->device).text, (uintmax_t)needed,
+        WFS_SIZE(needed), (uintmax_t)headroom, WFS_SIZE(headroom),
         copy->device.type == WFS_DEVICE_CPU ? "host_limit=" : "gpu_limit= and the free memory",
         WFS_SIZE(evictable), holders.data ? holders.data : "; nothing is held");
 }

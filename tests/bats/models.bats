@@ -68,7 +68,7 @@ END
 }
 
 @test "all-MiniLM-L6-v2, straight from the Hugging Face cache, reads right with every tool" {
-    mount_model message-transformers/all-MiniLM-L6-v2
+    mount_model sentence-transformers/all-MiniLM-L6-v2
     local name=embeddings.word_embeddings.weight
     parts_agree $name
     listing_agrees

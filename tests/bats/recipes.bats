@@ -76,10 +76,20 @@ state() {
 
 @test "recipe: use it from containers" {
     need_root
+    weightfs() { exec timeout 60 weightfs "$@"; }
+    eval "$(recipe "Use it from containers")" 3>&-
+    same "$(WEIGHTFS_SOCKET=sockets weightfsctl status --json | jq -c '[.resident[].kept]')" "[true]"
+    kill $!
+    wait $!
+    same "$(ls sockets)" ""
+}
+
+@test "recipe: containers with a mount" {
+    need_root
     local tensor=weights/tensors/base/model.safetensors/$NORM host
-    host=$(recipe "Use it from containers")
+    host=$(recipe "With a mount")
     eval "$host"
-    eval "$(recipe "Use it from containers" 2)" >printed
+    eval "$(recipe "With a mount" 2)" >printed
     contains "$(<printed)" "$(sha256sum <"shared/$tensor" | cut -c -64)"
 
     # A container that is already running sees the mount come back.

@@ -62,8 +62,10 @@ F32 16 B [4] b
         "[\"$PWD/src\",\"$PWD/mnt\",100000]"
     run -0 weightfsctl status mnt/tensors
     contains "$output" "$PWD/src" "read path" "Nothing is resident"
-    run -1 weightfsctl status src
-    contains "$output" mount
+    WEIGHTFS_SOCKET=src run -0 weightfsctl status src
+    contains "$output" "No service is running"
+    run -1 weightfsctl status absent
+    contains "$output" "No such file"
 }
 
 @test "without a GPU, files work and a GPU request says why it cannot" {

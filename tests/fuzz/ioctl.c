@@ -167,6 +167,8 @@ static size_t make_valid(wfs_call *call, unsigned number)
         return sizeof(call->attach);
     case _IOC_NR(WFS_IOC_EVICT):
         return sizeof(call->evict);
+    case _IOC_NR(WFS_IOC_EVICT_NAME):
+        return sizeof(call->evict_name);
     case _IOC_NR(WFS_IOC_STATS):
         return sizeof(call->stats);
     case _IOC_NR(WFS_IOC_DESCRIBE):
@@ -208,7 +210,8 @@ static void play_request(fuse_req_t request, input *in, fuse_ino_t id, struct fu
     request->caller.uid = code & 16 ? geteuid() + 1 : geteuid();
     int result = send_ioctl(request, id, file, number, call.bytes, size);
     require(result < 0 || !(code & 16) ||
-                (number != _IOC_NR(WFS_IOC_GPU_COPY) && number != _IOC_NR(WFS_IOC_EVICT)),
+                (number != _IOC_NR(WFS_IOC_GPU_COPY) && number != _IOC_NR(WFS_IOC_EVICT) &&
+                 number != _IOC_NR(WFS_IOC_EVICT_NAME)),
             "another user neither copies to a GPU nor evicts");
     request->caller.uid = geteuid();
 }

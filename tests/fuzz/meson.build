@@ -18,5 +18,6 @@ foreach target, file : {
   )
 endforeach
 
+executable('fuzz-request', 'request.c', build_by_default: false, dependencies: [service, fuzzing])
 executable('fuzz-socket', 'socket.c', build_by_default: false, dependencies: [service, fuzzing])
 executable('fuzz-ioctl', 'ioctl.c', build_by_default: false, dependencies: [fs, fuzzing])

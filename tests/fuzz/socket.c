@@ -26,20 +26,19 @@ typedef struct world {
     client clients[CLIENTS];
 } world;
 
-static int build_zeros(const void *context, wfs_layout *layout, wfs_error *error)
+static bool never(void *context)
 {
-    layout->length = 100;
-    return 0;
+    return false;
 }
 
 static void grant(world *w, client *c, bool as_another_user)
 {
     wfs_error error;
-    wfs_attachment attachment = {.name = "model",
+    wfs_attachment attachment = {.layout = &(wfs_layout){.length = 100},
+                                 .name = "model",
                                  .version = 1,
                                  .device = {WFS_DEVICE_CPU},
-                                 .uid = geteuid() + as_another_user,
-                                 .build = build_zeros};
+                                 .uid = geteuid() + as_another_user};
     require(wfs_residents_attach(&w->table, &attachment, NULL, &error) == 0 &&
                 wfs_server_offer(w->server, attachment.lease, c->token, &error) == 0,
             "an attach gets a token");
@@ -89,7 +88,8 @@ static void evict(world *w)
     for (size_t i = 0; i < CLIENTS; i++)
         held |= w->clients[i].leased;
     wfs_server_sweep(w->server);
-    int result = wfs_residents_evict(&w->table, "model", &(wfs_device){0}, false, &freed, NULL);
+    int result =
+        wfs_residents_evict(&w->table, &(wfs_eviction){"model", &(wfs_layout){0}}, &freed, NULL);
     require(result == (held ? -EBUSY : 0), "a copy stays exactly while it is held");
     for (size_t i = 0; i < CLIENTS; i++)
         w->clients[i].redeemable &= held;
@@ -133,7 +133,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     require(wfs_devices_open(&w.devices, &(wfs_settings){.host_limit = WFS_MIB}, NULL, &error) == 0,
             "there is a host budget");
     wfs_residents_open(&w.table, &w.devices);
-    require((w.server = wfs_server_open(&w.table, w.path, (wfs_server_owner){0}, &error)) != NULL,
+    require((w.server = wfs_server_open(&w.table, w.path, 0600,
+                                        (wfs_server_owner){.gives_way = never}, &error)) != NULL,
             "the socket is made");
 
     for (size_t at = 0, steps = 0; at < size && steps < MAX_STEPS; at++, steps++)

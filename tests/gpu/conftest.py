@@ -18,6 +18,7 @@ from rig.client import PYTHON_PRELOAD, Client
 from rig.models import Model, cached_fraction, warm_cache
 from rig.mount import CannotMount, Mount, eventually
 from rig.paths import CHUNK, KIB, MIB
+from rig.service import Service
 
 # The fake driver is built whenever CUDA support is.
 WITH_CUDA = paths.FAKE_DRIVER.exists() or os.environ.get("WEIGHTFS_GPU") == "real"
@@ -112,6 +113,18 @@ def source():
         eights=[Model(directory, f"eight{i}", {"w": 8 * MIB}) for i in range(8)],
     )
     shutil.rmtree(directory)
+
+
+@pytest.fixture
+def service(control, monkeypatch):
+    """The user's service, in a runtime directory that no other test has. None is running yet."""
+    with tempfile.TemporaryDirectory(prefix="wfs-run-") as runtime:
+        os.chmod(runtime, 0o755)
+        monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
+        monkeypatch.delenv("WEIGHTFS_SOCKET", raising=False)
+        service = Service(Path(runtime))
+        yield service
+        service.close()
 
 
 @pytest.fixture(scope="session")

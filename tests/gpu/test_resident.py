@@ -222,8 +222,6 @@ def test_a_bad_attach_is_refused(bench, source):
                 node.send(request)
     with mount.open(source.mixed, "odd") as node, refused(errno.EINVAL):
         node.attach(ioctls.CPU)
-    with Checkpoint(source.mixed.path) as checkpoint, refused(errno.ENOTSUP):
-        checkpoint.attach("cpu")
     assert mount.resident() == []
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 import time
 import types
 from pathlib import Path
@@ -92,6 +93,15 @@ def can_mount():
         skip_or_fail("WEIGHTFS_MUST_MOUNT", f"cannot open /dev/fuse: {error.strerror}")
     if os.geteuid() == 0 and subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
         skip_or_fail("WEIGHTFS_MUST_MOUNT", "root lacks the right to mount here")
+
+
+@pytest.fixture(autouse=True)
+def own_service(monkeypatch):
+    """No test reaches the user's real service. One that a test starts ends with its socket."""
+    with tempfile.TemporaryDirectory(prefix="wfs-run-") as runtime:
+        monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
+        monkeypatch.delenv("WEIGHTFS_SOCKET", raising=False)
+        yield
 
 
 @pytest.fixture

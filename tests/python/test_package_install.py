@@ -18,7 +18,7 @@ def output(*command, **keywords):
 def test_the_wheel_holds_the_package_alone_and_loads_a_real_model(tmp_path, hub_model):
     built()
     need("mesonpy")
-    model = hub_model("message-transformers/all-MiniLM-L6-v2")
+    model = hub_model("sentence-transformers/all-MiniLM-L6-v2")
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
     settings = [
         f"--config-settings=build-dir={tmp_path / 'build'}",

@@ -15,8 +15,8 @@ SIGNATURES = {
     "attach": f"({SELECTION}, progress=False)",
     "from_pretrained": "(cls, path, device='cpu', *, shared=False, allow_copy=False,"
     " progress=False, **arguments)",
-    "status": "(path)",
-    "evict": "(path, device=None, *, all=False)",
+    "status": "(path=None)",
+    "evict": "(path=None, device=None, *, all=False)",
 }
 
 

@@ -232,9 +232,9 @@ def test_progress_shows_a_bar_only_when_asked(file, capsys):
 def test_errors_carry_the_librarys_message(file):
     with pytest.raises(FileNotFoundError, match=r"nothing\.safetensors: No such file"):
         weightfs.load(file.parent / "nothing.safetensors")
-    with pytest.raises(OSError, match="not inside a weightfs mount") as raised:
-        weightfs.attach(file)
-    assert raised.value.errno == errno.ENOTSUP
+    with pytest.raises(OSError, match="give the path") as raised:
+        weightfs.evict()
+    assert raised.value.errno == errno.EINVAL
     with pytest.raises(OSError, match="threads=0: give a number"):
         weightfs.load(file, options="threads=0")
     pending = weightfs.iterate(file)

@@ -3,9 +3,10 @@
 import errno
 import gc
 import os
+import warnings
 
 import pytest
-from package import assert_same, built, eventually, holders, logits, need, sample, save_model
+from package import assert_same, built, eventually, holders, logits, need, run, sample, save_model
 
 weightfs = built()
 torch = need("torch")
@@ -19,10 +20,16 @@ def lies_in_a_resident_copy(tensor):
     return any(int(low, 16) <= tensor.data_ptr() < int(high, 16) for low, high in spans)
 
 
-def test_attached_tensors_are_copy_on_write_and_hold_one_lease(source, mount):
+@pytest.fixture(params=["plain", "mounted"])
+def served(request):
+    """Gives the path under which a directory is shared."""
+    return request.getfixturevalue("mount") if request.param == "mounted" else lambda path: path
+
+
+def test_attached_tensors_are_copy_on_write_and_hold_one_lease(source, served):
     expected = sample()
     reference.save_file(expected, source / "model.safetensors")
-    mounted = mount(source)
+    mounted = served(source)
     tensors = weightfs.attach(mounted)
     assert_same(tensors, expected)
     last = tensors["a.f32"].zero_()
@@ -40,13 +47,39 @@ def test_attached_tensors_are_copy_on_write_and_hold_one_lease(source, mount):
     assert weightfs.status(mounted)["resident"] == []
 
 
+def test_every_checkpoint_of_the_corpus_attaches_as_it_loads(corpus):
+    compared = 0
+    for path in sorted(p for p in (corpus / "files").rglob("*") if p.is_file()):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                loaded = weightfs.load(path)
+            except (OSError, ValueError, TypeError):
+                continue
+            assert_same(weightfs.attach(path), loaded)
+        compared += 1
+    assert compared > 20 and weightfs.evict(all=True) > 0
+
+
+def test_a_process_that_reaps_no_child_starts_the_service(source):
+    reference.save_file({"x": torch.ones(3)}, source / "model.safetensors")
+    script = """
+    import os, signal
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    os.close(0), os.close(2)
+    held = weightfs.attach(sys.argv[1], framework="numpy")
+    assert held["x"].sum() == 3 and weightfs.status()["resident"][0]["holders"]
+    """
+    run(script, source)
+
+
 def test_what_cannot_fit_is_a_memory_error(source, mount):
     reference.save_file({"x": torch.zeros(1 << 20)}, source / "model.safetensors")
     with pytest.raises(MemoryError, match="headroom"):
         weightfs.attach(mount(source, "host_limit=1M"))
 
 
-def test_a_real_model_gives_the_same_logits_loaded_and_shared(hub_model, mount):
+def test_a_real_model_gives_the_same_logits_loaded_and_shared(hub_model, served):
     snapshot = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     expected = logits(Auto.from_pretrained(snapshot))
     model = weightfs.from_pretrained(Auto, snapshot)
@@ -54,7 +87,7 @@ def test_a_real_model_gives_the_same_logits_loaded_and_shared(hub_model, mount):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert all(p.requires_grad for p in model.parameters())
 
-    mounted = mount(snapshot.parents[1])
+    mounted = served(snapshot.parents[1])
     model = weightfs.from_pretrained(Auto, mounted, shared=True)
     assert torch.equal(logits(model), expected)
     assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -116,6 +116,10 @@ static void ioctl_structs_keep_their_layout(void **state)
     PIN(wfs_ioc_evict, freed, 1064);
     PIN(wfs_ioc_evict, reserved, 1072);
 
+    PIN_SIZE(wfs_ioc_evict_name, 5200);
+    PIN(wfs_ioc_evict_name, evict, 0);
+    PIN(wfs_ioc_evict_name, name, 1104);
+
     PIN_SIZE(wfs_ioc_memory, 32);
     PIN(wfs_ioc_memory, limit, 0);
     PIN(wfs_ioc_memory, active, 8);

@@ -194,7 +194,7 @@ static int run(call *c, worker_client *p, const wfs_job *job, wfs_transfer *tran
     WFS_TRY(begin(c, p, job, error));
     int result = transfer ? wfs_wire_send(c->socket, transfer, error) : 0;
     /* A worker that hung up has said why, or has died. */
-    if (result < 0 && result != -EPIPE && result != -ECONNRESET)
+    if (result < 0 && result != -EPIPE)
         return result;
     result = await(c, transfer, progress, error);
     if (transfer) {
@@ -207,7 +207,8 @@ static int run(call *c, worker_client *p, const wfs_job *job, wfs_transfer *tran
 static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
                 const wfs_progress_hook *progress, wfs_error *error)
 {
-    wfs_job job = {WFS_OPERATION_COPY, .buffer_count = buffers->count};
+    wfs_job job = {WFS_OPERATION_COPY, .done = transfer->done,
+                   .target_count = transfer->target_count, .buffer_count = buffers->count};
     for (size_t i = 0; i < buffers->count; i++)
         job.buffers[i] = buffers->handles[i];
     WFS_AUTO(call) c = {0};

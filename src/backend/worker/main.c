@@ -61,7 +61,7 @@ static int run_job(connection *c, const wfs_job *job, wfs_report *report)
         return ask_in_turn(c, report);
     WFS_AUTO(wfs_transfer) transfer = {0};
     if (job->operation != WFS_OPERATION_UNPIN)
-        WFS_TRY(wfs_wire_receive(c->socket, &transfer, &report->error));
+        WFS_TRY(wfs_wire_receive(c->socket, job, &transfer, &report->error));
     if (!c->owner->backend)
         WFS_TRY(ask_in_turn(c, report));
     wfs_backend *backend = c->owner->backend;

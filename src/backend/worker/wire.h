@@ -25,6 +25,8 @@ typedef enum wfs_operation {
 typedef struct wfs_job {
     uint64_t operation;
     uint64_t size; /* of a load */
+    uint64_t done; /* this and the next: of the transfer that follows */
+    uint64_t target_count;
     uint64_t buffer_count;
     struct wfs_ioc_buffer buffers[WFS_COPY_MAX_BUFFERS];
 } wfs_job;
@@ -40,7 +42,6 @@ typedef struct wfs_report {
     wfs_error error; /* its code is 0 for success */
 } wfs_report;
 
-/* A transfer without a header, and a descriptor for each of its sources. -EPIPE if the peer has
- * gone. */
+/* The layout and the targets of a job. -EPIPE if the peer has gone. */
 int wfs_wire_send(int socket, const wfs_transfer *transfer, wfs_error *error);
-int wfs_wire_receive(int socket, wfs_transfer *transfer, wfs_error *error);
+int wfs_wire_receive(int socket, const wfs_job *job, wfs_transfer *transfer, wfs_error *error);

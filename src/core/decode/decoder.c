@@ -10,6 +10,8 @@
 
 /* Stored bytes decoded at a time: they stay in the L2 cache between the read and the conversion. */
 #define BATCH (96 * WFS_KIB)
+/* The most bytes that deflate makes of one. */
+#define MAX_INFLATION 1032
 
 wfs_decoder wfs_decoder_new(wfs_extent extent, wfs_dtype dtype)
 {
@@ -49,6 +51,54 @@ bool wfs_decoder_set_strides(wfs_decoder *decoder, const uint64_t *shape, const 
     }
     decoder->strides = merged.rank == 1 && merged.steps[0] == 1 ? (wfs_strides){0} : merged;
     return true;
+}
+
+static bool has_sound_elements(const wfs_decoder *decoder)
+{
+    if (decoder->dtype >= WFS_DTYPE_COUNT || !decoder->unit)
+        return false;
+    const wfs_dtype_info *info = wfs_dtype_describe(decoder->dtype);
+    return (decoder->dtype == WFS_DTYPE_UNKNOWN || decoder->unit == info->block_bytes) &&
+           (!decoder->widen || wfs_dtype_widens(decoder->dtype)) &&
+           (!decoder->word || decoder->unit % decoder->word == 0);
+}
+
+/* Sets SIZE to the bytes that there are before any widening. */
+static bool has_sound_strides(const wfs_decoder *decoder, uint64_t *size)
+{
+    const wfs_strides *strides = &decoder->strides;
+    if (strides->rank > WFS_MAX_STRIDED_RANK || decoder->start > decoder->extent.size)
+        return false;
+    uint64_t room = *size = decoder->extent.size - decoder->start;
+    uint64_t elements = room / decoder->unit;
+    if (!strides->rank)
+        return true;
+    *size = decoder->unit;
+    for (size_t i = 0; i < strides->rank; i++) {
+        uint64_t span;
+        if (!strides->counts[i] || __builtin_mul_overflow(*size, strides->counts[i], size) ||
+            __builtin_mul_overflow(strides->counts[i] - 1, strides->steps[i], &span) ||
+            span >= elements)
+            return false;
+        elements -= span;
+    }
+    return *size <= INT64_MAX;
+}
+
+bool wfs_decoder_is_sound(const wfs_decoder *decoder, uint64_t file_size, uint64_t from,
+                          uint64_t length)
+{
+    const wfs_extent *extent = &decoder->extent;
+    uint64_t stored = extent->deflated_size ? extent->deflated_size : extent->size;
+    uint64_t size;
+    if (!wfs_within(extent->file_offset, stored, file_size) || extent->size > INT64_MAX ||
+        extent->size / MAX_INFLATION > stored || !has_sound_elements(decoder) ||
+        !has_sound_strides(decoder, &size))
+        return false;
+    uint64_t widened = wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float);
+    if (decoder->widen && __builtin_mul_overflow(size / decoder->unit, widened, &size))
+        return false;
+    return decoder->unit <= extent->size && wfs_within(from, length, size);
 }
 
 static int read_arranged(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,

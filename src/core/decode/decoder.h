@@ -1,7 +1,7 @@
 /* How bytes that are not a plain copy of the file are made from it.
  *
  * The stages run in this order, and each is optional: inflate, gather, swap, change signs, widen.
- * A decoder is plain data without pointers, so that a layout can be sent to a worker process. */
+ * A decoder is plain data without pointers, so that a layout can be sent to another process. */
 #pragma once
 
 #include <stdint.h>
@@ -51,6 +51,10 @@ bool wfs_decoder_set_signs(wfs_decoder *decoder, bool conjugate, bool negate);
 
 /* Whether `widen` may be set for DTYPE. */
 bool wfs_dtype_widens(wfs_dtype dtype);
+
+/* Whether a decoder from anywhere can safely give LENGTH bytes at FROM, out of FILE_SIZE. */
+bool wfs_decoder_is_sound(const wfs_decoder *decoder, uint64_t file_size, uint64_t from,
+                          uint64_t length);
 
 /* Fills TO with LENGTH bytes from OFFSET in the decoder's output. Safe from several threads. */
 int wfs_decoder_read(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,

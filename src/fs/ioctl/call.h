@@ -18,6 +18,7 @@ typedef struct wfs_call {
         struct wfs_ioc_gpu_copy copy;
         struct wfs_ioc_attach attach;
         struct wfs_ioc_evict evict;
+        struct wfs_ioc_evict_name evict_name;
         struct wfs_ioc_stats stats;
         struct wfs_ioc_describe describe;
         char bytes[1 << _IOC_SIZEBITS];
@@ -31,6 +32,7 @@ int wfs_call_stats(wfs_call *call, wfs_error *error);
 int wfs_call_gpu_copy(wfs_call *call, wfs_error *error);
 int wfs_call_attach(wfs_call *call, wfs_error *error);
 int wfs_call_evict(wfs_call *call, wfs_error *error);
+int wfs_call_evict_name(wfs_call *call, wfs_error *error);
 
 /* Points MANIFEST at the checkpoint that the call was made on, having checked the version. */
 int wfs_call_manifest(const wfs_call *call, bool tensor_will_do, const wfs_manifest **manifest,

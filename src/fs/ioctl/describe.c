@@ -86,6 +86,7 @@ static int write_document(void *context, wfs_text *out, wfs_error *error)
         return describe_location(node, out, error);
     }
     if (subject == WFS_DESCRIBE_STATUS) {
+        wfs_server_sweep(call->mount->service.server);
         wfs_status_describe(call->mount, wfs_call_is_owner(call), out);
         return 0;
     }

@@ -1,4 +1,4 @@
-/* The ioctls that put bytes on a device: WFS_IOC_GPU_COPY, WFS_IOC_ATTACH and WFS_IOC_EVICT. */
+/* The ioctls that put bytes on a device: WFS_IOC_GPU_COPY, WFS_IOC_ATTACH, and the evictions. */
 #include <string.h>
 
 #include "fs/ioctl/call.h"
@@ -67,12 +67,6 @@ static char *resident_name(const wfs_node *node)
     return wfs_format("%s%s", node->folder->path, node->content.parsed->fileset->name);
 }
 
-static int build_whole(const void *context, wfs_layout *layout, wfs_error *error)
-{
-    const wfs_manifest *manifest = context;
-    return wfs_manifest_add_piece(manifest, WFS_LAYOUT, 0, manifest->layout_size, layout, error);
-}
-
 int wfs_call_attach(wfs_call *call, wfs_error *error)
 {
     struct wfs_ioc_attach *attach = &call->attach;
@@ -90,9 +84,11 @@ int wfs_call_attach(wfs_call *call, wfs_error *error)
     if (!name)
         return wfs_fail_memory(error);
 
+    WFS_AUTO(wfs_layout) layout = {0};
+    WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
     wfs_attachment attachment = {
-        name, manifest->version, attach->device, (int)attach->node, call->request.uid,
-        keep, build_whole,       manifest};
+        &layout,           name, manifest->version, attach->device, (int)attach->node,
+        call->request.uid, keep};
     wfs_progress_hook progress = wfs_call_progress(call, attach->slice_ms);
     wfs_server_sweep(mount->service.server);
     int result = wfs_residents_attach(&mount->service.table, &attachment, &progress, error);
@@ -105,20 +101,49 @@ int wfs_call_attach(wfs_call *call, wfs_error *error)
                 : wfs_server_offer(mount->service.server, attachment.lease, attach->token, error);
 }
 
-int wfs_call_evict(wfs_call *call, wfs_error *error)
+static int evict(wfs_call *call, const char *name, const wfs_layout *layout, wfs_error *error)
 {
-    WFS_AUTOFREE char *name = NULL;
+    wfs_service *service = &call->mount->service;
+    wfs_eviction eviction = {name, layout, call->evict.device,
+                             call->header.flags & WFS_IOC_EVICT_SPARE_KEPT};
+    wfs_server_sweep(service->server);
+    return wfs_residents_evict(&service->table, &eviction, &call->evict.freed, error);
+}
+
+static int check_eviction(const wfs_call *call, wfs_error *error)
+{
     if (!wfs_call_is_owner(call))
         return wfs_fail(error, EACCES, "only the mounting user and root may evict");
-    WFS_TRY(wfs_call_check_device(call, &call->evict.device, error));
-    if (!(call->header.flags & WFS_IOC_EVICT_ALL)) {
-        const wfs_manifest *manifest;
-        WFS_TRY(wfs_call_manifest(call, false, &manifest, error));
-        if (!(name = resident_name(call->handle->node)))
-            return wfs_fail_memory(error);
-    }
-    wfs_server_sweep(call->mount->service.server);
-    return wfs_residents_evict(&call->mount->service.table, name, &call->evict.device,
-                               call->header.flags & WFS_IOC_EVICT_SPARE_KEPT, &call->evict.freed,
-                               error);
+    return wfs_call_check_device(call, &call->evict.device, error);
+}
+
+int wfs_call_evict(wfs_call *call, wfs_error *error)
+{
+    WFS_TRY(check_eviction(call, error));
+    if (call->header.flags & WFS_IOC_EVICT_ALL)
+        return evict(call, NULL, NULL, error);
+    const wfs_manifest *manifest;
+    WFS_AUTO(wfs_layout) layout = {0};
+    WFS_TRY(wfs_call_manifest(call, false, &manifest, error));
+    WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
+    WFS_AUTOFREE char *name = resident_name(call->handle->node);
+    return name ? evict(call, name, &layout, error) : wfs_fail_memory(error);
+}
+
+int wfs_call_evict_name(wfs_call *call, wfs_error *error)
+{
+    const wfs_node *node = call->handle->node;
+    const char *below = call->evict_name.name;
+    WFS_TRY(check_eviction(call, error));
+    if (!memchr(below, '\0', sizeof(call->evict_name.name)) || below[0] == '/')
+        return wfs_fail(error, EINVAL, "the name must be a relative path that ends with a NUL");
+    if (node->kind != WFS_NODE_FOLDER && (node->kind != WFS_NODE_ROOT || *below))
+        return wfs_fail(error, EINVAL,
+                        "this request is for a directory that mirrors one of SOURCE");
+    WFS_AUTOFREE char *name = wfs_format("%s%s", node->folder->path, below);
+    if (!name)
+        return wfs_fail_memory(error);
+    if (wfs_has_suffix(name, "/"))
+        name[strlen(name) - 1] = '\0';
+    return evict(call, name, NULL, error);
 }

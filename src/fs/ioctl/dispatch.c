@@ -28,6 +28,8 @@ static const wfs_command commands[] = {
      RESERVED(wfs_ioc_evict)},
     {WFS_IOC_STATS, 1304, wfs_call_stats, true, 0, RESERVED(wfs_ioc_stats)},
     {WFS_IOC_DESCRIBE, 15416, wfs_call_describe, false, 0, RESERVED(wfs_ioc_describe)},
+    {WFS_IOC_EVICT_NAME, 5200, wfs_call_evict_name, true, WFS_IOC_EVICT_SPARE_KEPT,
+     RESERVED(wfs_ioc_evict)},
 };
 
 int wfs_call_manifest(const wfs_call *call, bool tensor_will_do, const wfs_manifest **manifest,
@@ -118,7 +120,7 @@ static void finish(wfs_call *call, int result, wfs_error *error)
         result = wfs_fail(error, EINTR, "interrupted; send the request again to go on");
     if (result == -ESTALE)
         call->handle->node->folder->stale = true;
-    call->mount->errors += result < 0 && result != -EINTR && !call->is_answer;
+    call->mount->service.table.errors += result < 0 && result != -EINTR && !call->is_answer;
     memset(call->header.message, 0, sizeof(call->header.message));
     if (result < 0)
         memcpy(call->header.message, error->message, strlen(error->message));

@@ -164,7 +164,7 @@ static ssize_t read_into(wfs_buffer *buffer, wfs_handle *handle, uint64_t offset
     if (result < 0) {
         if (!atomic_exchange(&handle->has_logged, true))
             wfs_log("%s", error.message);
-        mount->errors++;
+        mount->service.table.errors++;
         return -EIO;
     }
     mount->reads++;

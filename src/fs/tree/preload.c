@@ -1,11 +1,5 @@
 #include "fs/tree/preload.h"
 
-static int build(const void *context, wfs_layout *layout, wfs_error *error)
-{
-    const wfs_content *content = context;
-    return content->ops->build(content, layout, error);
-}
-
 static int is_interrupted(void *request, uint64_t done, uint64_t total)
 {
     return wfs_request_is_interrupted(request);
@@ -23,14 +17,15 @@ int wfs_preload(wfs_request *request, wfs_lease_record **lease)
                    manifest->tensors[node->content.number].file, node->view->suffix);
     if (!name)
         return -ENOMEM;
-    wfs_attachment attachment = {.name = name,
+    wfs_error error;
+    WFS_AUTO(wfs_layout) layout = {0};
+    WFS_TRY(node->content.ops->build(&node->content, &layout, &error));
+    wfs_attachment attachment = {.layout = &layout,
+                                 .name = name,
                                  .version = fileset->version,
                                  .device = {WFS_DEVICE_CPU},
                                  .uid = request->uid,
-                                 .build = build,
-                                 .context = &node->content,
                                  .as_file = true};
-    wfs_error error;
     WFS_TRY(wfs_residents_attach(table, &attachment, &(wfs_progress_hook){is_interrupted, request},
                                  &error));
     *lease = attachment.lease;

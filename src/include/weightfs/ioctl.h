@@ -128,6 +128,13 @@ struct wfs_ioc_evict {
     uint64_t reserved[4];
 };
 
+/* On a directory of a view: the same for checkpoints that can no longer be opened. Drops the copies
+ * of every checkpoint that was at or below the name; ENOENT if there are none. */
+struct wfs_ioc_evict_name {
+    struct wfs_ioc_evict evict; /* without WFS_IOC_EVICT_ALL */
+    char name[4096];            /* relative to the directory; may be empty */
+};
+
 /* On any file of the mount. Counters run from the time of mounting. */
 struct wfs_ioc_memory {
     uint64_t limit;
@@ -201,5 +208,6 @@ struct wfs_ioc_tensor {
 #define WFS_IOC_EVICT _IOWR(WFS_IOC_MAGIC, 4, struct wfs_ioc_evict)
 #define WFS_IOC_STATS _IOWR(WFS_IOC_MAGIC, 5, struct wfs_ioc_stats)
 #define WFS_IOC_DESCRIBE _IOWR(WFS_IOC_MAGIC, 6, struct wfs_ioc_describe)
+#define WFS_IOC_EVICT_NAME _IOWR(WFS_IOC_MAGIC, 7, struct wfs_ioc_evict_name)
 
 #endif

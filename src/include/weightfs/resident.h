@@ -1,6 +1,7 @@
-/* Resident copies: one copy of a checkpoint that the daemon keeps and processes share.
+/* Resident copies: one copy of a checkpoint that a service keeps and processes share.
  *
- * All of this needs a path inside a mount, and fails with ENOTSUP elsewhere. A DEVICE is "cpu",
+ * For a path inside a mount, the service is the mount's. For any other it is the user's own, which
+ * wfs_attach and wfs_keep start if need be. A DEVICE is "cpu",
  * "cuda" or "cuda:N", numbered as this process numbers its GPUs. */
 #ifndef WEIGHTFS_RESIDENT_H
 #define WEIGHTFS_RESIDENT_H
@@ -13,7 +14,7 @@ typedef struct wfs_lease wfs_lease;
 #define WFS_ATTACH_COPY_ON_WRITE 1u
 
 /* Makes CHECKPOINT resident on DEVICE unless it is already, and maps the copy read-only. Each
- * tensor lies at its layout_offset. The mapping outlives the checkpoint, the mount and the daemon;
+ * tensor lies at its layout_offset. The mapping outlives the checkpoint, the mount and the service;
  * it ends with wfs_lease_release, before which the caller finishes its own work on it. */
 WFS_API wfs_lease *wfs_attach(wfs_checkpoint *checkpoint, const char *device, unsigned flags,
                               wfs_progress progress, void *context, wfs_error *error);
@@ -24,7 +25,8 @@ WFS_API void wfs_lease_release(wfs_lease *lease);
 WFS_API int wfs_keep(wfs_checkpoint *checkpoint, const char *device, wfs_progress progress,
                      void *context, wfs_error *error);
 
-/* Every copy in PATH's mount that no process holds, rather than those of the checkpoint at PATH. */
+/* Every copy in PATH's service that no process holds, rather than those of the checkpoint at PATH.
+ * PATH may then be NULL, for the user's own service. */
 #define WFS_EVICT_ALL 1u
 /* Leave the copies that wfs_keep keeps. */
 #define WFS_EVICT_SPARE_KEPT 2u
@@ -34,7 +36,8 @@ WFS_API int wfs_keep(wfs_checkpoint *checkpoint, const char *device, wfs_progres
 WFS_API int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *freed,
                       wfs_error *error);
 
-/* The state of the mount that PATH lies in, as JSON. The caller frees it with free(). */
+/* The state of PATH's service, or with NULL of the user's own, as JSON. The caller frees it with
+ * free(). */
 WFS_API char *wfs_status_json(const char *path, wfs_error *error);
 
 #endif

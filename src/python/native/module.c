@@ -26,10 +26,16 @@ bool wfs_py_is_inherited(PyObject *capsule)
     return PyCapsule_GetContext(capsule) != wfs_pointer((uint64_t)getpid());
 }
 
+static int to_optional_path(PyObject *object, void *path)
+{
+    *(char **)path = NULL;
+    return object == Py_None || PyBytes_AsStringAndSize(object, path, NULL) == 0;
+}
+
 static PyObject *status(PyObject *module, PyObject *arguments)
 {
     const char *path;
-    if (!PyArg_ParseTuple(arguments, "y", &path))
+    if (!PyArg_ParseTuple(arguments, "O&", to_optional_path, &path))
         return NULL;
     wfs_error error;
     WFS_AUTOFREE char *json = WFS_UNLOCKED(wfs_status_json(path, &error));
@@ -42,7 +48,7 @@ static PyObject *evict(PyObject *module, PyObject *arguments)
     const char *device;
     int all;
     int spare_kept;
-    if (!PyArg_ParseTuple(arguments, "yzpp", &path, &device, &all, &spare_kept))
+    if (!PyArg_ParseTuple(arguments, "O&zpp", to_optional_path, &path, &device, &all, &spare_kept))
         return NULL;
     unsigned flags = (all ? WFS_EVICT_ALL : 0) | (spare_kept ? WFS_EVICT_SPARE_KEPT : 0);
     uint64_t freed = 0;

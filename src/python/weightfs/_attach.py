@@ -1,4 +1,4 @@
-"""attach, status and evict: the copies that a mount keeps, and processes share."""
+"""attach, status and evict: the copies that a service keeps, and processes share."""
 
 import json
 import os
@@ -36,7 +36,9 @@ def attach(
     prefix: str | tuple[str, ...] | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """The tensors of the mount's resident copy, which is loaded first if there is none.
+    """The tensors of the resident copy, which is loaded first if there is none.
+
+    The copy is kept by PATH's mount or, outside one, by the user's service, which starts on demand.
 
     On a GPU they are read-only, and a write is a CUDA error in this process. On "cpu" they are
     copy-on-write. The lease ends with the last tensor. The arguments are those of `load`.
@@ -47,17 +49,19 @@ def attach(
     return share(checkpoint, checkpoint.select(names, prefix), target, progress)
 
 
-def status(path: Path) -> dict[str, Any]:
-    """The state of the mount that PATH lies in, as `weightfsctl status --json` prints it."""
-    state: dict[str, Any] = json.loads(interruptibly(lambda: _native.status(os.fsencode(path))))
+def status(path: Path | None = None) -> dict[str, Any]:
+    """The state of PATH's mount, or else of the user's service, as `weightfsctl status --json`."""
+    encoded = None if path is None else os.fsencode(path)
+    state: dict[str, Any] = json.loads(interruptibly(lambda: _native.status(encoded)))
     return state
 
 
-def evict(path: Path, device: object = None, *, all: bool = False) -> int:
+def evict(path: Path | None = None, device: object = None, *, all: bool = False) -> int:
     """Drops a checkpoint's resident copies, on DEVICE or everywhere; returns the bytes freed.
 
-    A copy that a process holds gives EBUSY. With `all`, drops every copy in PATH's mount that no
-    process holds.
+    A copy that a process holds gives EBUSY. With `all`, drops every copy that no process holds, in
+    PATH's mount or else in the user's service.
     """
+    encoded = None if path is None else os.fsencode(path)
     name = None if device is None else device_name(device)
-    return interruptibly(lambda: _native.evict(os.fsencode(path), name, all, False))
+    return interruptibly(lambda: _native.evict(encoded, name, all, False))

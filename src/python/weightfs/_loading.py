@@ -46,7 +46,7 @@ class Loader:
         return take()
 
     def _evict(self) -> int:
-        if self.framework.on_gpu and self.checkpoint.mounted:
+        if self.framework.on_gpu:
             with contextlib.suppress(OSError):
                 path = os.fsencode(self.checkpoint.location)
                 return _native.evict(path, self.framework.device, True, True)

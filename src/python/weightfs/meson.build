@@ -2,6 +2,7 @@
 # PYTHONPATH=BUILD/src/python imports it without installing.
 package_files = [
   '__init__.py',
+  '_attach.py',
   '_checkpoint.py',
   '_dtypes.py',
   '_frameworks.py',
@@ -13,7 +14,6 @@ package_files = [
   '_plan.py',
   '_pretrained.py',
   '_progress.py',
-  '_attach.py',
   '_supply.py',
   '_waiting.py',
   'py.typed',
@@ -38,3 +38,4 @@ shared_module(
   name_prefix: '',
   name_suffix: 'abi3.so',
 )
+custom_target('link-for-package', kwargs: link_to_weightfs)

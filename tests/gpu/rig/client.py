@@ -25,6 +25,13 @@ class Actions:
         with library.Checkpoint(path) as checkpoint:
             self.lease = checkpoint.attach(device)
 
+    def release(self):
+        self.lease.close()
+
+    def fork(self):
+        """Leaves a child that waits to be killed."""
+        return os.fork() or signal.pause()
+
     def timed(self, action, *arguments):
         library.load()
         start = time.perf_counter()

@@ -1,0 +1,164 @@
+#include "client/service.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "client/start.h"
+#include "core/wire.h"
+#include "os/socket.h"
+#include "service/address.h"
+
+/* A service may end, for idleness or by force, at any moment of a request. */
+#define MAX_ATTEMPTS 4
+/* Seconds. A service that works reports many times in each. */
+#define MAX_SILENCE 30
+
+typedef struct call {
+    const wfs_service_request *request;
+    const wfs_layout *layout;
+    const wfs_progress_hook *progress;
+    wfs_answer *answer;
+    wfs_service_report report;
+} call;
+
+void wfs_answer_clear(wfs_answer *answer)
+{
+    wfs_cleanup_close(&answer->socket);
+    wfs_cleanup_close(&answer->fd);
+    answer->socket = answer->fd = -1;
+}
+
+/* Leaves the socket -1 if nobody listens. Another user's service could give any bytes. */
+static int try_connect(wfs_answer *answer, wfs_error *error)
+{
+    WFS_AUTOCLOSE int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (connection < 0)
+        return wfs_fail(error, errno, "%s: cannot reach the service: %m", answer->address);
+    wfs_socket_set_timeout(connection, MAX_SILENCE);
+    int result = wfs_socket_connect(connection, answer->address);
+    if (result == -ENOENT || result == -ECONNREFUSED)
+        return 0;
+    if (result == -EACCES || (result == 0 && wfs_socket_peer(connection).uid != geteuid()))
+        return wfs_fail(error, EACCES, "%s: the service there is another user's", answer->address);
+    if (result < 0)
+        return wfs_fail(error, -result, "%s: cannot reach the service: %s", answer->address,
+                        strerror(-result));
+    answer->socket = wfs_steal_fd(&connection);
+    return 0;
+}
+
+/* Closing would not unlock while a child that another thread has forked shares the descriptor. */
+static void unlock(int *fd)
+{
+    if (*fd >= 0)
+        flock(*fd, LOCK_UN);
+    wfs_cleanup_close(fd);
+}
+
+/* Of all who find no service, one at a time looks again, and so only the first starts one. */
+static int connect_or_start(const call *c, wfs_error *error)
+{
+    wfs_answer *answer = c->answer;
+    WFS_AUTOFREE char *path = wfs_format("%s.lock", answer->address);
+    if (!path)
+        return wfs_fail_memory(error);
+    __attribute__((cleanup(unlock))) int lock =
+        open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    for (double deadline = wfs_now() + MAX_SILENCE; lock < 0 || flock(lock, LOCK_EX | LOCK_NB) < 0;
+         wfs_sleep(1e-3)) {
+        if (errno != EWOULDBLOCK || wfs_now() > deadline)
+            return wfs_fail(error, errno, "%s: cannot start a service there: %m", answer->address);
+        if (wfs_progress_stops(c->progress, 0, 0))
+            return wfs_fail_stopped(error);
+    }
+    WFS_TRY(try_connect(answer, error));
+    if (answer->socket >= 0)
+        return 0;
+    WFS_TRY(wfs_start_service(answer->address, error));
+    return try_connect(answer, error);
+}
+
+static int fail_gone(const call *c, wfs_error *error)
+{
+    return wfs_fail(error, EPIPE, "%s: the service ended before it had answered",
+                    c->answer->address);
+}
+
+static int receive(const call *c, void *packet, size_t size, wfs_error *error)
+{
+    struct pollfd service = {c->answer->socket, POLLIN};
+    for (double deadline = wfs_now() + MAX_SILENCE;
+         poll(&service, 1, (int)(WFS_PROGRESS_PERIOD * 1e3)) <= 0;) {
+        if (wfs_progress_stops(c->progress, c->report.done, c->report.total))
+            return wfs_fail_stopped(error);
+        if (wfs_now() > deadline && poll(&service, 1, 0) == 0)
+            return wfs_fail(error, ETIMEDOUT, "%s: the service, pid %d, does not answer",
+                            c->answer->address, wfs_socket_peer(service.fd).pid);
+    }
+    wfs_cleanup_close(&c->answer->fd);
+    int result = wfs_packet_receive(service.fd, packet, size, &c->answer->fd);
+    if (result == -EPIPE)
+        return fail_gone(c, error);
+    return result < 0 ? wfs_fail(error, -result, "%s: the service's answer cannot be received: %s",
+                                 c->answer->address, strerror(-result))
+                      : 0;
+}
+
+static int converse(call *c, wfs_error *error)
+{
+    wfs_answer *answer = c->answer;
+    struct wfs_lease_reply reply;
+    if (wfs_packet_send(answer->socket, c->request, sizeof(*c->request), -1) < 0)
+        return fail_gone(c, error);
+    WFS_TRY(receive(c, &reply, sizeof(reply), error));
+    if (reply.error)
+        return wfs_fail(error, (int)reply.error, "%s: it refuses this request: %.*s",
+                        answer->address, (int)sizeof(reply.message), reply.message);
+    int result = c->layout ? wfs_layout_send(answer->socket, c->layout, error) : 0;
+    /* A service that hung up has said why, or has ended. */
+    if (result < 0 && result != -EPIPE)
+        return result;
+    for (c->report = (wfs_service_report){0}; !c->report.is_final;) {
+        WFS_TRY(receive(c, &c->report, sizeof(c->report), error));
+        if (!c->report.is_final && wfs_progress_stops(c->progress, c->report.done, c->report.total))
+            return wfs_fail_stopped(error);
+    }
+    answer->size = c->report.size;
+    const wfs_error *problem = &c->report.error;
+    return problem->code ? wfs_fail(error, problem->code, "%.*s", (int)sizeof(problem->message),
+                                    problem->message)
+                         : 0;
+}
+
+static int ask_once(call *c, wfs_error *error)
+{
+    bool starts = c->request->ask == WFS_ASK_ATTACH || c->request->ask == WFS_ASK_KEEP;
+    wfs_answer_clear(c->answer);
+    WFS_TRY(try_connect(c->answer, error));
+    if (c->answer->socket < 0 && starts)
+        WFS_TRY(connect_or_start(c, error));
+    if (c->answer->socket < 0)
+        return starts ? fail_gone(c, error) : 0;
+    return converse(c, error);
+}
+
+int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_layout *layout,
+                    const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
+{
+    request->protocol = WFS_PROTOCOL;
+    if (snprintf(request->name, sizeof(request->name), "%s", name) >= (int)sizeof(request->name))
+        return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", name);
+    WFS_TRY(wfs_service_address(NULL, answer->address, error));
+    call c = {request, layout, progress, answer};
+    for (int attempt = 1;; attempt++) {
+        int result = ask_once(&c, error);
+        if ((result != -EPIPE && result != -ENOKEY) || attempt == MAX_ATTEMPTS)
+            return result;
+    }
+}

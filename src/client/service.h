@@ -1,0 +1,21 @@
+/* Talking to the user's own service. */
+#pragma once
+
+#include "service/protocol.h"
+
+/* Start from WFS_NO_ANSWER. */
+typedef struct wfs_answer {
+    int socket; /* the lease, after WFS_ASK_ATTACH; -1 if no service is running */
+    int fd;
+    uint64_t size;
+    char address[PATH_MAX];
+} wfs_answer;
+
+#define WFS_NO_ANSWER ((wfs_answer){-1, -1})
+
+void wfs_answer_clear(wfs_answer *answer);
+
+/* Sends REQUEST under NAME, with LAYOUT unless that is NULL, and waits. Attaching and keeping start
+ * a service if none is running; the others then succeed, and do nothing. */
+int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_layout *layout,
+                    const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error);

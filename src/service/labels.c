@@ -1,0 +1,78 @@
+#include "service/labels.h"
+
+#include <string.h>
+
+#include "base/path.h"
+#include "base/size.h"
+
+/* Jobs that each link a model into a directory of their own bring a new name each time. */
+#define MAX_UNKEPT 64
+
+void wfs_labels_clear(wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        free(labels->items[i].name);
+    free(labels->items);
+}
+
+static void forget_surplus(wfs_labels *labels)
+{
+    wfs_label *oldest = NULL;
+    size_t unkept = 0;
+    for (size_t i = labels->count; i-- > 1;) {
+        unkept += !labels->items[i].kept;
+        oldest = labels->items[i].kept ? oldest : &labels->items[i];
+    }
+    if (unkept < MAX_UNKEPT)
+        return;
+    free(oldest->name);
+    memmove(oldest, oldest + 1,
+            (size_t)(labels->items + --labels->count - oldest) * sizeof(*oldest));
+}
+
+bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t version)
+{
+    wfs_label *known = wfs_labels_find(labels, name);
+    if (known) {
+        *known = (wfs_label){known->name, version, known->kept};
+        return true;
+    }
+    forget_surplus(labels);
+    char *own = strdup(name);
+    if (own && WFS_APPEND(labels->items, labels->count, (wfs_label){own, version}))
+        return true;
+    free(own);
+    return false;
+}
+
+wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        if (strcmp(labels->items[i].name, name) == 0)
+            return &labels->items[i];
+    return NULL;
+}
+
+bool wfs_labels_within(const wfs_labels *labels, const char *path)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        if (*path ? wfs_path_within(labels->items[i].name, path) : labels->items[i].name[0] != '/')
+            return true;
+    return false;
+}
+
+const wfs_label *wfs_labels_chief(const wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        if (!labels->items[i].superseded)
+            return &labels->items[i];
+    return labels->items;
+}
+
+bool wfs_labels_keep(const wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        if (labels->items[i].kept)
+            return true;
+    return false;
+}

@@ -1,0 +1,30 @@
+/* The names under which a resident copy has been asked for. They say nothing of its bytes. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct wfs_label {
+    char *name;
+    uint64_t version;
+    bool kept;       /* until it is evicted */
+    bool superseded; /* the name has since been asked for with other content */
+} wfs_label;
+
+/* Zero is none. */
+typedef struct wfs_labels {
+    wfs_label *items;
+    size_t count;
+} wfs_labels;
+
+void wfs_labels_clear(wfs_labels *labels);
+/* Makes NAME a current label. False when memory runs out. */
+bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t version);
+/* NULL if there is none. It lasts until the next is added. */
+wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name);
+/* Whether a name is PATH, or lies below it. A mount's names are relative, and lie below "". */
+bool wfs_labels_within(const wfs_labels *labels, const char *path);
+/* The first that is current, or else the first. There is at least one. */
+const wfs_label *wfs_labels_chief(const wfs_labels *labels);
+bool wfs_labels_keep(const wfs_labels *labels);

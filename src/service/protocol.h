@@ -1,0 +1,49 @@
+/* What a client without a mount says to a service, on its SOCK_SEQPACKET socket.
+ *
+ * The client sends a request, and a wfs_lease_reply accepts or refuses it. The layout follows, if
+ * there is one. Reports come back until the final one, which for WFS_ASK_ATTACH carries the copy's
+ * descriptor and makes the connection a lease. Hanging up ends the wait, and the load goes on. */
+#pragma once
+
+#include <limits.h>
+
+#include "backend/backend.h"
+
+/* In the socket's name too, so that a wheel and a system package of different ages each have a
+ * service. It changes with anything that is sent, the meaning of a decoder included. */
+#define WFS_PROTOCOL 1
+#define WFS_SERVICE_SOCKET "service-1.sock"
+_Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 184 && WFS_DTYPE_COUNT == 51,
+               "what is sent has changed, so the protocol's number must");
+
+/* With this and the socket's path, `weightfs` returns once a service listens there. That service
+ * ends when it has held nothing for a while. */
+#define WFS_ON_DEMAND_ARGUMENT "--serve-on-demand"
+
+typedef enum wfs_ask {
+    WFS_ASK_ATTACH = 1,
+    WFS_ASK_KEEP,
+    WFS_ASK_EVICT,
+    WFS_ASK_STATUS, /* the final report carries a descriptor of the JSON */
+} wfs_ask;
+
+/* Beside WFS_IOC_EVICT_ALL and WFS_IOC_EVICT_SPARE_KEPT: no layout follows. */
+#define WFS_ASK_BY_NAME 0x100u
+
+typedef struct wfs_service_request {
+    uint32_t protocol;
+    uint32_t ask;
+    uint32_t flags; /* of an eviction */
+    uint32_t node;
+    wfs_device device;
+    uint64_t version; /* this and the name only label the copy */
+    char name[PATH_MAX + NAME_MAX + 1];
+} wfs_service_request;
+
+typedef struct wfs_service_report {
+    uint64_t is_final;
+    uint64_t done;
+    uint64_t total;
+    uint64_t size;   /* bytes to map, freed, or of the JSON */
+    wfs_error error; /* its code is 0 for success */
+} wfs_service_report;

@@ -1,0 +1,165 @@
+/* Sends the input to a service as a request whose one source is a real file, and checks the copy.
+ */
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "core/wire.h"
+#include "fuzz.h"
+#include "os/socket.h"
+#include "service/service.h"
+
+#define FILE_SIZE 4096
+#define MAX_PARTS 4
+
+/* Every number is one byte of the input, so that most are small enough to be nearly right. */
+typedef struct input {
+    const uint8_t *data;
+    size_t left;
+} input;
+
+static uint64_t next(input *in)
+{
+    static const uint64_t edges[] = {FILE_SIZE - 1, FILE_SIZE, FILE_SIZE + 1, UINT32_MAX,
+                                     1ULL << 32,    INT64_MAX, 1ULL << 63,    UINT64_MAX};
+    if (!in->left)
+        return 0;
+    in->left--;
+    uint8_t byte = *in->data++;
+    return byte < 256 - WFS_COUNT(edges) ? byte : edges[255 - byte];
+}
+
+static wfs_decoder next_decoder(input *in)
+{
+    wfs_decoder d = {.dtype = (uint16_t)next(in)};
+    d.unit = d.dtype && d.dtype < WFS_DTYPE_COUNT ? wfs_dtype_describe(d.dtype)->block_bytes : 1;
+    d.unit ^= (uint32_t)next(in);
+    uint64_t bits = next(in);
+    d.conjugate = bits & 1;
+    d.negate = bits & 2;
+    d.widen = bits & 4;
+    d.word = (uint8_t)next(in);
+    d.extent.size = FILE_SIZE - next(in);
+    d.extent.file_offset = next(in);
+    d.extent.deflated_size = next(in);
+    d.start = next(in);
+    d.strides.rank = next(in);
+    for (size_t i = 0; i < wfs_min(d.strides.rank, WFS_MAX_STRIDED_RANK); i++) {
+        d.strides.counts[i] = next(in);
+        d.strides.steps[i] = next(in);
+    }
+    return d;
+}
+
+static void describe(void *context, wfs_text *json)
+{
+    wfs_text_puts(json, "{}");
+}
+
+static bool never(void *context)
+{
+    return false;
+}
+
+/* It starts with a deflate stream: one stored block of 200 bytes. */
+static int open_source(uint8_t bytes[FILE_SIZE])
+{
+    for (size_t i = 0; i < FILE_SIZE; i++)
+        bytes[i] = (uint8_t)(i * 7 + i / 256);
+    memcpy(bytes, (uint8_t[]){1, 200, 0, 55, 255}, 5);
+    return open(scratch_write("source", bytes, FILE_SIZE), O_RDONLY | O_CLOEXEC);
+}
+
+/* Returns whether the path is as long as was said. */
+static bool send_source(int socket, int fd, input *in)
+{
+    struct stat status;
+    fstat(fd, &status);
+    wfs_wire_source source = {wfs_stamp_of(&status), 1 + next(in)};
+    source.stamp.size += next(in);
+    wfs_packet_send(socket, &source, sizeof(source), next(in) ? -1 : fd);
+    wfs_packet_send(socket, "\x1b", 1, -1);
+    return source.path_length == 1;
+}
+
+static void check_copy(int copy, const uint8_t *file, const wfs_range *ranges, size_t count)
+{
+    for (const wfs_range *r = ranges; r < ranges + count; r++) {
+        uint8_t found[FILE_SIZE];
+        if (r->decoder == WFS_PLAIN)
+            require(wfs_within(r->from, r->length, FILE_SIZE) &&
+                        pread(copy, found, r->length, (off_t)r->offset) == (ssize_t)r->length &&
+                        memcmp(found, file + r->from, r->length) == 0,
+                    "a plain range holds the file's bytes");
+    }
+}
+
+static void converse(int socket, input *in)
+{
+    uint8_t file[FILE_SIZE];
+    WFS_AUTOCLOSE int source = open_source(file);
+    wfs_service_request request = {WFS_PROTOCOL, .device.type = WFS_DEVICE_CPU, .name = "/model"};
+    wfs_wire_outline outline = {.source_count = 1};
+    wfs_decoder decoders[MAX_PARTS];
+    wfs_range ranges[MAX_PARTS];
+    size_t count = 1 + next(in) % MAX_PARTS;
+    for (size_t i = 0; i < count; i++) {
+        ranges[i].length = next(in);
+        ranges[i].decoder = (uint32_t)(next(in) - 1);
+        decoders[i] = next_decoder(in);
+        ranges[i].from = next(in);
+        ranges[i].offset = outline.length + next(in);
+        ranges[i].source = (uint32_t)next(in);
+        outline.length = ranges[i].offset + ranges[i].length;
+    }
+    outline.length += next(in);
+    outline.decoder_count = count + next(in);
+    outline.range_count = count + next(in);
+    request.ask = (uint32_t)(WFS_ASK_ATTACH + next(in));
+    request.flags = (uint32_t)next(in);
+    request.node = (uint32_t)next(in);
+
+    struct wfs_lease_reply reply;
+    require(wfs_packet_send(socket, &request, sizeof(request), -1) == 0 &&
+                wfs_packet_receive(socket, &reply, sizeof(reply), NULL) == 0 && !reply.error,
+            "our own user is heard");
+    wfs_packet_send(socket, &outline, sizeof(outline), -1);
+    bool is_whole = send_source(socket, source, in);
+    wfs_packet_send(socket, decoders, count * sizeof(*decoders), -1);
+    wfs_packet_send(socket, ranges, count * sizeof(*ranges), -1);
+    /* A service that waits for more than it was sent gets a packet that is too long. */
+    static const char filler[64 * WFS_KIB];
+    if (!is_whole || outline.decoder_count != count || outline.range_count != count)
+        wfs_packet_send(socket, filler, sizeof(filler), -1);
+
+    for (wfs_service_report report = {0}; !report.is_final;) {
+        WFS_AUTOCLOSE int copy = -1;
+        require(wfs_packet_receive(socket, &report, sizeof(report), &copy) == 0, "it answers");
+        if (report.error.code)
+            require_message(report.error.message, sizeof(report.error.message));
+        else if (report.is_final && request.ask == WFS_ASK_ATTACH)
+            check_copy(copy, file, ranges, count);
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    wfs_error error;
+    wfs_service service = {0};
+    char path[256];
+    snprintf(path, sizeof(path), "%s/socket", scratch_directory());
+    require(wfs_service_open(&service, &(wfs_settings){.host_limit = WFS_MIB},
+                             (wfs_service_owner){never, describe}, &error) == 0,
+            "there is a service");
+    require((service.server = wfs_service_listen(&service, path, 0600, &error)) != NULL,
+            "it listens");
+    WFS_AUTOCLOSE int client = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    require(wfs_socket_connect(client, path) == 0, "the socket answers");
+    converse(client, &(input){data, size});
+    wfs_server_close(service.server);
+    wfs_residents_clear(&service.table);
+    require(service.devices.host_budget->active == 0, "nothing is left behind");
+    wfs_service_clear(&service);
+    return 0;
+}
