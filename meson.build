@@ -28,10 +28,16 @@ add_project_arguments(
 internal = {'gnu_symbol_visibility': 'hidden', 'implicit_include_directories': false, 'pic': true}
 includes = declare_dependency(include_directories: include_directories('src', 'src/include'))
 threads = dependency('threads')
-jansson = dependency('jansson', version: '>=2.14')
+jansson = dependency('jansson', version: '>=2.13')
 numa = dependency('numa')
 zlib = dependency('zlib')
 minizip = dependency('minizip')
+
+program_directory = get_option('bindir')
+if get_option('wheel')
+  wheel_python = import('python').find_installation(pure: false)
+  program_directory = wheel_python.get_install_dir(subdir: 'weightfs')
+endif
 
 subdir('src/base')
 subdir('src/os')

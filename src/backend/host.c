@@ -19,11 +19,6 @@ static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *bu
     return wfs_transfer_fill(transfer, &((host *)self)->settings, false, progress, error);
 }
 
-/* Linux 6.1; older headers lack it. */
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25
-#endif
-
 /* Maps FD on a huge page's boundary, which the kernel chooses only if shmem_enabled is set. */
 static char *map_aligned(int fd, uint64_t size)
 {

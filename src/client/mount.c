@@ -1,11 +1,13 @@
 #include "client/mount.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/ioctl.h>
 #include <sys/vfs.h>
 #include <sys/xattr.h>
 #include <unistd.h>
+
+/* In <linux/magic.h> only from 5.17 on. */
+#define FUSE_SUPER_MAGIC 0x65735546
 
 /* What another FUSE file system answers to a request that it does not know. */
 static bool means_unknown(int code)

@@ -16,5 +16,6 @@ weightfsctl = executable(
   dependencies: [client, cc.find_library('m', required: false)],
   implicit_include_directories: false,
   install: true,
+  install_dir: program_directory,
 )
 custom_target('link-for-weightfsctl', kwargs: link_to_weightfs)

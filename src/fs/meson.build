@@ -1,5 +1,6 @@
-fuse = dependency('fuse3', version: '>=3.14')
-fs_dependencies = [service, format, fuse, declare_dependency(compile_args: '-DFUSE_USE_VERSION=312')]
+fuse = dependency('fuse3', version: '>=3.10')
+fuse_interface = fuse.version().version_compare('>=3.12') ? '312' : '35'
+fs_dependencies = [service, format, fuse, declare_dependency(compile_args: '-DFUSE_USE_VERSION=' + fuse_interface)]
 
 fs_library = static_library(
   'fs',
@@ -43,4 +44,5 @@ weightfs = executable(
   dependencies: fs,
   implicit_include_directories: false,
   install: true,
+  install_dir: program_directory,
 )

@@ -1,5 +1,6 @@
 #include "os/background.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -8,14 +9,17 @@
 #include "base/cleanup.h"
 #include "os/socket.h"
 
-/* A pipe of the caller's that stayed open here would keep the caller waiting for its end. */
-static void close_all_but(int a, int b)
+/* closefrom needs glibc 2.34. */
+void wfs_close_all_but(int a, int b)
 {
-    int last = a > b ? a : b;
-    for (int fd = STDERR_FILENO + 1; fd < last; fd++)
-        if (fd != a && fd != b)
+    DIR *open_files = opendir("/proc/self/fd");
+    for (const struct dirent *entry; open_files && (entry = readdir(open_files));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (fd > STDERR_FILENO && fd != a && fd != b && fd != dirfd(open_files))
             close(fd);
-    closefrom(last + 1);
+    }
+    if (open_files)
+        closedir(open_files);
 }
 
 int wfs_background_fork(int keep, int *ready, int *status, wfs_error *error)
@@ -25,7 +29,8 @@ int wfs_background_fork(int keep, int *ready, int *status, wfs_error *error)
         return wfs_fail(error, errno, "cannot go into the background: %m");
     pid_t child = fork();
     if (child == 0) {
-        close_all_but(keep, ends[1]);
+        /* A pipe of the caller's that stayed open here would keep it waiting for its end. */
+        wfs_close_all_but(keep, ends[1]);
         *ready = ends[1];
         return 0;
     }

@@ -9,3 +9,5 @@
 int wfs_background_fork(int keep, int *ready, int *status, wfs_error *error);
 /* Lets the parent return. From here on, stderr goes to the system log unless it is a file. */
 void wfs_background_ready(int ready);
+/* Closes every descriptor but the standard three, A and B. No other thread is running. */
+void wfs_close_all_but(int a, int b);

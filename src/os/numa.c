@@ -9,6 +9,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/fork.h"
 
@@ -58,7 +60,7 @@ int wfs_numa_check(const wfs_numa *numa, wfs_error *error)
 int wfs_numa_current_node(void)
 {
     unsigned node = 0;
-    return getcpu(NULL, &node) == 0 && node < WFS_MAX_NODES ? (int)node : 0;
+    return syscall(SYS_getcpu, NULL, &node, NULL) == 0 && node < WFS_MAX_NODES ? (int)node : 0;
 }
 
 int wfs_numa_device_node(const char *bus_id, int fallback)

@@ -2,10 +2,20 @@
 #pragma once
 
 #include <stdint.h>
+#include <sys/mman.h>
 
 #include <weightfs/file.h>
 
 #include "base/size.h"
+
+/* Of Linux 5.14 and 6.1. Older headers lack them, and older kernels refuse them. */
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 #define WFS_HUGE_PAGE (2 * WFS_MIB)
 

@@ -9,11 +9,13 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "gpu"))
 
@@ -23,6 +25,7 @@ from rig.checks import counting, device_of
 from rig.client import Client
 from rig.mount import Mount
 from rig.paths import MIB
+from rig.service import Service
 
 BASELINE = paths.BUILD / "tests/bench/gpu-baseline"
 GIGA = 1e9
@@ -35,6 +38,7 @@ STEPS = {
     "cached": ["aligned", "misaligned", "small"],
     "host": ["misaligned"],
     "attach": ["misaligned"],
+    "service": ["misaligned"],
     "registered": ["misaligned"],
     "first-byte": ["misaligned"],
     "sweep": ["misaligned", "small"],
@@ -253,6 +257,44 @@ class Benchmark:
             target_ms=5,
             of_which_opening_ms=median(openings) * 1e3,
             seconds=seconds,
+        )
+
+    def step_service(self):
+        """Without a mount, in new processes that have a CUDA context and no service."""
+        workload = self.workloads["misaligned"]
+        workload.warm()
+        loads, starts, attaches, copies = [], [], [], []
+        for _ in range(self.runs):
+            with tempfile.TemporaryDirectory() as runtime, contextlib.ExitStack() as stack:
+                stack.enter_context(mock.patch.dict(os.environ, XDG_RUNTIME_DIR=runtime))
+                stack.callback(Service(Path(runtime)).close)
+                loader, first, *others = [
+                    stack.enter_context(contextlib.closing(Client(self.gpu.name)))
+                    for _ in range(HOLDERS + 1)
+                ]
+                for client in loader, first, *others:
+                    client.receive()
+                loads.append(loader.call("timed", "load", workload.path))
+                free = self.gpu.free_memory()
+                starts.append(first.call("timed", "attach", workload.path, self.gpu.name))
+                attaches += [
+                    c.call("timed", "attach", workload.path, self.gpu.name) for c in others
+                ]
+                copies.append((free - self.gpu.free_memory()) / workload.path.stat().st_size)
+        self.report(
+            "attach, with the service to start",
+            more_than_load_s=median(starts) - median(loads),
+            target_s=0.4,
+            load_s=median(loads),
+            seconds=starts,
+        )
+        self.report(
+            "attach, from the service",
+            ms=median(attaches) * 1e3,
+            target_ms=5,
+            holders=HOLDERS,
+            copies_in_memory=max(copies),
+            seconds=attaches,
         )
 
     def repeat_copy(self, name, mount, workload, **more):

@@ -44,6 +44,18 @@ def path(request, saved):
     return saved[0] if request.param == "plain" else request.getfixturevalue("mount")(saved[0]).path
 
 
+def test_a_forked_worker_does_not_keep_a_released_lease(path, saved):
+    tensors = weightfs.attach(path, GPU)
+    assert_same(tensors, saved[1])
+    loader = iter(
+        torch.utils.data.DataLoader(range(9), num_workers=2, multiprocessing_context="fork")
+    )
+    next(loader)
+    del tensors
+    eventually(lambda: holders(path) == [])
+    assert weightfs.evict(path) > 0 and len(list(loader)) == 8
+
+
 def lies_in_torchs_memory(tensor):
     segments = torch.cuda.memory_snapshot()
     return any(0 <= tensor.data_ptr() - s["address"] < s["total_size"] for s in segments)

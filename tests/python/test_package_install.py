@@ -1,12 +1,21 @@
 """The wheel, in a new virtual environment outside the checkout."""
 
+import json
 import os
+import re
+import shutil
+import signal
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-from package import TOP, built, need
+import pytest
+import stwriter
+from package import DIRECTORY, TOP, need
+
+GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread)\.so\.\d|ld-linux.*)")
+FAKE_DRIVER = DIRECTORY.parents[1] / "tests/gpu/fake_driver"
 
 
 def output(*command, **keywords):
@@ -15,32 +24,100 @@ def output(*command, **keywords):
     return result.stdout
 
 
-def test_the_wheel_holds_the_package_alone_and_loads_a_real_model(tmp_path, hub_model):
-    built()
-    need("mesonpy")
-    model = hub_model("sentence-transformers/all-MiniLM-L6-v2")
-    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-    settings = [
-        f"--config-settings=build-dir={tmp_path / 'build'}",
-        "--config-settings=setup-args=-Doptimization=0",
-    ]
-    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    output(*pip, "wheel", "--no-build-isolation", *settings, "-w", tmp_path, TOP, env=tools)
-    (wheel,) = tmp_path.glob("weightfs-*-abi3-*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"weightfs"}
-    assert "weightfs/py.typed" in names
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    if given := os.environ.get("WEIGHTFS_WHEEL"):
+        return Path(given)
+    if not shutil.which("micromamba"):
+        pytest.skip("building the wheel needs micromamba")
+    directory = tmp_path_factory.mktemp("dist")
+    output(TOP / "scripts/build-wheel", directory)
+    (built,) = directory.iterdir()
+    return built
 
-    python = tmp_path / "venv/bin/python"
-    output(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    output(*pip, "--python", python, "install", "--no-index", wheel)
+
+@pytest.fixture(scope="module")
+def venv(wheel, tmp_path_factory):
+    top = tmp_path_factory.mktemp("venv")
+    output(sys.executable, "-m", "venv", "--without-pip", top)
+    output(
+        sys.executable, "-m", "pip", "--python", top / "bin/python", "install", "--no-index", wheel
+    )
+    return top
+
+
+def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
+    assert wheel.name.endswith("-cp310-abi3-manylinux_2_28_x86_64.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {
+        "weightfs",
+        "weightfs.libs",
+    }
+    assert "weightfs/py.typed" in names
+    (site,) = venv.glob("lib/*/site-packages")
+    bundled = {path.name for path in (site / "weightfs.libs").iterdir()}
+    binaries = [
+        path
+        for path in site.glob("weightfs*/*")
+        if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"
+    ]
+    assert len(binaries) == len(bundled) + 3
+    needed = set(re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", *binaries)))
+    assert {name for name in needed if not GLIBC.fullmatch(name)} == bundled
+    licensed = {path.name.removeprefix("lib") for path in site.glob("*.dist-info/licenses/*/")}
+    assert {re.match(r"lib(\w+)", name)[1] for name in bundled} <= licensed
+
+
+def test_three_processes_share_a_real_model(venv, hub_model):
+    model = hub_model("sentence-transformers/all-MiniLM-L6-v2")
     script = """if True:
         import sys, weightfs
         assert weightfs.__file__.startswith(sys.prefix)
         sys.path.append(sys.argv[2])
         from safetensors.numpy import load_file
-        found, expected = weightfs.load(sys.argv[1], framework="numpy"), load_file(sys.argv[1])
-        print(sum((found[name] == array).all() for name, array in expected.items()))
+        found, expected = weightfs.attach(sys.argv[1], framework="numpy"), load_file(sys.argv[1])
+        print(sum((found[name] == array).all() for name, array in expected.items()), flush=True)
+        sys.stdin.read()
     """
     references = Path(need("safetensors").__file__).parents[1]
-    assert output(python, "-Ic", script, model / "model.safetensors", references) == "104\n"
+    command = [venv / "bin/python", "-Ic", script, model / "model.safetensors", references]
+    holders = [
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(3)
+    ]
+    try:
+        assert [holder.stdout.readline() for holder in holders] == [b"104\n"] * 3
+        status = json.loads(output(venv / "bin/weightfsctl", "status", "--json"))
+        assert [len(copy["holders"]) for copy in status["resident"]] == [3]
+        assert Path(f"/proc/{status['pid']}/exe").resolve().is_relative_to(venv)
+    finally:
+        for holder in holders:
+            holder.communicate()
+
+
+def test_it_mounts(venv, can_mount, source, tmp_path):
+    tensor = stwriter.tensor(shape=(99_999,))
+    stwriter.write(source / "model.safetensors", {"w": tensor})
+    (tmp_path / "mnt").mkdir()
+    output(venv / "bin/weightfs", source, tmp_path / "mnt")
+    try:
+        assert (tmp_path / "mnt/tensors/model.safetensors/w").read_bytes() == tensor.data
+    finally:
+        output("fusermount3", "-u", tmp_path / "mnt")
+
+
+@pytest.mark.skipif(not (FAKE_DRIVER / "libcuda.so.1").exists(), reason="no fake driver is built")
+def test_it_has_gpu_support(venv, source):
+    stwriter.write(source / "model.safetensors", {"w": stwriter.tensor()})
+    env = os.environ | {
+        "LD_LIBRARY_PATH": str(FAKE_DRIVER),
+        "WFS_FAKE_MACHINE": os.urandom(8).hex(),
+    }
+    assert "resident on cuda:0" in output(venv / "bin/weightfsctl", "load", source, env=env)
+
+
+def test_a_closed_pipe_ends_a_command_quietly(venv):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([venv / "bin/weightfsctl", "--help"], stdout=writing, check=False)
+    os.close(writing)
+    assert done.returncode == -signal.SIGPIPE

@@ -1,4 +1,16 @@
-nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+nvcc_paths = ['nvcc', '/usr/local/cuda/bin/nvcc']
+if get_option('wheel')
+  # The one among the build's requirements comes first.
+  from_pip = run_command(
+    wheel_python,
+    '-c',
+    '''from importlib.metadata import distribution
+print(distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/nvcc"))''',
+    check: false,
+  )
+  nvcc_paths = (from_pip.returncode() == 0 ? [from_pip.stdout().strip()] : []) + nvcc_paths
+endif
+nvcc = find_program(nvcc_paths, required: get_option('cuda'))
 with_cuda = nvcc.found()
 if with_cuda
   cuda_include = import('fs').parent(import('fs').parent(nvcc.full_path())) / 'include'

@@ -77,9 +77,6 @@ static int spawn(int control, pid_t *pid)
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
     int result = posix_spawn_file_actions_adddup2(&actions, control, WFS_CONTROL_FD);
-    /* An inherited /dev/fuse would keep a dead mount from being noticed. */
-    if (result == 0)
-        result = posix_spawn_file_actions_addclosefrom_np(&actions, WFS_CONTROL_FD + 1);
     if (result == 0)
         result = posix_spawn(pid, "/proc/self/exe", &actions, &attributes, arguments, environ);
     posix_spawn_file_actions_destroy(&actions);

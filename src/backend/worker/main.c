@@ -6,6 +6,7 @@
 
 #include "backend/worker/client.h"
 #include "backend/worker/wire.h"
+#include "os/background.h"
 #include "os/socket.h"
 #include "os/threads.h"
 
@@ -120,6 +121,8 @@ static void accept_jobs(worker *w)
 
 int wfs_worker_main(void)
 {
+    /* An inherited /dev/fuse would keep a dead mount from being noticed. */
+    wfs_close_all_but(WFS_CONTROL_FD, -1);
     /* A terminal's signals reach the whole process group; the daemon decides when we end. */
     signal(SIGINT, SIG_IGN);
     signal(SIGHUP, SIG_IGN);

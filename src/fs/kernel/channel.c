@@ -2,6 +2,12 @@
 
 #include <linux/fuse.h>
 
+#if FUSE_VERSION < FUSE_MAKE_VERSION(3, 14)
+int wfs_channel_amend(struct fuse_session *session, wfs_error *error)
+{
+    return 0;
+}
+#else
 static ssize_t receive(int fd, void *to, size_t size, void *mount)
 {
     ssize_t result = read(fd, to, size);
@@ -28,3 +34,4 @@ int wfs_channel_amend(struct fuse_session *session, wfs_error *error)
                ? wfs_fail_memory(error)
                : 0;
 }
+#endif

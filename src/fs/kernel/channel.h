@@ -4,7 +4,9 @@
  * LOOKUP or READDIR at a time into a directory: one stalled header would block all its siblings.
  *
  * An unmount that overtakes a request gives ECONNABORTED in place of ENODEV. libfuse takes that for
- * a failure, and may cancel the thread that reports it while it holds stderr's lock. */
+ * a failure, and may cancel the thread that reports it while it holds stderr's lock.
+ *
+ * Before 3.14 there is no place to stand, and both faults remain. */
 #pragma once
 
 #include "fs/mount.h"

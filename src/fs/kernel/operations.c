@@ -140,7 +140,9 @@ static void open_node(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *f
     file->fh = (uintptr_t)handle;
     file->keep_cache = node->content.parsed != NULL;
     file->cache_readdir = node->kind == WFS_NODE_CHECKPOINT;
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 11)
     file->noflush = 1;
+#endif
     if (handle && handle->backing && handle->backing->id)
         wfs_passthrough_apply(file, handle->backing->id);
     bool is_taken = claim_for(&request, result) && fuse_reply_open(kernel, file) != -ENOENT;

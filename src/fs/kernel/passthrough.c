@@ -95,5 +95,5 @@ void wfs_passthrough_describe(const wfs_passthrough *passthrough, bool preload, 
     if (refusal)
         wfs_text_printf(out, "; the kernel has refused passthrough for some files: %s",
                         refusal == ELOOP ? "their file system is stacked too deep"
-                                         : strerrordesc_np(refusal));
+                                         : strerror(refusal));
 }

@@ -73,6 +73,10 @@ static int loop(wfs_mount *mount, struct fuse_session *session, wfs_error *error
 {
     WFS_TRY(wfs_channel_amend(session, error));
     mount->passthrough.channel = fuse_session_fd(session);
+#if FUSE_USE_VERSION < 312
+    int result = fuse_session_loop_mt(
+        session, &(struct fuse_loop_config){.max_idle_threads = MAX_IDLE_THREADS});
+#else
     struct fuse_loop_config *config = fuse_loop_cfg_create();
     if (!config)
         return wfs_fail_memory(error);
@@ -80,6 +84,7 @@ static int loop(wfs_mount *mount, struct fuse_session *session, wfs_error *error
     fuse_loop_cfg_set_idle_threads(config, MAX_IDLE_THREADS);
     int result = fuse_session_loop_mt(session, config);
     fuse_loop_cfg_destroy(config);
+#endif
     /* A positive result is the signal that asked us to end. */
     errno = -result;
     return result < 0 ? wfs_fail(error, -result, "the connection to the kernel failed: %m") : 0;

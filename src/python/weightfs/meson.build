@@ -13,6 +13,7 @@ package_files = [
   '_native.pyi',
   '_plan.py',
   '_pretrained.py',
+  '_programs.py',
   '_progress.py',
   '_supply.py',
   '_waiting.py',

@@ -44,6 +44,11 @@ class Actions:
     def write(self):
         self.lease.write(0x5A)
 
+    def load(self, path):
+        with library.Checkpoint(path) as checkpoint:
+            self.memory = cuda.Memory(checkpoint.size)
+            checkpoint.copy_whole(self.memory.address)
+
     def copy(self, path):
         with library.Checkpoint(path) as checkpoint, cuda.Memory(checkpoint.size) as memory:
             checkpoint.copy_whole(memory.address)
