@@ -20,6 +20,8 @@ setup() {
 }
 
 weightfs() {
+    # That runs in the background, and must not outlast a test that fails.
+    [[ $1 != --serve ]] || exec timeout 60 weightfs "$@"
     (unset -f weightfs && mount_weights "$@")
 }
 
@@ -76,7 +78,6 @@ state() {
 
 @test "recipe: use it from containers" {
     need_root
-    weightfs() { exec timeout 60 weightfs "$@"; }
     eval "$(recipe "Use it from containers")" 3>&-
     same "$(WEIGHTFS_SOCKET=sockets weightfsctl status --json | jq -c '[.resident[].kept]')" "[true]"
     kill $!

@@ -60,7 +60,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def control(tmp_path_factory):
-    """The fake driver's control directory for this process and its clients; each mount has its own."""
+    """The fake driver's controls for this process and its clients; each mount has its own."""
     directory = tmp_path_factory.mktemp("control")
     with pytest.MonkeyPatch.context() as patch:
         if FAKE_DRIVER:

@@ -12,7 +12,7 @@ from rig.checks import copy_ranges, copy_whole, counting, device_of, refused
 from rig.ioctls import MAX_BUFFERS, MAX_PIECES, THIS, Piece
 from rig.models import assert_same, image
 from rig.mount import eventually, has_ended
-from rig.paths import CHUNK, MIN_MAPPED, MIB, STAGED_CHUNKS
+from rig.paths import CHUNK, MIB, MIN_MAPPED, STAGED_CHUNKS
 
 PATHS = {
     "staged": ("copy=staged", ""),

@@ -6,7 +6,7 @@ import pytest
 from rig import cuda, ioctls, library
 from rig.checks import copy_ranges, copy_whole, device_of
 from rig.models import Model, cached_fraction, drop_cache
-from rig.paths import CHUNK, KIB, MIN_MAPPED, MAPPED_CHUNK, MIB
+from rig.paths import CHUNK, KIB, MAPPED_CHUNK, MIB, MIN_MAPPED
 
 WORD = 16
 

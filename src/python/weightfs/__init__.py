@@ -3,9 +3,9 @@
 Importing this package imports no framework.
 """
 
+from ._attach import attach, evict, status
 from ._loading import iterate, load
 from ._native import VERSION as __version__
 from ._pretrained import from_pretrained
-from ._attach import attach, evict, status
 
 __all__ = ["__version__", "attach", "evict", "from_pretrained", "iterate", "load", "status"]

@@ -31,9 +31,9 @@ class Loader:
         self.framework = framework
         self.ranks = ranks
 
-    def plan(self, entries: list[Entry]) -> list[Batch]:
+    def plan(self, entries: list[Entry], slab_size: int = SLAB_SIZE) -> list[Batch]:
         # A slab is padded to equal parts, and must stay within the size all the same.
-        limit = SLAB_SIZE - SLAB_SIZE % (self.ranks.size * ALIGNMENT)
+        limit = slab_size - slab_size % (self.ranks.size * ALIGNMENT)
         return plan(entries, not self.framework.can_convert, limit)
 
     def with_room(self, take: Callable[[], T]) -> T:

@@ -8,14 +8,15 @@ import os
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
+from ._attach import share
 from ._checkpoint import Checkpoint, Entry
 from ._dtypes import DTYPES
 from ._frameworks import Framework, choose
 from ._group import Alone
 from ._loading import Loader
 from ._model_path import ModelPath
+from ._plan import SLAB_SIZE
 from ._progress import Bar
-from ._attach import share
 
 
 class _Offer(NamedTuple):
@@ -43,7 +44,10 @@ class _Stream:
         self._waiting[entry.name] = entry, dtype
 
     def _run(self, wanted: dict[str, tuple[Entry, Any]]) -> Generator[tuple[str, Any], None, None]:
-        batches = self._loader.plan([entry for entry, _ in wanted.values()])
+        entries = [entry for entry, _ in wanted.values()]
+        # The link rests between slabs, and beside a large model longer ones take little room.
+        is_large = sum(entry.size for entry in entries) > 16 * SLAB_SIZE
+        batches = self._loader.plan(entries, 2 * SLAB_SIZE if is_large else SLAB_SIZE)
         with Bar(self._progress, sum(batch.size for batch in batches)) as bar:
             for name, tensor in self._loader.stream(batches, bar):
                 yield name, self._loader.framework.copy(tensor, wanted[name][1])

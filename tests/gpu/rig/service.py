@@ -1,5 +1,6 @@
 """A user's service in a directory of its own, and its protocol without the library."""
 
+import contextlib
 import json
 import os
 import signal
@@ -82,10 +83,8 @@ def ask(path, head, fd=None, ranges=(), decoders=(), length=None, stamp=None):
         if code:
             raise OSError(code, message.rstrip(b"\0").decode())
         length = sum(ranges[-1][:2]) if length is None and ranges else length or 0
-        try:
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the reason follows
             _send_layout(connection, fd, ranges, decoders, length, stamp)
-        except (BrokenPipeError, ConnectionResetError):
-            pass  # the reason follows
         return _await_copy(connection, length)
 
 

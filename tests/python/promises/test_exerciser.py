@@ -13,7 +13,6 @@ import os
 import random
 import select
 import signal
-import subprocess
 import time
 from collections import defaultdict
 
