@@ -54,7 +54,7 @@ struct wfs_server {
     pthread_mutex_t lock; /* guards the rest, and is taken before the table's */
     pthread_cond_t answered;
     size_t jobs;
-    double used; /* when there last was a copy or a request */
+    double used; /* when there last was a copy, or a request for one */
     bool is_ending;
     entry *entries;
 };
@@ -155,7 +155,8 @@ static void finish(wfs_server *server, entry *connection, wfs_exchange *exchange
     if (wfs_packet_send(connection->socket, report, sizeof(*report), fd) < 0 || !stays || fd < 0)
         discard(server, connection);
     server->jobs--;
-    server->used = wfs_now();
+    if (exchange->request.ask == WFS_ASK_ATTACH || exchange->request.ask == WFS_ASK_KEEP)
+        server->used = wfs_now();
     pthread_cond_broadcast(&server->answered);
 }
 
@@ -378,9 +379,9 @@ void wfs_server_unlink(const wfs_server *server)
 bool wfs_server_retire(wfs_server *server, double seconds)
 {
     WFS_LOCK(&server->lock);
-    if (server->jobs || !wfs_residents_are_none(server->table))
+    if (!wfs_residents_are_none(server->table))
         server->used = wfs_now();
-    else if (wfs_now() - server->used > seconds)
+    else if (!server->jobs && wfs_now() - server->used > seconds)
         server->is_ending = true;
     return server->is_ending;
 }

@@ -34,7 +34,7 @@ wfs_server *wfs_server_open(wfs_residents *table, const char *path, mode_t mode,
 bool wfs_server_is_reachable(const wfs_server *server);
 /* Removes the socket's name, unless another daemon has taken that. */
 void wfs_server_unlink(const wfs_server *server);
-/* True if nothing has been resident or asked for SECONDS; no request is then accepted any more. */
+/* True if no copy has been resident or wanted for SECONDS; no request is then accepted any more. */
 bool wfs_server_retire(wfs_server *server, double seconds);
 /* Accepts no more requests, cuts short those that run, and waits for them. */
 void wfs_server_stop(wfs_server *server);

@@ -68,6 +68,7 @@ def test_it_ends_when_it_has_held_nothing_for_a_while(service, source):
     with pytest.raises(AssertionError):
         eventually(lambda: has_ended(pid), 1)
     service.ctl("evict", source.mixed.path)
+    eventually(lambda: service.status()["pid"] is None)  # being watched does not keep it
     eventually(lambda: has_ended(pid))
     assert not service.socket.exists()
 
