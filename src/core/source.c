@@ -172,12 +172,14 @@ int wfs_source_descriptor(const wfs_source *source)
     return source->fd;
 }
 
+/* Only what the kernel has at hand: some FUSE file systems never answer the question. */
 uint64_t wfs_source_birth(wfs_source *source)
 {
     struct statx status;
     bool is_held = adjust_holds(source, 1, 1);
-    int result = is_held ? statx(source->fd, "", AT_EMPTY_PATH, STATX_BTIME, &status)
-                         : statx(AT_FDCWD, source->path, 0, STATX_BTIME, &status);
+    int result =
+        is_held ? statx(source->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_BTIME, &status)
+                : statx(AT_FDCWD, source->path, AT_STATX_DONT_SYNC, STATX_BTIME, &status);
     if (is_held)
         wfs_source_release(source);
     if (result < 0 || !(status.stx_mask & STATX_BTIME))

@@ -24,11 +24,11 @@ int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, bool with_
         wfs_text_add(key, layout->header, layout->header_length);
     if (layout->range_count)
         wfs_text_add(key, layout->ranges, layout->range_count * sizeof(wfs_range));
+    identity->births = with_births;
     for (size_t i = 0; i < layout->source_count; i++) {
         wfs_text_add(key, wfs_source_stamp(layout->sources[i]), sizeof(wfs_stamp));
-        if (with_births)
-            identity->births =
-                wfs_hash_number(identity->births, wfs_source_birth(layout->sources[i]));
+        uint64_t birth = identity->births ? wfs_source_birth(layout->sources[i]) : 0;
+        identity->births = birth ? wfs_hash_number(identity->births, birth) : 0;
     }
     for (size_t i = 0; i < layout->decoder_count; i++)
         add_decoder(key, &layout->decoders[i]);
@@ -40,12 +40,8 @@ void wfs_identity_clear(wfs_identity *identity)
     wfs_text_clear(&identity->key);
 }
 
-bool wfs_identity_same_key(const wfs_identity *a, const wfs_identity *b)
-{
-    return a->key.length == b->key.length && memcmp(a->key.data, b->key.data, a->key.length) == 0;
-}
-
 bool wfs_identity_equal(const wfs_identity *a, const wfs_identity *b)
 {
-    return a->births == b->births && wfs_identity_same_key(a, b);
+    return (!a->births || !b->births || a->births == b->births) && a->key.length == b->key.length &&
+           memcmp(a->key.data, b->key.data, a->key.length) == 0;
 }

@@ -10,7 +10,8 @@
 typedef struct wfs_identity {
     wfs_text key;
     /* Of the sources' times of birth, which tell a new file from a deleted one whose inode, size
-     * and mtime it has. A copy keeps no source open, so an inode can come round again. */
+     * and mtime it has. A copy keeps no source open, so an inode can come round again. 0 if
+     * one is unknown, which on a network file system it may be only at times. */
     uint64_t births;
 } wfs_identity;
 
@@ -18,5 +19,4 @@ typedef struct wfs_identity {
 int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, bool with_births,
                     wfs_error *error);
 void wfs_identity_clear(wfs_identity *identity);
-bool wfs_identity_same_key(const wfs_identity *a, const wfs_identity *b);
 bool wfs_identity_equal(const wfs_identity *a, const wfs_identity *b);

@@ -362,7 +362,7 @@ static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_i
     if (!e->name || copy->as_file)
         return !e->name;
     return e->layout ? wfs_labels_find(&copy->labels, e->name) ||
-                           wfs_identity_same_key(&copy->identity, identity)
+                           wfs_identity_equal(&copy->identity, identity)
                      : wfs_labels_within(&copy->labels, e->name);
 }
 

@@ -180,3 +180,9 @@ END
     mount_weights "my models, v2" "on,here"
     cmp "on,here/tensors/$M/w" <(tail -c 16 "my models, v2/$M")
 }
+
+@test "a question about the time of birth is answered" {
+    checkpoint src/m.safetensors w:U8:16
+    mount_weights
+    same "$(timeout 30 stat -c '%s %w' mnt/tensors/m.safetensors/w)" "16 -"
+}

@@ -101,6 +101,9 @@ def test_it_mounts(venv, can_mount, source, tmp_path):
     output(venv / "bin/weightfs", source, tmp_path / "mnt")
     try:
         assert (tmp_path / "mnt/tensors/model.safetensors/w").read_bytes() == tensor.data
+        assert (
+            output("stat", "-c", "%F %w", tmp_path / "mnt/tensors", timeout=30) == "directory -\n"
+        )
     finally:
         output("fusermount3", "-u", tmp_path / "mnt")
 

@@ -8,11 +8,18 @@ int wfs_channel_amend(struct fuse_session *session, wfs_error *error)
     return 0;
 }
 #else
+/* Of Linux 6.6; older headers lack it. */
+#define OPCODE_STATX 52
+#define OPCODE_NONE 0
+
 static ssize_t receive(int fd, void *to, size_t size, void *mount)
 {
     ssize_t result = read(fd, to, size);
     if (result < 0 && errno == ECONNABORTED)
         errno = ENODEV;
+    struct fuse_in_header *header = to;
+    if (result >= (ssize_t)sizeof(*header) && header->opcode == OPCODE_STATX)
+        header->opcode = OPCODE_NONE;
     return result;
 }
 

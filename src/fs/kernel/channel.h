@@ -1,4 +1,4 @@
-/* Stands between libfuse and /dev/fuse, to make up for two faults of libfuse.
+/* Stands between libfuse and /dev/fuse, to make up for faults of libfuse.
  *
  * Before 3.17 it accepts FUSE_CAP_PARALLEL_DIROPS and never tells the kernel, which then lets one
  * LOOKUP or READDIR at a time into a directory: one stalled header would block all its siblings.
@@ -6,7 +6,10 @@
  * An unmount that overtakes a request gives ECONNABORTED in place of ENODEV. libfuse takes that for
  * a failure, and may cancel the thread that reports it while it holds stderr's lock.
  *
- * Before 3.14 there is no place to stand, and both faults remain. */
+ * A 3.18 that was built against a glibc without statx never answers FUSE_STATX, and stat(1) hangs.
+ * As an unknown request it gets ENOSYS, and the kernel asks with GETATTR from then on.
+ *
+ * Before 3.14 there is no place to stand, and the first two faults remain. */
 #pragma once
 
 #include "fs/mount.h"
