@@ -40,9 +40,9 @@ int wfs_wire_get(int socket, void *array, uint64_t count, size_t item_size, wfs_
         if (!items)
             return wfs_fail_memory(error);
         *(void **)array = items;
+        memset(items + at, 0, wfs_min(size, room) + 1 - at);
         for (size_t n; (n = wfs_min(wfs_min(size, room) - at, PACKET)); at += n)
             WFS_TRY(checked(wfs_packet_receive(socket, items + at, n, NULL), error));
-        items[at] = '\0';
         if (at == size)
             return 0;
     }

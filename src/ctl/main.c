@@ -94,6 +94,7 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
     const char **prefix = arguments->prefixes = calloc((size_t)argc + 1, sizeof(*prefix));
     if (!prefix)
         return wfs_fail_memory(error);
+    const char *device = "";
     for (int letter, ordinal;
          (letter = getopt_long(argc, argv, ":ho:V", long_options, NULL)) > 0;) {
         if (letter == ':')
@@ -102,11 +103,11 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
             return wfs_fail(error, EINVAL, "-%c: no such option", optopt);
         if (letter == '?')
             return wfs_fail(error, EINVAL, "%s: no such option", argv[optind - 1]);
-        if (letter == 'd' && arguments->device && strcmp(arguments->device, optarg) != 0)
+        if (letter == 'd' && self->given['d'] && strcmp(device, optarg) != 0)
             return wfs_fail(error, EINVAL, "--device is given twice; name one");
         self->given[letter] = true;
         if (letter == 'd')
-            WFS_TRY(wfs_device_ordinal(arguments->device = optarg, &ordinal, error));
+            WFS_TRY(wfs_device_ordinal(device = arguments->device = optarg, &ordinal, error));
         if (letter == 'o')
             wfs_text_printf(&self->options, "%s,", optarg);
         if (letter == 's')

@@ -64,9 +64,11 @@ WFS_DEFINE_AUTOPTR(wfs_server, wfs_server_close)
 static void discard(wfs_server *server, entry *e)
 {
     entry **link = &server->entries;
+    /* NOLINTBEGIN(clang-analyzer-core.NullDereference): every entry is listed. */
     while (*link != e)
         link = &(*link)->next;
     *link = e->next;
+    /* NOLINTEND(clang-analyzer-core.NullDereference) */
     if (e->socket >= 0) {
         /* Closing is not enough while a worker that is being spawned shares the descriptor. */
         epoll_ctl(server->clients, EPOLL_CTL_DEL, e->socket, NULL);
@@ -286,7 +288,7 @@ static bool accept_one(wfs_server *server)
     entry *e = add(server, socket, NULL);
     if (!e)
         return false;
-    socket = -1;
+    wfs_steal_fd(&socket);
     if (!watch(server, e))
         discard(server, e);
     return true;

@@ -18,11 +18,11 @@ static int add_names(wfs_listing *listing, const wfs_scope *scope, wfs_error *er
     WFS_TRY(scope->only ? wfs_names_related(directory, scope->only, scope->is_head, &names, error)
                         : wfs_names_read(directory, &names, error));
     const char *kept = wfs_pool_copy(&listing->pool, names.data, names.length);
-    for (size_t at = 0; kept && at < names.length; at += strlen(kept + at) + 1)
-        if (!WFS_APPEND(listing->entries, listing->count, (wfs_dirent){.name = kept + at}))
-            kept = NULL;
     if (!kept)
         return wfs_fail_memory(error);
+    for (size_t at = 0; at < names.length; at += strlen(kept + at) + 1)
+        if (!WFS_APPEND(listing->entries, listing->count, (wfs_dirent){.name = kept + at}))
+            return wfs_fail_memory(error);
     size_t count = listing->count;
     if (count)
         qsort(listing->entries, count, sizeof(wfs_dirent), compare_names);
