@@ -66,6 +66,20 @@ typedef struct wfs_residents {
     _Atomic uint64_t errors; /* requests that failed, which the table's users count */
 } wfs_residents;
 
+/* Of one that was never listed, or has been dropped. */
+void wfs_resident_free(wfs_resident *copy);
+WFS_DEFINE_AUTOPTR(wfs_resident, wfs_resident_free)
+
+/* The caller of the rest has the lock. Gives back the copy's memory. */
+void wfs_resident_discharge(wfs_resident *copy);
+/* Takes it off the list, voids its pending leases, and frees it. */
+void wfs_resident_drop(wfs_resident *copy);
+/* The last waiter of a copy that has ENDED drops it. */
+void wfs_resident_stop_waiting(wfs_resident *copy);
+bool wfs_resident_can_be_found(const wfs_resident *copy);
+/* Idle, and all its names stand for other content by now. */
+bool wfs_resident_is_obsolete(const wfs_resident *copy);
+
 static inline uint64_t wfs_resident_bytes(const wfs_resident *copy)
 {
     return copy->size * copy->replicas;

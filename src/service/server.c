@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -20,9 +19,6 @@
 #define EVENTS 64
 /* Seconds between the packets of a request, whose sender may be opening files on a slow disk. */
 #define REQUEST_TIMEOUT 60
-/* In place of a token: asks the daemon to give up the path, which it agrees to with ESHUTDOWN. */
-#define SUCCESSION "successor"
-#define SUCCESSION_TIMEOUT 2
 
 /* A token (no socket), a connection that is silent or busy (no lease), or an active lease. */
 typedef struct entry {
@@ -44,9 +40,7 @@ typedef struct job {
 struct wfs_server {
     wfs_residents *table;
     wfs_server_owner owner;
-    char *path;
-    struct stat bound;
-    int listener;
+    wfs_listener listener;
     int stop;
     int clients; /* an epoll of the connections */
     pthread_t thread;
@@ -207,7 +201,7 @@ static int take_packet(wfs_server *server, entry *connection, const void *packet
 {
     if (size == sizeof(wfs_service_request))
         return begin(server, connection, packet, error);
-    if (size == sizeof(SUCCESSION) && memcmp(packet, SUCCESSION, size) == 0 &&
+    if (size == sizeof(WFS_SUCCESSION) && memcmp(packet, WFS_SUCCESSION, size) == 0 &&
         server->owner.gives_way(server->owner.context))
         return wfs_fail(error, ESHUTDOWN, "the path is yours");
     if (size != WFS_TOKEN_SIZE)
@@ -281,7 +275,7 @@ static bool accept_one(wfs_server *server)
     WFS_LOCK(&server->lock);
     WFS_AUTOCLOSE int socket = -1;
     do
-        socket = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC);
+        socket = accept4(server->listener.fd, NULL, NULL, SOCK_CLOEXEC);
     while (socket < 0 && errno == EMFILE && close_a_spare(server));
     if (socket < 0)
         return errno != EMFILE && errno != ENFILE && errno != ENOMEM;
@@ -299,7 +293,7 @@ static void *listen_for_clients(void *argument)
     wfs_server *server = argument;
     for (bool accepting = true;;) {
         struct pollfd watched[] = {
-            {server->stop, POLLIN}, {server->clients, POLLIN}, {server->listener, POLLIN}};
+            {server->stop, POLLIN}, {server->clients, POLLIN}, {server->listener.fd, POLLIN}};
         /* Out of descriptors, the listener stays readable; rest instead of spinning. */
         poll(watched, accepting ? 3 : 2, accepting ? 1000 : 100);
         if (watched[0].revents)
@@ -307,31 +301,6 @@ static void *listen_for_clients(void *argument)
         accepting = !watched[2].revents || accept_one(server);
         wfs_server_sweep(server);
     }
-}
-
-/* Nothing answers on the socket of a daemon that was killed. One that lives on after a lazy unmount
- * answers that it gives way. */
-static bool is_abandoned(const char *path)
-{
-    WFS_AUTOCLOSE int probe = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    wfs_socket_set_timeout(probe, SUCCESSION_TIMEOUT);
-    int result = wfs_socket_connect(probe, path);
-    struct wfs_lease_reply reply;
-    return result == -ECONNREFUSED ||
-           (result == 0 && wfs_packet_send(probe, SUCCESSION, sizeof(SUCCESSION), -1) == 0 &&
-            wfs_packet_receive(probe, &reply, sizeof(reply), NULL) == 0 &&
-            reply.error == ESHUTDOWN);
-}
-
-static int bind_over_stale(int listener, const char *path)
-{
-    int result = wfs_socket_bind(listener, path);
-    struct stat status;
-    if (result != -EADDRINUSE || lstat(path, &status) < 0 || !S_ISSOCK(status.st_mode) ||
-        !is_abandoned(path))
-        return result;
-    unlink(path);
-    return wfs_socket_bind(listener, path);
 }
 
 wfs_server *wfs_server_open(wfs_residents *table, const char *path, mode_t mode,
@@ -343,39 +312,24 @@ wfs_server *wfs_server_open(wfs_residents *table, const char *path, mode_t mode,
     *server = (wfs_server){
         .table = table,
         .owner = owner,
-        .path = strdup(path),
-        .listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+        .listener.fd = -1,
         .stop = eventfd(0, EFD_CLOEXEC),
         .clients = epoll_create1(EPOLL_CLOEXEC),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .answered = PTHREAD_COND_INITIALIZER,
         .used = wfs_now(),
     };
-    if (!server->path || server->listener < 0 || server->stop < 0 || server->clients < 0)
+    if (server->stop < 0 || server->clients < 0)
         return wfs_fail_null(error, errno, "cannot make the lease socket: %m");
-    int result = bind_over_stale(server->listener, path);
-    if (result == 0 && (lstat(path, &server->bound) < 0 || chmod(path, mode) < 0 ||
-                        listen(server->listener, SOMAXCONN) < 0))
-        result = -errno;
-    if (result < 0)
-        return wfs_fail_null(error, -result,
-                             "%s: cannot listen there (%s); choose another socket=", path,
-                             strerror(-result));
+    if (wfs_listener_open(&server->listener, path, mode, error) < 0)
+        return NULL;
     server->running = wfs_thread_start(&server->thread, listen_for_clients, server, error) == 0;
     return server->running ? WFS_STEAL(server) : NULL;
 }
 
-bool wfs_server_is_reachable(const wfs_server *server)
+const wfs_listener *wfs_server_listener(const wfs_server *server)
 {
-    struct stat now;
-    return server->bound.st_ino && lstat(server->path, &now) == 0 &&
-           now.st_ino == server->bound.st_ino;
-}
-
-void wfs_server_unlink(const wfs_server *server)
-{
-    if (wfs_server_is_reachable(server))
-        unlink(server->path);
+    return &server->listener;
 }
 
 bool wfs_server_retire(wfs_server *server, double seconds)
@@ -410,10 +364,8 @@ void wfs_server_close(wfs_server *server)
     }
     while (server->entries)
         discard(server, server->entries);
-    wfs_server_unlink(server);
-    wfs_cleanup_close(&server->listener);
+    wfs_listener_clear(&server->listener);
     wfs_cleanup_close(&server->stop);
     wfs_cleanup_close(&server->clients);
-    free(server->path);
     free(server);
 }

@@ -5,6 +5,7 @@
  * namespaces, whereas the kernel closes a connection however the client ends. */
 #pragma once
 
+#include "service/listener.h"
 #include "service/protocol.h"
 #include "service/table.h"
 
@@ -26,14 +27,10 @@ typedef struct wfs_server_owner {
     void *context;
 } wfs_server_owner;
 
-/* Listens at PATH on a thread of its own. Borrows TABLE. EADDRINUSE if another daemon answers there
- * and does not give way. */
+/* Listens at PATH on a thread of its own. Borrows TABLE. */
 wfs_server *wfs_server_open(wfs_residents *table, const char *path, mode_t mode,
                             wfs_server_owner owner, wfs_error *error);
-/* Whether the path still leads here. */
-bool wfs_server_is_reachable(const wfs_server *server);
-/* Removes the socket's name, unless another daemon has taken that. */
-void wfs_server_unlink(const wfs_server *server);
+const wfs_listener *wfs_server_listener(const wfs_server *server);
 /* True if no copy has been resident or wanted for SECONDS; no request is then accepted any more. */
 bool wfs_server_retire(wfs_server *server, double seconds);
 /* Accepts no more requests, cuts short those that run, and waits for them. */

@@ -40,7 +40,7 @@ static int run(standalone *self, const sigset_t *endings, wfs_error *error)
     double linger = service->devices.settings.tuning.linger;
     while (sigtimedwait(endings, NULL, &(struct timespec){.tv_nsec = PERIOD_NS}) < 0) {
         wfs_residents_expire(&service->table);
-        if (!wfs_server_is_reachable(service->server))
+        if (!wfs_listener_is_reachable(wfs_server_listener(service->server)))
             return self->ready >= 0
                        ? 0
                        : wfs_fail(error, ENOENT, "%s: the socket was removed, so the service ends",
@@ -90,7 +90,7 @@ static int serve(const wfs_settings *settings, const char *socket, int ready)
     signal(SIGALRM, end_now);
     alarm(GRACE);
     if (self.service.server)
-        wfs_server_unlink(self.service.server);
+        wfs_listener_unlink(wfs_server_listener(self.service.server));
     wfs_server_close(self.service.server);
     wfs_service_clear(&self.service);
     return result < 0;

@@ -1,6 +1,5 @@
 #include "service/table.h"
 
-#include <string.h>
 #include <sys/resource.h>
 
 #include "base/clock.h"
@@ -15,57 +14,10 @@
 /* The rest of the descriptors are left for sources. */
 #define DESCRIPTOR_SHARE 4
 
-/* Seconds for which an eviction waits for a load to stop. */
-#define MAX_STOPPING 1.0
-
 void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
 {
     *table = (wfs_residents){.devices = devices, .lock = PTHREAD_MUTEX_INITIALIZER};
     wfs_cond_init(&table->changed);
-}
-
-static bool can_be_found(const wfs_resident *copy)
-{
-    return copy->state == WFS_RESIDENT_LOADING || copy->state == WFS_RESIDENT_READY;
-}
-
-static void free_copy(wfs_resident *copy)
-{
-    wfs_transfer_clear(&copy->transfer);
-    wfs_identity_clear(&copy->identity);
-    wfs_labels_clear(&copy->labels);
-    free(copy);
-}
-WFS_DEFINE_AUTOPTR(wfs_resident, free_copy)
-
-static void discharge(wfs_resident *copy)
-{
-    for (size_t i = 0; i < copy->replicas; i++)
-        wfs_cleanup_close(&copy->fds[i]);
-    if (copy->device.type == WFS_DEVICE_CPU)
-        copy->table->devices->host_budget->active -= wfs_resident_bytes(copy);
-}
-
-static void drop(wfs_resident *copy)
-{
-    wfs_resident **link = &copy->table->copies;
-    while (*link != copy)
-        link = &(*link)->next;
-    *link = copy->next;
-    for (wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
-        lease->copy = NULL;
-    if (copy->state == WFS_RESIDENT_READY) {
-        copy->table->evictions++;
-        discharge(copy);
-    }
-    free_copy(copy);
-}
-
-static void stop_waiting(wfs_resident *copy)
-{
-    copy->idle_since = wfs_now();
-    if (--copy->waiters == 0 && copy->state == WFS_RESIDENT_ENDED)
-        drop(copy);
 }
 
 static int note_progress(void *context, uint64_t done, uint64_t total)
@@ -97,14 +49,14 @@ static void *load(void *argument)
     WFS_LOCK(&table->lock);
     if (fd < 0 || copy->state == WFS_RESIDENT_STOPPING) {
         copy->state = WFS_RESIDENT_ENDED;
-        discharge(copy);
+        wfs_resident_discharge(copy);
     } else {
         copy->state = WFS_RESIDENT_READY;
         copy->loaded = copy->total;
         table->loads++;
     }
     pthread_cond_broadcast(&table->changed);
-    stop_waiting(copy);
+    wfs_resident_stop_waiting(copy);
     return NULL;
 }
 
@@ -112,16 +64,11 @@ static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a,
                           const wfs_identity *identity)
 {
     for (wfs_resident *copy = table->copies; copy; copy = copy->next)
-        if (can_be_found(copy) && copy->as_file == a->as_file &&
+        if (wfs_resident_can_be_found(copy) && copy->as_file == a->as_file &&
             wfs_device_equal(&copy->device, &a->device) &&
             wfs_identity_equal(&copy->identity, identity))
             return copy;
     return NULL;
-}
-
-static bool is_obsolete(const wfs_resident *copy)
-{
-    return wfs_resident_is_idle(copy) && wfs_labels_chief(&copy->labels)->superseded;
 }
 
 static void supersede(wfs_residents *table, const char *name, const wfs_identity *identity)
@@ -133,8 +80,8 @@ static void supersede(wfs_residents *table, const char *name, const wfs_identity
             continue;
         label->superseded = true;
         label->kept = false;
-        if (is_obsolete(copy))
-            drop(copy);
+        if (wfs_resident_is_obsolete(copy))
+            wfs_resident_drop(copy);
     }
 }
 
@@ -186,7 +133,7 @@ static bool admit_file(wfs_residents *table)
     if (count < wfs_min(MAX_FILES, files.rlim_cur / DESCRIPTOR_SHARE))
         return true;
     if (oldest)
-        drop(oldest);
+        wfs_resident_drop(oldest);
     return oldest != NULL;
 }
 
@@ -213,7 +160,7 @@ static int admit(wfs_resident *copy, const wfs_memory *memory, bool may_unpin, w
                    ? -EAGAIN
                    : wfs_usage_refuse(copy, use.headroom, error);
     for (size_t i = 0; i < wfs_min(chosen, count); i++)
-        drop(idle[i].resident);
+        wfs_resident_drop(idle[i].resident);
     /* A worker may have pinned more meanwhile; it finds the budget spent and pins no further. */
     if (copy->device.type == WFS_DEVICE_CPU)
         table->devices->host_budget->active += needed;
@@ -246,7 +193,7 @@ static int start_load(wfs_residents *table, const wfs_attachment *a, const wfs_i
     *a->layout = (wfs_layout){0};
     result = wfs_thread_start(NULL, load, copy, error);
     if (result < 0) {
-        discharge(copy);
+        wfs_resident_discharge(copy);
         return result;
     }
     copy->next = table->copies;
@@ -301,7 +248,7 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
     int result = copy->state == WFS_RESIDENT_LOADING ? wfs_fail_stopped(error)
                  : copy->state == WFS_RESIDENT_ENDED ? wfs_fail_with(error, &copy->error)
                                                      : grant(copy, attachment, error);
-    stop_waiting(copy);
+    wfs_resident_stop_waiting(copy);
     return result;
 }
 
@@ -324,116 +271,4 @@ void wfs_lease_end(wfs_residents *table, wfs_lease_record *lease)
         lease->copy->idle_since = wfs_now();
     }
     free(lease);
-}
-
-/* A token alone does not count: its owner may have been killed, and can attach again if not. */
-static bool is_in_use(const wfs_resident *copy)
-{
-    for (const wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
-        if (lease->is_active)
-            return true;
-    return copy->waiters > (copy->state == WFS_RESIDENT_LOADING);
-}
-
-/* Lets go of the lock if it has to stop a load. One whose source stalls stays listed and charged
- * until it returns, and frees nothing now. */
-static uint64_t evict(wfs_resident *copy, double deadline)
-{
-    uint64_t bytes = wfs_resident_bytes(copy);
-    if (copy->state == WFS_RESIDENT_READY) {
-        drop(copy);
-        return bytes;
-    }
-    copy->state = WFS_RESIDENT_STOPPING;
-    copy->waiters++;
-    while (copy->state == WFS_RESIDENT_STOPPING && wfs_now() < deadline)
-        wfs_wait_until(&copy->table->changed, &copy->table->lock, deadline);
-    if (copy->state == WFS_RESIDENT_STOPPING)
-        bytes = 0;
-    stop_waiting(copy);
-    return bytes;
-}
-
-static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_identity *identity)
-{
-    if (!can_be_found(copy) ||
-        (e->device.type != WFS_DEVICE_ANY && !wfs_device_equal(&copy->device, &e->device)))
-        return false;
-    if (!e->name || copy->as_file)
-        return !e->name;
-    return e->layout ? wfs_labels_find(&copy->labels, e->name) ||
-                           wfs_identity_equal(&copy->identity, identity)
-                     : wfs_labels_within(&copy->labels, e->name);
-}
-
-static int refuse_eviction(wfs_resident *copy, bool spare_kept, wfs_error *error)
-{
-    /* What `weightfsctl load` asked for ends here, so the copy expires after its holders. */
-    for (size_t i = 0; i < copy->labels.count; i++)
-        copy->labels.items[i].kept &= spare_kept;
-    WFS_AUTO(wfs_text) holders = {0};
-    wfs_usage_holders(&holders, copy);
-    return wfs_fail(error, EBUSY, "%s, so it stays on %s",
-                    holders.data ? holders.data : wfs_resident_name(copy),
-                    wfs_device_name(&copy->device).text);
-}
-
-int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint64_t *freed,
-                        wfs_error *error)
-{
-    WFS_AUTO(wfs_identity) identity = {0};
-    *freed = 0;
-    if (eviction->layout)
-        WFS_TRY(wfs_identity_of(&identity, eviction->layout, false, error));
-    WFS_LOCK(&table->lock);
-    bool is_known = !eviction->name || eviction->layout;
-    double deadline = wfs_now() + MAX_STOPPING;
-    for (wfs_resident *copy = table->copies; copy;) {
-        bool is_meant = matches(copy, eviction, &identity);
-        is_known |= is_meant;
-        if (is_meant && !is_in_use(copy) &&
-            !(eviction->spare_kept && wfs_labels_keep(&copy->labels))) {
-            *freed += evict(copy, deadline);
-            copy = table->copies;
-        } else {
-            copy = copy->next;
-        }
-    }
-    int result =
-        is_known ? 0
-                 : wfs_fail(error, ENOENT, "%s: no resident copy has that name", eviction->name);
-    for (wfs_resident *copy = table->copies; eviction->name && copy; copy = copy->next)
-        if (matches(copy, eviction, &identity) && is_in_use(copy))
-            result = refuse_eviction(copy, eviction->spare_kept, error);
-    return result;
-}
-
-bool wfs_residents_are_none(wfs_residents *table)
-{
-    WFS_LOCK(&table->lock);
-    return !table->copies;
-}
-
-void wfs_residents_expire(wfs_residents *table)
-{
-    wfs_devices *devices = table->devices;
-    wfs_devices_expire(devices);
-    WFS_LOCK(&table->lock);
-    for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
-        next = copy->next;
-        if (is_obsolete(copy) ||
-            (wfs_resident_is_idle(copy) && wfs_now() - copy->idle_since >= devices->settings.keep))
-            drop(copy);
-    }
-}
-
-void wfs_residents_clear(wfs_residents *table)
-{
-    if (!table->devices)
-        return;
-    uint64_t freed;
-    wfs_residents_evict(table, &(wfs_eviction){0}, &freed, NULL);
-    WFS_LOCK(&table->lock);
-    while (table->copies)
-        pthread_cond_wait(&table->changed, &table->lock);
 }

@@ -20,7 +20,7 @@ static void end_now(wfs_mount *mount)
     wfs_log("ending without waiting any longer for a source or a GPU that does not answer");
     if (mount->service.server) {
         wfs_devices_kill(&mount->service.devices);
-        wfs_server_unlink(mount->service.server);
+        wfs_listener_unlink(wfs_server_listener(mount->service.server));
     }
     if (mount->session)
         fuse_session_unmount(mount->session);
