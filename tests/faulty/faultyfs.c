@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <fuse.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 
 #include "base/cleanup.h"
@@ -89,6 +90,11 @@ static int on_read(const char *path, char *to, size_t length, off_t offset,
 static void *on_init(struct fuse_conn_info *connection, struct fuse_config *config)
 {
     config->use_ino = 1;
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
+    /* Without these, it tells the kernel to send no interrupts. */
+    config->intr = 1;
+    config->intr_signal = SIGUSR1;
+#endif
     return NULL;
 }
 

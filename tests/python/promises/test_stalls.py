@@ -10,6 +10,7 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from observe import PATIENCE, descriptors, eventually, is_sanitized, read_elsewhere, threads
@@ -129,8 +130,12 @@ def test_status_and_sigterm_work_when_all_of_source_stalls(faultyfs, mount, weig
     status = json.loads(weightfsctl("status", "--json", mounted).stdout)
     assert status["source"] == str(faultyfs.path)
     mounted.process.terminate()
-    assert mounted.process.wait(PATIENCE) == 0
+    # A request that the source took just as it stopped keeps the ended daemon from being reaped.
+    state = Path(f"/proc/{mounted.process.pid}/stat")
+    eventually(lambda: state.read_text().rpartition(")")[2].split()[0] == "Z")
     assert waiter.wait(PATIENCE) != 0
+    faultyfs.process.send_signal(signal.SIGCONT)
+    assert mounted.process.wait(PATIENCE) == 0
 
 
 def test_any_number_of_clients_may_wait(stalling, weightfsctl, client):
