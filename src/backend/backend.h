@@ -47,6 +47,8 @@ wfs_backend *wfs_host_backend_new(const wfs_settings *settings, wfs_error *error
 wfs_backend *wfs_cuda_backend_new(const wfs_device *device, const wfs_settings *settings,
                                   wfs_account account, wfs_error *error);
 
+/* Whether one that came in a request has a known type, and nothing in its reserved field. */
+bool wfs_device_is_valid(const wfs_device *device);
 bool wfs_device_equal(const wfs_device *a, const wfs_device *b);
 /* "cpu", or the UUID as nvidia-smi writes it. */
 typedef struct wfs_device_text {

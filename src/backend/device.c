@@ -4,6 +4,11 @@
 
 #include "backend/backend.h"
 
+bool wfs_device_is_valid(const wfs_device *device)
+{
+    return device->type <= WFS_DEVICE_CUDA && !device->reserved;
+}
+
 bool wfs_device_equal(const wfs_device *a, const wfs_device *b)
 {
     return a->type == b->type &&

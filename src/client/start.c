@@ -4,12 +4,11 @@
 #include <fcntl.h>
 #include <libgen.h>
 #include <link.h>
-#include <signal.h>
-#include <spawn.h>
 #include <string.h>
 #include <sys/wait.h>
 
 #include "base/path.h"
+#include "os/background.h"
 #include "service/protocol.h"
 
 #define PROGRAM "weightfs"
@@ -37,23 +36,7 @@ static bool is_program(const char *path)
 static int spawn(const char *program, const char *address, int log, pid_t *pid)
 {
     char *const arguments[] = {PROGRAM, WFS_ON_DEMAND_ARGUMENT, (char *)address, NULL};
-    posix_spawn_file_actions_t actions;
-    posix_spawnattr_t attributes;
-    sigset_t signals;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawnattr_init(&attributes);
-    sigemptyset(&signals);
-    posix_spawnattr_setsigmask(&attributes, &signals);
-    sigfillset(&signals);
-    posix_spawnattr_setsigdefault(&attributes, &signals);
-    posix_spawnattr_setflags(&attributes,
-                             POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSID);
-    int result = posix_spawn_file_actions_adddup2(&actions, log, STDERR_FILENO);
-    if (result == 0)
-        result = posix_spawnp(pid, program, &actions, &attributes, arguments, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    posix_spawnattr_destroy(&attributes);
-    return result;
+    return wfs_spawn(program, arguments, log, STDERR_FILENO, true, pid);
 }
 
 int wfs_start_service(const char *address, wfs_error *error)

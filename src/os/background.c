@@ -2,6 +2,8 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -20,6 +22,29 @@ void wfs_close_all_but(int a, int b)
     }
     if (open_files)
         closedir(open_files);
+}
+
+int wfs_spawn(const char *program, char *const arguments[], int fd, int as_fd, bool detached,
+              pid_t *pid)
+{
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    sigset_t signals;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawnattr_init(&attributes);
+    sigemptyset(&signals);
+    posix_spawnattr_setsigmask(&attributes, &signals);
+    sigfillset(&signals);
+    posix_spawnattr_setsigdefault(&attributes, &signals);
+    posix_spawnattr_setflags(&attributes, detached ? POSIX_SPAWN_SETSIGMASK |
+                                                         POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSID
+                                                   : POSIX_SPAWN_SETSIGMASK);
+    int result = posix_spawn_file_actions_adddup2(&actions, fd, as_fd);
+    if (result == 0)
+        result = posix_spawnp(pid, program, &actions, &attributes, arguments, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    posix_spawnattr_destroy(&attributes);
+    return result;
 }
 
 int wfs_background_fork(int keep, int *ready, int *status, wfs_error *error)

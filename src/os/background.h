@@ -2,6 +2,9 @@
  * fuse_daemonize would report success before that. */
 #pragma once
 
+#include <stdbool.h>
+#include <sys/types.h>
+
 #include "base/error.h"
 
 /* Forks. The child gets 0 and in READY a descriptor for wfs_background_ready, and keeps no other
@@ -11,3 +14,7 @@ int wfs_background_fork(int keep, int *ready, int *status, wfs_error *error);
 void wfs_background_ready(int ready);
 /* Closes every descriptor but the standard three, A and B. No other thread is running. */
 void wfs_close_all_but(int a, int b);
+/* Starts PROGRAM with no signal blocked, and with our FD as its AS_FD. If DETACHED, it also has a
+ * session of its own and ignores no signal. Returns 0 or an errno, as posix_spawn does. */
+int wfs_spawn(const char *program, char *const arguments[], int fd, int as_fd, bool detached,
+              pid_t *pid);

@@ -76,8 +76,7 @@ static int check(const wfs_service_request *request, wfs_error *error)
     if (request->ask < WFS_ASK_ATTACH || request->ask > WFS_ASK_STATUS || request->flags & ~flags)
         return wfs_fail(error, EINVAL, "request %u with the flags %#x is unknown", request->ask,
                         request->flags);
-    if (device->type > WFS_DEVICE_CUDA || device->reserved ||
-        (attaches && device->type == WFS_DEVICE_ANY))
+    if (!wfs_device_is_valid(device) || (attaches && device->type == WFS_DEVICE_ANY))
         return wfs_fail(error, EINVAL, "the request's device is neither cpu nor a GPU");
     /* Relative names are the mount's. */
     if (!memchr(request->name, '\0', sizeof(request->name)) ||

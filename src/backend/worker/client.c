@@ -4,13 +4,13 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
 #include "backend/worker/wire.h"
 #include "base/clock.h"
 #include "base/size.h"
+#include "os/background.h"
 #include "os/socket.h"
 
 /* Even with keep=0, the requests that make up one load share a worker. */
@@ -68,20 +68,7 @@ static void reap(worker_client *p, bool force)
 static int spawn(int control, pid_t *pid)
 {
     char *const arguments[] = {"weightfs", WFS_WORKER_ARGUMENT, NULL};
-    posix_spawn_file_actions_t actions;
-    posix_spawnattr_t attributes;
-    sigset_t none;
-    sigemptyset(&none);
-    posix_spawn_file_actions_init(&actions);
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-    int result = posix_spawn_file_actions_adddup2(&actions, control, WFS_CONTROL_FD);
-    if (result == 0)
-        result = posix_spawn(pid, "/proc/self/exe", &actions, &attributes, arguments, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    posix_spawnattr_destroy(&attributes);
-    return result;
+    return wfs_spawn("/proc/self/exe", arguments, control, WFS_CONTROL_FD, false, pid);
 }
 
 static int fail_gone(wfs_error *error)

@@ -10,8 +10,6 @@
 
 /* Stored bytes decoded at a time: they stay in the L2 cache between the read and the conversion. */
 #define BATCH (96 * WFS_KIB)
-/* The most bytes that deflate makes of one. */
-#define MAX_INFLATION 1032
 
 wfs_decoder wfs_decoder_new(wfs_extent extent, wfs_dtype dtype)
 {
@@ -92,7 +90,7 @@ bool wfs_decoder_is_sound(const wfs_decoder *decoder, uint64_t file_size, uint64
     uint64_t stored = extent->deflated_size ? extent->deflated_size : extent->size;
     uint64_t size;
     if (!wfs_within(extent->file_offset, stored, file_size) || extent->size > INT64_MAX ||
-        extent->size / MAX_INFLATION > stored || !has_sound_elements(decoder) ||
+        extent->size / WFS_MAX_EXPANSION > stored || !has_sound_elements(decoder) ||
         !has_sound_strides(decoder, &size))
         return false;
     uint64_t widened = wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float);

@@ -12,6 +12,9 @@
 /* Counted after dimensions of 1 are dropped and neighbours that lie in order are merged. */
 #define WFS_MAX_STRIDED_RANK 8
 
+/* Deflate's own ceiling: 258 bytes from two bits. An extent that claims more is lying. */
+#define WFS_MAX_EXPANSION 1032
+
 /* Bytes in a file, stored as they are or as one raw deflate stream. */
 typedef struct wfs_extent {
     uint64_t file_offset;

@@ -20,8 +20,6 @@
 /* A tensor's storage each, and a few records. */
 #define MAX_MEMBERS (WFS_MAX_TENSORS + 100)
 #define MAX_NAME_BYTES (128 * WFS_MIB)
-/* Deflate's own ceiling: 258 bytes from two bits. A member that claims more is lying. */
-#define MAX_EXPANSION 1032
 
 /* Most of a window at a member's header is data that nobody asked for, so it is small. */
 #define WINDOW (16 * WFS_KIB)
@@ -161,10 +159,11 @@ static int locate(archive *a, const unz_file_info64 *info, wfs_extent *extent, w
     uint64_t offset;
     if (!read_wide_fields(a, info, &f) || !find_data(a, f.header_offset, &offset))
         return fail_member(a, error, "its header is damaged");
-    if (deflated ? wfs_divide_up(f.size, MAX_EXPANSION) > f.stored_size : f.size != f.stored_size)
+    if (deflated ? wfs_divide_up(f.size, WFS_MAX_EXPANSION) > f.stored_size
+                 : f.size != f.stored_size)
         return fail_member(a, error, "%ju bytes cannot expand to %ju; the limit is %d times",
                            (uintmax_t)f.stored_size, (uintmax_t)f.size,
-                           deflated ? MAX_EXPANSION : 1);
+                           deflated ? WFS_MAX_EXPANSION : 1);
     if (!wfs_within(offset, f.stored_size, wfs_source_size(a->stream.source)))
         return fail_member(a, error, "truncated: its %ju bytes at %ju pass the end, at %ju",
                            (uintmax_t)f.stored_size, (uintmax_t)offset,

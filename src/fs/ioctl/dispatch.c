@@ -59,7 +59,7 @@ bool wfs_call_is_owner(const wfs_call *call)
 
 int wfs_call_check_device(const wfs_call *call, const wfs_device *device, wfs_error *error)
 {
-    if (device->type > WFS_DEVICE_CUDA || device->reserved)
+    if (!wfs_device_is_valid(device))
         return wfs_fail(error, EINVAL,
                         "the device's type is unknown, or its reserved field is set");
     if (device->type == WFS_DEVICE_CUDA && !wfs_call_is_owner(call) &&
