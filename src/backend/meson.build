@@ -2,6 +2,7 @@ subdir('cuda')
 
 backend_library = static_library(
   'backend',
+  'cuda/pace.c',
   'device.c',
   'devices.c',
   'host.c',

@@ -19,14 +19,17 @@ uint64_t wfs_hash_number(uint64_t seed, uint64_t number)
 uint64_t wfs_hash(uint64_t seed, const void *bytes, size_t length)
 {
     uint64_t hash = seed;
-    for (size_t at = 0; at < length; at += 8) {
-        uint64_t word = 0;
-        if (length - at >= 8)
-            memcpy(&word, (const char *)bytes + at, 8);
-        else
-            memcpy(&word, (const char *)bytes + at, length - at);
+    const unsigned char *at = bytes;
+    uint64_t word;
+    for (size_t words = length / 8; words; words--, at += 8) {
+        memcpy(&word, at, 8);
         hash = wfs_hash_number(hash, le64toh(word));
     }
+    word = 0;
+    for (size_t i = 0; i < length % 8; i++)
+        word |= (uint64_t)at[i] << 8 * i;
+    if (length % 8)
+        hash = wfs_hash_number(hash, word);
     return wfs_hash_number(hash, length);
 }
 
@@ -74,9 +77,13 @@ void wfs_table_remove(wfs_table *table, const char *key, size_t length)
     }
 }
 
-static bool grow(wfs_table *table)
+bool wfs_table_reserve(wfs_table *table, size_t count)
 {
-    wfs_table grown = {.capacity = wfs_max(table->capacity * 2, 16), .count = table->count};
+    if (count <= table->capacity / 2)
+        return true;
+    wfs_table grown = {.capacity = 16, .count = table->count};
+    while (count > grown.capacity / 2)
+        grown.capacity *= 2;
     grown.slots = calloc(grown.capacity, sizeof(*grown.slots));
     if (!grown.slots)
         return false;
@@ -91,9 +98,19 @@ static bool grow(wfs_table *table)
     return true;
 }
 
+uint32_t wfs_table_add(wfs_table *table, const char *key, size_t length, uint32_t value)
+{
+    struct wfs_table_slot *slot = find(table, key, length);
+    if (!slot->key) {
+        *slot = (struct wfs_table_slot){key, (uint32_t)length, value};
+        table->count++;
+    }
+    return slot->value;
+}
+
 bool wfs_table_set(wfs_table *table, const char *key, size_t length, uint32_t value)
 {
-    if (table->count >= table->capacity / 2 && !wfs_table_key(table, key, length) && !grow(table))
+    if (!wfs_table_reserve(table, table->count + 1) && !wfs_table_key(table, key, length))
         return false;
     struct wfs_table_slot *slot = find(table, key, length);
     table->count += !slot->key;

@@ -34,5 +34,10 @@ uint32_t wfs_table_get(const wfs_table *table, const char *key, size_t length);
 const char *wfs_table_key(const wfs_table *table, const char *key, size_t length);
 /* KEY is in the table. */
 void wfs_table_remove(wfs_table *table, const char *key, size_t length);
+/* Makes room for COUNT keys in all. False when memory runs out. */
+bool wfs_table_reserve(wfs_table *table, size_t count);
+/* Adds KEY, for which there is room, unless an equal one is there. Returns the value that stands.
+ */
+uint32_t wfs_table_add(wfs_table *table, const char *key, size_t length, uint32_t value);
 /* Adds KEY, or replaces an equal one and its value. False when adding runs out of memory. */
 bool wfs_table_set(wfs_table *table, const char *key, size_t length, uint32_t value);

@@ -30,7 +30,67 @@ static wfs_manifest *manifest_from_mount(wfs_checkpoint *checkpoint, wfs_error *
     return WFS_STEAL(manifest);
 }
 
-wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wfs_error *error)
+/* Those of a mounted checkpoint. NULL if the daemon's path leads nowhere from here, or to something
+ * else. */
+static wfs_fileset *find_source(wfs_checkpoint *checkpoint)
+{
+    WFS_AUTO(wfs_text) path = {0};
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    wfs_error ignored;
+    if (describe(checkpoint, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 ||
+        wfs_location_look_at_head(&location, path.data, &ignored) < 0 || !location.fileset ||
+        location.fileset->version != checkpoint->location.info.header.version)
+        return NULL;
+    return WFS_STEAL(location.fileset);
+}
+
+/* Sets `readable` to the files behind the mount, or to those of them that hold NAMES, if it can. */
+static void look_at_source(wfs_checkpoint *checkpoint, const wfs_slice *names, size_t count)
+{
+    if (checkpoint->has_looked)
+        return;
+    checkpoint->has_looked = true;
+    const struct wfs_ioc_info *info = &checkpoint->location.info;
+    wfs_error ignored;
+    WFS_AUTOPTR(wfs_fileset) fileset = find_source(checkpoint);
+    WFS_AUTOPTR(wfs_manifest) manifest =
+        fileset ? wfs_fileset_parse_for(fileset, names, count) : NULL;
+    if (fileset && !manifest && (manifest = wfs_fileset_parse(fileset, &ignored)) &&
+        (manifest->tensor_count != info->count || manifest->layout_size != info->size))
+        return;
+    checkpoint->reads_source = manifest != NULL;
+    checkpoint->readable = WFS_STEAL(manifest);
+}
+
+static bool has_plain_copies(const wfs_checkpoint *checkpoint)
+{
+    return checkpoint->location.info.features & WFS_FEATURE_PLAIN_COPIES;
+}
+
+/* What the caller is about to copy: the tensors of these names, or any if there are none. */
+typedef struct purpose {
+    const wfs_slice *names;
+    size_t count;
+} purpose;
+
+/* WANTED may be NULL. */
+static wfs_manifest *list_tensors(wfs_checkpoint *checkpoint, const purpose *wanted,
+                                  wfs_error *error)
+{
+    const wfs_fileset *fileset = checkpoint->location.fileset;
+    if (fileset) {
+        wfs_manifest *part =
+            wanted ? wfs_fileset_parse_for(fileset, wanted->names, wanted->count) : NULL;
+        return part ? part : wfs_fileset_parse(fileset, error);
+    }
+    if (wanted && has_plain_copies(checkpoint))
+        look_at_source(checkpoint, wanted->names, wanted->count);
+    return checkpoint->readable ? wfs_manifest_ref(checkpoint->readable)
+                                : manifest_from_mount(checkpoint, error);
+}
+
+static wfs_checkpoint *open_at(wfs_engine *engine, wfs_location *location, const purpose *wanted,
+                               wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint = calloc(1, sizeof(*checkpoint));
     if (!checkpoint)
@@ -41,20 +101,34 @@ wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wf
     checkpoint->engine = engine ? wfs_engine_ref(engine) : wfs_engine_new(NULL, error);
     if (!checkpoint->engine)
         return NULL;
-    checkpoint->manifest = wfs_checkpoint_is_mounted(checkpoint)
-                               ? manifest_from_mount(checkpoint, error)
-                               : wfs_fileset_parse(checkpoint->location.fileset, error);
+    checkpoint->manifest = list_tensors(checkpoint, wanted, error);
     return checkpoint->manifest ? WFS_STEAL(checkpoint) : NULL;
+}
+
+static wfs_checkpoint *open_path(wfs_engine *engine, const char *path, const purpose *wanted,
+                                 wfs_error *error)
+{
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    return wfs_location_find(&location, path, error) < 0
+               ? NULL
+               : open_at(engine, &location, wanted, error);
+}
+
+wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wfs_error *error)
+{
+    return open_at(engine, location, NULL, error);
 }
 
 wfs_checkpoint *wfs_checkpoint_open(wfs_engine *engine, const char *path, wfs_error *error)
 {
     wfs_error unwanted;
-    error = error ? error : &unwanted;
-    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
-    return wfs_location_find(&location, path, error) < 0
-               ? NULL
-               : wfs_checkpoint_at(engine, &location, error);
+    return open_path(engine, path, NULL, error ? error : &unwanted);
+}
+
+wfs_checkpoint *wfs_checkpoint_open_for(wfs_engine *engine, const char *path,
+                                        const wfs_slice *names, size_t count, wfs_error *error)
+{
+    return open_path(engine, path, &(purpose){names, count}, error);
 }
 
 void wfs_checkpoint_close(wfs_checkpoint *checkpoint)
@@ -109,23 +183,6 @@ char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error)
     return taken ? taken : wfs_fail_memory_null(error);
 }
 
-/* NULL if the daemon's path leads nowhere from here, or to something else. */
-static wfs_manifest *manifest_from_source(wfs_checkpoint *checkpoint)
-{
-    WFS_AUTO(wfs_text) path = {0};
-    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
-    wfs_error ignored;
-    if (describe(checkpoint, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 ||
-        wfs_location_look_at_head(&location, path.data, &ignored) < 0 || !location.fileset ||
-        location.fileset->version != checkpoint->manifest->version)
-        return NULL;
-    WFS_AUTOPTR(wfs_manifest) manifest = wfs_fileset_parse(location.fileset, &ignored);
-    if (!manifest || manifest->tensor_count != checkpoint->manifest->tensor_count ||
-        manifest->layout_size != checkpoint->manifest->layout_size)
-        return NULL;
-    return WFS_STEAL(manifest);
-}
-
 /* Through the descriptor, which stays with this version of the checkpoint. */
 static wfs_manifest *manifest_from_tensor_files(wfs_checkpoint *checkpoint, wfs_error *error)
 {
@@ -151,9 +208,19 @@ const wfs_manifest *wfs_checkpoint_readable(wfs_checkpoint *checkpoint, wfs_erro
     if (!wfs_checkpoint_is_mounted(checkpoint))
         return checkpoint->manifest;
     WFS_LOCK(&checkpoint->lock);
-    if (!checkpoint->readable)
-        checkpoint->readable = manifest_from_source(checkpoint);
+    look_at_source(checkpoint, NULL, 0);
     if (!checkpoint->readable)
         checkpoint->readable = manifest_from_tensor_files(checkpoint, error);
     return checkpoint->readable;
+}
+
+bool wfs_checkpoint_uses_daemon(wfs_checkpoint *checkpoint)
+{
+    if (!wfs_checkpoint_is_mounted(checkpoint) || checkpoint->daemon_declined)
+        return false;
+    if (!has_plain_copies(checkpoint))
+        return true;
+    WFS_LOCK(&checkpoint->lock);
+    look_at_source(checkpoint, NULL, 0);
+    return !checkpoint->reads_source;
 }

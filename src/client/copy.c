@@ -1,4 +1,4 @@
-/* Copying pieces of a checkpoint: by the daemon where it can, else in this process. */
+/* Copying pieces of a checkpoint: in this process, or by a mount's daemon. */
 #include "base/size.h"
 #include "client/checkpoint.h"
 #include "client/destination.h"
@@ -141,8 +141,12 @@ int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t 
     WFS_TRY(wfs_destination_locate(&destination, pieces, count, error));
     if (!destination.count)
         return 0;
-    if (wfs_checkpoint_is_mounted(checkpoint) && destination.shareable &&
-        !checkpoint->daemon_declined) {
+    if (destination.shareable && wfs_checkpoint_uses_daemon(checkpoint)) {
+        if (checkpoint->engine->devices.settings.verbose)
+            wfs_log("%s: the mount's daemon copies it, since %s", checkpoint->location.path,
+                    checkpoint->location.info.features & WFS_FEATURE_PLAIN_COPIES
+                        ? "this process cannot read the source"
+                        : "the mount has options for that");
         int result = copy_by_daemon(&self, &destination, error);
         /* ENOMEM: a worker needs a context of its own, for which a full GPU has no room. */
         if (result != -ENOTSUP && result != -ENODEV && result != -EACCES && result != -ENOMEM)

@@ -108,6 +108,8 @@ int wfs_settings_apply(wfs_settings *settings, const char *option, wfs_error *er
         return wfs_option_seconds(option, value, &settings->keep, error);
     if ((value = wfs_option_value(option, "pin")))
         return wfs_option_flag(option, value, &settings->pin, error);
+    if ((value = wfs_option_value(option, "verbose")))
+        return wfs_option_flag(option, value, &settings->verbose, error);
     if ((value = wfs_option_value(option, "copy")))
         return parse_choice(option, value, "auto|staged|mapped", &settings->copy, error);
     if ((value = wfs_option_value(option, "io")))
@@ -171,13 +173,21 @@ int wfs_settings_apply_list(wfs_settings *settings, const char *list, wfs_error 
     return wfs_option_each(list, apply_setting, settings, error);
 }
 
+bool wfs_settings_copy_plainly(const wfs_settings *settings)
+{
+    return !settings->pin && !settings->copy && !settings->io && !settings->threads &&
+           !settings->numa.strategy;
+}
+
 int wfs_settings_init(wfs_settings *settings, wfs_error *error)
 {
     uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    const char *verbose = secure_getenv("WEIGHTFS_VERBOSE");
     *settings = (wfs_settings){
         .gpu_limit = INT64_MAX,
         .host_limit = wfs_min(memory, wfs_cgroup_memory()) / 4,
         .keep = DEFAULT_KEEP,
+        .verbose = verbose && *verbose && strcmp(verbose, "0") != 0,
         .numa.home = wfs_numa_current_node(),
     };
     return wfs_option_each(secure_getenv("WEIGHTFS_TUNING"), apply_tuning, &settings->tuning,

@@ -28,6 +28,7 @@ typedef struct wfs_settings {
     uint64_t host_limit;
     double keep;
     bool pin;
+    bool verbose;
     wfs_copy_path copy;
     wfs_io io;
     uint64_t threads; /* 0 lets each job choose */
@@ -40,6 +41,9 @@ int wfs_settings_init(wfs_settings *settings, wfs_error *error);
 int wfs_settings_apply(wfs_settings *settings, const char *option, wfs_error *error);
 /* Applies a comma-separated list, in which every name must be ours. */
 int wfs_settings_apply_list(wfs_settings *settings, const char *list, wfs_error *error);
+
+/* Whether they leave the way of copying at its defaults. */
+bool wfs_settings_copy_plainly(const wfs_settings *settings);
 
 /* Gives TAKE each option of a comma-separated LIST. It returns 1 for one that it does not know. */
 typedef int (*wfs_option_taker)(void *context, const char *option, wfs_error *error);

@@ -151,8 +151,7 @@ static double median(const bench *self, double *figures)
 
 static bool by_daemon(const bench *self)
 {
-    return !self->host && wfs_checkpoint_is_mounted(self->checkpoint) &&
-           !self->checkpoint->daemon_declined;
+    return !self->host && wfs_checkpoint_uses_daemon(self->checkpoint);
 }
 
 static void add_json_figures(wfs_text *out, bench *self)

@@ -186,7 +186,11 @@ static int compare_tensors(const void *left, const void *right)
 void wfs_builder_sort(wfs_builder *builder, size_t first)
 {
     wfs_manifest *manifest = builder->manifest;
-    if (manifest->tensor_count > first)
+    size_t next = first + 1;
+    while (next < manifest->tensor_count &&
+           compare_tensors(&manifest->tensors[next - 1], &manifest->tensors[next]) <= 0)
+        next++;
+    if (next < manifest->tensor_count)
         qsort(manifest->tensors + first, manifest->tensor_count - first,
               sizeof(wfs_manifest_tensor), compare_tensors);
 }
@@ -208,31 +212,49 @@ int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, 
     return 0;
 }
 
-/* Names that have to be cut wait for the second round, so that they give way to real ones. */
+/* Leaves a name that is too long without a file name, unless MAY_CUT. */
 static bool assign_file_name(wfs_manifest *manifest, uint32_t index, bool may_cut, wfs_text *name)
 {
     wfs_manifest_tensor *stored = &manifest->tensors[index];
-    if (stored->file)
-        return true;
     wfs_text_reset(name);
     wfs_name_escape(name, stored->info.name, stored->info.name_length);
     if (may_cut)
         wfs_name_fit(name, WFS_TENSOR_NAME_MAX, &manifest->by_file);
     if (name->failed || name->length > WFS_TENSOR_NAME_MAX)
         return !name->failed;
-    bool same = name->length == stored->info.name_length && !may_cut;
-    stored->file = same ? stored->info.name : wfs_pool_string(&manifest->pool, name->data);
+    stored->file = wfs_pool_string(&manifest->pool, name->data);
     return stored->file && wfs_table_set(&manifest->by_file, stored->file, name->length, index);
+}
+
+/* Names that have to be cut come last, and give way to all others. */
+static bool assign_file_names(wfs_manifest *manifest)
+{
+    WFS_AUTO(wfs_text) name = {0};
+    bool must_cut = false;
+    for (uint32_t i = 0; i < manifest->tensor_count; i++) {
+        wfs_manifest_tensor *stored = &manifest->tensors[i];
+        size_t length = stored->info.name_length;
+        if (length <= WFS_TENSOR_NAME_MAX && wfs_name_is_plain(stored->info.name, length))
+            stored->file = stored->info.name;
+        else if (!assign_file_name(manifest, i, false, &name))
+            return false;
+        must_cut |= !stored->file;
+    }
+    for (uint32_t i = 0; must_cut && i < manifest->tensor_count; i++) {
+        const char *file = manifest->tensors[i].file;
+        if (file && !wfs_table_set(&manifest->by_file, file, strlen(file), i))
+            return false;
+    }
+    for (uint32_t i = 0; must_cut && i < manifest->tensor_count; i++)
+        if (!manifest->tensors[i].file && !assign_file_name(manifest, i, true, &name))
+            return false;
+    return true;
 }
 
 int wfs_manifest_finish(wfs_manifest *manifest, const char *label, wfs_error *error)
 {
-    WFS_AUTO(wfs_text) name = {0};
-    for (int round = 0; round < 2; round++)
-        for (uint32_t i = 0; i < manifest->tensor_count; i++)
-            if (!assign_file_name(manifest, i, round == 1, &name))
-                return wfs_fail_memory(error);
-
+    if (!assign_file_names(manifest))
+        return wfs_fail_memory(error);
     for (size_t i = 0; i < manifest->tensor_count; i++) {
         wfs_tensor *tensor = &manifest->tensors[i].info;
         tensor->layout_offset = wfs_round_up(manifest->layout_size, WFS_LAYOUT_ALIGNMENT);

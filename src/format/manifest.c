@@ -34,6 +34,14 @@ void wfs_manifest_unref(wfs_manifest *manifest)
     free(manifest);
 }
 
+uint32_t wfs_manifest_find_file(const wfs_manifest *manifest, const char *file, size_t length)
+{
+    uint32_t found = wfs_table_get(&manifest->by_name, file, length);
+    if (found != WFS_ABSENT && manifest->tensors[found].file == manifest->tensors[found].info.name)
+        return found;
+    return wfs_table_get(&manifest->by_file, file, length);
+}
+
 int wfs_manifest_check_paths(const wfs_manifest *manifest, wfs_error *error)
 {
     for (size_t i = 0; i < manifest->source_count; i++)

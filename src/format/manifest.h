@@ -56,7 +56,7 @@ typedef struct wfs_manifest {
     char **omissions; /* the warnings that are about tensor data which is not served */
     size_t omission_count;
     wfs_table by_name;
-    wfs_table by_file;
+    wfs_table by_file; /* need not hold a file name that is the tensor's name itself */
     wfs_pool pool;
 } wfs_manifest;
 
@@ -65,6 +65,8 @@ wfs_manifest *wfs_manifest_ref(wfs_manifest *manifest);
 void wfs_manifest_unref(wfs_manifest *manifest);
 WFS_DEFINE_AUTOPTR(wfs_manifest, wfs_manifest_unref)
 
+/* The tensor that has this name under tensors/, or WFS_ABSENT. */
+uint32_t wfs_manifest_find_file(const wfs_manifest *manifest, const char *file, size_t length);
 /* -ESTALE unless every path of the manifest still names the version that was parsed. */
 int wfs_manifest_check_paths(const wfs_manifest *manifest, wfs_error *error);
 

@@ -21,6 +21,7 @@ format_library = static_library(
   'numpy/npy.c',
   'numpy/numpy.c',
   'parse.c',
+  'partial.c',
   'pytorch/omissions.c',
   'pytorch/pickle.c',
   'pytorch/pickle_values.c',

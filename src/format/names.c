@@ -6,6 +6,14 @@
 
 #define HASH_SUFFIX_LENGTH 17
 
+bool wfs_name_is_plain(const char *name, size_t length)
+{
+    bool is_plain = length && *name != '.' && *name != '-';
+    for (size_t at = 0; at < length; at++)
+        is_plain &= (name[at] >= ' ') & (name[at] <= '~') & (name[at] != '%') & (name[at] != '/');
+    return is_plain;
+}
+
 void wfs_name_escape(wfs_text *out, const char *name, size_t length)
 {
     size_t plain = 0;

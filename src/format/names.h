@@ -9,6 +9,8 @@
 
 /* Appends NAME with %XX for "%", "/", whatever is not printable, and a leading "." or "-". */
 void wfs_name_escape(wfs_text *out, const char *name, size_t length);
+/* True only if escaping would leave NAME as it is. */
+bool wfs_name_is_plain(const char *name, size_t length);
 
 /* Leaves the name in TEXT alone if it has at most LIMIT bytes and is not in TAKEN. Otherwise cuts
  * it between characters as far as needed, and ends it in "~" and 16 hex digits. */

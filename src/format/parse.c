@@ -29,6 +29,7 @@ typedef struct naming {
     wfs_index index;
     wfs_table indexed; /* tensor name to shard of the index, built at the first clash */
     size_t dropped;
+    uint32_t expected; /* the tensor that the index names next, if it keeps their order */
 } naming;
 
 static void naming_clear(naming *n)
@@ -42,19 +43,25 @@ static const char *path_of(const wfs_manifest *manifest, const wfs_manifest_tens
     return wfs_source_path(manifest->sources[stored->source]);
 }
 
-static bool lies_in(const naming *n, const wfs_manifest_tensor *stored, uint32_t shard)
+static bool lies_in(const wfs_fileset *fileset, const wfs_manifest_tensor *stored,
+                    const char *shard)
 {
-    return shard < n->index.shard_count &&
-           strcmp(n->fileset->files[stored->source].name, n->index.shards[shard]) == 0;
+    return strcmp(fileset->files[stored->source].name, shard) == 0;
+}
+
+static int note_place(void *context, wfs_slice tensor, const char *shard, wfs_error *error)
+{
+    naming *n = context;
+    const char *name = wfs_pool_copy(&n->index.pool, tensor.bytes, tensor.length);
+    uint32_t number = wfs_table_get(&n->index.by_shard, shard, strlen(shard));
+    return name && wfs_table_set(&n->indexed, name, tensor.length, number) ? 0
+                                                                           : wfs_fail_memory(error);
 }
 
 static int indexed_shard(naming *n, const wfs_tensor *tensor, uint32_t *shard, wfs_error *error)
 {
-    for (size_t i = n->indexed.count ? n->index.entry_count : 0; i < n->index.entry_count; i++) {
-        const wfs_index_entry *entry = &n->index.entries[i];
-        if (!wfs_table_set(&n->indexed, entry->tensor.bytes, entry->tensor.length, entry->shard))
-            return wfs_fail_memory(error);
-    }
+    if (n->manifest->index && !n->indexed.count)
+        WFS_TRY(wfs_index_read(&n->index, n->manifest->index, note_place, n, error));
     *shard = wfs_table_get(&n->indexed, tensor->name, tensor->name_length);
     return 0;
 }
@@ -84,7 +91,7 @@ static int rename_tensor(wfs_manifest *manifest, uint32_t index, wfs_error *erro
 }
 
 /* Keeps the tensor that the index points to. If that is neither, a later shard may yet hold it, and
- * check_index looks at whichever is left. */
+ * check_place looks at whichever is left. */
 static int settle_across_shards(naming *n, uint32_t earlier, uint32_t later, wfs_error *error)
 {
     wfs_manifest *manifest = n->manifest;
@@ -96,7 +103,7 @@ static int settle_across_shards(naming *n, uint32_t earlier, uint32_t later, wfs
         return wfs_fail(error, EIO,
                         "%s: tensor %s is also in %s, and no index says which one is meant",
                         path_of(manifest, second), first->info.name, path_of(manifest, first));
-    bool keep_first = lies_in(n, first, shard);
+    bool keep_first = lies_in(n->fileset, first, n->index.shards[shard]);
     wfs_manifest_tensor *loser = keep_first ? second : first;
     WFS_TRY(wfs_manifest_omit(manifest, error,
                               "%s: tensor %s is left out, because the index places it in %s",
@@ -110,9 +117,10 @@ static int name_tensor(naming *n, uint32_t index, wfs_error *error)
 {
     wfs_manifest *manifest = n->manifest;
     const wfs_manifest_tensor *stored = &manifest->tensors[index];
-    uint32_t other = wfs_table_get(&manifest->by_name, stored->info.name, stored->info.name_length);
-    if (other == WFS_ABSENT)
-        return claim_name(manifest, index, error);
+    uint32_t other =
+        wfs_table_add(&manifest->by_name, stored->info.name, stored->info.name_length, index);
+    if (other == index)
+        return 0;
     if (manifest->tensors[other].source != stored->source)
         return settle_across_shards(n, other, index, error);
     if (stored->made_up_name)
@@ -121,28 +129,37 @@ static int name_tensor(naming *n, uint32_t index, wfs_error *error)
                     stored->info.name);
 }
 
-static int check_index(naming *n, wfs_error *error)
+static uint32_t find_indexed(const naming *n, wfs_slice name)
 {
+    const wfs_manifest *manifest = n->manifest;
+    const wfs_tensor *next =
+        n->expected < manifest->tensor_count ? &manifest->tensors[n->expected].info : NULL;
+    if (next && next->dtype && next->name_length == name.length &&
+        memcmp(next->name, name.bytes, name.length) == 0)
+        return n->expected;
+    return wfs_table_get(&manifest->by_name, name.bytes, name.length);
+}
+
+static int check_place(void *context, wfs_slice tensor, const char *shard, wfs_error *error)
+{
+    naming *n = context;
     wfs_manifest *manifest = n->manifest;
-    for (size_t i = 0; i < n->index.entry_count; i++) {
-        const wfs_index_entry *entry = &n->index.entries[i];
-        const char *path = wfs_source_path(manifest->index);
-        const char *shard = n->index.shards[entry->shard];
-        uint32_t found =
-            wfs_table_get(&manifest->by_name, entry->tensor.bytes, entry->tensor.length);
-        if (found == WFS_ABSENT)
-            return wfs_fail(error, EIO, "%s: it places tensor %s in %s, but no shard has it", path,
-                            entry->tensor.bytes, shard);
-        if (lies_in(n, &manifest->tensors[found], entry->shard))
-            continue;
-        if (n->dropped)
-            return wfs_fail(error, EIO,
-                            "%s: tensor %s is not in %s, so the index cannot be trusted to choose "
-                            "between tensors that are in two shards",
-                            path, entry->tensor.bytes, shard);
-        wfs_manifest_warn(manifest, "%s: it places tensor %s in %s, but it is in %s", path,
-                          entry->tensor.bytes, shard, path_of(manifest, &manifest->tensors[found]));
-    }
+    const char *path = wfs_source_path(manifest->index);
+    uint32_t found = find_indexed(n, tensor);
+    if (found == WFS_ABSENT)
+        return wfs_fail(error, EIO, "%s: it places tensor %.*s in %s, but no shard has it", path,
+                        WFS_SLICE_ARGS(tensor), shard);
+    const wfs_manifest_tensor *stored = &manifest->tensors[found];
+    n->expected = found + 1;
+    if (lies_in(n->fileset, stored, shard))
+        return 0;
+    if (n->dropped)
+        return wfs_fail(error, EIO,
+                        "%s: tensor %s is not in %s, so the index cannot be trusted to choose "
+                        "between tensors that are in two shards",
+                        path, stored->info.name, shard);
+    wfs_manifest_warn(manifest, "%s: it places tensor %s in %s, but it is in %s", path,
+                      stored->info.name, shard, path_of(manifest, stored));
     return 0;
 }
 
@@ -168,13 +185,15 @@ static int settle_names(wfs_manifest *manifest, const wfs_fileset *fileset, wfs_
             wfs_dirent_source(fileset->directory, &fileset->files[fileset->shard_count], &cause);
         if (!manifest->index)
             return wfs_fail_with(error, &cause);
-        WFS_TRY(wfs_index_read(&n.index, manifest->index, true, error));
     }
+    if (!wfs_table_reserve(&manifest->by_name, manifest->tensor_count))
+        return wfs_fail_memory(error);
     for (int made_up = 0; made_up < 2; made_up++)
         for (uint32_t i = 0; i < manifest->tensor_count; i++)
             if (manifest->tensors[i].made_up_name == made_up)
                 WFS_TRY(name_tensor(&n, i, error));
-    WFS_TRY(check_index(&n, error));
+    if (manifest->index)
+        WFS_TRY(wfs_index_read(&n.index, manifest->index, check_place, &n, error));
     return n.dropped ? remove_dropped(manifest, error) : 0;
 }
 

@@ -104,7 +104,7 @@ static int merge(wfs_builder *builder, wfs_builder *part, wfs_error *error)
 static int read_window(wfs_builder *builder, size_t first, size_t count, wfs_error *error)
 {
     WFS_AUTO(window) w = {.whole = builder->manifest, .first = first, .count = count};
-    wfs_thread_group group;
+    wfs_thread_group group = {0};
     wfs_numa unplaced = {0};
     wfs_thread_group_start(&group, count, &unplaced, read_parts, &w, NULL);
     wfs_thread_group_clear(&group);

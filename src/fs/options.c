@@ -31,6 +31,7 @@ static const char usage[] =
     "  io=MODE             auto, buffered or direct: how sources are read (auto)\n"
     "  threads=N           threads that read for one copy (chosen for each)\n"
     "  numa=STRATEGY       disabled, distribute, isolate, numactl or mirror (disabled)\n"
+    "  verbose             log the paths that each copy to a GPU took, and why\n"
     "  socket=PATH         the socket, or a directory for it\n"
     "\n"
     "Only for a mount:\n"

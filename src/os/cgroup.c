@@ -8,53 +8,74 @@
 
 #define ROOT "/sys/fs/cgroup"
 
-/* Reads "LIMIT", or "QUOTA PERIOD" as their quotient. */
-static uint64_t read_limit(const char *directory, const char *name)
+/* The first two numbers of a file; false if it starts with none, as "max" and "-1" do. */
+static bool read_numbers(const char *directory, const char *name, uint64_t numbers[2])
 {
     char text[PATH_MAX + 64];
     snprintf(text, sizeof(text), "%s/%s", directory, name);
     FILE *file = fopen(text, "re");
     if (!file)
-        return UINT64_MAX;
+        return false;
     bool found = fgets(text, sizeof(text), file) && text[0] >= '0' && text[0] <= '9';
     fclose(file);
-    if (!found)
-        return UINT64_MAX;
-    char *rest;
-    uint64_t limit = strtoull(text, &rest, 10);
-    return wfs_divide_up(limit, wfs_max(strtoull(rest, NULL, 10), 1));
+    char *rest = text;
+    for (size_t i = 0; found && i < 2; i++)
+        numbers[i] = strtoull(rest, &rest, 10);
+    return found;
 }
 
-/* CONTROLLER is "" for the unified hierarchy, or the name of a version 1 controller. */
-static uint64_t tightest(const char *controller, const char *name)
+/* Reads "LIMIT", or a quota over its period, which follows it or stands in the file PERIOD. Whole
+ * processors only: a thread that runs on a fraction gets them all throttled. */
+static uint64_t read_limit(const char *directory, const char *name, const char *period)
 {
-    char marker[32];
+    uint64_t limit[2];
+    uint64_t divisor[2];
+    if (!read_numbers(directory, name, limit) ||
+        (period && !read_numbers(directory, period, divisor)))
+        return UINT64_MAX;
+    return limit[0] / wfs_max(period ? divisor[0] : limit[1], 1);
+}
+
+/* The group's path in a line of /proc/self/cgroup, "ID:CONTROLLER,...:PATH", if it names ours. */
+static const char *group_in(char *line, const char *controller)
+{
+    strsep(&line, ":");
+    char *names = strsep(&line, ":");
+    for (const char *name; line && (name = strsep(&names, ","));)
+        if (strcmp(name, controller) == 0)
+            return strsep(&line, "\n");
+    return NULL;
+}
+
+/* CONTROLLER is "" for the unified hierarchy, or the name of a version 1 controller. A container
+ * may see the host's path for its group, of which only the root then exists. */
+static uint64_t tightest(const char *controller, const char *name, const char *period)
+{
     char line[PATH_MAX - 64];
-    char directory[PATH_MAX] = ROOT;
-    snprintf(marker, sizeof(marker), ":%s:/", controller);
+    char directory[PATH_MAX] = "";
     FILE *groups = fopen("/proc/self/cgroup", "re");
     while (groups && fgets(line, sizeof(line), groups)) {
-        line[strcspn(line, "\n")] = '\0';
-        const char *found = strstr(line, marker);
-        if (found)
-            snprintf(directory, sizeof(directory), ROOT "/%s/%s", controller,
-                     found + strlen(marker));
+        const char *group = group_in(line, controller);
+        if (group)
+            snprintf(directory, sizeof(directory), ROOT "/%s%s", controller, group);
     }
     if (groups)
         fclose(groups);
 
     uint64_t limit = UINT64_MAX;
     for (; strlen(directory) >= strlen(ROOT); *strrchr(directory, '/') = '\0')
-        limit = wfs_min(limit, read_limit(directory, name));
+        limit = wfs_min(limit, read_limit(directory, name, period));
     return limit;
 }
 
 uint64_t wfs_cgroup_memory(void)
 {
-    return wfs_min(tightest("", "memory.max"), tightest("memory", "memory.limit_in_bytes"));
+    return wfs_min(tightest("", "memory.max", NULL),
+                   tightest("memory", "memory.limit_in_bytes", NULL));
 }
 
 uint64_t wfs_cgroup_processors(void)
 {
-    return tightest("", "cpu.max");
+    return wfs_min(tightest("", "cpu.max", NULL),
+                   tightest("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"));
 }

@@ -5,10 +5,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/cleanup.h"
 #include "base/size.h"
 #include "os/cgroup.h"
 
 struct wfs_member {
+    struct wfs_member *next;
     pthread_t thread;
     size_t rank;
     const wfs_numa *numa;
@@ -45,33 +47,39 @@ static void *run_member(void *argument)
 int wfs_thread_group_start(wfs_thread_group *group, size_t count, const wfs_numa *numa,
                            void (*work)(void *), void *context, wfs_error *error)
 {
-    *group = (wfs_thread_group){.members = calloc(count, sizeof(*group->members))};
-    if (!group->members)
-        return wfs_fail_memory(error);
     for (; group->count < count; group->count++) {
-        struct wfs_member *member = &group->members[group->count];
-        *member = (struct wfs_member){
-            .rank = group->count, .numa = numa, .work = work, .context = context};
+        WFS_AUTOFREE struct wfs_member *member = malloc(sizeof(*member));
+        if (!member)
+            return group->count ? 0 : wfs_fail_memory(error);
+        *member = (struct wfs_member){.next = group->members,
+                                      .rank = group->count,
+                                      .numa = numa,
+                                      .work = work,
+                                      .context = context};
         int result = wfs_thread_start(&member->thread, run_member, member, error);
         if (result < 0)
             return group->count ? 0 : result;
+        group->members = WFS_STEAL(member);
     }
     return 0;
 }
 
 void wfs_thread_group_clear(wfs_thread_group *group)
 {
-    for (size_t i = 0; i < group->count; i++)
-        pthread_join(group->members[i].thread, NULL);
-    free(group->members);
-    *group = (wfs_thread_group){0};
+    while (group->members) {
+        WFS_AUTOFREE struct wfs_member *member = group->members;
+        group->members = member->next;
+        pthread_join(member->thread, NULL);
+    }
+    group->count = 0;
 }
 
-size_t wfs_processor_count(void)
+wfs_processors wfs_processors_find(void)
 {
     cpu_set_t allowed;
-    long count = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
-                     ? CPU_COUNT(&allowed)
-                     : sysconf(_SC_NPROCESSORS_ONLN);
-    return wfs_max(wfs_min((uint64_t)count, wfs_cgroup_processors()), 1);
+    uint64_t count = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
+                         ? (uint64_t)CPU_COUNT(&allowed)
+                         : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    uint64_t quota = wfs_cgroup_processors();
+    return (wfs_processors){.count = wfs_max(wfs_min(count, quota), 1), .is_quota = quota < count};
 }

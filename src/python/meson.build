@@ -15,7 +15,9 @@ native_sources = files(
   'native/checkpoint.c',
   'native/copy.c',
   'native/dlpack.c',
+  'native/entry.c',
   'native/memory.c',
   'native/module.c',
+  'native/plan.c',
 )
 subdir('weightfs')

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures copies to a GPU and resident copies, each against a baseline from the same run."""
+"""Measures a daemon's copies to a GPU, and resident copies, against baselines from the same run."""
 
 import argparse
 import contextlib
@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from unittest import mock
@@ -40,7 +39,6 @@ STEPS = {
     "attach": ["misaligned"],
     "service": ["misaligned"],
     "registered": ["misaligned"],
-    "first-byte": ["misaligned"],
     "sweep": ["misaligned", "small"],
     "cold": ["cold"],
 }
@@ -56,9 +54,9 @@ def timed(function, *arguments):
     return time.perf_counter() - start
 
 
-def destination(checkpoint):
+def destination(size):
     """In whole 2 MiB pages, as docs/gpu.md advises and as PyTorch allocates."""
-    return cuda.Memory(checkpoint.size + -checkpoint.size % (2 * MIB))
+    return cuda.Memory(size + -size % (2 * MIB))
 
 
 def cpu_seconds(pids):
@@ -139,34 +137,19 @@ class Benchmark:
     def mount(self, options="", tuning=""):
         return Mount(self.arguments.directory, options, tuning)
 
-    def bench(self, mount, workload, *options):
-        path = mount.checkpoint(workload)
-        found = json.loads(
-            output(paths.CTL, "bench", path, "--json", "--runs", self.runs, *options)
-        )
-        assert found["verified"] and found["copied_by"] == "daemon", found
-        # The fake driver's answer has no figures, and nothing is reported from it.
-        return found if self.link else {"seconds": [1], "first_seconds": 1, "cached": 0, **found}
+    @contextlib.contextmanager
+    def copier(self, mount, workload):
+        """A function that has the daemon copy the whole checkpoint, and its destination."""
+        with mount.open(workload) as node, destination(node.info().size) as memory:
+            yield lambda: node.send(node.whole_request(device_of(self.gpu), memory)), memory
 
     def baseline(self, mode, workload, threads, chunk):
         return float(output(BASELINE, mode, workload.path, threads, chunk))
 
     def step_cached(self):
         for name, target in ("aligned", 0.9), ("misaligned", 0.9), ("small", 0.8):
-            workload = self.workloads[name]
-            workload.warm()
             with self.mount() as mount:
-                found = self.bench(mount, workload)
-                self.report_speed(
-                    f"cached, {name}",
-                    found["size"],
-                    found["seconds"],
-                    found.get("link_bytes_per_second"),
-                    target=target,
-                    first_load_s=found["first_seconds"],
-                    staging_MiB=mount.stats().staging / MIB,
-                    worker_anonymous_MiB=anonymous_memory(mount.workers()[0]) / MIB,
-                )
+                self.repeat_copy(f"cached, {name}", mount, self.workloads[name], target=target)
 
     def step_cold(self):
         workload = self.workloads["cold"]
@@ -178,14 +161,13 @@ class Benchmark:
         best = min(DIRECT_SHAPES, key=direct)
         with (
             self.mount() as mount,
-            library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
-            destination(checkpoint) as memory,
+            self.copier(mount, workload) as (copy, memory),
             counting(mount) as growth,
         ):
 
             def load():
                 models.drop_cache(workload.path)
-                return timed(checkpoint.copy_whole, memory.address)
+                return timed(copy)
 
             mount.stats(device_of(self.gpu))
             # In turns: a shared disk's speed drifts.
@@ -299,26 +281,22 @@ class Benchmark:
 
     def repeat_copy(self, name, mount, workload, **more):
         workload.warm()
-        with (
-            library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
-            destination(checkpoint) as memory,
-        ):
-            first = timed(checkpoint.copy_whole, memory.address)
+        with self.copier(mount, workload) as (copy, memory):
+            first = timed(copy)
             memory.clear()
             pids = [mount.daemon.pid, *mount.workers()]
             with counting(mount) as growth:
                 before = cpu_seconds(pids)
                 seconds, links = [], []
                 for _ in range(self.runs):
-                    seconds.append(timed(checkpoint.copy_whole, memory.address))
+                    seconds.append(timed(copy))
                     links.append(self.probe.speed())
                 cores = (cpu_seconds(pids) - before) / sum(seconds)
             spot_check(mount, workload, memory.address)
-        assert growth.gpu_copies, "the daemon did not do the copy"
         total = growth.mapped_bytes + growth.staged_bytes
         paths = {"mapped": growth.mapped_bytes / total, "by_kernel": growth.kernel_bytes / total}
         more |= {"cores": cores, "first_load_s": first, **paths}
-        self.report_speed(name, checkpoint.size, seconds, self.link and median(links), **more)
+        self.report_speed(name, total // self.runs, seconds, self.link and median(links), **more)
 
     def step_registered(self):
         workload = self.workloads["misaligned"]
@@ -328,52 +306,12 @@ class Benchmark:
         with self.mount(options, "kernel") as mount:
             self.repeat_copy("copy kernel", mount, workload)
 
-    def first_byte(self, checkpoint, memory):
-        """The seconds until the destination's first word changes, and until the call returns."""
-        memory.clear()
-        untouched = cuda.read(memory.address, 8)
-        piece = library.Piece(library.LAYOUT, 0, memory.size, memory.address)
-
-        def copy():
-            start = time.perf_counter()
-            checkpoint.copy([piece])
-            return start, time.perf_counter()
-
-        with ThreadPoolExecutor(1) as pool:
-            times = pool.submit(copy)
-            while cuda.read(memory.address, 8) == untouched and not times.done():
-                pass
-            seen = time.perf_counter()
-            start, end = times.result()
-        return seen - start, end - start
-
-    def step_first_byte(self):
-        workload = self.workloads["misaligned"]
-        workload.warm()
-        for chunk in 2, 4, 8, 32:
-            with (
-                self.mount("copy=mapped", f"mapped_chunk={chunk}M") as mount,
-                library.Checkpoint(mount.checkpoint(workload)) as checkpoint,
-                cuda.Memory(min(checkpoint.size, 512 * MIB)) as memory,
-            ):
-                runs = [self.first_byte(checkpoint, memory) for _ in range(self.runs + 1)]
-            firsts, wholes = map(list, zip(*runs[1:], strict=True))
-            name = f"unregistered, {chunk} MiB chunks"
-            self.report_speed(
-                name, memory.size, wholes, self.link, first_byte_ms=median(firsts) * 1e3
-            )
-
     def step_sweep(self):
         for setting in self.arguments.sweep:
             options, _, tuning = setting.partition(";")
             with self.mount(options, tuning) as mount:
                 for name in STEPS["sweep"]:
                     self.repeat_copy(f"{setting} {name}", mount, self.workloads[name])
-
-
-def anonymous_memory(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]) * 1024
 
 
 def parse_arguments():

@@ -6,6 +6,8 @@ The clock starts after the imports and the CUDA context, and every byte is verif
 
 import argparse
 import contextlib
+import functools
+import gc
 import importlib.metadata
 import json
 import multiprocessing
@@ -22,14 +24,25 @@ from pathlib import Path
 import loaders_report
 import torch
 from loaders_data import Workload, pool
-from loaders_peers import FIRST_TOKEN, LOADERS, PACKAGES, Task
+from loaders_peers import FIRST_TOKEN, LOADERS, PACKAGES, Task, weightfs_load
+from processors import PERIOD, confinement
 
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", Path(__file__).resolve().parents[2] / "build"))
 PACKAGE = str(BUILD.resolve() / "src/python")
-WORKLOADS = ["dense", "small", "misaligned"]
-STEPS = ["cached", "first-token", "cold"]
+CASES = [
+    "dense",
+    "dense:4",
+    "dense:2",
+    "dense:quota2",
+    "paged:4",
+    "small",
+    "million",
+    "dense::cold",
+]
+# Seconds after a load within which weightfs has released its pages, which counts as its CPU time.
+SETTLING = 0.3
 NEED_MOUNT = {"weightfs-mount", "weightfs-attach"}
-LINK, DISK = loaders_report.LINK, "the disk"
+LINK, DISK = loaders_report.LINK, loaders_report.DISK
 DISK_READS = ["16", str(1 << 20)]  # threads, and the bytes of each read
 
 
@@ -72,20 +85,30 @@ def measure_disk(workload):
     return {"seconds": sum(map(float, outputs)), "host_bytes": 0}
 
 
-def measure_load(loader, task, workload):
-    load = LOADERS[loader](task)
+def measure_load(prepare, task, workload, confine):
+    confine()
+    load = prepare(task)
     torch.ones(1).to(task.device)
     synchronize(task.device)
+    time.sleep(PERIOD / 1e6)  # for a fresh quota
     with contextlib.suppress(OSError):  # resets the peak; without that it can only be overstated
         Path("/proc/self/clear_refs").write_text("5")
     before = memory("VmRSS")
+    used = time.process_time()
     start = time.perf_counter()
     tensors = load()
     synchronize(task.device)
     seconds = time.perf_counter() - start
     peak = memory("VmHWM") - before
+    time.sleep(SETTLING)
+    used = time.process_time() - used
     workload.verify(tensors, task.device)
-    return {"seconds": seconds, "host_bytes": peak}
+    return {"seconds": seconds, "host_bytes": peak, "cpu_seconds": used}
+
+
+def processor_time(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def in_child(timeout, function, *arguments):
@@ -93,6 +116,7 @@ def in_child(timeout, function, *arguments):
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def main():
+        gc.freeze()  # a collection would copy every page of the parent's objects
         try:
             sender.send(function(*arguments))
         except Exception as error:
@@ -112,11 +136,11 @@ def in_child(timeout, function, *arguments):
 
 
 @contextlib.contextmanager
-def mounted(directory, options):
+def mounted(directory, options, confine=None):
     """The mountpoint, or None where mounting fails."""
     path = tempfile.mkdtemp(prefix="weightfs-loaders-")
     command = [BUILD / "src/fs/weightfs", directory, path, "-f", *(["-o", options] * bool(options))]
-    daemon = subprocess.Popen(command)
+    daemon = subprocess.Popen(command, preexec_fn=confine)
     try:
         while daemon.poll() is None and not os.path.ismount(path):
             time.sleep(0.01)
@@ -145,9 +169,9 @@ def control(*arguments):
 
 
 class Benchmark:
-    def __init__(self, arguments, mount):
+    def __init__(self, arguments):
         self.arguments = arguments
-        self.mount = mount
+        self.mount = None
         self.start = time.monotonic()
         self.chance = random.Random(0)
         self.results = {
@@ -177,55 +201,86 @@ class Benchmark:
             return {"error": "past the deadline"}
         return None
 
-    def load(self, loader, workload, cached):
+    def daemon_time(self):
+        status = control("status", self.mount)
+        workers = [device["worker"] for device in status["devices"] if device["worker"]]
+        return sum(map(processor_time, [status["pid"], *workers]))
+
+    def load(self, row, prepare, workload, confine):
+        loader, device = row["loader"], self.arguments.device
         if obstacle := self.obstacle(loader):
             return obstacle
         if loader == LINK:
-            device = self.arguments.device
             return in_child(self.arguments.timeout, measure_link, device, workload.size)
         try:
-            workload.set_cached(cached)
+            workload.set_cached(row["cached"])
         except OSError as error:
             return {"error": str(error)}
         if loader == DISK:
             return measure_disk(workload)
         inside = self.mount and f"{self.mount}/tensors/{workload.name}"
-        task = Task(workload.files, str(workload.directory), inside, self.arguments.device, cached)
-        return in_child(self.arguments.timeout, measure_load, loader, task, workload)
+        cores = int(row["cores"].removeprefix("quota"))
+        paths = workload.files, str(workload.directory), inside
+        task = Task(*paths, device, row["cached"], workload.names, cores)
+        before = loader in NEED_MOUNT and self.daemon_time()
+        result = in_child(self.arguments.timeout, measure_load, prepare, task, workload, confine)
+        if loader in NEED_MOUNT and "error" not in result:
+            result["cpu_seconds"] += self.daemon_time() - before
+        return result
 
-    def daemon_memory(self):
-        """What the daemon and its workers take after a load; they keep their staging buffers."""
-        status = control("status", self.mount)
-        workers = [device["worker"] for device in status["devices"] if device["worker"]]
-        return sum(memory("VmRSS", pid) for pid in [status["pid"], *workers])
+    def contenders(self, cached):
+        """For each loader, its settings."""
+        loaders = {LINK if cached else DISK: {"": None}}
+        loaders |= {n: LOADERS[n] for n in self.arguments.only if cached or n != "weightfs-attach"}
+        for setting in self.arguments.sweep:
+            options, _, tuning = setting.partition(";")
+            swept = functools.partial(weightfs_load, options=options, tuning=tuning)
+            loaders[f"weightfs {setting}"] = {"": swept}
+        return loaders
 
-    def compare(self, workload, cached):
+    def compare(self, workload, case, confine):
         """The loaders take turns, so that a slow spell of the machine falls on all alike.
 
         Their order changes, so that none always follows the one that leaves the most to clear up.
         """
-        case = {"workload": workload.name, "cached": cached, "size": workload.size}
-        loaders = [name for name in self.arguments.only if cached or name != "weightfs-attach"]
-        rows = [case | {"loader": n, "runs": []} for n in [LINK if cached else DISK, *loaders]]
+        loaders = self.contenders(case["cached"])
+        rows = [case | {"loader": name, "setting": "", "runs": []} for name in loaders]
         self.results["loads"] += rows
-        label = f"{workload.name}, {'cached' if cached else 'not cached'}"
+
+        def run(row, setting):
+            result = self.load(row, loaders[row["loader"]][setting], workload, confine)
+            self.record(f"{loaders_report.title(row)}, {row['loader']} {setting}", result)
+            return result
+
         for row in rows:
-            # The first load starts the worker and parses the checkpoint; the first attach loads it.
-            if row["loader"] in NEED_MOUNT and cached:
-                row["first"] = self.load(row["loader"], workload, cached)
-                self.record(f"{label}, {row['loader']}, first", row["first"])
-        for _ in range(self.arguments.runs if cached else self.arguments.cold_runs):
+            settings = loaders[row["loader"]]
+            # The first load has the daemon parse the checkpoint; the first attach loads it.
+            if row["loader"] in NEED_MOUNT and case["cached"]:
+                row["first"] = run(row, "")
+            elif len(settings) > 1:
+                trials = {name: run(row, name).get("seconds", float("inf")) for name in settings}
+                row["setting"] = min(trials, key=trials.get)
+        for _ in range(self.arguments.runs if case["cached"] else self.arguments.cold_runs):
             for row in self.shuffled(row for row in rows if "error" not in row):
-                result = self.load(row["loader"], workload, cached)
+                result = run(row, row["setting"])
                 if "error" in result:
                     row |= result
                 else:
                     row["runs"].append(result)
-                    if row["loader"] in NEED_MOUNT:
-                        row["daemon_host_bytes"] = self.daemon_memory()
-                self.record(f"{label}, {row['loader']}", result)
-        if self.mount:
-            control("evict", self.mount, "--all")
+
+    def run_case(self, workload, cores, cached):
+        """On a mount of its own, whose daemon has the same cores."""
+        case = {"workload": workload.name, "cached": cached, "size": workload.size}
+        case["cores"] = cores or str(self.results["processors"])
+        with contextlib.ExitStack() as stack:
+            try:
+                confine = stack.enter_context(confinement(cores))
+            except OSError as error:
+                print(f"{loaders_report.title(case)} is left out: {error}")
+                return
+            directory, options = workload.directory.parent, self.arguments.options
+            self.mount = stack.enter_context(mounted(directory, options, confine))
+            self.compare(workload, case, confine)
 
     def first_token(self, workload, how, environment):
         if obstacle := self.obstacle(how):
@@ -253,7 +308,10 @@ class Benchmark:
         return times | {"seconds": answered - start, "token": int(token)}
 
     def first_tokens(self, workload):
-        with program_environment() as environment:
+        with (
+            program_environment() as environment,
+            mounted(workload.directory.parent, self.arguments.options) as self.mount,
+        ):
             # The first program also compiles transformers, and caches the GPU's libraries.
             self.first_token(workload, "weightfs", environment)
             for _ in range(self.arguments.token_runs):
@@ -261,8 +319,6 @@ class Benchmark:
                     result = self.first_token(workload, how, environment)
                     self.results["first_token"].append({"how": how} | result)
                     self.record(f"first token, {how}", result)
-        if self.mount:
-            control("evict", self.mount, "--all")
 
 
 def version(package):
@@ -275,13 +331,19 @@ def version(package):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("directory", type=Path, help="where the checkpoints are generated and kept (15 GB)")
+    add("directory", type=Path, help="where the checkpoints are generated and kept (16 GB)")
     add("--runs", type=int, default=3, help="of each cached load (3)")
     add("--cold-runs", type=int, default=3, help="of each load from the disk (3)")
-    add("--token-runs", type=int, default=3, help="of each first token (3)")
+    add("--token-runs", type=int, default=3, help="of each first token (3; 0 for none)")
     add("--only", nargs="+", choices=LOADERS, default=list(LOADERS), help="these loaders")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    add("--steps", nargs="+", choices=STEPS, default=STEPS)
+    add(
+        "--cases",
+        nargs="+",
+        default=CASES,
+        metavar="WORKLOAD[:CORES[:cold]]",
+        help="dense, misaligned, paged, small or million; on N cores or under quotaN",
+    )
+    add("--sweep", nargs="+", default=[], metavar="'OPTIONS;TUNING'", help="more settings to time")
     add("--timeout", type=float, default=30, help="seconds for one process (30)")
     add("--deadline", type=float, default=float("inf"), help="seconds after which nothing starts")
     add("--device", default="cuda:0")
@@ -295,18 +357,20 @@ def main():
     arguments = parse_arguments()
     sys.path.insert(0, PACKAGE)
     directory = arguments.directory.resolve()
-    workloads = [Workload(directory, name, arguments.scale) for name in arguments.workloads]
     pool()  # before forking, so that no child makes it again
-    for workload in workloads:
+    benchmark = Benchmark(arguments)
+
+    @functools.lru_cache(1)
+    def generated(name):
+        workload = Workload(directory, name, arguments.scale)
         workload.generate()
-    with mounted(directory, arguments.options) as mount:
-        benchmark = Benchmark(arguments, mount)
-        for step in arguments.steps:
-            for workload in workloads:
-                if step != "first-token":
-                    benchmark.compare(workload, cached=step == "cached")
-                elif workload.name == "dense":
-                    benchmark.first_tokens(workload)
+        return workload
+
+    for case in arguments.cases:
+        name, cores, state = (*case.split(":"), "", "")[:3]
+        benchmark.run_case(generated(name), cores, cached=state != "cold")
+    if arguments.token_runs:
+        benchmark.first_tokens(generated("dense"))
     print(loaders_report.tables(benchmark.results))
 
 

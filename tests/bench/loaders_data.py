@@ -19,6 +19,7 @@ import torch
 
 POOL = 32 << 20  # elements of bf16
 SHARD = 5 * 10**9  # bytes, as is usual on the Hub
+MILLION_SHARD = 5000  # tensors
 GROUP = 128 << 20  # elements compared at a time
 
 
@@ -66,14 +67,19 @@ class Workload:
         self.config, self.shapes = llama(scale)
         if name == "small":
             self.shapes = {f"experts.{i}.weight": [96, 256] for i in range(round(40_000 * scale))}
-        self.size = 2 * sum(map(math.prod, self.shapes.values()))
+        if name == "million":
+            numbers = (divmod(i, MILLION_SHARD) for i in range(round(10**6 * scale)))
+            self.shapes = {f"model.layers.{a}.mlp.experts.{b}.weight": [32] for a, b in numbers}
+        # What is loaded: one of a million, and else all.
+        self.names = [list(self.shapes)[len(self.shapes) // 2]] if name == "million" else None
+        self.size = 2 * sum(math.prod(self.shapes[name]) for name in self.names or self.shapes)
         chance = random.Random(name)
         self.cuts = {name: self._cuts(shape, chance) for name, shape in self.shapes.items()}
         self.shards = [[]]
         filled = 0
         for tensor, shape in self.shapes.items():
             filled += 2 * math.prod(shape)
-            if filled > SHARD:
+            if filled > SHARD or (self.names and len(self.shards[-1]) == MILLION_SHARD):
                 self.shards.append([])
                 filled = 2 * math.prod(shape)
             self.shards[-1].append(tensor)
@@ -99,10 +105,12 @@ class Workload:
         return struct.pack("<Q", len(text)) + text
 
     def _write(self, path, names):
-        with open(path, "wb", buffering=8 << 20) as file:
+        # The page cache keeps a file in pieces as large as those that it was written in.
+        with open(path, "wb", buffering=mmap.PAGESIZE if self.name == "paged" else 8 << 20) as file:
             file.write(self._header(names))
-            for name in names:
-                file.writelines(pool()[cut].data for cut in self.cuts[name])
+            for data in (pool()[cut].data.cast("B") for name in names for cut in self.cuts[name]):
+                step = mmap.PAGESIZE if self.name == "paged" else len(data)
+                file.writelines(data[at : at + step] for at in range(0, len(data), step))
             file.flush()
             os.fsync(file.fileno())  # writing back would compete with what is timed
 
@@ -112,7 +120,7 @@ class Workload:
         shards = zip(self.files, self.shards, strict=True)
         weights = {name: os.path.basename(file) for file, names in shards for name in names}
         text = json.dumps({"metadata": {"total_size": self.size}, "weight_map": weights})
-        if index.exists() and index.read_text() == text:
+        if self.name != "paged" and index.exists() and index.read_text() == text:
             return
         self.directory.mkdir(parents=True, exist_ok=True)
         for stale in [index, *self.directory.glob("model-*-of-*.safetensors")]:
@@ -120,15 +128,16 @@ class Workload:
         pool()
         with ThreadPoolExecutor() as threads:
             list(threads.map(self._write, self.files, self.shards))
-        if self.name != "small":
+        if self.name not in ("small", "million"):
             (self.directory / "config.json").write_text(json.dumps(self.config))
         index.write_text(text)
 
     def verify(self, tensors, device):
-        assert tensors.keys() == self.shapes.keys(), "the names differ"
+        shapes = {name: self.shapes[name] for name in self.names or self.shapes}
+        assert tensors.keys() == shapes.keys(), "the names differ"
         source = torch.from_numpy(pool()).to(device)
         found, expected, count = [], [], 0
-        for left, (name, shape) in enumerate(self.shapes.items(), 1 - len(self.shapes)):
+        for left, (name, shape) in enumerate(shapes.items(), 1 - len(shapes)):
             tensor = tensors[name]
             kind = (tensor.dtype, list(tensor.shape), tensor.device)
             assert kind == (torch.bfloat16, shape, source.device), f"{name} is {kind}"

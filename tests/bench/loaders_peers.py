@@ -1,10 +1,14 @@
 """The loaders that loaders.py compares.
 
-Each function does its imports and set-up, and returns the call that is timed.
+Each function does its imports and set-up, and returns the call that is timed. A peer has several
+settings, of which the fastest counts.
 """
 
-import functools
+import contextlib
+import json
 import os
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -14,91 +18,114 @@ class Task(NamedTuple):
     mounted: str | None  # the same directory in a mount
     device: str
     cached: bool
+    names: list | None  # or all
+    cores: int
+
+    def needed_files(self):
+        """No peer reads an index, so its user has to."""
+        if not self.names:
+            return self.files
+        index = json.loads(Path(self.directory, "model.safetensors.index.json").read_bytes())
+        return list({f"{self.directory}/{index['weight_map'][name]}" for name in self.names})
 
 
-def weightfs_mount(task):
+def weightfs_load(task, mounted=False, tuning="", **arguments):
     import weightfs
 
-    return lambda: weightfs.load(task.mounted, task.device)
-
-
-def weightfs_alone(task):
-    import weightfs
-
-    return lambda: weightfs.load(task.directory, task.device)
+    os.environ["WEIGHTFS_TUNING"] = tuning
+    path = task.mounted if mounted else task.directory
+    return lambda: weightfs.load(path, task.device, names=task.names, **arguments)
 
 
 def weightfs_attach(task):
     import weightfs
 
-    return lambda: weightfs.attach(task.mounted, task.device)
+    return lambda: weightfs.attach(task.mounted, task.device, names=task.names)
 
 
-def safetensors(task, backend):
-    from safetensors.torch import load_file
+def safetensors(task):
+    from safetensors import safe_open
 
     def load():
-        shards = [load_file(file, task.device, backend=backend) for file in task.files]
-        return {name: tensor for shard in shards for name, tensor in shard.items()}
+        tensors = {}
+        for file in task.needed_files():
+            with safe_open(file, "pt", task.device) as opened:
+                tensors |= {name: opened.get_tensor(name) for name in task.names or opened.keys()}
+        return tensors
 
     return load
 
 
-def instanttensor(task):
-    """All files in one call; buffered I/O for repeated loads, and its default otherwise."""
-    from instanttensor import BackendPolicy, safe_open
+def prefetch(task, threads, together):
+    """Of safetensors 0.9: one file after another, or all at once."""
+    from safetensors import safe_open
 
-    backend = BackendPolicy.BUFFERED if task.cached else None
+    def start(stack, file):
+        opened = stack.enter_context(safe_open(file, "pt", task.device))
+        plan = task.names and dict.fromkeys(task.names)
+        return stack.enter_context(opened.prefetch(plan, threads=threads or task.cores))
 
     def load():
-        with safe_open(task.files, framework="pt", device=task.device, backend=backend) as opened:
+        with contextlib.ExitStack() as stack:
+            loaders = (start(stack, file) for file in task.needed_files())
+            return dict(pair for each in (list(loaders) if together else loaders) for pair in each)
+
+    return load
+
+
+def instanttensor(task, mmap):
+    """All files in one call; buffered I/O for repeated loads, and its default otherwise."""
+    from instanttensor import Backend, BackendPolicy, safe_open
+
+    settings = {"backend": BackendPolicy.BUFFERED if task.cached else None}
+    if mmap:
+        settings = {"backend": Backend.MMAP, "concurrency": task.cores}
+    if task.names:
+        settings |= {"tensor_filter": task.names, "tensor_name_match_mode": "exact"}
+
+    def load():
+        with safe_open(task.needed_files(), "pt", task.device, **settings) as opened:
             return dict(opened.tensors())
 
     return load
 
 
-def fastsafetensors(task):
+def fastsafetensors(task, threads):
     """Without GPUDirect Storage; O_DIRECT, its default, only for files that are not cached."""
     os.environ["FASTSAFETENSORS_ODIRECT"] = "0" if task.cached else "1"
-    from fastsafetensors import fastsafe_open
+    from fastsafetensors import SafeTensorsFileLoader
 
     def load():
-        with fastsafe_open(task.files, device=task.device, nogds=True) as opened:
-            return {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-
-    return load
-
-
-def runai(task):
-    """All files in one call, streamed to the device."""
-    from runai_model_streamer import SafetensorsStreamer
-
-    def load():
-        with SafetensorsStreamer() as streamer:
-            streamer.stream_files(task.files, device=task.device)
-            return dict(streamer.get_tensors())
+        most = threads or task.cores
+        loader = SafeTensorsFileLoader(None, task.device, nogds=True, max_threads=most)
+        loader.add_filenames({0: task.needed_files()})
+        buffer = loader.copy_files_to_device()
+        return {name: buffer.get_tensor(name) for name in task.names or loader.get_keys()}
 
     return load
 
 
 LOADERS = {
-    "weightfs-mount": weightfs_mount,
-    "weightfs": weightfs_alone,
-    "weightfs-attach": weightfs_attach,
-    "safetensors": functools.partial(safetensors, backend="mmap"),
-    "safetensors-pread": functools.partial(safetensors, backend="pread"),
-    "instanttensor": instanttensor,
-    "fastsafetensors": fastsafetensors,
-    "runai-model-streamer": runai,
+    "weightfs": {"": weightfs_load},
+    "weightfs-mount": {"": partial(weightfs_load, mounted=True)},
+    "weightfs-own-storage": {"": partial(weightfs_load, own_storage=True)},
+    "weightfs-attach": {"": weightfs_attach},
+    "safetensors": {"": safetensors},
+    "safetensors-prefetch": {
+        "16 threads": partial(prefetch, threads=16, together=False),
+        "a thread a core": partial(prefetch, threads=None, together=False),
+        "8 threads a file, all at once": partial(prefetch, threads=8, together=True),
+    },
+    "instanttensor": {
+        "its own choice": partial(instanttensor, mmap=False),
+        "mmap, a thread a core": partial(instanttensor, mmap=True),
+    },
+    "fastsafetensors": {
+        "16 threads": partial(fastsafetensors, threads=16),
+        "a thread a core": partial(fastsafetensors, threads=None),
+    },
 }
-PACKAGES = [
-    "torch",
-    "transformers",
-    "safetensors",
-    "instanttensor",
-    "fastsafetensors",
-    "runai-model-streamer",
-]
+PACKAGES = ["torch", "transformers", "safetensors", "instanttensor", "fastsafetensors"]
 
 # A whole program, from its start to its first token: PATH DEVICE HOW. It prints the clock, which
 # all processes share, after its imports, with the model, and with the token.

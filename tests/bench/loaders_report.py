@@ -12,18 +12,24 @@ from pathlib import Path
 
 GIGA = 1e9
 MIB = 1 << 20
-LINK = "the link"
+LINK, DISK = "the link", "the disk"
+CHARTED = ["weightfs", "safetensors-prefetch", "instanttensor", "fastsafetensors"]
 
 
 def median(row):
     return statistics.median(run["seconds"] for run in row["runs"])
 
 
+def title(row):
+    cores = row["cores"]
+    limit = f"a quota of {cores[5:]} CPUs" if cores.startswith("quota") else f"{cores} cores"
+    return f"{row['workload']}, {'cached' if row['cached'] else 'not cached'}, {limit}"
+
+
 def cases(results):
     grouped = {}
     for row in results["loads"]:
-        name = f"{row['workload']}, {'cached' if row['cached'] else 'not cached'}"
-        grouped.setdefault(name, []).append(row)
+        grouped.setdefault(title(row), []).append(row)
     return grouped
 
 
@@ -40,25 +46,22 @@ def _measured(rows, loader):
 
 
 def _load_cells(row, rows):
+    name = ", ".join(filter(None, [row["loader"], row["setting"]]))
     if not row["runs"]:
-        return [row["loader"], f"did not run: {row.get('error', 'the run ended first')}", *[""] * 6]
+        return [name, f"did not run: {row.get('error', 'the run ended first')}", *[""] * 6]
     seconds = median(row)
     times = [run["seconds"] for run in row["runs"]]
-    speed = row["size"] / seconds
     moves = row["loader"] != "weightfs-attach"
-    link, base = _measured(rows, LINK), _measured(rows, "safetensors")
-    host = f"{max(run['host_bytes'] for run in row['runs']) / MIB:.0f}"
-    if "daemon_host_bytes" in row:
-        host += f" + {row['daemon_host_bytes'] / MIB:.0f} in the daemon"
+    link = _measured(rows, LINK) or _measured(rows, DISK)
     return [
-        row["loader"],
+        name,
         f"{seconds:.4f}" + (f" (then: {row['error']})" if "error" in row else ""),
         f"{min(times):.4f} to {max(times):.4f}",
-        len(times),
-        f"{speed / GIGA:.1f}" if moves else "",
+        f"{row['size'] / seconds / GIGA:.1f}" if moves else "",
         f"{median(link) / seconds:.2f}" if link and moves else "",
-        f"{median(base) / seconds:.1f}" if base else "",
-        host,
+        f"{statistics.median(run.get('cpu_seconds', 0) for run in row['runs']):.2f}",
+        f"{max(run['host_bytes'] for run in row['runs']) / MIB:.0f}",
+        f"{row['first']['seconds']:.4f}" if "seconds" in row.get("first", {}) else "",
     ]
 
 
@@ -74,8 +77,8 @@ def _token_cells(how, rows):
 
 def tables(results):
     parts = [f"{results['gpu'] or 'No GPU'}, {results['processors']} cores, {results['kernel']}"]
-    heads = ["loader", "median s", "range", "runs", "GB/s"]
-    heads += ["of the link", "times safetensors", "host MiB"]
+    heads = ["loader", "median s", "range", "GB/s", "of the link or disk", "CPU s", "resident MiB"]
+    heads += ["first after mounting"]
     for name, rows in cases(results).items():
         parts.append(f"{name} ({rows[0]['size'] / GIGA:.2f} GB)")
         parts.append(_table(heads, [_load_cells(row, rows) for row in rows]))
@@ -86,27 +89,43 @@ def tables(results):
     return "\n\n".join(parts)
 
 
-def chart(results, case="dense, cached"):
-    """A bar for each loader's speed in one case, and one for the link."""
-    rows = [r for r in cases(results)[case] if r["runs"] and r["loader"] != "weightfs-attach"]
-    bars = sorted(((row["size"] / median(row), row["loader"]) for row in rows), reverse=True)
-    left, span, pitch, top = 170, 440, 26, 44
-    height = top + pitch * len(bars) + 8
-    title = f"{rows[0]['size'] / GIGA:.1f} GB, {case}, to {results['gpu'] or 'the CPU'}"
+def chart(results):
+    """For each number of cores, a bar for each loader's speed on the cached dense model."""
+    groups = [
+        rows
+        for rows in cases(results).values()
+        if (rows[0]["workload"], rows[0]["cached"]) == ("dense", True)
+        and rows[0]["cores"].isdigit()
+    ]
+    size = groups[0][0]["size"]
+    link = size / statistics.median(median(_measured(rows, LINK)) for rows in groups)
+    left, span, pitch, y = 240, 380, 22, 56
+    heading = f"A process's first load of {size / GIGA:.1f} GB, cached, to {results['gpu']}"
+    lines = [f'<text x="12" y="24" font-weight="bold">{escape(heading)}</text>']
+    for rows in groups:
+        lines.append(
+            f'<text x="12" y="{y + 13}" font-weight="bold">{rows[0]["cores"]} cores</text>'
+        )
+        for row in filter(None, (_measured(rows, name) for name in CHARTED)):
+            speed = size / median(row)
+            width = span * speed / link
+            colour = "#1f6feb" if row["loader"] == "weightfs" else "#9aa4af"
+            lines += [
+                f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{row["loader"]}</text>',
+                f'<rect x="{left}" y="{y}" width="{width:.1f}" height="16" fill="{colour}"/>',
+                f'<text x="{left + width + 6:.1f}" y="{y + 13}">{speed / GIGA:.1f}</text>',
+            ]
+            y += pitch
+        y += pitch // 2
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}"'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{y}"'
         ' font-family="sans-serif" font-size="14" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        f'<text x="12" y="26" font-weight="bold">{escape(title)}</text>',
+        f'<path d="M{left + span} 52V{y - 12}" stroke="#c9d1d9" stroke-dasharray="4"/>',
+        f'<text x="{left + span}" y="46" text-anchor="middle">'
+        f"the link: {link / GIGA:.1f} GB/s</text>",
+        *lines,
     ]
-    for number, (speed, name) in enumerate(bars):
-        y, width = top + pitch * number, span * speed / max(bars)[0]
-        colour = "#1f6feb" if name.startswith("weightfs") else "#9aa4af"
-        lines += [
-            f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{name}</text>',
-            f'<rect x="{left}" y="{y}" width="{width:.1f}" height="18" fill="{colour}"/>',
-            f'<text x="{left + width + 6:.1f}" y="{y + 14}">{speed / GIGA:.1f} GB/s</text>',
-        ]
     return "\n".join([*lines, "</svg>\n"])
 
 

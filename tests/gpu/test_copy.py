@@ -69,7 +69,9 @@ def test_a_whole_checkpoint_has_zeros_between_its_tensors(mount, path, gpu, sour
     model = getattr(source, name)
     growth = copy_whole(mount, model, gpu)
     long = sum(len(data) for data in model.tensors.values() if len(data) >= MIN_MAPPED)
-    assert growth.mapped_bytes == (0 if path == "staged" else long)
+    # A window takes in the small neighbours of a long tensor, and may leave a sliver of it.
+    assert growth.mapped_bytes == 0 if path == "staged" or not long else growth.mapped_bytes > 0
+    assert path == "staged" or growth.mapped_bytes > long - MIN_MAPPED
     assert growth.mapped_bytes + growth.staged_bytes >= sum(map(len, model.tensors.values()))
 
 

@@ -1,11 +1,15 @@
 """Which path a copy takes, the copy kernel, and the accounting of pinned source pages."""
 
+import contextlib
 import itertools
+import random
+import runpy
 
 import pytest
-from rig import cuda, ioctls, library
+from rig import cuda, ioctls, library, paths
 from rig.checks import copy_ranges, copy_whole, device_of
-from rig.models import Model, cached_fraction, drop_cache
+from rig.models import Model, assert_same, cached_fraction, drop_cache, image
+from rig.mount import eventually
 from rig.paths import CHUNK, KIB, MAPPED_CHUNK, MIB, MIN_MAPPED
 
 WORD = 16
@@ -45,11 +49,54 @@ def test_other_chunk_sizes_give_the_same_bytes(bench, gpu, cached, options, tuni
         assert bool(copy_whole(mount, model, gpu).mapped_bytes) == (options == "copy=mapped")
 
 
-def test_auto_stages_unless_the_gpu_uses_host_page_tables(bench, gpu, cached):
-    growth = copy_whole(bench.shared(), cached.aligned, gpu)
-    mapped = 3 * CHUNK if gpu.uses_host_page_tables else 0
-    assert (growth.kernel_bytes, growth.staged_bytes) == (mapped, 3 * CHUNK - mapped)
+@pytest.mark.parametrize("options", ["", "copy=mapped"])
+def test_cached_pages_are_mapped_and_released_soon_after(bench, gpu, cached, options):
+    mount = bench.mount(options)
+    growth = copy_whole(mount, cached.large, gpu)
+    assert growth.mapped_bytes >= (16 * CHUNK if options else CHUNK)
+    assert growth.mapped_bytes + growth.staged_bytes == 16 * CHUNK
+    assert growth.kernel_bytes == growth.mapped_bytes * gpu.uses_host_page_tables
     assert growth.direct_bytes == 0
+    eventually(lambda: mount.stats().host.mapped == 0)
+
+
+@pytest.mark.fake_driver
+def test_the_caller_does_not_wait_for_the_release(bench, gpu, cached):
+    mount = bench.mount("copy=mapped")
+    with mount.fault("cuMemHostUnregister", delay=-1) as release:
+        assert copy_whole(mount, cached.aligned, gpu).mapped_bytes == 3 * CHUNK
+        eventually(release.hits)
+        assert mount.stats().host.mapped
+    eventually(lambda: mount.stats().host.mapped == 0)
+
+
+@pytest.mark.parametrize("options", ["", "copy=mapped"])
+def test_a_file_larger_than_host_limit_is_mapped_in_turns(bench, gpu, huge, options):
+    limit = 8 * CHUNK
+    mount = bench.mount(f"host_limit={limit},{options}".strip(","), source=huge.path.parent)
+    assert copy_whole(mount, huge, gpu).mapped_bytes > (limit if options else 0)
+    assert mount.stats().host.mapped <= limit
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("options", ["", "copy=mapped,host_limit=16M", "pin,threads=3"])
+def test_random_pieces_of_the_layout_arrive_whatever_the_path(bench, gpu, cached, options, seed):
+    pick = random.Random(seed)
+    model = pick.choice([cached.mixed, cached.large, cached.sharded])
+    whole = memoryview(model.layout(bench.shared()))
+    pieces, end, at = [], 0, 0
+    for _ in range(40):
+        at = at if at < len(whole) and pick.random() < 0.6 else pick.randrange(len(whole))
+        length = min(pick.randrange(1 << pick.randrange(8, 24)), len(whole) - at)
+        end += pick.choice([0, 0, 1, 4099])
+        pieces.append((at, length, end))
+        at, end = at + length, end + length
+    with library.Checkpoint(model.path, options) as checkpoint, cuda.Memory(end + 1) as memory:
+        checkpoint.copy(
+            [library.Piece(library.LAYOUT, at, n, memory.address + to) for at, n, to in pieces]
+        )
+        expected = image(memory.size, *((to, whole[at : at + n]) for at, n, to in pieces))
+        assert_same(memory.read(), expected)
 
 
 @pytest.mark.fake_driver
@@ -86,19 +133,14 @@ def test_a_half_cached_file_takes_both_paths(bench, gpu, tmp_path):
     mount = bench.mount("copy=mapped", source=tmp_path)
     make_cold(model, 4 * CHUNK)
     growth = copy_whole(mount, model, gpu)
-    assert growth.mapped_bytes >= 3 * CHUNK
+    # The window that holds the edge is staged whole.
+    assert growth.mapped_bytes >= 2 * CHUNK
     assert growth.staged_bytes >= 3 * CHUNK
 
 
 def test_io_direct_reads_even_cached_pages_directly(bench, gpu, cached):
     growth = copy_whole(bench.mount("copy=staged,io=direct"), cached.mixed, gpu)
     assert growth.direct_bytes >= 3 * CHUNK
-
-
-def test_without_pin_nothing_stays_registered(bench, gpu, cached):
-    mount = bench.shared("copy=mapped")
-    assert copy_whole(mount, cached.large, gpu).mapped_bytes
-    assert mount.stats().host.mapped == 0
 
 
 def test_pinned_pages_stay_within_host_limit_and_make_way_for_a_resident_copy(bench, gpu, cached):
@@ -158,12 +200,61 @@ def test_a_large_pinned_file_is_registered_in_larger_chunks(bench, gpu, huge):
 
 
 @pytest.mark.fake_driver
-def test_a_mapping_that_cannot_be_registered_is_staged(bench, gpu, cached):
-    mount = bench.mount("pin")
-    copy_whole(mount, cached.small, gpu)
+@pytest.mark.parametrize("options", ["verbose", "verbose,pin", "verbose,copy=mapped"])
+def test_a_mapping_that_cannot_be_registered_is_staged(bench, gpu, cached, options):
+    mount = bench.mount(options)
     with mount.fault("cuMemHostRegister_v2", error=cuda.NOT_SUPPORTED):
         assert copy_whole(mount, cached.aligned, gpu).staged_bytes == 3 * CHUNK
     assert mount.stats().host.mapped == 0
+    assert "the file system or the driver refuses to map it" in mount.log()
+
+
+@pytest.mark.fake_driver
+def test_where_registering_is_slow_most_is_staged(bench, gpu, huge):
+    mount = bench.mount("verbose", source=huge.path.parent)
+    copy_whole(mount, huge, gpu)
+    with mount.fault("cuMemHostRegister_v2", delay=300):
+        growth = copy_whole(mount, huge, gpu)
+    assert growth.staged_bytes > growth.mapped_bytes
+    assert "mapping is slower here" in mount.log()
+
+
+@pytest.mark.parametrize(
+    "options, name, said",
+    [
+        ("copy=mapped", "aligned", "mapped 12.0 MiB, which took"),
+        ("copy=staged", "aligned", "staged 12.0 MiB: copy= or io= says so"),
+        ("host_limit=1K,copy=mapped", "aligned", "staged 12.0 MiB: host_limit= leaves no room"),
+        ("copy=auto", "small", ": its pieces are small"),
+    ],
+)
+def test_verbose_says_which_path_was_taken_and_why(bench, gpu, cached, options, name, said):
+    model = getattr(cached, name)
+    mount = bench.mount(f"verbose,{options}")
+    copy_whole(mount, model, gpu)
+    assert f"{model.path}: " in mount.log() and said in mount.log()
+
+
+def test_the_environment_can_make_any_program_verbose(bench, gpu, cached):
+    for value in "1", "0", "":
+        mount = bench.mount(env={"WEIGHTFS_VERBOSE": value})
+        copy_whole(mount, cached.aligned, gpu)
+        assert ("to a GPU in" in mount.log()) == (value == "1")
+
+
+def test_a_quota_limits_the_processors_that_a_copy_counts_on(bench, gpu, cached, capfd):
+    processors = runpy.run_path(str(paths.TOP / "tests/bench/processors.py"))
+    with contextlib.ExitStack() as stack:
+        try:
+            members = stack.enter_context(processors["quota"](1.5))
+        except OSError as error:
+            pytest.skip(f"cannot make a cgroup with a quota: {error}")
+        joining = ["sh", "-c", 'echo 0 >"$0" && exec "$@"', members]
+        client = bench.client(gpu.name, joining, {"WEIGHTFS_VERBOSE": "1"})
+        stack.callback(client.close)
+        checksum = client.call("copy", cached.large.path)
+    assert checksum == cached.large.checksum(bench.shared())
+    assert "processors: 1\n" in capfd.readouterr().err
 
 
 @pytest.mark.fake_driver

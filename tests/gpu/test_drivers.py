@@ -42,7 +42,7 @@ def test_a_hung_driver_blocks_neither_status_nor_the_end(bench, gpu, source):
 
 @pytest.mark.parametrize("point", ["cuInit", "transfer"])
 def test_a_hung_driver_keeps_no_client_and_no_daemon(bench, gpu, source, point):
-    mount = bench.mount()
+    mount = bench.mount("copy=staged")
     clients = [bench.client(gpu.name) for _ in range(2)]
     with mount.fault(point, delay=-1) as hang:
         for client in clients:

@@ -13,9 +13,9 @@ from rig.checks import copy_whole, counting, device_of, refused
 from rig.library import Checkpoint
 from rig.models import Model, assert_same
 from rig.mount import eventually, has_ended
-from rig.paths import MIB
+from rig.paths import MIB, SMALL_STEPS
 
-PATHS = ["copy=staged", "copy=mapped"]
+PATHS = ["copy=staged", "copy=mapped", "copy=auto"]
 
 
 @contextlib.contextmanager
@@ -61,6 +61,15 @@ def send_until_done(node, request):
             return reports
 
 
+def alter(path, change):
+    with open(path, "r+b") as file:
+        if change == "truncated":
+            file.truncate(MIB)
+        else:
+            file.seek(-MIB, os.SEEK_END)
+            file.write(bytes(MIB))
+
+
 def assert_well(mount, source, gpu):
     assert (mount.checkpoint(source.mixed) / "mid").read_bytes() == source.mixed.tensors["mid"]
     copy_whole(mount, source.mixed, gpu)
@@ -69,7 +78,7 @@ def assert_well(mount, source, gpu):
 @pytest.mark.parametrize("options", PATHS)
 @pytest.mark.parametrize("cause", ["signal", "slice"])
 def test_an_interrupted_copy_reports_progress_and_resumes(bench, gpu, cached, options, cause):
-    mount = bench.shared(options)
+    mount = bench.shared(options, SMALL_STEPS)
     with whole_copy(mount, cached.large, gpu) as (node, request, memory):
         request.slice_ms = cause == "slice"
         with slowed(mount), signals() if cause == "signal" else contextlib.nullcontext():
@@ -83,7 +92,7 @@ def test_an_interrupted_copy_reports_progress_and_resumes(bench, gpu, cached, op
 @pytest.mark.fake_driver
 @pytest.mark.parametrize("options", PATHS)
 def test_after_eintr_what_is_done_has_arrived_and_nothing_is_in_flight(bench, gpu, cached, options):
-    mount = bench.shared(options)
+    mount = bench.shared(options, SMALL_STEPS)
     with whole_copy(mount, cached.large, gpu) as (node, request, memory):
         request.slice_ms = 1
         with slowed(mount), refused(errno.EINTR):
@@ -95,7 +104,7 @@ def test_after_eintr_what_is_done_has_arrived_and_nothing_is_in_flight(bench, gp
 
 
 def test_the_library_resumes_copies_and_attaches_after_signals(bench, gpu, source):
-    mount = bench.shared()
+    mount = bench.shared("copy=staged", SMALL_STEPS)
     expected = source.large.layout(mount)
     with (
         Checkpoint(mount.checkpoint(source.large)) as checkpoint,
@@ -148,6 +157,8 @@ def test_stalled_copies_do_not_block_reads(bench, gpu, source):
         ("", "", "cuMemGetAddressRange_v2", 0),
         ("", "", "cuMemcpyHtoDAsync_v2", 3),
         ("", "", "cuEventRecord", 3),
+        ("copy=staged", "", "cuMemcpyHtoDAsync_v2", 3),
+        ("copy=staged", "", "cuEventRecord", 3),
         ("copy=mapped", "", "cuMemcpyHtoDAsync_v2", 3),
         ("pin", "kernel", "cuLaunchKernel", 3),
     ],
@@ -248,18 +259,37 @@ def test_a_worker_killed_at_work_fails_that_request_only(bench, gpu, source, dur
 
 
 @pytest.mark.fake_driver
-@pytest.mark.parametrize("options", PATHS)
-def test_a_source_truncated_during_a_copy_fails_it(bench, gpu, tmp_path, options):
+@pytest.mark.parametrize("options", [*PATHS, "pin"])
+@pytest.mark.parametrize("change", ["truncated", "rewritten"])
+def test_a_source_that_changes_during_a_copy_fails_it(bench, gpu, tmp_path, options, change):
     model = Model(tmp_path, "model", {"w": 32 * MIB})
     mount = bench.mount(options, "staged_ring=8M", source=tmp_path)
     with whole_copy(mount, model, gpu) as (node, request, _), ThreadPoolExecutor() as pool:
         with mount.fault("transfer", delay=-1) as stall:
             answer = pool.submit(node.send, request)
             eventually(stall.hits)
-            os.truncate(model.path, MIB)
+            alter(model.path, change)
         with refused(errno.EIO, "changed"):
             answer.result()
     assert mount.stats().workers == 1
+
+
+@pytest.mark.parametrize("options", ["", "copy=mapped"])
+@pytest.mark.parametrize("change", ["truncated", "rewritten"])
+def test_a_change_that_races_a_copy_gives_an_error_or_the_old_bytes(gpu, tmp_path, options, change):
+    for delay in 0, 0.001, 0.003, 0.01, 0.03:
+        model = Model(tmp_path, "model", {"w": 64 * MIB})
+        os.utime(model.path, (1, 1))
+        with Checkpoint(model.path, options) as checkpoint, cuda.Memory(64 * MIB) as memory:
+            writer = threading.Timer(delay, alter, [model.path, change])
+            writer.start()
+            try:
+                checkpoint.copy_whole(memory.address)
+            except OSError as error:
+                assert error.errno in (errno.EIO, errno.ESTALE) and "changed" in error.strerror
+            else:
+                assert_same(memory.read(), model.tensors["w"])
+            writer.join()
 
 
 @pytest.mark.parametrize("ending", ["SIGTERM", "unmount"])
@@ -294,7 +324,7 @@ def test_the_daemon_ends_cleanly_during_copies(bench, gpu, source, ending):
 
 @pytest.mark.fake_driver
 def test_a_client_killed_during_a_copy_frees_its_memory(bench, gpu, source):
-    mount = bench.shared()
+    mount = bench.shared("copy=staged")
     mount.stats(device_of(gpu))
     before = gpu.free_memory()
     client = bench.client(gpu.name)

@@ -1,10 +1,11 @@
-"""wfs_copy_to_gpu: through the daemon where it can be, and in the caller's process otherwise."""
+"""wfs_copy_to_gpu: in the caller's process, or through a daemon that has reason to be asked."""
 
 import contextlib
 import ctypes
 import errno
 import itertools
 import json
+import os
 import subprocess
 
 import pytest
@@ -14,7 +15,7 @@ from rig.ioctls import MAX_BUFFERS
 from rig.library import Checkpoint, Piece
 from rig.models import assert_same, image
 from rig.mount import Fault
-from rig.paths import MIB
+from rig.paths import MIB, SMALL_STEPS
 
 
 def copy_and_check(path, expected, kind=cuda.Memory, options=""):
@@ -23,16 +24,32 @@ def copy_and_check(path, expected, kind=cuda.Memory, options=""):
         assert_same(memory.read(), image(memory.size, (33, expected)))
 
 
-@pytest.fixture(params=["mounted", "unmounted"])
+# Any option that concerns copies has the daemon make them.
+BY_DAEMON = "threads=3"
+
+
+@pytest.fixture(params=["by the daemon", "mounted", "unmounted"])
 def path_of(request, bench):
-    return bench.shared().checkpoint if request.param == "mounted" else lambda model: model.path
+    if request.param == "unmounted":
+        return lambda model: model.path
+    return bench.shared("" if request.param == "mounted" else BY_DAEMON).checkpoint
 
 
-def test_inside_a_mount_the_daemon_copies(bench, gpu, source):
-    mount = bench.shared()
+@pytest.mark.parametrize("options", ["", BY_DAEMON, "copy=staged", "pin"])
+def test_inside_a_mount_the_daemon_copies_if_it_has_options_for_that(bench, gpu, source, options):
+    mount = bench.shared(options)
     with counting(mount) as growth:
         copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
-    assert growth.gpu_copies == 1
+    assert growth.gpu_copies == bool(options)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="hiding the source takes a mount namespace")
+def test_the_daemon_copies_for_a_client_that_cannot_reach_the_source(bench, gpu, source):
+    mount = bench.shared()
+    hiding = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', source.path]
+    with counting(mount) as growth:
+        checksum = bench.client(gpu.name, hiding).call("copy", mount.checkpoint(source.mixed))
+    assert (checksum, growth.gpu_copies) == (source.mixed.checksum(mount), 1)
 
 
 @pytest.mark.parametrize("options", ["", "copy=mapped", "pin", "io=direct,threads=3"])
@@ -43,7 +60,7 @@ def test_outside_a_mount_the_library_copies(bench, gpu, cached, options):
 
 @pytest.mark.parametrize("kind", [cuda.PoolMemory, cuda.SegmentedMemory])
 def test_memory_without_a_handle_is_filled_in_process(bench, gpu, source, path_of, kind):
-    mount = bench.shared()
+    mount = bench.shared(BY_DAEMON)
     with counting(mount) as growth:
         copy_and_check(path_of(source.mixed), source.mixed.layout(mount), kind)
     assert growth.gpu_copies == 0
@@ -51,7 +68,7 @@ def test_memory_without_a_handle_is_filled_in_process(bench, gpu, source, path_o
 
 @pytest.mark.fake_driver
 def test_a_handle_that_the_daemon_cannot_open_is_filled_in_process(bench, gpu, source):
-    mount = bench.shared()
+    mount = bench.shared(BY_DAEMON)
     with mount.fault("cuIpcOpenMemHandle_v2", error=cuda.NOT_SUPPORTED) as fault:
         with counting(mount) as growth:
             copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
@@ -60,7 +77,7 @@ def test_a_handle_that_the_daemon_cannot_open_is_filled_in_process(bench, gpu, s
 
 
 def test_a_gpu_that_the_daemon_cannot_see_is_filled_in_process(bench, gpu, source):
-    mount = bench.mount(env={"CUDA_VISIBLE_DEVICES": ""})
+    mount = bench.mount(BY_DAEMON, env={"CUDA_VISIBLE_DEVICES": ""})
     copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
 
 
@@ -102,11 +119,16 @@ def test_the_callers_context_is_left_as_it_was(gpu, source, path_of):
 
 
 @pytest.mark.fake_driver
-def test_the_progress_callback_can_stop_a_copy(bench, gpu, source, path_of, control):
-    with Checkpoint(path_of(source.large)) as checkpoint, cuda.Memory(checkpoint.size) as memory:
+@pytest.mark.parametrize("options", ["", BY_DAEMON])
+def test_the_progress_callback_can_stop_a_copy(bench, gpu, source, control, monkeypatch, options):
+    mount = bench.mount(options, SMALL_STEPS)
+    with monkeypatch.context() as patch:
+        patch.setenv("WEIGHTFS_TUNING", SMALL_STEPS)
+        checkpoint = Checkpoint(mount.checkpoint(source.large))
+    with checkpoint, cuda.Memory(checkpoint.size) as memory:
         with (
             Fault(control, "transfer", delay=100),
-            bench.shared().fault("transfer", delay=400),
+            mount.fault("transfer", delay=200),
             refused(errno.ECANCELED),
         ):
             checkpoint.copy_whole(memory.address, lambda done, total: done > 0)
@@ -162,7 +184,7 @@ def test_allocations_that_touch_are_filled_one_by_one(bench, gpu, cached, option
 @pytest.mark.fake_driver
 @pytest.mark.parametrize("ipc", [True, False])
 def test_a_gpu_without_virtual_memory_calls_is_still_filled(bench, gpu, source, ipc):
-    mount = bench.mount()
+    mount = bench.mount(BY_DAEMON)
     mount.fault("cuMemGetAllocationGranularity", error=cuda.NOT_SUPPORTED)
     if not ipc:
         mount.fault("cuIpcOpenMemHandle_v2", error=cuda.NOT_SUPPORTED)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 
 import pytest
 from package import (
@@ -74,8 +75,68 @@ def test_load_iterate_cast_and_slice(path, saved):
     assert_same(parts, {name: expected[name][part].bfloat16() for name, part in cut.items()})
 
 
-def test_in_a_mount_it_is_the_daemon_that_copies(saved, mount):
-    mounted = mount(saved[0])
+def test_own_storage_gives_the_same_tensors_and_they_can_be_resized(path, saved):
+    assert_same(dict(weightfs.iterate(path, GPU, own_storage=True)), saved[1])
+    loaded = weightfs.load(path, GPU, own_storage=True)
+    assert_same(loaded, saved[1])
+    before = torch.cuda.memory_allocated()
+    loaded["large40"].untyped_storage().resize_(0)
+    assert torch.cuda.memory_allocated() <= before - saved[1]["large40"].nbytes
+
+
+def test_record_stream_keeps_own_storage_from_being_used_again(saved):
+    tensor = weightfs.load(saved[0], GPU, prefix="large", own_storage=True)["large130"]
+    expected = saved[1]["large130"]
+    expected.to(GPU).max()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        largest = tensor.max()
+    tensor.record_stream(side)
+    address = tensor.data_ptr()
+    del tensor
+    later = [torch.full(expected.shape, 99.0, device=GPU) for _ in range(4)]
+    assert not any(0 <= address - t.data_ptr() < t.nbytes for t in later)
+    side.synchronize()
+    assert largest.item() == expected.max().item()
+
+
+def test_own_storage_and_a_models_parameters_pass_to_another_process(source, saved, tmp_path):
+    need("transformers")
+    (tmp_path / "receiver.py").write_text(
+        "def add_up(tensors, sums):\n    sums.put([t.double().sum().item() for t in tensors])\n"
+    )
+    script = """
+    import torch, transformers
+    sys.path.append(sys.argv[3])
+    from receiver import add_up
+    model = weightfs.from_pretrained(transformers.AutoModelForCausalLM, sys.argv[2], 0)
+    tensors = [*weightfs.load(sys.argv[1], 0, prefix="a.", own_storage=True).values()]
+    tensors += [parameter.data for parameter in model.parameters()]
+    assert all(tensor.untyped_storage().resizable() for tensor in tensors)
+    spawn = torch.multiprocessing.get_context("spawn")
+    sums = spawn.Queue()
+    child = spawn.Process(target=add_up, args=(tensors, sums))
+    child.start()
+    assert sums.get(timeout=60) == [tensor.double().sum().item() for tensor in tensors]
+    child.join()
+    """
+    run(script, saved[0], save_model(source, "llama"), tmp_path)
+
+
+def test_releasing_a_loads_pages_does_not_spoil_a_graph_capture(saved):
+    loaded = weightfs.load(saved[0], GPU, options="copy=mapped")["large40"]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        time.sleep(0.3)
+        doubled = loaded * 2
+        graph.capture_end()
+    graph.replay()
+    assert torch.equal(doubled.cpu(), saved[1]["large40"] * 2)
+
+
+def test_in_a_mount_with_options_for_copies_the_daemon_makes_them(saved, mount):
+    mounted = mount(saved[0], "threads=4")
     size = sum(tensor.nbytes for tensor in weightfs.load(mounted, GPU).values())
     counters = weightfs.status(mounted)["counters"]
     assert counters["staged_bytes"] + counters["mapped_bytes"] >= size

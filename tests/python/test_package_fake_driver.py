@@ -40,16 +40,18 @@ def machine(tmp_path):
     assert not (tmp_path / "violations").exists()
 
 
-def test_load_iterate_and_attach_reach_the_gpu(source, mount, machine):
+@pytest.mark.parametrize("options, by_daemon", [("copy=auto", 0), ("copy=staged", 2)])
+def test_load_iterate_and_attach_reach_the_gpu(source, mount, machine, options, by_daemon):
     write_sparse(source / "model.safetensors", [3 * MIB, 1, 70_001])
     script = """
     for path in sys.argv[1:]:
         for get in (weightfs.load, weightfs.iterate):
             assert list(first_bytes(dict(get(path, 0, framework="dlpack")))) == [1, 2, 3]
     assert list(first_bytes(weightfs.attach(path, "cuda", framework="dlpack"))) == [1, 2, 3]
-    assert weightfs.status(path)["counters"]["gpu_copies"] == 2
+    print(weightfs.status(path)["counters"]["gpu_copies"])
     """
-    run(PRELUDE + script, source, mount(source, env=machine), env=machine)
+    mounted = mount(source, options, env=machine)
+    assert int(run(PRELUDE + script, source, mounted, env=machine).stdout) == by_daemon
 
 
 def test_a_full_gpu_evicts_idle_copies_but_not_kept_ones(source, mount, machine, weightfsctl):

@@ -20,6 +20,9 @@ RANKS = """
         world = dist.group.WORLD
         expected = load_file(file)
         assert_same(weightfs.load(file, group=world), expected)
+        own = weightfs.load(file, group=world, own_storage=True)
+        assert all(tensor.untyped_storage().resizable() for tensor in own.values())
+        assert_same(own, expected)
         before = bytes_read()
         weightfs.load(file, group=world)
         assert 0.3 < (bytes_read() - before) / file.stat().st_size < 0.4

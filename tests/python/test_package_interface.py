@@ -9,9 +9,10 @@ weightfs = built()
 
 SELECTION = "path, device='cpu', *, framework='torch', names=None, prefix=None"
 SIGNATURES = {
-    "load": f"({SELECTION}, dtype=None, slices=None, mmap=False, group=None, progress=False,"
+    "load": f"({SELECTION}, dtype=None, slices=None, mmap=False, own_storage=False, group=None,"
+    " progress=False, options='')",
+    "iterate": f"({SELECTION}, dtype=None, slices=None, own_storage=False, progress=False,"
     " options='')",
-    "iterate": f"({SELECTION}, dtype=None, slices=None, progress=False, options='')",
     "attach": f"({SELECTION}, progress=False)",
     "from_pretrained": "(cls, path, device='cpu', *, shared=False, allow_copy=False,"
     " progress=False, **arguments)",

@@ -3,6 +3,7 @@
 import errno
 import gc
 import io
+import json
 import os
 
 import pytest
@@ -44,6 +45,63 @@ def test_every_dtype_of_a_misaligned_file_has_its_bytes(source):
     assert (loaded["F4"].dtype, loaded["F4"].shape) == (torch.float4_e2m1fn_x2, (3, 4))
     assert (loaded["F6_E2M3"].dtype, loaded["F6_E2M3"].shape) == (torch.uint8, (3, 6))
     assert loaded["F8_E8M0"].dtype == torch.float8_e8m0fnu
+
+
+def test_a_torch_without_the_exchange_api_gets_the_same_tensors(source, monkeypatch):
+    written = {name: stwriter.tensor(name, (3, 8), name) for name in stwriter.BITS}
+    file = stwriter.write(source / "all.safetensors", written)
+    expected = weightfs.load(file)
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
+    assert_same(weightfs.load(file), expected)
+    assert_same(weightfs.load(file, own_storage=True), expected)
+
+
+def test_own_storage_can_be_resized_as_torchs_own(path):
+    cut = {"a.f32": (1, 2, 4), "a.bf16": (0, 1, 3)}
+    for arguments in {}, {"slices": cut}, {"dtype": torch.half}:
+        expected = weightfs.load(path, **arguments)
+        for get in weightfs.load, weightfs.iterate:
+            tensors = dict(get(path, own_storage=True, **arguments))
+            # NumPy's view of a tensor would fix its size for good.
+            assert_same({name: tensor.clone() for name, tensor in tensors.items()}, expected)
+            for tensor in tensors.values():
+                assert tensor.untyped_storage().nbytes() == tensor.nbytes
+                assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.parametrize("arguments", [{"mmap": True}, {"framework": "numpy"}])
+def test_own_storage_is_refused_where_it_cannot_be_had(file, arguments):
+    with pytest.raises(ValueError, match="own_storage"):
+        weightfs.load(file, own_storage=True, **arguments)
+
+
+@pytest.fixture
+def indexed(source):
+    """Three shards of two tensors, and an index that leaves one tensor out."""
+    shards = {f"part{n}.safetensors": list(TENSORS)[2 * n : 2 * n + 2] for n in range(3)}
+    for shard, names in shards.items():
+        reference.save_file({name: TENSORS[name] for name in names}, source / shard)
+    places = {name: shard for shard, names in shards.items() for name in names if name != "a.f16"}
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return source
+
+
+@pytest.mark.parametrize("names", [["b.f64"], ["a.f32", "b.i64"], ["a.f16"], ["a.f16", "a.bf16"]])
+def test_names_give_the_same_from_some_shards_as_from_all(indexed, mount, names):
+    for path in indexed, mount(indexed):
+        assert_same(weightfs.load(path, names=names), {name: TENSORS[name] for name in names})
+        with pytest.raises(KeyError, match="absent"):
+            weightfs.load(path, names=[*names, "absent"])
+
+
+def test_names_open_only_their_shards_but_miss_an_absent_one(indexed):
+    (indexed / "part0.safetensors").write_bytes(b"\xff" * 100)
+    assert_same(weightfs.load(indexed, names=["b.f64"]), {"b.f64": TENSORS["b.f64"]})
+    with pytest.raises(OSError, match=r"part0\.safetensors"):
+        weightfs.load(indexed, names=["a.f32"])
+    (indexed / "part0.safetensors").unlink()
+    with pytest.raises(OSError, match=r"part0\.safetensors"):
+        weightfs.load(indexed, names=["b.f64"])
 
 
 def test_numpy_and_dlpack_give_writable_arrays(file):

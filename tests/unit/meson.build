@@ -10,6 +10,7 @@ unit_tests = [
   'json_scan',
   'layout',
   'names',
+  'pace',
   'settings',
   'text',
 ]

@@ -1,7 +1,9 @@
 /* The hash table, against a plain array. */
 #include "scratch.h"
 
+#include <endian.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/hash.h"
 
@@ -35,8 +37,26 @@ static void a_table_agrees_with_an_array(void **state)
     wfs_table_clear(&table);
 }
 
+/* Checkpoints' versions are made of it, and a client compares its own with a daemon's. */
+static void the_hash_is_of_little_endian_words_and_the_length(void **state)
+{
+    const char text[] = "\xff\x80 a name of some length";
+    for (size_t length = 0; length < sizeof(text); length++) {
+        uint64_t expected = 7;
+        for (size_t at = 0; at < length; at += 8) {
+            uint64_t word = 0;
+            memcpy(&word, text + at, length - at < 8 ? length - at : 8);
+            expected = wfs_hash_number(expected, le64toh(word));
+        }
+        assert_int_equal(wfs_hash(7, text, length), wfs_hash_number(expected, length));
+    }
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_table_agrees_with_an_array)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_table_agrees_with_an_array),
+        cmocka_unit_test(the_hash_is_of_little_endian_words_and_the_length),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -88,6 +88,27 @@ static void nesting_is_bounded(void **state)
     assert_string_equal(deeper.problem, "values are nested more than 128 deep");
 }
 
+static void every_byte_is_seen_at_every_place_in_a_string(void **state)
+{
+    enum {
+        LENGTH = 24
+    };
+    for (int byte = 0; byte < 256; byte++) {
+        for (size_t at = 0; at < LENGTH - 1; at++) {
+            char text[LENGTH + 2];
+            memset(text, 'n', sizeof(text));
+            text[0] = text[LENGTH + 1] = '"';
+            text[1 + at] = (char)byte;
+            WFS_AUTO(wfs_text) scratch = {0};
+            wfs_scanner scanner = wfs_scan(text, sizeof(text));
+            wfs_slice string = {0};
+            assert_int_equal(wfs_scan_string(&scanner, &string, &scratch), byte >= ' ');
+            if (byte >= ' ')
+                assert_int_equal(string.length, byte == '"' ? at : LENGTH - (byte == '\\'));
+        }
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -96,6 +117,7 @@ int main(void)
         cmocka_unit_test(damage_is_named_and_stops_the_scanner),
         cmocka_unit_test(only_whole_numbers_of_64_bits_are_unsigned),
         cmocka_unit_test(nesting_is_bounded),
+        cmocka_unit_test(every_byte_is_seen_at_every_place_in_a_string),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "backend/cuda/pins.h"
+#include "backend/cuda/queue.h"
 #include "backend/cuda/ring.h"
 #include "base/clock.h"
 #include "os/pages.h"
@@ -56,24 +57,6 @@ static int resolve_targets(wfs_transfer *transfer, const opened *o, wfs_error *e
     return 0;
 }
 
-/* Registering a mapping is slower than staging it, so it pays only if the registration is kept. */
-static bool takes_mapped_path(const wfs_gpu *gpu)
-{
-    const wfs_settings *settings = &gpu->settings;
-    if (settings->copy != WFS_PATH_AUTO)
-        return settings->copy == WFS_PATH_MAPPED;
-    return settings->io != WFS_IO_DIRECT && (settings->pin || gpu->host_tables);
-}
-
-static int run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
-               wfs_error *error)
-{
-    WFS_TRY(wfs_layout_hold(&transfer->layout, error));
-    if (takes_mapped_path(gpu) && !transfer->layout.header_length)
-        return wfs_copy_mapped(gpu, transfer, progress, error);
-    return wfs_copy_staged(gpu, transfer, gpu->settings.io, progress, error);
-}
-
 static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
                 const wfs_progress_hook *progress, wfs_error *error)
 {
@@ -85,7 +68,7 @@ static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *bu
         WFS_TRY(open_buffers(&o, buffers, error));
         WFS_TRY(resolve_targets(transfer, &o, error));
     }
-    return run(gpu, transfer, progress, error);
+    return wfs_pump_run(gpu, transfer, progress, error);
 }
 
 static CUmemAllocationProp shareable(const wfs_gpu *gpu)
@@ -105,7 +88,7 @@ static int fill(wfs_gpu *gpu, wfs_transfer *transfer, uint64_t address, uint64_t
         WFS_CUDA_TRY(gpu->cu, "zeroing", StreamSynchronize(NULL));
     }
     WFS_TRY(wfs_transfer_add_target(transfer, 0, address, error));
-    return run(gpu, transfer, progress, error);
+    return wfs_pump_run(gpu, transfer, progress, error);
 }
 
 static int fill_and_export(wfs_gpu *gpu, const wfs_cuda_scope *scope,
@@ -174,12 +157,14 @@ static void destroy(wfs_backend *self)
     wfs_gpu *gpu = (wfs_gpu *)self;
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     wfs_cuda_enter(&scope, gpu->device, NULL);
-    wfs_pins_drop(gpu);
+    wfs_pins_close(gpu);
     wfs_rings_free(gpu);
+    wfs_queues_free(gpu);
     if (gpu->module)
         gpu->cu->ModuleUnload(gpu->module);
     gpu->cu->PrimaryRelease(gpu->device);
     pthread_cond_destroy(&gpu->ring_returned);
+    pthread_cond_destroy(&gpu->pins_changed);
     free(gpu);
 }
 
@@ -219,9 +204,11 @@ wfs_backend *wfs_cuda_backend_new(const wfs_device *device, const wfs_settings *
                      .settings = *settings,
                      .account = account,
                      .lock = PTHREAD_MUTEX_INITIALIZER,
-                     .pins_lock = PTHREAD_MUTEX_INITIALIZER};
+                     .pins_lock = PTHREAD_MUTEX_INITIALIZER,
+                     .pins_end = &gpu->pins};
     if (inspect(gpu, device, error) < 0)
         return NULL;
     wfs_cond_init(&gpu->ring_returned);
+    wfs_cond_init(&gpu->pins_changed);
     return &WFS_STEAL(gpu)->base;
 }

@@ -1,12 +1,8 @@
-/* The inside of the CUDA back end, shared by its two paths. The GPU's context is current in every
- * function here. */
+/* The inside of the CUDA back end. The GPU's context is current in every function here. */
 #pragma once
 
 #include "backend/cuda/driver.h"
-
-#define WFS_MAX_STREAMS 4
-/* Batches of copies that may be in flight. */
-#define WFS_QUEUE_DEPTH 8
+#include "backend/cuda/pace.h"
 
 /* A request that finds every ring of its kind in use takes one of the next. */
 typedef enum wfs_ring_kind {
@@ -22,45 +18,31 @@ typedef struct wfs_gpu {
     CUdevice device;
     wfs_settings settings;
     wfs_account account;
-    bool host_tables;   /* a kernel can read any mapping of ours */
-    bool is_integrated; /* its memory is the host's */
+    bool host_tables;       /* a kernel can read any mapping of ours */
+    bool is_integrated;     /* its memory is the host's */
+    _Atomic double sent_at; /* when a copy last gave the link something */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t ring_returned;
     double returned_at;
     struct wfs_ring *spare_rings;
     size_t ring_counts[WFS_RING_KINDS];
+    struct wfs_queue *spare_queues;
+    wfs_pace pace;
     CUmodule module;
     CUfunction kernel;
     bool has_tried_kernel;
 
-    pthread_mutex_t pins_lock;
-    struct wfs_pin *pins;
+    pthread_mutex_t pins_lock; /* guards the rest, and is never held in the driver */
+    pthread_cond_t pins_changed;
+    struct wfs_pin *pins; /* the registered ones, least recently used first */
+    struct wfs_pin **pins_end;
+    atomic_size_t pin_count;
+    size_t dropping; /* pins that have left the list, and still count against the limit */
+    bool has_releaser;
+    bool is_closing;
 } wfs_gpu;
 
-/* Streams that take batches of copies in turn, and an event at the end of each batch. */
-typedef struct wfs_queue {
-    const wfs_cuda *cu;
-    CUstream streams[WFS_MAX_STREAMS];
-    size_t stream_count;
-    CUevent events[WFS_QUEUE_DEPTH];
-    uint64_t issued;
-    uint64_t retired;
-} wfs_queue;
-
-int wfs_queue_open(wfs_queue *queue, const wfs_gpu *gpu, unsigned event_flags, wfs_error *error);
-void wfs_queue_clear(wfs_queue *queue);
-/* The stream of the batch being put together. */
-CUstream wfs_queue_stream(const wfs_queue *queue);
-/* Ends that batch. Fewer than WFS_QUEUE_DEPTH are in flight. */
-int wfs_queue_issue(wfs_queue *queue, wfs_error *error);
-/* Retires the oldest batch and returns 1, or returns 0 if it has not ended and WAIT is false. */
-int wfs_queue_retire(wfs_queue *queue, bool wait, wfs_error *error);
-/* Waits until nothing is in flight, on every stream even if one fails. */
-int wfs_queue_drain(wfs_queue *queue, wfs_error *error);
-
-/* Both run a transfer from its `done`, as wfs_backend's copy does. */
-int wfs_copy_staged(wfs_gpu *gpu, wfs_transfer *transfer, wfs_io io,
-                    const wfs_progress_hook *progress, wfs_error *error);
-int wfs_copy_mapped(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
-                    wfs_error *error);
+/* Runs a transfer from its `done`, as wfs_backend's copy does. */
+int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
+                 wfs_error *error);

@@ -91,20 +91,29 @@ int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error)
         return wfs_fail(error, ENOTSUP, "the GPU is in exclusive use by another process");
     WFS_TRY(wfs_cuda_check(cu, result, "making a context", error));
     result = cu->CtxPush(context);
-    if (result == CUDA_SUCCESS)
-        *scope = (wfs_cuda_scope){cu, device, context};
-    else
+    if (result != CUDA_SUCCESS) {
         cu->PrimaryRelease(device);
-    return wfs_cuda_check(cu, result, "entering the context", error);
+        return wfs_cuda_check(cu, result, "entering the context", error);
+    }
+    *scope = (wfs_cuda_scope){cu, device, context, CU_STREAM_CAPTURE_MODE_RELAXED};
+    cu->ExchangeCaptureMode(&scope->capture_mode);
+    return 0;
+}
+
+void wfs_cuda_leave(wfs_cuda_scope *scope)
+{
+    scope->cu->ExchangeCaptureMode(&scope->capture_mode);
+    scope->cu->CtxPop(&scope->context);
+    *scope = (wfs_cuda_scope){0};
 }
 
 void wfs_cuda_scope_clear(wfs_cuda_scope *scope)
 {
-    if (!scope->cu)
+    wfs_cuda_scope left = *scope;
+    if (!left.cu)
         return;
-    scope->cu->CtxPop(&scope->context);
-    scope->cu->PrimaryRelease(scope->device);
-    *scope = (wfs_cuda_scope){0};
+    wfs_cuda_leave(scope);
+    left.cu->PrimaryRelease(left.device);
 }
 
 int wfs_cuda_map(const wfs_cuda_scope *scope, CUmemGenericAllocationHandle handle, uint64_t size,

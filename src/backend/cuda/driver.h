@@ -20,6 +20,7 @@
     X(CtxPush, "cuCtxPushCurrent_v2", (CUcontext))                                                 \
     X(CtxSynchronize, "cuCtxSynchronize", (void))                                                  \
     X(CtxPop, "cuCtxPopCurrent_v2", (CUcontext *))                                                 \
+    X(ExchangeCaptureMode, "cuThreadExchangeStreamCaptureMode", (CUstreamCaptureMode *))           \
     X(MemGetInfo, "cuMemGetInfo_v2", (size_t *, size_t *))                                         \
     X(MemAlloc, "cuMemAlloc_v2", (CUdeviceptr *, size_t))                                          \
     X(MemFree, "cuMemFree_v2", (CUdeviceptr))                                                      \
@@ -74,17 +75,21 @@ typedef struct wfs_cuda {
 #undef WFS_CUDA_MEMBER
 } wfs_cuda;
 
-/* A GPU's primary context, retained and current on this thread until it is cleared. */
+/* A GPU's primary context, retained and current on this thread until it is cleared. Meanwhile
+ * this thread's calls, such as a registration, do not spoil a graph that another is capturing. */
 typedef struct wfs_cuda_scope {
     const wfs_cuda *cu;
     CUdevice device;
     CUcontext context;
+    CUstreamCaptureMode capture_mode; /* the one to go back to */
 } wfs_cuda_scope;
 
 /* Points CU at the process's one table; ENODEV if there is no driver or no GPU. */
 int wfs_cuda_load(const wfs_cuda **cu, wfs_error *error);
 int wfs_cuda_find(const wfs_cuda *cu, const wfs_device *device, CUdevice *found, wfs_error *error);
 int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error);
+/* Ends a scope, but leaves its reference to the context to the caller. */
+void wfs_cuda_leave(wfs_cuda_scope *scope);
 void wfs_cuda_scope_clear(wfs_cuda_scope *scope);
 
 /* 0 for success; else ENOMEM, ENOTSUP or EIO, with a message that says what was being done. */

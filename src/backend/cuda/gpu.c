@@ -73,8 +73,7 @@ static void hand_over(wfs_cuda_scope *scope, wfs_gpu_block *block, wfs_gpu_block
 {
     *block = made;
     block->device = scope->device;
-    scope->cu->CtxPop(&scope->context);
-    *scope = (wfs_cuda_scope){0};
+    wfs_cuda_leave(scope);
 }
 
 int wfs_gpu_import(const wfs_device *device, int fd, uint64_t size, wfs_gpu_block *block,

@@ -1,43 +1,32 @@
-/* The mapped path: cached pages go to the GPU with no copy by the processor.
- *
- * Copies are asynchronous, so each chunk is made ready while the ones before it travel. Whatever
- * cannot go this way is gathered, and sent by the staged path. */
+/* The mapped path: cached pages go to the GPU with no copy by the processor. */
 #include "backend/cuda/copy_kernel.h"
-#include "backend/cuda/pins.h"
+#include "backend/cuda/pump.h"
 #include "base/clock.h"
-#include "base/size.h"
+#include "os/pages.h"
 
-/* A call for each of many small pieces is slower than staging them together. */
+/* A call for each of many smaller pieces is slower than staging them together. */
 #define MIN_PIECE (256 * WFS_KIB)
-/* Enough gathered bytes to keep the staged path's readers busy for a while. */
-#define LEFTOVER_BATCH (256 * WFS_MIB)
+/* So is registering less than this for a single copy. */
+#define MIN_SHARED_WINDOW (2 * WFS_MIB)
+/* What a window takes in its stride: zeros in the layout, and bytes of the file that are unused. */
+#define MAX_GAP (64 * WFS_KIB)
+/* How far the cursor may run ahead of a span that waits, which a stopped copy would do again. */
+#define MAX_LEAD (256 * WFS_MIB)
+
+/* With `pin`, a file is cut into this many windows, within these sizes. */
+#define KEPT_WINDOWS 32
+#define MAX_KEPT_WINDOW (128 * WFS_MIB)
 
 extern const unsigned char wfs_copy_kernel_image[];
-
-typedef struct mapping {
-    wfs_gpu *gpu;
-    wfs_transfer *transfer;
-    wfs_queue queue;
-    wfs_pin **pins; /* for each source of the layout, or NULL */
-    wfs_transfer leftover;
-    wfs_traffic traffic;
-} mapping;
-
-static void mapping_clear(mapping *m)
-{
-    if (m->queue.cu)
-        wfs_queue_drain(&m->queue, NULL);
-    wfs_queue_clear(&m->queue);
-    for (size_t i = 0; m->pins && i < m->transfer->layout.source_count; i++)
-        if (m->pins[i])
-            wfs_pin_return(m->gpu, m->pins[i]);
-    free(m->pins);
-    wfs_transfer_clear(&m->leftover);
-}
 
 static bool needs_kernel(const wfs_gpu *gpu)
 {
     return gpu->host_tables || gpu->settings.tuning.kernel;
+}
+
+static bool keeps_pins(const wfs_gpu *gpu)
+{
+    return gpu->settings.pin && !gpu->host_tables;
 }
 
 /* False with a driver that is older than the toolkit, which cannot compile the kernel's PTX. */
@@ -52,151 +41,286 @@ static bool load_kernel(wfs_gpu *gpu)
     return gpu->kernel != NULL;
 }
 
-static int launch(mapping *m, CUdeviceptr to, char *from, unsigned long long length,
+void wfs_mapped_begin(wfs_pump *pump)
+{
+    wfs_gpu *gpu = pump->gpu;
+    const wfs_settings *settings = &gpu->settings;
+    bool is_auto = settings->copy == WFS_PATH_AUTO;
+    if (settings->copy == WFS_PATH_STAGED || (is_auto && settings->io == WFS_IO_DIRECT))
+        pump->unmappable = WFS_BY_OPTION;
+    else if (needs_kernel(gpu) && !load_kernel(gpu))
+        pump->unmappable = WFS_REFUSED;
+    pump->shares = is_auto && !settings->pin && !gpu->host_tables;
+    /* With `pin`, what is read now should be in the page cache for the next copy. */
+    pump->io = settings->pin && settings->io == WFS_IO_AUTO && pump->unmappable != WFS_BY_OPTION
+                   ? WFS_IO_BUFFERED
+                   : settings->io;
+    pump->noted_at = wfs_now();
+}
+
+wfs_reason wfs_mapped_obstacle(const wfs_pump *pump)
+{
+    if (!pump->unmappable && pump->shares && wfs_now() < pump->pace.paused_until)
+        return WFS_MAPPING_SLOW;
+    return pump->unmappable;
+}
+
+/* Kept pins lie on a grid, so that any later copy finds them. */
+static uint64_t grid_size(const wfs_gpu *gpu, const wfs_source *source)
+{
+    uint64_t share = wfs_min(wfs_source_size(source) / KEPT_WINDOWS, MAX_KEPT_WINDOW);
+    uint64_t tuned = gpu->settings.tuning.mapped_chunk;
+    return tuned ? tuned : wfs_max(share - share % WFS_MAPPED_CHUNK, WFS_MAPPED_CHUNK);
+}
+
+static uint64_t next_size(const wfs_pump *pump, size_t readers)
+{
+    const wfs_gpu *gpu = pump->gpu;
+    if (gpu->settings.tuning.mapped_chunk)
+        return gpu->settings.tuning.mapped_chunk;
+    if (gpu->host_tables)
+        return WFS_MAPPED_CHUNK;
+    uint64_t size = wfs_pace_window(&pump->pace, pump->window_size,
+                                    pump->transfer->layout.length - pump->cursor,
+                                    pump->shares ? readers : 0, wfs_ring_size(gpu, WFS_RING_CACHE));
+    /* Those in flight cannot give way to the next. */
+    return wfs_min(size, wfs_max(gpu->settings.host_limit / 8, WFS_HUGE_PAGE));
+}
+
+/* Takes ranges into WINDOW, which is empty at the start of range INDEX or inside it, up to LIMIT in
+ * the file. Returns how many. */
+static size_t extend(const wfs_layout *layout, size_t index, uint64_t limit, wfs_window *window)
+{
+    wfs_span *span = &window->span;
+    size_t count = 0;
+    for (size_t i = index; i < layout->range_count; i++, count++) {
+        const wfs_range *range = &layout->ranges[i];
+        uint64_t start = wfs_max(span->end, range->offset);
+        uint64_t from = range->from + (start - range->offset);
+        if (range->decoder != WFS_PLAIN || layout->sources[range->source] != window->source ||
+            from < window->file_end || from - window->file_end > MAX_GAP || from >= limit ||
+            start - span->end > MAX_GAP)
+            break;
+        window->file_end = wfs_min(range->from + range->length, limit);
+        span->end = start + (window->file_end - from);
+        if (window->file_end == limit)
+            return count + 1;
+    }
+    return count;
+}
+
+/* The zeros that follow AT, if it is the end of a range. */
+static uint64_t gap_at(const wfs_layout *layout, uint64_t at)
+{
+    size_t index = wfs_layout_seek(layout, at);
+    return wfs_sub_sat(index < layout->range_count ? layout->ranges[index].offset : layout->length,
+                       at);
+}
+
+/* Where in its file a window of SIZE bytes that starts at FROM, in RANGE, has to end. */
+static uint64_t limit_of(const wfs_gpu *gpu, const wfs_range *range, uint64_t from, uint64_t size)
+{
+    if (keeps_pins(gpu))
+        return from - from % size + size;
+    /* At a huge page's edge, so that one entry maps each; and leaving no sliver of the range. */
+    uint64_t limit = size < WFS_HUGE_PAGE ? from + size : (from + size) & ~(WFS_HUGE_PAGE - 1);
+    uint64_t end = range->from + range->length;
+    return limit < end && end - limit < MIN_SHARED_WINDOW && size >= WFS_HUGE_PAGE ? end : limit;
+}
+
+/* The next window from the cursor. Its span has a reason if it is not worth mapping. */
+static void measure(const wfs_pump *pump, uint64_t size, wfs_window *window)
+{
+    const wfs_transfer *transfer = pump->transfer;
+    const wfs_layout *layout = &transfer->layout;
+    uint64_t at = pump->cursor;
+    wfs_span *span = &window->span;
+    *span = (wfs_span){at, at + gap_at(layout, at), WFS_PIECES_SMALL};
+    if (span->end > at)
+        return;
+    size_t index = wfs_layout_seek(layout, at);
+    const wfs_range *range = &layout->ranges[index];
+    if (range->decoder != WFS_PLAIN) {
+        span->end = range->offset + range->length;
+        return;
+    }
+    bool keeps = keeps_pins(pump->gpu);
+    window->source = layout->sources[range->source];
+    window->file_start = window->file_end = range->from + (at - range->offset);
+    size = keeps ? grid_size(pump->gpu, window->source) : size;
+    uint64_t limit = limit_of(pump->gpu, range, window->file_start, size);
+    size_t pieces = extend(layout, index, limit, window);
+    size_t target = wfs_transfer_seek(transfer, at);
+    pieces += wfs_transfer_seek(transfer, span->end - 1) - target;
+
+    /* What the grid cuts off a large piece costs no registration of its own. */
+    bool is_large = wfs_min(range->length, transfer->targets[target].length) >= MIN_PIECE;
+    uint64_t least = wfs_max(pieces * MIN_PIECE, pump->shares ? MIN_SHARED_WINDOW : 0);
+    if (span->end - at >= least || (pieces == 1 && is_large && !pump->shares))
+        span->reason = WFS_NO_REASON;
+    uint64_t gap = gap_at(layout, span->end);
+    span->end += gap <= MAX_GAP ? gap : 0;
+    if (keeps) {
+        window->file_start = limit - size;
+        window->file_end = wfs_min(limit, wfs_source_size(window->source));
+    }
+}
+
+static bool may_deal(const wfs_pump *pump)
+{
+    uint64_t pending = wfs_jobs_pending(&pump->window_jobs);
+    return pump->cursor < pump->transfer->layout.length && pending < WFS_WINDOWS_AHEAD &&
+           pump->span_count + pending < WFS_MAX_SPANS &&
+           (!pump->span_count || pump->cursor - pump->spans[0].start < MAX_LEAD);
+}
+
+void wfs_mapped_deal(wfs_pump *pump, size_t readers)
+{
+    wfs_jobs *jobs = &pump->window_jobs;
+    for (bool is_on = !wfs_mapped_obstacle(pump); is_on && may_deal(pump);) {
+        wfs_window *window = &pump->windows[jobs->dealt % WFS_WINDOWS_AHEAD];
+        uint64_t size = next_size(pump, readers);
+        measure(pump, size, window);
+        pump->cursor = window->span.end;
+        if (window->span.reason) {
+            wfs_staged_add(pump, window->span);
+            continue;
+        }
+        pump->window_size = size;
+        window->is_ready = false;
+        jobs->dealt++;
+    }
+}
+
+bool wfs_mapped_prepare(wfs_pump *pump)
+{
+    uint64_t number;
+    if (!wfs_jobs_take(&pump->window_jobs, &number))
+        return false;
+    wfs_window *w = &pump->windows[number % WFS_WINDOWS_AHEAD];
+    if (keeps_pins(pump->gpu))
+        w->pin = wfs_pin_find(pump->gpu, w->source, w->file_start, w->file_end);
+    if (!w->pin)
+        w->span.reason = wfs_pin_map(w->source, w->file_start, w->file_end, &w->pin);
+    w->is_ready = true;
+    return true;
+}
+
+static int launch(wfs_pump *pump, CUdeviceptr to, char *from, unsigned long long length,
                   wfs_error *error)
 {
-    const wfs_cuda *cu = m->gpu->cu;
+    const wfs_gpu *gpu = pump->gpu;
     CUdeviceptr visible = (uintptr_t)from;
-    if (!m->gpu->host_tables)
-        WFS_CUDA_TRY(cu, "addressing a mapping", MemHostGetDevicePointer(&visible, from, 0));
+    if (!gpu->host_tables)
+        WFS_CUDA_TRY(gpu->cu, "addressing a mapping", MemHostGetDevicePointer(&visible, from, 0));
     void *arguments[] = {&to, &visible, &length};
     unsigned blocks = (unsigned)wfs_min(wfs_divide_up(length, WFS_KERNEL_WORD * WFS_KERNEL_THREADS),
                                         WFS_KERNEL_BLOCKS);
-    WFS_CUDA_TRY(cu, "launching the copy kernel",
-                 LaunchKernel(m->gpu->kernel, blocks, 1, 1, WFS_KERNEL_THREADS, 1, 1, 0,
-                              wfs_queue_stream(&m->queue), arguments, NULL));
-    m->traffic.kernel += length;
+    WFS_CUDA_TRY(gpu->cu, "launching the copy kernel",
+                 LaunchKernel(gpu->kernel, blocks, 1, 1, WFS_KERNEL_THREADS, 1, 1, 0,
+                              wfs_queue_stream(pump->queue), arguments, NULL));
+    pump->traffic.kernel += length;
     return 0;
 }
 
 /* Copy engines are preferred where they can read the pages: kernels of two processes take turns. */
-static int send(mapping *m, uint64_t to, char *from, uint64_t length, wfs_error *error)
+static int send_piece(wfs_pump *pump, uint64_t to, char *from, uint64_t length, wfs_error *error)
 {
-    wfs_queue *queue = &m->queue;
-    if (queue->issued - queue->retired == WFS_QUEUE_DEPTH)
-        WFS_TRY(wfs_queue_retire(queue, true, error));
-    if (needs_kernel(m->gpu))
-        WFS_TRY(launch(m, to, from, length, error));
-    else
-        WFS_CUDA_TRY(queue->cu, "copying",
-                     MemcpyHtoDAsync(to, from, length, wfs_queue_stream(queue)));
-    m->traffic.mapped += length;
-    return wfs_queue_issue(queue, error);
+    pump->traffic.mapped += length;
+    if (needs_kernel(pump->gpu))
+        return launch(pump, to, from, length, error);
+    WFS_CUDA_TRY(pump->gpu->cu, "copying",
+                 MemcpyHtoDAsync(to, from, length, wfs_queue_stream(pump->queue)));
+    return 0;
 }
 
-/* Sends the start of LENGTH bytes at FROM in RANGE's source, and shortens LENGTH to what it dealt
- * with. Returns 1 if those have to be staged instead. */
-static int try_mapped(mapping *m, const wfs_range *range, uint64_t from, uint64_t to,
-                      uint64_t *length, wfs_error *error)
+static int send_pieces(wfs_pump *pump, const wfs_window *window, wfs_error *error)
 {
-    wfs_source *source = m->transfer->layout.sources[range->source];
-    wfs_pin *pin = m->pins[range->source];
-    uint64_t chunk = wfs_pin_chunk_size(m->gpu, wfs_source_size(source));
-    if (!pin)
+    const wfs_transfer *transfer = pump->transfer;
+    const wfs_layout *layout = &transfer->layout;
+    for (uint64_t at = window->span.start, length; at < window->span.end; at += length) {
+        const wfs_target *target = &transfer->targets[wfs_transfer_seek(transfer, at)];
+        uint64_t to = target->address + (at - target->offset);
+        uint64_t gap = gap_at(layout, at);
+        length = wfs_min(window->span.end, target->offset + target->length) - at;
+        if (gap) {
+            length = wfs_min(length, gap);
+            WFS_CUDA_TRY(pump->gpu->cu, "zeroing",
+                         MemsetD8Async(to, 0, length, wfs_queue_stream(pump->queue)));
+            continue;
+        }
+        const wfs_range *range = &layout->ranges[wfs_layout_seek(layout, at)];
+        uint64_t from = range->from + (at - range->offset) - window->pin->start;
+        length = wfs_min(length, range->offset + range->length - at);
+        WFS_TRY(send_piece(pump, to, window->pin->bytes + from, length, error));
+    }
+    return 0;
+}
+
+static wfs_reason register_pin(wfs_pump *pump, wfs_pin *pin)
+{
+    double began = wfs_now();
+    wfs_reason obstacle = wfs_mapped_obstacle(pump);
+    if (obstacle)
+        return obstacle;
+    if (!wfs_pin_reserve(pump->gpu, pin, &pump->transfer->layout))
+        return WFS_OVER_LIMIT;
+    double reserved = wfs_now();
+    if ((pump->refusal = wfs_pin_register(pump->gpu, pin)) != CUDA_SUCCESS)
+        return WFS_REFUSED;
+    double now = wfs_now();
+    double reading = (double)pump->read_time / 1e6;
+    uint64_t threads = pump->gpu->settings.threads;
+    wfs_pace_note(
+        &pump->pace,
+        &(wfs_pace_step){.now = now,
+                         .elapsed = now - pump->noted_at,
+                         .sent = pump->sent - pump->noted_sent,
+                         .window = pin->length,
+                         .registering = now - reserved,
+                         .blocked = now - began,
+                         .is_link_idle = wfs_queue_is_idle(pump->queue),
+                         .reader_rate = reading > 0 ? (double)pump->read_bytes / reading : 0,
+                         .processors =
+                             wfs_min(threads ? threads : WFS_MAX_READERS, pump->processors)});
+    pump->registering += now - reserved;
+    pump->noted_at = now;
+    pump->noted_sent = pump->sent;
+    return WFS_NO_REASON;
+}
+
+uint64_t wfs_mapped_backlog(const wfs_pump *pump)
+{
+    const wfs_jobs *jobs = &pump->window_jobs;
+    const wfs_span *next = &pump->windows[jobs->sent % WFS_WINDOWS_AHEAD].span;
+    return wfs_jobs_pending(jobs) ? wfs_pace_backlog(&pump->pace, next->end - next->start) : 0;
+}
+
+int wfs_mapped_send(wfs_pump *pump, wfs_error *error)
+{
+    wfs_jobs *jobs = &pump->window_jobs;
+    wfs_window *window = &pump->windows[jobs->sent % WFS_WINDOWS_AHEAD];
+    wfs_span *span = &window->span;
+    /* A window more than staging would top the link up to, so that mapping gets there first. */
+    if (!wfs_jobs_pending(jobs) || !window->is_ready ||
+        wfs_queue_depth(pump->queue) == WFS_QUEUE_DEPTH ||
+        pump->queue->backlog > wfs_mapped_backlog(pump) + 2 * pump->window_size)
+        return 0;
+    if (window->pin && !window->pin->is_registered && !pump->gpu->host_tables)
+        span->reason = register_pin(pump, window->pin);
+    jobs->sent++;
+    if (span->reason) {
+        if (span->reason == WFS_REFUSED)
+            pump->unmappable = WFS_REFUSED;
+        wfs_pin_return(pump->gpu, WFS_STEAL(window->pin));
+        wfs_staged_add(pump, *span);
         return 1;
-    *length = wfs_min(*length, chunk - from % chunk);
-    WFS_TRY(wfs_source_hold(source, error));
-    char *bytes = wfs_pin_prepare(m->gpu, pin, source, from);
-    wfs_source_release(source);
-    return bytes ? send(m, to, bytes, *length, error) : 1;
-}
-
-/* Deals with the next piece from AT, and moves AT past it. */
-static int step(mapping *m, uint64_t *at, wfs_error *error)
-{
-    const wfs_layout *layout = &m->transfer->layout;
-    const wfs_target *target = &m->transfer->targets[wfs_transfer_seek(m->transfer, *at)];
-    size_t index = wfs_layout_seek(layout, *at);
-    uint64_t next = index < layout->range_count ? layout->ranges[index].offset : layout->length;
-    uint64_t to = target->address + (*at - target->offset);
-    uint64_t length = target->offset + target->length - *at;
-    wfs_layout *rest = &m->leftover.layout;
-    if (next > *at) {
-        length = wfs_min(length, next - *at);
-        rest->length += length;
-    } else {
-        const wfs_range *range = &layout->ranges[index];
-        uint64_t from = range->from + (*at - range->offset);
-        bool plain = range->decoder == WFS_PLAIN;
-        length = wfs_min(length, range->offset + range->length - *at);
-        int result = plain && wfs_min(range->length, target->length) >= MIN_PIECE
-                         ? try_mapped(m, range, from, to, &length, error)
-                         : 1;
-        WFS_TRY(result);
-        if (result)
-            WFS_TRY(wfs_layout_add(rest, rest->length, layout->sources[range->source],
-                                   plain ? NULL : &layout->decoders[range->decoder], from, length,
-                                   error));
     }
-    *at += length;
-    return wfs_transfer_add_target(&m->leftover, target->buffer, to, error);
-}
-
-static int send_leftover(mapping *m, wfs_error *error)
-{
-    /* With `pin`, what is read now should be in the page cache for the next copy. */
-    const wfs_settings *settings = &m->gpu->settings;
-    wfs_io io = settings->pin && settings->io == WFS_IO_AUTO ? WFS_IO_BUFFERED : settings->io;
-    WFS_TRY(wfs_copy_staged(m->gpu, &m->leftover, io, NULL, error));
-    wfs_traffic_add(&m->traffic, &m->leftover.traffic);
-    wfs_transfer_clear(&m->leftover);
-    return 0;
-}
-
-/* All are taken before any is filled, so that a checkpoint over the limit does not push out its
- * own later shards. */
-static int take_pins(mapping *m, wfs_error *error)
-{
-    const wfs_layout *layout = &m->transfer->layout;
-    m->pins = calloc(layout->source_count + 1, sizeof(wfs_pin *));
-    if (!m->pins)
-        return wfs_fail_memory(error);
-    for (size_t i = 0; i < layout->source_count; i++) {
-        if (wfs_source_size(layout->sources[i]) < MIN_PIECE)
-            continue;
-        int fd = wfs_source_hold(layout->sources[i], error);
-        WFS_TRY(fd);
-        m->pins[i] = wfs_pin_take(m->gpu, layout->sources[i], fd);
-        wfs_source_release(layout->sources[i]);
-    }
-    return 0;
-}
-
-static int verify_sources(const wfs_layout *layout, wfs_error *error)
-{
-    for (size_t i = 0; i < layout->source_count; i++) {
-        WFS_TRY(wfs_source_hold(layout->sources[i], error));
-        int result = wfs_source_verify(layout->sources[i], error);
-        wfs_source_release(layout->sources[i]);
-        WFS_TRY(result);
-    }
-    return 0;
-}
-
-int wfs_copy_mapped(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
-                    wfs_error *error)
-{
-    if (needs_kernel(gpu) && !load_kernel(gpu))
-        return wfs_copy_staged(gpu, transfer, gpu->settings.io, progress, error);
-    WFS_AUTO(mapping) m = {gpu, transfer};
-    WFS_TRY(take_pins(&m, error));
-    WFS_TRY(wfs_queue_open(&m.queue, gpu, CU_EVENT_BLOCKING_SYNC, error));
-    uint64_t at = transfer->done;
-    uint64_t total = transfer->layout.length;
-    for (double deadline = wfs_now() + WFS_PROGRESS_PERIOD; at < total;) {
-        WFS_TRY(step(&m, &at, error));
-        if (m.leftover.layout.length >= LEFTOVER_BATCH)
-            WFS_TRY(send_leftover(&m, error));
-        if (wfs_now() < deadline)
-            continue;
-        if (wfs_progress_stops(progress, at, total))
-            break;
-        deadline = wfs_now() + WFS_PROGRESS_PERIOD;
-    }
-    WFS_TRY(send_leftover(&m, error));
-    WFS_TRY(wfs_queue_drain(&m.queue, error));
-    WFS_TRY(verify_sources(&transfer->layout, error));
-    wfs_traffic_add(&transfer->traffic, &m.traffic);
-    transfer->done = at;
-    return at < total ? wfs_fail_stopped(error) : 0;
+    int result = send_pieces(pump, window, error);
+    wfs_batch batch = {.length = span->end - span->start, .pin = WFS_STEAL(window->pin)};
+    int issued = wfs_queue_issue(pump->queue, batch, result < 0 ? NULL : error);
+    pump->sent += batch.length;
+    WFS_TRY(result);
+    WFS_TRY(issued);
+    return 1;
 }

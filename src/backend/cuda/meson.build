@@ -52,6 +52,7 @@ if with_cuda
     'gpu.c',
     'mapped.c',
     'pins.c',
+    'pump.c',
     'queue.c',
     'ring.c',
     'staged.c',

@@ -1,165 +1,287 @@
 #include "backend/cuda/pins.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
-#include "backend/cuda/copy_kernel.h"
+#include "base/clock.h"
 #include "os/pages.h"
+#include "os/threads.h"
 
-#define MIN_KEPT_CHUNKS 32
-#define MAX_KEPT_CHUNK (128 * WFS_MIB)
-
-struct wfs_pin {
-    wfs_pin *next; /* most recently used first */
-    wfs_stamp stamp;
-    char *bytes;
-    size_t users;
-    pthread_mutex_t lock; /* guards the rest */
-    bool refused;
-    bool ready[];
-};
-
-/* One copy cannot span two registrations, and each costs the link a pause. Small chunks start a
- * copy sooner, which matters less once the registration is kept. */
-uint64_t wfs_pin_chunk_size(const wfs_gpu *gpu, uint64_t file_size)
-{
-    if (gpu->settings.tuning.mapped_chunk)
-        return gpu->settings.tuning.mapped_chunk;
-    if (!gpu->settings.pin || gpu->host_tables)
-        return WFS_MAPPED_CHUNK;
-    uint64_t share = wfs_min(file_size / MIN_KEPT_CHUNKS, MAX_KEPT_CHUNK);
-    return wfs_max(share - share % WFS_MAPPED_CHUNK, WFS_MAPPED_CHUNK);
-}
-
-static uint64_t chunk_length(const wfs_gpu *gpu, const wfs_pin *pin, uint64_t start)
-{
-    return wfs_mapping_size(
-        wfs_min(wfs_pin_chunk_size(gpu, pin->stamp.size), pin->stamp.size - start));
-}
+/* Each takes one of the 65,530 mappings that a process may have. */
+#define MAX_PINS 16384
+/* Making room empties the link first, so it is done for several windows at once. */
+#define ROOM_AT_ONCE (256 * WFS_MIB)
+/* A window's page tables are filled in steps that double from this size. */
+#define FIRST_STEP (256 * WFS_KIB)
+/* A fault on a cached page counts as major too, if it has to be tried again. */
+#define MAX_MAJOR_FAULTS 3
+/* Seconds: longer than the pauses between the copies of a model that is loaded slab by slab. */
+#define LINGER 0.05
+/* Seconds for which the end of the process waits for a release, which waits for the GPU. */
+#define EXIT_PATIENCE 1
 
 static _Atomic uint64_t *counter(const wfs_gpu *gpu)
 {
     return &gpu->account.host_budget->mapped[gpu->account.index];
 }
 
-static void drop(wfs_gpu *gpu, wfs_pin **link)
+static void unmap(wfs_pin *pin)
 {
-    wfs_pin *pin = *link;
-    uint64_t chunk = wfs_pin_chunk_size(gpu, pin->stamp.size);
-    *link = pin->next;
-    for (uint64_t start = 0; start < pin->stamp.size && !gpu->host_tables; start += chunk) {
-        if (pin->ready[start / chunk]) {
-            gpu->cu->MemHostUnregister(pin->bytes + start);
-            *counter(gpu) -= chunk_length(gpu, pin, start);
-        }
-    }
-    munmap(pin->bytes, pin->stamp.size);
-    pthread_mutex_destroy(&pin->lock);
+    munmap(pin->bytes, pin->length);
     free(pin);
 }
 
-static bool drop_oldest(wfs_gpu *gpu)
+static long major_faults(void)
 {
-    WFS_LOCK(&gpu->pins_lock);
-    wfs_pin **oldest = NULL;
-    for (wfs_pin **link = &gpu->pins; *link; link = &(*link)->next)
-        if ((*link)->users == 0)
-            oldest = link;
-    if (oldest)
-        drop(gpu, oldest);
-    return oldest != NULL;
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_majflt;
 }
 
-void wfs_pins_drop(wfs_gpu *gpu)
+/* To a user who may not write the file, Linux says that it is all cached. Faults would then read it
+ * a little at a time, so the first few that wait for the source end the attempt. */
+static wfs_reason populate(const wfs_pin *pin)
 {
-    while (drop_oldest(gpu))
-        ;
+    long before = major_faults();
+    for (uint64_t at = 0, step; at < pin->length; at += step) {
+        step = wfs_min(wfs_max(at, FIRST_STEP), pin->length - at);
+        /* EINVAL only means a kernel from before 5.14, where registering does this work. */
+        if (madvise(pin->bytes + at, step, MADV_POPULATE_READ) < 0)
+            return errno == EINVAL ? WFS_NO_REASON : WFS_REFUSED;
+        if (major_faults() - before > MAX_MAJOR_FAULTS && at + step < pin->length)
+            return WFS_NOT_CACHED;
+    }
+    return WFS_NO_REASON;
 }
 
 /* MAP_SHARED, since the driver would copy every page of a private mapping to register it. */
-static wfs_pin *map(const wfs_gpu *gpu, const wfs_stamp *stamp, int fd)
+static wfs_reason map(wfs_source *source, int fd, wfs_pin *pin)
 {
-    uint64_t chunks = wfs_divide_up(stamp->size, wfs_pin_chunk_size(gpu, stamp->size));
-    wfs_pin *pin = calloc(1, sizeof(*pin) + chunks);
-    void *bytes = pin ? mmap(NULL, stamp->size, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
-    if (bytes == MAP_FAILED) {
-        free(pin);
-        return NULL;
-    }
-    pin->stamp = *stamp;
-    pin->bytes = bytes;
-    pthread_mutex_init(&pin->lock, NULL);
+    if (!wfs_source_is_cached(source, pin->start, pin->length))
+        return WFS_NOT_CACHED;
+    pin->bytes = mmap(NULL, pin->length, PROT_READ, MAP_SHARED, fd, (off_t)pin->start);
+    if (pin->bytes == MAP_FAILED)
+        return WFS_REFUSED;
+    /* A child would keep the file, and its file system, in use for good. */
+    madvise(pin->bytes, pin->length, MADV_DONTFORK);
+    wfs_reason reason = populate(pin);
+    if (reason)
+        munmap(pin->bytes, pin->length);
+    return reason;
+}
+
+wfs_reason wfs_pin_map(wfs_source *source, uint64_t start, uint64_t end, wfs_pin **pin)
+{
+    WFS_AUTOFREE wfs_pin *made = malloc(sizeof(*made));
+    int fd = made ? wfs_source_hold(source, NULL) : -1;
+    if (fd < 0)
+        return WFS_REFUSED;
+    start -= start % wfs_mapping_size(1);
+    *made = (wfs_pin){.stamp = *wfs_source_stamp(source),
+                      .start = start,
+                      .length = wfs_mapping_size(end - start),
+                      .users = 1};
+    wfs_reason reason = map(source, fd, made);
+    wfs_source_release(source);
+    *pin = reason ? NULL : WFS_STEAL(made);
+    return reason;
+}
+
+/* Under the lock. */
+static void append(wfs_gpu *gpu, wfs_pin *pin)
+{
+    pin->next = NULL;
+    *gpu->pins_end = pin;
+    gpu->pins_end = &pin->next;
+}
+
+/* Under the lock. */
+static wfs_pin *unlist(wfs_gpu *gpu, wfs_pin **link)
+{
+    wfs_pin *pin = *link;
+    if (!(*link = pin->next))
+        gpu->pins_end = link;
     return pin;
 }
 
-static wfs_pin **find(wfs_gpu *gpu, const wfs_stamp *stamp)
-{
-    wfs_pin **link = &gpu->pins;
-    while (*link && !wfs_stamp_equal(&(*link)->stamp, stamp))
-        link = &(*link)->next;
-    return link;
-}
-
-/* FRESH, unless NULL, becomes the file's mapping if there is none. */
-static wfs_pin *use(wfs_gpu *gpu, const wfs_stamp *stamp, wfs_pin *fresh)
+wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_source *source, uint64_t start, uint64_t end)
 {
     WFS_LOCK(&gpu->pins_lock);
-    wfs_pin **link = find(gpu, stamp);
-    wfs_pin *pin = *link ? *link : fresh;
-    if (!pin)
-        return NULL;
-    *link = pin->next;
-    pin->next = gpu->pins;
-    gpu->pins = pin;
-    pin->users++;
-    return pin;
+    for (wfs_pin **link = &gpu->pins, *pin; (pin = *link); link = &pin->next) {
+        if (pin->start <= start && end <= pin->start + pin->length &&
+            wfs_stamp_equal(&pin->stamp, wfs_source_stamp(source))) {
+            append(gpu, unlist(gpu, link));
+            pin->users++;
+            return pin;
+        }
+    }
+    return NULL;
 }
 
-/* Mapping a file can stall, so no lock is held for that. */
-wfs_pin *wfs_pin_take(wfs_gpu *gpu, wfs_source *source, int fd)
+static bool is_of(const wfs_pin *pin, const wfs_layout *layout)
 {
-    const wfs_stamp *stamp = wfs_source_stamp(source);
-    wfs_pin *pin = use(gpu, stamp, NULL);
-    wfs_pin *fresh = pin ? NULL : map(gpu, stamp, fd);
-    if (fresh && (pin = use(gpu, stamp, fresh)) != fresh)
-        drop(gpu, &fresh);
-    return pin;
+    for (size_t i = 0; layout && i < layout->source_count; i++)
+        if (wfs_stamp_equal(&pin->stamp, wfs_source_stamp(layout->sources[i])))
+            return true;
+    return false;
+}
+
+static wfs_pin *take_oldest(wfs_gpu *gpu, const wfs_layout *spared)
+{
+    WFS_LOCK(&gpu->pins_lock);
+    wfs_pin **link = &gpu->pins;
+    while (*link && ((*link)->users || is_of(*link, spared)))
+        link = &(*link)->next;
+    gpu->dropping += *link != NULL;
+    return *link ? unlist(gpu, link) : NULL;
+}
+
+/* Returns the bytes freed. SPARED may be NULL. */
+static uint64_t drop_oldest(wfs_gpu *gpu, const wfs_layout *spared)
+{
+    wfs_pin *pin = take_oldest(gpu, spared);
+    if (!pin)
+        return 0;
+    uint64_t length = pin->length;
+    gpu->cu->MemHostUnregister(pin->bytes);
+    unmap(pin);
+    *counter(gpu) -= length;
+    gpu->pin_count--;
+    WFS_LOCK(&gpu->pins_lock);
+    gpu->dropping--;
+    pthread_cond_broadcast(&gpu->pins_changed);
+    return length;
+}
+
+bool wfs_pin_reserve(wfs_gpu *gpu, const wfs_pin *pin, const wfs_layout *layout)
+{
+    bool keeps = gpu->settings.pin;
+    while (gpu->pin_count >= MAX_PINS ||
+           !wfs_host_budget_take(gpu->account.host_budget, counter(gpu), pin->length)) {
+        uint64_t freed = drop_oldest(gpu, keeps ? layout : NULL);
+        if (!freed)
+            return false;
+        for (uint64_t more = freed; !keeps && more && freed < ROOM_AT_ONCE; freed += more)
+            more = drop_oldest(gpu, NULL);
+    }
+    return true;
+}
+
+CUresult wfs_pin_register(wfs_gpu *gpu, wfs_pin *pin)
+{
+    CUresult result = gpu->cu->MemHostRegister(
+        pin->bytes, pin->length, CU_MEMHOSTREGISTER_READ_ONLY | CU_MEMHOSTREGISTER_DEVICEMAP);
+    if (result != CUDA_SUCCESS) {
+        *counter(gpu) -= pin->length;
+        return result;
+    }
+    pin->is_registered = true;
+    gpu->pin_count++;
+    WFS_LOCK(&gpu->pins_lock);
+    append(gpu, pin);
+    return result;
 }
 
 void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin)
 {
+    if (pin && !pin->is_registered) {
+        unmap(pin);
+    } else if (pin) {
+        WFS_LOCK(&gpu->pins_lock);
+        pin->users--;
+    }
+}
+
+void wfs_pins_drop(wfs_gpu *gpu)
+{
+    while (drop_oldest(gpu, NULL))
+        ;
     WFS_LOCK(&gpu->pins_lock);
-    if (--pin->users == 0 && (!gpu->settings.pin || gpu->host_tables))
-        drop(gpu, find(gpu, &pin->stamp));
+    while (gpu->dropping)
+        pthread_cond_wait(&gpu->pins_changed, &gpu->pins_lock);
 }
 
-static bool make_ready(wfs_gpu *gpu, wfs_pin *pin, uint64_t start)
+void wfs_pins_close(wfs_gpu *gpu)
 {
-    uint64_t length = chunk_length(gpu, pin, start);
-    /* One call fills the chunk's page tables, where pinning or a kernel would fault page by page.
-     * EINVAL only means a kernel from before 5.14. */
-    if (madvise(pin->bytes + start, length, MADV_POPULATE_READ) < 0 && errno != EINVAL)
-        return false;
-    if (gpu->host_tables)
+    wfs_pins_drop(gpu);
+    WFS_LOCK(&gpu->pins_lock);
+    gpu->is_closing = true;
+    pthread_cond_broadcast(&gpu->pins_changed);
+    while (gpu->has_releaser)
+        pthread_cond_wait(&gpu->pins_changed, &gpu->pins_lock);
+}
+
+/* The driver takes itself apart when the process ends, and no releaser may be inside it then. */
+static struct {
+    pthread_once_t watched;
+    pid_t process;
+    atomic_bool has_begun;
+    atomic_size_t releasing;
+} ending = {.watched = PTHREAD_ONCE_INIT};
+
+static void at_exit(void)
+{
+    ending.has_begun = true;
+    double deadline = wfs_now() + EXIT_PATIENCE;
+    while (ending.process == getpid() && ending.releasing && wfs_now() < deadline)
+        wfs_sleep(1e-4);
+}
+
+/* After the driver's own handlers, and so to run before them. */
+static void watch_exit(void)
+{
+    ending.process = getpid();
+    atexit(at_exit);
+}
+
+static bool release_one(wfs_gpu *gpu)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    return wfs_cuda_enter(&scope, gpu->device, NULL) == 0 && drop_oldest(gpu, NULL);
+}
+
+/* Under the lock. */
+static bool has_unused(const wfs_gpu *gpu)
+{
+    const wfs_pin *pin = gpu->pins;
+    while (pin && pin->users)
+        pin = pin->next;
+    return pin != NULL;
+}
+
+/* Waits for the link to fall idle. False, with the releaser signed off, if its work is over. */
+static bool await_turn(wfs_gpu *gpu, bool may_go_on)
+{
+    WFS_LOCK(&gpu->pins_lock);
+    while (!gpu->is_closing && wfs_now() < gpu->sent_at + LINGER)
+        wfs_wait_until(&gpu->pins_changed, &gpu->pins_lock, gpu->sent_at + LINGER);
+    gpu->has_releaser = may_go_on && has_unused(gpu);
+    pthread_cond_broadcast(&gpu->pins_changed);
+    return gpu->has_releaser;
+}
+
+static void *release(void *context)
+{
+    wfs_gpu *gpu = context;
+    for (bool released = true; await_turn(gpu, released);) {
+        ending.releasing++;
+        released = !ending.has_begun && release_one(gpu);
+        ending.releasing--;
+    }
+    return NULL;
+}
+
+static bool start_releaser(wfs_gpu *gpu)
+{
+    WFS_LOCK(&gpu->pins_lock);
+    if (gpu->has_releaser || !has_unused(gpu))
         return true;
-    while (!wfs_host_budget_take(gpu->account.host_budget, counter(gpu), length))
-        if (!drop_oldest(gpu))
-            return false;
-    pin->refused = gpu->cu->MemHostRegister(pin->bytes + start, length,
-                                            CU_MEMHOSTREGISTER_READ_ONLY |
-                                                CU_MEMHOSTREGISTER_DEVICEMAP) != CUDA_SUCCESS;
-    if (pin->refused)
-        *counter(gpu) -= length;
-    return !pin->refused;
+    pthread_once(&ending.watched, watch_exit);
+    return gpu->has_releaser = wfs_thread_start(NULL, release, gpu, NULL) == 0;
 }
 
-char *wfs_pin_prepare(wfs_gpu *gpu, wfs_pin *pin, wfs_source *source, uint64_t offset)
+void wfs_pins_release_later(wfs_gpu *gpu)
 {
-    uint64_t chunk = wfs_pin_chunk_size(gpu, pin->stamp.size);
-    uint64_t start = offset - offset % chunk;
-    bool *ready = &pin->ready[offset / chunk];
-    WFS_LOCK(&pin->lock);
-    if (!*ready && !pin->refused &&
-        wfs_source_is_cached(source, start, wfs_min(chunk, pin->stamp.size - start)))
-        *ready = make_ready(gpu, pin, start);
-    return *ready ? pin->bytes + offset : NULL;
+    if (!gpu->settings.pin && !start_releaser(gpu))
+        wfs_pins_drop(gpu);
 }

@@ -1,20 +1,52 @@
-/* Mappings of source files that a GPU can read, made ready one chunk at a time.
+/* Pins: parts of source files that are mapped, and registered so that a GPU can read them.
  *
  * Nothing here touches a mapping: that would raise SIGBUS if the file were truncated. Registered
- * chunks count against host_limit=. With `pin` they stay for the next copy, and the least recently
- * used mapping gives way; without it they go with their last user. */
+ * pins count against host_limit=, and the least recently used give way. With `pin` they stay for
+ * the next copy. Without it a thread releases them once the link has been idle for a moment, since
+ * unregistering waits for the whole GPU, and holds up every other call meanwhile. */
 #pragma once
 
 #include "backend/cuda/backend.h"
 
-typedef struct wfs_pin wfs_pin;
+/* Why bytes are staged. */
+typedef enum wfs_reason {
+    WFS_NO_REASON,
+    WFS_BY_OPTION,
+    WFS_PIECES_SMALL,
+    WFS_NOT_CACHED,
+    WFS_OVER_LIMIT,
+    WFS_REFUSED,
+    WFS_MAPPING_SLOW,
+    WFS_LINK_IDLE,
+    WFS_REASON_COUNT,
+} wfs_reason;
 
-uint64_t wfs_pin_chunk_size(const wfs_gpu *gpu, uint64_t file_size);
-/* The mapping of a held source, or NULL if it cannot be mapped. */
-wfs_pin *wfs_pin_take(wfs_gpu *gpu, wfs_source *source, int fd);
+typedef struct wfs_pin {
+    struct wfs_pin *next;
+    wfs_stamp stamp;
+    uint64_t start; /* in the file; this and the length are whole pages */
+    uint64_t length;
+    char *bytes;
+    bool is_registered;
+    size_t users; /* under the GPU's pins_lock, once it is registered */
+} wfs_pin;
+
+/* A registered pin that holds bytes START to END of SOURCE, or NULL. */
+wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_source *source, uint64_t start, uint64_t end);
+/* Maps those bytes and fills their page tables, if they are cached. It may stall with the source,
+ * and calls no CUDA. */
+wfs_reason wfs_pin_map(wfs_source *source, uint64_t start, uint64_t end, wfs_pin **pin);
+/* Counts a mapped pin against the limit, for which others may go. False if there is no room. With
+ * `pin`, those of LAYOUT stay, or a checkpoint over the limit would push out its own pages. */
+bool wfs_pin_reserve(wfs_gpu *gpu, const wfs_pin *pin, const wfs_layout *layout);
+/* Follows a reservation. */
+CUresult wfs_pin_register(wfs_gpu *gpu, wfs_pin *pin);
+/* Ends the use that finding or mapping began. PIN may be NULL. */
 void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin);
-/* The address of OFFSET, from which the GPU can read to the end of that chunk. NULL if the chunk is
- * not in the page cache, does not fit the limit, or is refused by the driver. */
-char *wfs_pin_prepare(wfs_gpu *gpu, wfs_pin *pin, wfs_source *source, uint64_t offset);
-/* Drops every mapping that no copy is using. */
+
+/* Sees to it that the unused pins are released, without `pin`. */
+void wfs_pins_release_later(wfs_gpu *gpu);
+/* Releases them now. */
 void wfs_pins_drop(wfs_gpu *gpu);
+/* The same, when the GPU is used no more. */
+void wfs_pins_close(wfs_gpu *gpu);

@@ -1,65 +1,120 @@
-/* Batches of copies in flight to a GPU. */
-#include "backend/cuda/backend.h"
+#include "backend/cuda/queue.h"
+
 #include "base/size.h"
 
-/* With two, the next copy is set up while one runs. */
 #define DEFAULT_STREAMS 2
 
-int wfs_queue_open(wfs_queue *queue, const wfs_gpu *gpu, unsigned event_flags, wfs_error *error)
+static void free_queue(wfs_queue *queue)
+{
+    for (size_t i = 0; i < WFS_QUEUE_DEPTH && queue->events[i]; i++)
+        queue->cu->EventDestroy(queue->events[i]);
+    for (size_t i = 0; i < queue->stream_count; i++)
+        queue->cu->StreamDestroy(queue->streams[i]);
+    free(queue);
+}
+
+static int open_queue(wfs_queue *queue, const wfs_gpu *gpu, wfs_error *error)
 {
     uint64_t tuned = gpu->settings.tuning.streams;
-    *queue = (wfs_queue){.cu = gpu->cu};
+    queue->cu = gpu->cu;
     for (; queue->stream_count < wfs_min(tuned ? tuned : DEFAULT_STREAMS, WFS_MAX_STREAMS);
          queue->stream_count++)
         WFS_CUDA_TRY(gpu->cu, "making a stream",
                      StreamCreate(&queue->streams[queue->stream_count], CU_STREAM_NON_BLOCKING));
     for (size_t i = 0; i < WFS_QUEUE_DEPTH; i++)
         WFS_CUDA_TRY(gpu->cu, "making an event",
-                     EventCreate(&queue->events[i], event_flags | CU_EVENT_DISABLE_TIMING));
+                     EventCreate(&queue->events[i], CU_EVENT_DISABLE_TIMING));
     return 0;
 }
 
-void wfs_queue_clear(wfs_queue *queue)
+static wfs_queue *take_spare(wfs_gpu *gpu)
 {
-    for (size_t i = 0; i < WFS_QUEUE_DEPTH && queue->events[i]; i++)
-        queue->cu->EventDestroy(queue->events[i]);
-    for (size_t i = 0; i < queue->stream_count; i++)
-        queue->cu->StreamDestroy(queue->streams[i]);
-    *queue = (wfs_queue){0};
+    WFS_LOCK(&gpu->lock);
+    wfs_queue *queue = gpu->spare_queues;
+    if (queue)
+        gpu->spare_queues = queue->next;
+    return queue;
+}
+
+int wfs_queue_take(wfs_gpu *gpu, wfs_queue **queue, wfs_error *error)
+{
+    if ((*queue = take_spare(gpu)))
+        return 0;
+    wfs_queue *made = calloc(1, sizeof(*made));
+    if (!made)
+        return wfs_fail_memory(error);
+    int result = open_queue(made, gpu, error);
+    if (result < 0)
+        free_queue(made);
+    else
+        *queue = made;
+    return result;
+}
+
+void wfs_queue_return(wfs_gpu *gpu, wfs_queue *queue)
+{
+    WFS_LOCK(&gpu->lock);
+    queue->next = gpu->spare_queues;
+    gpu->spare_queues = queue;
+}
+
+void wfs_queues_free(wfs_gpu *gpu)
+{
+    for (wfs_queue *queue; (queue = take_spare(gpu));)
+        free_queue(queue);
 }
 
 CUstream wfs_queue_stream(const wfs_queue *queue)
 {
-    return queue->streams[queue->issued % queue->stream_count];
+    return queue->streams[queue->turn];
 }
 
-int wfs_queue_issue(wfs_queue *queue, wfs_error *error)
+void wfs_queue_turn(wfs_queue *queue)
 {
-    WFS_CUDA_TRY(
-        queue->cu, "copying",
-        EventRecord(queue->events[queue->issued % WFS_QUEUE_DEPTH], wfs_queue_stream(queue)));
-    queue->issued++;
+    queue->turn = (queue->turn + 1) % queue->stream_count;
+}
+
+int wfs_queue_issue(wfs_queue *queue, wfs_batch batch, wfs_error *error)
+{
+    CUstream stream = wfs_queue_stream(queue);
+    size_t place = queue->issued++ % WFS_QUEUE_DEPTH;
+    queue->batches[place] = batch;
+    queue->backlog += batch.length;
+    WFS_CUDA_TRY(queue->cu, "copying", EventRecord(queue->events[place], stream));
     return 0;
 }
 
-int wfs_queue_retire(wfs_queue *queue, bool wait, wfs_error *error)
+int wfs_queue_poll(const wfs_queue *queue, wfs_error *error)
 {
-    CUevent oldest = queue->events[queue->retired % WFS_QUEUE_DEPTH];
-    CUresult result = wait ? queue->cu->EventSynchronize(oldest) : queue->cu->EventQuery(oldest);
+    CUresult result = wfs_queue_depth(queue)
+                          ? queue->cu->EventQuery(queue->events[queue->retired % WFS_QUEUE_DEPTH])
+                          : CUDA_ERROR_NOT_READY;
     if (result == CUDA_ERROR_NOT_READY)
         return 0;
     WFS_TRY(wfs_cuda_check(queue->cu, result, "copying", error));
-    queue->retired++;
     return 1;
 }
 
-int wfs_queue_drain(wfs_queue *queue, wfs_error *error)
+bool wfs_queue_is_idle(const wfs_queue *queue)
+{
+    return !wfs_queue_depth(queue) ||
+           queue->cu->EventQuery(queue->events[(queue->issued - 1) % WFS_QUEUE_DEPTH]) ==
+               CUDA_SUCCESS;
+}
+
+int wfs_queue_wait(const wfs_queue *queue, wfs_error *error)
 {
     CUresult first = CUDA_SUCCESS;
     for (size_t i = 0; i < queue->stream_count; i++) {
         CUresult result = queue->cu->StreamSynchronize(queue->streams[i]);
         first = first ? first : result;
     }
-    queue->issued = queue->retired = 0;
     return wfs_cuda_check(queue->cu, first, "copying", error);
+}
+
+wfs_batch wfs_queue_retire(wfs_queue *queue)
+{
+    wfs_batch batch = queue->batches[queue->retired++ % WFS_QUEUE_DEPTH];
+    queue->backlog -= batch.length;
+    return batch;
 }

@@ -4,12 +4,9 @@
 
 #include "base/clock.h"
 #include "os/pages.h"
-#include "os/threads.h"
 
-/* Even on few processors, enough reads in flight to hide a slow source's latency. */
-#define MIN_READERS 8
-/* Enough to fill a PCIe 5 link from the page cache. */
-#define MAX_READERS 16
+/* A copy takes at most this share of a ring, which leaves most slots to the readers. */
+#define SEGMENTS 16
 
 /* Seconds. If no ring has come back for so long, their users are stalled, and more are made. */
 #define STALL 2.0
@@ -21,47 +18,46 @@ typedef struct geometry {
     size_t rings;
 } geometry;
 
-/* With every reader's bounce buffer for O_DIRECT, these come to 96 + 3 * 40 + 32 * 0.8 MiB, which
+/* With every reader's bounce buffer for O_DIRECT, these come to 80 + 2 * 72 + 32 * 0.8 MiB, which
  * keeps staging memory under 256 MiB. */
 static const geometry geometries[WFS_RING_KINDS] = {
     /* The longest read that fits the bounce buffer at any alignment. */
-    [WFS_RING_DISK] = {WFS_HUGE_PAGE - 64 * WFS_KIB, 64 * WFS_MIB, MAX_READERS, 1},
-    /* Small enough to stay in the processor's cache, from where the link then takes the bytes. */
-    [WFS_RING_CACHE] = {512 * WFS_KIB, 32 * WFS_MIB, MAX_READERS, 3},
+    [WFS_RING_DISK] = {WFS_HUGE_PAGE - 64 * WFS_KIB, 48 * WFS_MIB, WFS_MAX_READERS, 1},
+    [WFS_RING_CACHE] = {512 * WFS_KIB, 64 * WFS_MIB, WFS_MAX_READERS, 2},
     [WFS_RING_SMALL] = {128 * WFS_KIB, 512 * WFS_KIB, 2, 32},
 };
 
-/* Registering huge pages takes half as long as cuMemHostAlloc, and lets numa= place them. */
-static int pin_slots(wfs_gpu *gpu, wfs_ring *ring, wfs_error *error)
+static char *segment_start(const wfs_ring *ring, size_t segment)
 {
-    uint64_t size = ring->slot_count * ring->slot_size;
-    char *slots = wfs_pages_new(size);
-    if (!slots)
-        return wfs_fail_memory(error);
-    wfs_numa_place_memory(&gpu->settings.numa, slots, size);
-    /* Where pinning does not stop copy-on-write (WSL2, gVisor), a fork would move us to new pages
-     * and leave the GPU reading the old ones. */
-    madvise(slots, size, MADV_DONTFORK);
-    int result = wfs_cuda_check(gpu->cu, gpu->cu->MemHostRegister(slots, size, 0),
-                                "pinning the staging buffers", error);
-    if (result < 0) {
-        wfs_pages_free(slots, size);
-        return result;
+    return ring->slots + wfs_min(segment * ring->segment, ring->capacity) * ring->slot_size;
+}
+
+static uint64_t segment_size(const wfs_ring *ring, size_t segment)
+{
+    return (uint64_t)(segment_start(ring, segment + 1) - segment_start(ring, segment));
+}
+
+/* Registering huge pages takes half as long as cuMemHostAlloc, and lets numa= place them. */
+void wfs_ring_pin(wfs_gpu *gpu, wfs_ring *ring, size_t slot)
+{
+    for (; ring->tried <= slot / ring->segment; ring->tried++) {
+        uint64_t size = segment_size(ring, ring->tried);
+        if (gpu->cu->MemHostRegister(segment_start(ring, ring->tried), size, 0) != CUDA_SUCCESS)
+            continue;
+        ring->pinned |= 1u << ring->tried;
+        gpu->account.host_budget->staging[gpu->account.index] += size;
     }
-    ring->slots = slots;
-    gpu->account.host_budget->staging[gpu->account.index] += size;
-    return 0;
 }
 
 static void free_ring(wfs_gpu *gpu, wfs_ring *ring)
 {
-    uint64_t size = ring->slot_count * ring->slot_size;
-    wfs_queue_clear(&ring->queue);
-    if (ring->slots) {
-        gpu->cu->MemHostUnregister(ring->slots);
-        wfs_pages_free(ring->slots, size);
-        gpu->account.host_budget->staging[gpu->account.index] -= size;
+    for (size_t segment = 0; segment < ring->tried; segment++) {
+        if (!(ring->pinned & 1u << segment))
+            continue;
+        gpu->cu->MemHostUnregister(segment_start(ring, segment));
+        gpu->account.host_budget->staging[gpu->account.index] -= segment_size(ring, segment);
     }
+    wfs_pages_free(ring->slots, ring->capacity * ring->slot_size);
     free(ring);
 }
 
@@ -71,8 +67,6 @@ static geometry geometry_for(const wfs_settings *settings, wfs_ring_kind kind)
     if (kind == WFS_RING_CACHE) {
         g.chunk = settings->tuning.staged_chunk ? settings->tuning.staged_chunk : g.chunk;
         g.size = settings->tuning.staged_ring ? settings->tuning.staged_ring : g.size;
-        /* One processor is left to the thread that feeds the GPU. */
-        g.readers = wfs_min(wfs_max(wfs_processor_count() - 1, MIN_READERS), g.readers);
     }
     if (settings->threads)
         g.readers =
@@ -80,24 +74,31 @@ static geometry geometry_for(const wfs_settings *settings, wfs_ring_kind kind)
     return g;
 }
 
+uint64_t wfs_ring_size(const wfs_gpu *gpu, wfs_ring_kind kind)
+{
+    return geometry_for(&gpu->settings, kind).size;
+}
+
 static int make_ring(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **made, wfs_error *error)
 {
     geometry g = geometry_for(&gpu->settings, kind);
-    wfs_ring *ring = calloc(1, sizeof(*ring));
-    if (!ring)
+    size_t count = wfs_min(wfs_max(g.size / g.chunk, 2), WFS_MAX_SLOTS);
+    WFS_AUTOFREE wfs_ring *ring = malloc(sizeof(*ring));
+    char *slots = ring ? wfs_pages_new(count * g.chunk) : NULL;
+    if (!slots)
         return wfs_fail_memory(error);
-    ring->kind = kind;
-    ring->slot_size = g.chunk;
-    ring->slot_count = wfs_min(wfs_max(g.size / g.chunk, 2), WFS_MAX_SLOTS);
-    ring->readers = wfs_min(g.readers, ring->slot_count);
-    int result = pin_slots(gpu, ring, error);
-    if (result == 0)
-        result = wfs_queue_open(&ring->queue, gpu, 0, error);
-    if (result == 0)
-        *made = ring;
-    else
-        free_ring(gpu, ring);
-    return result;
+    wfs_numa_place_memory(&gpu->settings.numa, slots, count * g.chunk);
+    /* Where pinning does not stop copy-on-write (WSL2, gVisor), a fork would move us to new pages
+     * and leave the GPU reading the old ones. */
+    madvise(slots, count * g.chunk, MADV_DONTFORK);
+    *ring = (wfs_ring){.slot_size = g.chunk,
+                       .slots = slots,
+                       .capacity = count,
+                       .segment = wfs_divide_up(count, SEGMENTS),
+                       .readers = wfs_min(g.readers, count),
+                       .kind = kind};
+    *made = WFS_STEAL(ring);
+    return 0;
 }
 
 /* Gives a spare ring, or leave to make one (with RING NULL), or neither. */

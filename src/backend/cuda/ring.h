@@ -8,19 +8,29 @@
 #include "base/size.h"
 
 #define WFS_MAX_SLOTS 256
+/* Enough to fill a PCIe 5 link from the page cache. */
+#define WFS_MAX_READERS 16
 
 typedef struct wfs_ring {
     struct wfs_ring *next;
     uint64_t slot_size;
     char *slots; /* one after another, so that neighbours go in one copy */
-    size_t slot_count;
-    size_t readers;
+    size_t capacity;
+    size_t slot_count; /* the first of those, which its user goes round */
+    size_t segment;    /* the slots that are pinned together, and the most that one copy can take */
+    size_t tried;      /* the segments, from the first, that were offered for pinning */
+    uint32_t pinned;   /* a bit for each */
+    size_t readers;    /* the most that may fill it */
     wfs_ring_kind kind;
-    wfs_queue queue;
 } wfs_ring;
 
+uint64_t wfs_ring_size(const wfs_gpu *gpu, wfs_ring_kind kind);
 /* Waits for one if all are in use. */
 int wfs_ring_take(wfs_gpu *gpu, wfs_ring_kind kind, const wfs_progress_hook *progress,
                   wfs_ring **ring, wfs_error *error);
+/* Pins the ring as far as SLOT, before that is first sent. By then readers have faulted most of
+ * those pages in, and a short copy never pays for the whole ring. What the driver refuses to pin,
+ * it copies all the same, more slowly. */
+void wfs_ring_pin(wfs_gpu *gpu, wfs_ring *ring, size_t slot);
 void wfs_ring_return(wfs_gpu *gpu, wfs_ring *ring);
 void wfs_rings_free(wfs_gpu *gpu);

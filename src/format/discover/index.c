@@ -13,7 +13,6 @@
 void wfs_index_clear(wfs_index *index)
 {
     free(index->shards);
-    free(index->entries);
     wfs_table_clear(&index->by_shard);
     wfs_pool_clear(&index->pool);
     *index = (wfs_index){0};
@@ -57,31 +56,39 @@ static int find_shard(wfs_index *index, wfs_slice name, const char *path, uint32
     return 0;
 }
 
-static int read_weight_map(wfs_index *index, wfs_scanner *scanner, const char *path,
-                           bool with_tensors, wfs_error *error)
+typedef struct visitor {
+    wfs_index_visitor visit;
+    void *context;
+} visitor;
+
+static int read_weight_map(wfs_index *index, wfs_scanner *scanner, const char *path, visitor v,
+                           wfs_error *error)
 {
     WFS_AUTO(wfs_text) key = {0};
     WFS_AUTO(wfs_text) value = {0};
-    wfs_index_entry entry;
+    wfs_slice tensor;
     wfs_slice file;
+    wfs_slice last = {0}; /* most tensors lie in the shard of the one before */
     wfs_scan_open(scanner, '{');
     for (size_t count = 0;
-         wfs_scan_member(scanner, &entry.tensor, &key) && wfs_scan_string(scanner, &file, &value);
+         wfs_scan_member(scanner, &tensor, &key) && wfs_scan_string(scanner, &file, &value);
          count++) {
         if (count == WFS_MAX_TENSORS)
             return wfs_fail(error, EIO, "%s: more tensors than the limit of %d", path,
                             WFS_MAX_TENSORS);
-        WFS_TRY(find_shard(index, file, path, &entry.shard, error));
-        if (!with_tensors)
-            continue;
-        entry.tensor.bytes = wfs_pool_copy(&index->pool, entry.tensor.bytes, entry.tensor.length);
-        if (!entry.tensor.bytes || !WFS_APPEND(index->entries, index->entry_count, entry))
-            return wfs_fail_memory(error);
+        if (!count || file.length != last.length ||
+            memcmp(file.bytes, last.bytes, file.length) != 0) {
+            uint32_t shard;
+            WFS_TRY(find_shard(index, file, path, &shard, error));
+            last = wfs_slice_of(index->shards[shard]);
+        }
+        if (v.visit)
+            WFS_TRY(v.visit(v.context, tensor, last.bytes, error));
     }
     return 0;
 }
 
-static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, bool with_tensors,
+static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, visitor v,
                  wfs_error *error)
 {
     WFS_AUTO(wfs_text) scratch = {0};
@@ -96,7 +103,7 @@ static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, bool 
         if (found)
             return wfs_fail(error, EIO, "%s: it has two weight_maps", path);
         found = true;
-        WFS_TRY(read_weight_map(index, scanner, path, with_tensors, error));
+        WFS_TRY(read_weight_map(index, scanner, path, v, error));
     }
     if (wfs_scan_peek(scanner))
         scanner->problem = "there is more text after the end";
@@ -109,7 +116,8 @@ static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, bool 
     return 0;
 }
 
-int wfs_index_read(wfs_index *index, wfs_source *source, bool with_tensors, wfs_error *error)
+int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit, void *context,
+                   wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     uint64_t size = wfs_source_size(source);
@@ -130,5 +138,5 @@ int wfs_index_read(wfs_index *index, wfs_source *source, bool with_tensors, wfs_
     wfs_scanner scanner = wfs_scan(text, size);
     if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0)
         scanner.at += 3;
-    return parse(index, &scanner, path, with_tensors, error);
+    return parse(index, &scanner, path, (visitor){visit, context}, error);
 }

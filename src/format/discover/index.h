@@ -8,21 +8,19 @@
 
 #define WFS_MAX_SHARDS 100000
 
-typedef struct wfs_index_entry {
-    wfs_slice tensor;
-    uint32_t shard;
-} wfs_index_entry;
-
 /* Owns all that it points to. Zero is an empty index. */
 typedef struct wfs_index {
     char **shards; /* relative paths, each once */
     size_t shard_count;
-    wfs_index_entry *entries;
-    size_t entry_count;
     wfs_table by_shard;
     wfs_pool pool;
 } wfs_index;
 
+/* Gets each TENSOR, which it borrows, and its SHARD, which lasts as long as the index. */
+typedef int (*wfs_index_visitor)(void *context, wfs_slice tensor, const char *shard,
+                                 wfs_error *error);
+
 void wfs_index_clear(wfs_index *index);
-/* Leaves `entries` empty unless WITH_TENSORS. */
-int wfs_index_read(wfs_index *index, wfs_source *source, bool with_tensors, wfs_error *error);
+/* VISIT may be NULL. An index may be read again, for another visitor. */
+int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit, void *context,
+                   wfs_error *error);

@@ -63,7 +63,7 @@ static void take_sample(const wfs_probe *probe)
     WFS_AUTOPTR(wfs_source) source =
         wfs_dirent_source(probe->directory, &probe->file, &sample->problem);
     if (source && (wfs_index_name(probe->file.name, ignored)
-                       ? wfs_index_read(&sample->index, source, false, &sample->problem)
+                       ? wfs_index_read(&sample->index, source, NULL, NULL, &sample->problem)
                        : wfs_head_read(source, &sample->head, &sample->problem)) == 0)
         sample->problem.code = 0;
 }

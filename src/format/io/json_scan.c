@@ -1,6 +1,6 @@
 #include "format/io/json_scan.h"
 
-#include <ctype.h>
+#include <endian.h>
 #include <jansson.h>
 
 wfs_scanner wfs_scan(const char *text, size_t length)
@@ -25,9 +25,17 @@ char wfs_scan_peek(wfs_scanner *scanner)
     return 0;
 }
 
-static bool take(wfs_scanner *scanner, char wanted)
+/* Most text has no white space. */
+static inline char peek(wfs_scanner *scanner)
 {
-    if (wfs_scan_peek(scanner) != wanted)
+    if (!scanner->problem && scanner->at != scanner->end && *scanner->at > ' ')
+        return *scanner->at;
+    return wfs_scan_peek(scanner);
+}
+
+static inline bool take(wfs_scanner *scanner, char wanted)
+{
+    if (peek(scanner) != wanted)
         return false;
     scanner->at++;
     return true;
@@ -40,7 +48,7 @@ bool wfs_scan_open(wfs_scanner *scanner, char bracket)
            fail(scanner, bracket == '{' ? "an object was expected" : "a list was expected");
 }
 
-static bool step(wfs_scanner *scanner, char closing)
+static inline bool step(wfs_scanner *scanner, char closing)
 {
     bool first = scanner->opened;
     scanner->opened = false;
@@ -67,13 +75,30 @@ static bool decode(wfs_scanner *scanner, wfs_slice *string, wfs_text *scratch)
     return !scratch->failed || fail(scanner, "out of memory");
 }
 
+/* Moves AT up to the first quote, backslash or control character, eight bytes at a time. It may
+ * stop short of that within the last eight. */
+static inline const char *skip_plain(const char *at, const char *end)
+{
+    const uint64_t ones = UINT64_MAX / 0xff;
+    for (uint64_t word; end - at >= 8; at += 8) {
+        memcpy(&word, at, 8);
+        word = le64toh(word);
+        /* Each subtraction sets the top bit of the first byte that is less than it. */
+        uint64_t marks =
+            ((word ^ ones * '"') - ones) | ((word ^ ones * '\\') - ones) | (word - ones * ' ');
+        if ((marks &= ~word & ones * 0x80))
+            return at + __builtin_ctzll(marks) / 8;
+    }
+    return at;
+}
+
 /* Without SCRATCH, escapes are left as they are. */
 bool wfs_scan_string(wfs_scanner *scanner, wfs_slice *string, wfs_text *scratch)
 {
     if (!take(scanner, '"'))
         return fail(scanner, "a string was expected");
     const char *first = scanner->at;
-    const char *at = first;
+    const char *at = skip_plain(first, scanner->end);
     bool escaped = false;
     for (; at < scanner->end && *at != '"' && (unsigned char)*at >= 0x20; at++) {
         if (*at == '\\' && at + 1 < scanner->end) {
@@ -95,25 +120,34 @@ bool wfs_scan_member(wfs_scanner *scanner, wfs_slice *key, wfs_text *scratch)
            (take(scanner, ':') || fail(scanner, "a colon was expected"));
 }
 
-static bool in_scalar(const wfs_scanner *scanner)
+static bool is_digit(char c)
+{
+    return c >= '0' && c <= '9';
+}
+
+static inline bool in_scalar(const wfs_scanner *scanner)
 {
     if (scanner->at == scanner->end)
         return false;
-    unsigned char c = (unsigned char)*scanner->at;
-    return (c < 0x80 && isalnum(c)) || c == '-' || c == '+' || c == '.';
+    char c = *scanner->at;
+    return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '-' ||
+           c == '+' || c == '.';
 }
 
 bool wfs_scan_unsigned(wfs_scanner *scanner, uint64_t *number)
 {
     static const char expected[] = "a whole number that is not negative was expected";
-    if (!isdigit((unsigned char)wfs_scan_peek(scanner)))
+    if (!is_digit(peek(scanner)))
         return fail(scanner, expected);
-    for (*number = 0; scanner->at < scanner->end && isdigit((unsigned char)*scanner->at);
-         scanner->at++)
-        if (__builtin_mul_overflow(*number, 10, number) ||
-            __builtin_add_overflow(*number, *scanner->at - '0', number))
-            return fail(scanner, "a number overflows 64 bits");
-    return !in_scalar(scanner) || fail(scanner, expected);
+    uint64_t value = 0;
+    const char *at = scanner->at;
+    while (at < scanner->end && is_digit(*at) && !__builtin_mul_overflow(value, 10, &value) &&
+           !__builtin_add_overflow(value, (unsigned)(*at - '0'), &value))
+        at++;
+    scanner->at = at;
+    *number = value;
+    return !in_scalar(scanner) ||
+           fail(scanner, is_digit(*at) ? "a number overflows 64 bits" : expected);
 }
 
 static bool skip(wfs_scanner *scanner, unsigned depth)

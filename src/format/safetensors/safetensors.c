@@ -126,9 +126,10 @@ static int read_entry(parsing *p, wfs_slice name, entry *e, wfs_error *error)
     wfs_slice key;
     wfs_scan_open(&p->scanner, '{');
     while (wfs_scan_member(&p->scanner, &key, &p->key)) {
-        size_t field = 0;
-        while (field < WFS_COUNT(fields) && !wfs_slice_is(key, fields[field]))
-            field++;
+        size_t field = wfs_slice_is(key, fields[0])   ? 0
+                       : wfs_slice_is(key, fields[1]) ? 1
+                       : wfs_slice_is(key, fields[2]) ? 2
+                                                      : WFS_COUNT(fields);
         if (field == WFS_COUNT(fields)) {
             wfs_scan_skip(&p->scanner, NULL);
             continue;

@@ -126,7 +126,7 @@ ptrdiff_t wfs_directory_find(const wfs_directory *directory, const char *name)
         const char *suffix = directory->node->view->suffix;
         if (wfs_has_suffix(name, suffix))
             position =
-                wfs_table_get(&directory->manifest->by_file, name, strlen(name) - strlen(suffix));
+                wfs_manifest_find_file(directory->manifest, name, strlen(name) - strlen(suffix));
     } else {
         for (uint32_t i = 0; i < directory->count; i++)
             position = strcmp(wfs_views[i]->name, name) == 0 ? i : position;

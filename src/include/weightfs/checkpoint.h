@@ -77,8 +77,7 @@ typedef int (*wfs_progress)(void *context, uint64_t done, uint64_t total);
  * hold unspecified bytes, and nothing else was written. */
 WFS_API int wfs_copy_to_host(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t count,
                              wfs_progress progress, void *context, wfs_error *error);
-/* Every destination is memory of one GPU, on which the caller has finished its own work. Inside a
- * mount, a large allocation is filled sooner if its size is a multiple of 2 MiB. */
+/* Every destination is memory of one GPU, on which the caller has finished its own work. */
 WFS_API int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t count,
                             wfs_progress progress, void *context, wfs_error *error);
 

@@ -12,6 +12,9 @@
 /* This never changes. What a later daemon can do besides shows in wfs_ioc_info.features. */
 #define WFS_ABI_VERSION 1
 #define WFS_FEATURE_OMISSIONS 1u /* WFS_DESCRIBE_OMISSIONS */
+/* No option of the mount concerns copies, so a client that can read SOURCE may as well make its
+ * own. */
+#define WFS_FEATURE_PLAIN_COPIES 2u
 
 #define WFS_MAX_RANK 32
 

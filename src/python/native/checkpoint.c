@@ -1,5 +1,5 @@
 /* Engines and checkpoints, and the list of a checkpoint's tensors. */
-#include "python/native/native.h"
+#include "python/native/entry.h"
 
 static void destroy_engine(PyObject *capsule)
 {
@@ -33,17 +33,39 @@ PyObject *wfs_py_engine(PyObject *module, PyObject *arguments)
     return capsule;
 }
 
+/* Borrows the bytes of each item. NULL with an exception. */
+static wfs_slice *read_names(PyObject *tuple, size_t *count)
+{
+    Py_ssize_t length = PyTuple_Size(tuple);
+    WFS_AUTOFREE wfs_slice *names = length < 0 ? NULL : calloc((size_t)length + 1, sizeof(*names));
+    if (!names && length >= 0)
+        PyErr_NoMemory();
+    for (*count = 0; names && *count < (size_t)length; ++*count) {
+        char *bytes;
+        Py_ssize_t size;
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, (Py_ssize_t)*count), &bytes, &size) < 0)
+            return NULL;
+        names[*count] = (wfs_slice){bytes, (size_t)size};
+    }
+    return WFS_STEAL(names);
+}
+
 PyObject *wfs_py_open(PyObject *module, PyObject *arguments)
 {
     PyObject *held;
     const char *path;
-    if (!PyArg_ParseTuple(arguments, "Oy", &held, &path))
+    PyObject *wanted;
+    if (!PyArg_ParseTuple(arguments, "OyO", &held, &path, &wanted))
         return NULL;
     wfs_engine *engine = PyCapsule_GetPointer(held, WFS_PY_ENGINE);
-    if (!engine)
+    size_t count = 0;
+    WFS_AUTOFREE wfs_slice *names = engine && wanted != Py_None ? read_names(wanted, &count) : NULL;
+    if (PyErr_Occurred())
         return NULL;
     wfs_error error;
-    wfs_checkpoint *checkpoint = WFS_UNLOCKED(wfs_checkpoint_open(engine, path, &error));
+    wfs_checkpoint *checkpoint =
+        WFS_UNLOCKED(names ? wfs_checkpoint_open_for(engine, path, names, count, &error)
+                           : wfs_checkpoint_open(engine, path, &error));
     if (!checkpoint)
         return wfs_py_raise(&error);
     WFS_AUTOPTR(PyObject) capsule =
@@ -56,71 +78,34 @@ PyObject *wfs_py_open(PyObject *module, PyObject *arguments)
                          PyBool_FromLong(wfs_checkpoint_is_mounted(checkpoint)));
 }
 
-/* Takes over ITEM, which may be NULL after a failure. */
-static bool put(PyObject *tuple, size_t index, PyObject *item)
-{
-    return item && PyTuple_SetItem(tuple, (Py_ssize_t)index, item) == 0;
-}
-
-static PyObject *new_shape(const wfs_tensor *tensor)
-{
-    WFS_AUTOPTR(PyObject) shape = PyTuple_New((Py_ssize_t)tensor->rank);
-    for (size_t i = 0; shape && i < tensor->rank; i++)
-        if (!put(shape, i, PyLong_FromUnsignedLongLong(tensor->shape[i])))
-            return NULL;
-    return WFS_STEAL(shape);
-}
-
-static PyObject *new_string(const char *bytes, size_t length)
-{
-    return PyUnicode_DecodeUTF8(bytes, (Py_ssize_t)length, "surrogateescape");
-}
-
-/* The members of Entry in _checkpoint.py. */
-enum {
-    NUMBER,
-    NAME,
-    DTYPE,
-    SHAPE,
-    SIZE,
-    OFFSET,
-    SKIPPED,
-    CUT,
-    MEMBER_COUNT
-};
-
-static PyObject *new_entry(PyTypeObject *type, const wfs_tensor *tensor, size_t number)
-{
-    WFS_AUTOPTR(PyObject) entry = PyType_GenericAlloc(type, MEMBER_COUNT);
-    bool made = entry && put(entry, NUMBER, PyLong_FromSize_t(number)) &&
-                put(entry, NAME, new_string(tensor->name, tensor->name_length)) &&
-                put(entry, DTYPE, new_string(tensor->dtype, strlen(tensor->dtype))) &&
-                put(entry, SHAPE, new_shape(tensor)) &&
-                put(entry, SIZE, PyLong_FromUnsignedLongLong(tensor->size)) &&
-                put(entry, OFFSET, PyLong_FromUnsignedLongLong(tensor->layout_offset)) &&
-                put(entry, SKIPPED, PyLong_FromLong(0)) && put(entry, CUT, Py_NewRef(Py_None));
-    if (!made)
-        return NULL;
-    /* It can be in no cycle, and 40,000 more tracked objects would set off a full collection. */
-    PyObject_GC_UnTrack(entry);
-    return WFS_STEAL(entry);
-}
-
 PyObject *wfs_py_entries(PyObject *module, PyObject *arguments)
 {
     wfs_checkpoint *checkpoint;
-    PyTypeObject *type;
-    if (!PyArg_ParseTuple(arguments, "O&O!", wfs_py_to_checkpoint, &checkpoint, &PyType_Type,
-                          &type))
+    if (!PyArg_ParseTuple(arguments, "O&", wfs_py_to_checkpoint, &checkpoint))
         return NULL;
-    if (!PyType_IsSubtype(type, &PyTuple_Type))
-        return PyErr_Format(PyExc_TypeError, "entries: the type must be a kind of tuple");
+    PyObject *owner = PyTuple_GetItem(arguments, 0);
     size_t count = wfs_checkpoint_count(checkpoint);
-    WFS_AUTOPTR(PyObject) entries = PyTuple_New((Py_ssize_t)count);
-    for (size_t i = 0; entries && i < count; i++)
-        if (!put(entries, i, new_entry(type, wfs_checkpoint_tensor(checkpoint, i), i)))
+    WFS_AUTOPTR(PyObject) entries = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; entries && i < count; i++) {
+        PyObject *entry = wfs_entry_new(owner, wfs_checkpoint_tensor(checkpoint, i), i);
+        if (!entry || PyList_SetItem(entries, (Py_ssize_t)i, entry) < 0)
             return NULL;
+    }
     return WFS_STEAL(entries);
+}
+
+PyObject *wfs_py_find(PyObject *module, PyObject *arguments)
+{
+    wfs_checkpoint *checkpoint;
+    PyObject *name;
+    if (!PyArg_ParseTuple(arguments, "O&S", wfs_py_to_checkpoint, &checkpoint, &name))
+        return NULL;
+    int64_t found =
+        wfs_checkpoint_find(checkpoint, PyBytes_AsString(name), (size_t)PyBytes_Size(name));
+    if (found < 0)
+        return Py_NewRef(Py_None);
+    return wfs_entry_new(PyTuple_GetItem(arguments, 0),
+                         wfs_checkpoint_tensor(checkpoint, (size_t)found), (size_t)found);
 }
 
 PyObject *wfs_py_omissions(PyObject *module, PyObject *arguments)
@@ -133,7 +118,7 @@ PyObject *wfs_py_omissions(PyObject *module, PyObject *arguments)
         count++;
     WFS_AUTOPTR(PyObject) omissions = PyTuple_New((Py_ssize_t)count);
     for (size_t i = 0; omissions && i < count; i++)
-        if (!put(omissions, i, PyUnicode_FromString(wfs_checkpoint_omission(checkpoint, i))))
+        if (!wfs_py_put(omissions, i, PyUnicode_FromString(wfs_checkpoint_omission(checkpoint, i))))
             return NULL;
     return WFS_STEAL(omissions);
 }
@@ -145,7 +130,7 @@ PyObject *wfs_py_describe(PyObject *module, PyObject *arguments)
         return NULL;
     wfs_error error;
     WFS_AUTOFREE char *json = WFS_UNLOCKED(wfs_checkpoint_json(checkpoint, &error));
-    return json ? new_string(json, strlen(json)) : wfs_py_raise(&error);
+    return json ? wfs_py_text(json, strlen(json)) : wfs_py_raise(&error);
 }
 
 PyObject *wfs_py_origins(PyObject *module, PyObject *arguments)
@@ -160,10 +145,10 @@ PyObject *wfs_py_origins(PyObject *module, PyObject *arguments)
     WFS_AUTOPTR(PyObject) origins = PyTuple_New((Py_ssize_t)manifest->tensor_count);
     for (size_t i = 0; origins && i < manifest->tensor_count; i++) {
         const wfs_manifest_tensor *stored = &manifest->tensors[i];
-        if (!put(origins, i,
-                 stored->decoder ? Py_NewRef(Py_None)
-                                 : Py_BuildValue("IK", stored->source,
-                                                 (unsigned long long)stored->source_offset)))
+        if (!wfs_py_put(origins, i,
+                        stored->decoder ? Py_NewRef(Py_None)
+                                        : Py_BuildValue("IK", stored->source,
+                                                        (unsigned long long)stored->source_offset)))
             return NULL;
     }
     return WFS_STEAL(origins);

@@ -1,5 +1,5 @@
 /* The module, its errors, and the calls that concern a whole mount. */
-#include "python/native/native.h"
+#include "python/native/entry.h"
 
 PyObject *wfs_py_raise(const wfs_error *error)
 {
@@ -24,6 +24,16 @@ PyObject *wfs_py_capsule(void *pointer, const char *name, PyCapsule_Destructor d
 bool wfs_py_is_inherited(PyObject *capsule)
 {
     return PyCapsule_GetContext(capsule) != wfs_pointer((uint64_t)getpid());
+}
+
+PyObject *wfs_py_text(const char *bytes, size_t length)
+{
+    return PyUnicode_DecodeUTF8(bytes, (Py_ssize_t)length, "surrogateescape");
+}
+
+bool wfs_py_put(PyObject *tuple, size_t index, PyObject *item)
+{
+    return item && PyTuple_SetItem(tuple, (Py_ssize_t)index, item) == 0;
 }
 
 static int to_optional_path(PyObject *object, void *path)
@@ -65,11 +75,15 @@ static const PyMethodDef functions[] = {
     {"engine", wfs_py_engine, METH_VARARGS},
     {"entries", wfs_py_entries, METH_VARARGS},
     {"evict", evict, METH_VARARGS},
+    {"exchange", wfs_py_exchange, METH_VARARGS},
     {"export", (PyCFunction)(void (*)(void))wfs_py_export, METH_FASTCALL},
+    {"find", wfs_py_find, METH_VARARGS},
     {"map", wfs_py_map, METH_VARARGS},
+    {"names", wfs_py_names, METH_O},
     {"omissions", wfs_py_omissions, METH_VARARGS},
     {"open", wfs_py_open, METH_VARARGS},
     {"origins", wfs_py_origins, METH_VARARGS},
+    {"pack", wfs_py_pack, METH_VARARGS},
     {"start", wfs_py_start, METH_VARARGS},
     {"status", status, METH_VARARGS},
     {"stop", wfs_py_stop, METH_VARARGS},
@@ -84,7 +98,8 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "weightfs._native",
                                      .m_methods = (PyMethodDef *)functions};
     WFS_AUTOPTR(PyObject) module = PyModule_Create(&definition);
-    if (!module || PyModule_AddStringConstant(module, "VERSION", wfs_version()) < 0)
+    if (!module || !wfs_py_entry_init(module) ||
+        PyModule_AddStringConstant(module, "VERSION", wfs_version()) < 0)
         return NULL;
     return WFS_STEAL(module);
 }

@@ -29,15 +29,23 @@ PyObject *wfs_py_raise(const wfs_error *error);
 PyObject *wfs_py_capsule(void *pointer, const char *name, PyCapsule_Destructor destroy);
 /* Whether CAPSULE came through a fork, which leaves its threads, locks and GPU behind. */
 bool wfs_py_is_inherited(PyObject *capsule);
+/* Text that is not UTF-8 keeps its bytes, as a path's do. */
+PyObject *wfs_py_text(const char *bytes, size_t length);
+/* Takes over ITEM, which may be NULL after a failure. */
+bool wfs_py_put(PyObject *tuple, size_t index, PyObject *item);
 /* A converter for "O&" that yields a wfs_checkpoint pointer. */
 int wfs_py_to_checkpoint(PyObject *capsule, void *checkpoint);
 
 PyObject *wfs_py_engine(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_open(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_entries(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_find(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_omissions(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_describe(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_origins(PyObject *module, PyObject *arguments);
+
+PyObject *wfs_py_names(PyObject *module, PyObject *entries);
+PyObject *wfs_py_pack(PyObject *module, PyObject *arguments);
 
 PyObject *wfs_py_allocate(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_attach(PyObject *module, PyObject *arguments);
@@ -48,3 +56,4 @@ PyObject *wfs_py_wait(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_stop(PyObject *module, PyObject *arguments);
 
 PyObject *wfs_py_export(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *wfs_py_exchange(PyObject *module, PyObject *arguments);

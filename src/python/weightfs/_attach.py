@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _native
 from ._checkpoint import Checkpoint, Entry, Path
-from ._frameworks import Framework, FrameworkName, Slab, choose, device_name
+from ._frameworks import Framework, FrameworkName, Slab, choose, device_name, uncollected
 from ._progress import Bar
 from ._waiting import interruptibly
 
@@ -15,7 +15,7 @@ from ._waiting import interruptibly
 def share(
     checkpoint: Checkpoint, entries: list[Entry], framework: Framework, progress: bool
 ) -> dict[str, Any]:
-    size = sum(entry.size for entry in entries)
+    size = sum(entry.size for entry in entries) if progress else 0
     with Bar(progress, size) as bar:
 
         def report(done: int, total: int) -> None:
@@ -23,8 +23,8 @@ def share(
 
         lease = Slab(*_native.attach(checkpoint.handle, framework.device, report))
         bar.finish_step(size)
-    tensors = framework.tensors((entry, lease, entry.offset) for entry in entries)
-    return dict(zip([entry.name for entry in entries], tensors, strict=True))
+    with uncollected():
+        return dict(zip(_native.names(entries), framework.tensors(entries, lease), strict=True))
 
 
 def attach(

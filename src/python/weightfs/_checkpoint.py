@@ -1,44 +1,52 @@
 """An open checkpoint, and the choice of tensors and of their parts."""
 
+import contextlib
 import functools
 import json
-import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from . import _native
 from ._dtypes import DTYPES, byte_shape
+from ._native import Entry as Entry
 from ._waiting import interruptibly
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Slice = tuple[int, int, int]
-
-
-class Entry(NamedTuple):
-    """A tensor, or the one range of it that a slice needs. native/checkpoint.c fills these in."""
-
-    number: int
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    size: int
-    offset: int  # in the checkpoint's layout
-    skipped: int = 0  # bytes of the tensor before this range
-    cut: Slice | None = None  # a slice that is not one range, and is still to be taken
-
 
 # An engine keeps its pinned buffers from one load to the next, but does not survive a fork.
 _engine = functools.cache(_native.engine)
 os.register_at_fork(after_in_child=_engine.cache_clear)
 
 
+def name_set(names: Iterable[str] | None) -> set[str] | None:
+    return None if names is None else {names} if isinstance(names, str) else set(names)
+
+
+def _encode(names: Iterable[object]) -> Iterator[bytes]:
+    """Passes over what can be no tensor's name."""
+    for name in names:
+        if isinstance(name, str):
+            with contextlib.suppress(UnicodeEncodeError):
+                yield name.encode(errors="surrogateescape")
+
+
 class Checkpoint:
-    def __init__(self, path: Path, options: str = "") -> None:
+    def __init__(
+        self, path: Path, options: str = "", to_copy: Collection[str] | None = None
+    ) -> None:
+        """TO_COPY says that those tensors, or any if it is empty, are about to be copied.
+
+        Other tensors may then be missing, and the checkpoint is not for attaching.
+        """
         engine, encoded = _engine(options), os.fsencode(path)
-        self.handle, location, self.mounted = interruptibly(lambda: _native.open(engine, encoded))
+        names = None if to_copy is None else tuple(_encode(to_copy))
+        self.handle, location, self.mounted = interruptibly(
+            lambda: _native.open(engine, encoded, names)
+        )
         self.location = os.fsdecode(location)
         self.omissions = _native.omissions(self.handle)
 
@@ -64,22 +72,25 @@ class Checkpoint:
         slices: Mapping[str, Slice] | None = None,
     ) -> list[Entry]:
         """The chosen tensors, in the order of their bytes."""
-        entries = list(_native.entries(self.handle, Entry))
-        wanted = None if names is None else {names} if isinstance(names, str) else set(names)
-        if wanted or slices:
-            self._check_names({*(wanted or ()), *(slices or ())}, entries)
-        if wanted is not None:
-            entries = [entry for entry in entries if entry.name in wanted]
+        wanted = name_set(names)
+        found = self._find({*(wanted or ()), *(slices or ())})
+        if wanted is None:
+            entries = _native.entries(self.handle)
+        else:
+            entries = sorted(map(found.__getitem__, wanted), key=operator.attrgetter("number"))
         if prefix is not None:
             entries = [entry for entry in entries if entry.name.startswith(prefix)]
         if slices:
             entries = [_slice(e, slices[e.name]) if e.name in slices else e for e in entries]
         return entries
 
-    def _check_names(self, names: set[str], entries: list[Entry]) -> None:
-        if missing := sorted(names.difference(entry.name for entry in entries), key=str):
+    def _find(self, names: set[str]) -> dict[str, Entry]:
+        entries = (_native.find(self.handle, name) for name in _encode(names))
+        found = {entry.name: entry for entry in entries if entry}
+        if missing := sorted(names.difference(found), key=str):
             others = f", nor {len(missing) - 1} more of those named" if missing[1:] else ""
             raise KeyError(f"{self.location} has no tensor {missing[0]!r}{others}")
+        return found
 
 
 def _slice(entry: Entry, wanted: Slice) -> Entry:
@@ -97,12 +108,4 @@ def _slice(entry: Entry, wanted: Slice) -> Entry:
         return entry
     if entry.dtype not in DTYPES and dim >= len(byte_shape(shape, entry.size)) - 1:
         raise ValueError(f"{entry.name}: {entry.dtype} is packed, so a slice must take whole rows")
-    if math.prod(shape[:dim]) > 1 and start < stop and entry.size:
-        return entry._replace(cut=(dim, start, stop))
-    step = entry.size // shape[dim]
-    return entry._replace(
-        shape=(*shape[:dim], stop - start, *shape[dim + 1 :]),
-        size=(stop - start) * step,
-        offset=entry.offset + start * step,
-        skipped=start * step,
-    )
+    return entry.sliced(dim, start, stop)

@@ -3,10 +3,10 @@
 import contextlib
 import errno
 import gc
-import itertools
+import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from . import _native
@@ -29,6 +29,18 @@ def device_name(device: object) -> str:
     if not re.fullmatch(r"cpu(:0)?|cuda(:[0-9]{1,4})?", name):
         raise ValueError(f"{device!r} is no device: give cpu, cuda or cuda:N")
     return "cpu" if name.startswith("cpu") else name
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For making many tensors, which would set off a full and futile garbage collection."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _form(entry: Entry) -> tuple[Dtype, tuple[int, ...]]:
@@ -58,15 +70,16 @@ class Framework(ABC):
     def tensor(self, entry: Entry, slab: Slab, at: int) -> Any:
         """A tensor at AT in SLAB, which it keeps alive. The bytes need not have arrived."""
 
-    def tensors(self, places: Iterable[tuple[Entry, Slab, int]]) -> list[Any]:
-        """The same for many, which would otherwise set off a full and futile garbage collection."""
-        collecting = gc.isenabled()
-        try:
-            gc.disable()
-            return list(itertools.starmap(self.tensor, places))
-        finally:
-            if collecting:
-                gc.enable()
+    def tensors(
+        self, entries: list[Entry], slab: Slab, places: list[int] | None = None
+    ) -> list[Any]:
+        """The same for many. Without PLACES, SLAB holds the checkpoint's layout."""
+        if places is None:
+            places = [entry.offset for entry in entries]
+        return [self.tensor(e, slab, at) for e, at in zip(entries, places, strict=True)]
+
+    def reserve(self, size: int) -> None:  # noqa: B027
+        """Prepares for allocations of SIZE bytes in all."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the queued work that may still use newly allocated memory."""
@@ -93,16 +106,23 @@ class Framework(ABC):
         return self.copy(tensor, self.cast if self.casts(entry) else None)
 
 
+def _keeps_blocks_whole() -> bool:
+    names = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
+    return any("max_split_size_mb" in os.environ.get(name, "") for name in names)
+
+
 class Torch(Framework):
     def __init__(self, device: str, dtype: Any) -> None:
         import torch
 
-        if device != "cpu" and not torch.cuda.is_available():
+        if device != "cpu" and not (torch.cuda.is_initialized() or torch.cuda.is_available()):
             raise OSError(errno.ENODEV, f"{device}: torch sees no GPU")
         super().__init__(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device)
         self._torch = torch
         # The public function spends as long again on finding out that it was given a capsule.
         self._from_dlpack = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+        self._exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        self._device = torch.device(self.device)
         self.out_of_memory = (MemoryError, torch.cuda.OutOfMemoryError)
         if dtype is not None:
             self.cast = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
@@ -111,8 +131,40 @@ class Torch(Framework):
             self.cast_name = str(self.cast).removeprefix("torch.")
 
     def allocate(self, size: int) -> Slab:
-        memory = self._torch.empty(size, dtype=self._torch.uint8, device=self.device)
+        memory = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
         return Slab(memory, memory.data_ptr())
+
+    def reserve(self, size: int) -> None:
+        """torch keeps a block that is freed, and cuts the next allocations from it.
+
+        That spares a call of the driver for each, unless it is set up to keep blocks whole.
+        """
+        if self.on_gpu and not _keeps_blocks_whole():
+            with contextlib.suppress(*self.out_of_memory):
+                self.allocate(size)
+
+    def empty(self, entry: Entry) -> Slab:
+        """A tensor for ENTRY that is its own slab."""
+        dtype, shape = _form(entry)
+        narrow = getattr(self._torch, "float4_e2m1fn_x2", None) if entry.dtype == "F4" else None
+        known = narrow or getattr(self._torch, dtype.name, self._torch.uint8)
+        tensor = self._torch.empty(shape, dtype=known, device=self._device)
+        return Slab(tensor, tensor.data_ptr())
+
+    def tensors(
+        self, entries: list[Entry], slab: Slab, places: list[int] | None = None
+    ) -> list[Any]:
+        device = self.device_type, self.ordinal
+        made = _native.exchange(
+            self._exchange,
+            DTYPES,
+            slab,
+            device,
+            entries,
+            places,
+            lambda e, at: self.tensor(e, slab, at),
+        )
+        return super().tensors(entries, slab, places) if made is None else made
 
     def synchronize(self) -> None:
         if self.on_gpu:

@@ -69,7 +69,8 @@ class Group(Alone):
                 raise RuntimeError(f"rank {rank} could not load its part: {failure}")
 
     def agree(self, entries: list[Entry]) -> None:
-        digest = hashlib.sha256(ascii((self._framework.cast_name, entries)).encode()).hexdigest()
+        parts = [(e.name, e.dtype, e.shape, e.size, e.skipped, e.cut) for e in entries]
+        digest = hashlib.sha256(ascii((self._framework.cast_name, parts)).encode()).hexdigest()
         if len(set(self._exchange(digest))) > 1:
             raise ValueError(
                 "with group=, every rank must name the same checkpoint, tensors, slices and dtype"

@@ -6,30 +6,51 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from . import _native
-from ._checkpoint import Checkpoint, Entry, Path, Slice
+from ._checkpoint import Checkpoint, Entry, Path, Slice, name_set
 from ._dtypes import BYTE, DTYPES
-from ._frameworks import Framework, FrameworkName, Slab, choose
+from ._frameworks import Framework, FrameworkName, Slab, Torch, choose, uncollected
 from ._group import Alone, Group
-from ._plan import ALIGNMENT, SLAB_SIZE, Batch, Piece, plan
+from ._plan import ALIGNMENT, LAYOUT, SLAB_SIZE, Batch, Piece, plan
 from ._progress import Bar
 from ._waiting import interruptibly
 
 # Seconds between looks at Ctrl-C and redrawings of the bar.
 PERIOD = 0.05
 
+# Batches whose memory is taken from the driver at once, which takes as long as for one. It goes
+# back to the driver only as a whole, so more would let one kept tensor keep too much from others.
+RESERVED_TOGETHER = 4
+# torch cuts tensors of up to this size from blocks of their own kind.
+SMALL_TENSOR = 1 << 20
+
 T = TypeVar("T")
 
 
-class Loader:
-    """Fills slabs of one framework from one checkpoint."""
+class _Underway(NamedTuple):
+    batches: list[Batch]
+    slabs: list[Slab]
+    copy: _native.Copy
 
-    def __init__(self, checkpoint: Checkpoint, framework: Framework, ranks: Alone) -> None:
+
+class Loader:
+    """Fills slabs of one framework from one checkpoint.
+
+    With `own_storage`, each tensor is an allocation of torch's. It is read straight into that
+    where it can be, and else copied out of its slab.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, framework: Framework, ranks: Alone, own_storage: bool = False
+    ) -> None:
         self.checkpoint = checkpoint
         self.framework = framework
         self.ranks = ranks
+        self._copies_out = own_storage and isinstance(ranks, Group)
+        alone = own_storage and not self._copies_out
+        self._allocator = framework if alone and isinstance(framework, Torch) else None
 
     def plan(self, entries: list[Entry], slab_size: int = SLAB_SIZE) -> list[Batch]:
         # A slab is padded to equal parts, and must stay within the size all the same.
@@ -53,30 +74,55 @@ class Loader:
         return 0
 
     def convert(self, entry: Entry, tensor: Any) -> Any:
-        if not self.framework.converts(entry):
+        if not (self._copies_out or self.framework.converts(entry)):
             return tensor
         return self.with_room(lambda: self.framework.convert(entry, tensor))
 
-    def start(self, batches: list[Batch]) -> tuple[list[Slab], _native.Copy]:
-        slabs = []
-        pieces: list[Piece] = []
-        for batch in batches:
+    def _allocate(self, batch: Batch, slabs: list[Slab], pieces: list[Piece]) -> None:
+        if not self._allocator:
             low, high, size = self.ranks.part(batch.size)
             slabs.append(self.with_room(functools.partial(self.framework.allocate, size)))
             pieces += batch.pieces_within(low, high, slabs[-1].address)
-        self.framework.synchronize()
-        return slabs, _native.start(self.checkpoint.handle, pieces, self.framework.on_gpu, slabs)
+            return
+        for entry in batch.entries:
+            slabs.append(self.with_room(functools.partial(self._allocator.empty, entry)))
+            pieces.append((LAYOUT, entry.offset, entry.size, slabs[-1].address))
 
-    def finish(
-        self, batches: list[Batch], slabs: list[Slab], copy: _native.Copy, bar: Bar
-    ) -> list[Any]:
+    def _reserve(self, batches: list[Batch]) -> None:
+        if self._allocator:
+            sizes = [e.size for batch in batches for e in batch.entries if e.size > SMALL_TENSOR]
+        else:
+            sizes = [self.ranks.part(batch.size)[2] for batch in batches]
+        if len(sizes) > 1:
+            self.framework.reserve(sum(size + -size % 512 for size in sizes))
+
+    def start(self, batches: list[Batch]) -> _Underway:
+        slabs: list[Slab] = []
+        pieces: list[Piece] = []
+        with uncollected():
+            for index, batch in enumerate(batches):
+                if index % RESERVED_TOGETHER == 0:
+                    self._reserve(batches[index : index + RESERVED_TOGETHER])
+                self._allocate(batch, slabs, pieces)
+        self.framework.synchronize()
+        copy = _native.start(self.checkpoint.handle, pieces, self.framework.on_gpu, slabs)
+        return _Underway(batches, slabs, copy)
+
+    def _tensors(self, batches: list[Batch], slabs: list[Slab]) -> dict[str, Any]:
+        names = [name for batch in batches for name in _native.names(batch.entries)]
+        if self._allocator:
+            return dict(zip(names, (slab.owner for slab in slabs), strict=True))
+        tensors = []
+        for batch, slab in zip(batches, slabs, strict=True):
+            tensors += self.framework.tensors(batch.entries, slab, batch.places)
+        return dict(zip(names, tensors, strict=True))
+
+    def finish(self, underway: _Underway, bar: Bar) -> dict[str, Any]:
         """Makes the tensors while their bytes are on the way."""
+        batches, slabs, copy = underway
         try:
-            tensors = self.framework.tensors(
-                (entry, slab, at)
-                for batch, slab in zip(batches, slabs, strict=True)
-                for entry, at in zip(batch.entries, batch.places, strict=True)
-            )
+            with uncollected():
+                tensors = self._tensors(batches, slabs)
             while (done := _native.wait(copy, PERIOD)) is not None:
                 bar.update(done * self.ranks.size)
         finally:
@@ -84,25 +130,25 @@ class Loader:
         bar.finish_step(sum(batch.size for batch in batches))
         return tensors
 
-    def read(self, batches: list[Batch], bar: Bar) -> list[Any]:
+    def read(self, batches: list[Batch], bar: Bar) -> dict[str, Any]:
         """The tensors of BATCHES, in one copy."""
         with self.ranks.together():
-            slabs, copy = self.start(batches)
-            tensors = self.finish(batches, slabs, copy, bar)
-        for slab in slabs:
+            underway = self.start(batches)
+            tensors = self.finish(underway, bar)
+        for slab in underway.slabs:
             self.ranks.gather(slab)
         self.framework.synchronize()
         return tensors
 
-    def _read_ahead(self, batches: list[Batch], bar: Bar) -> Iterator[list[Any]]:
+    def _read_ahead(self, batches: list[Batch], bar: Bar) -> Iterator[dict[str, Any]]:
         ahead = self.start(batches[:1])
         try:
-            for index, batch in enumerate(batches):
-                tensors = self.finish([batch], *ahead, bar)
+            for index in range(len(batches)):
+                tensors = self.finish(ahead, bar)
                 ahead = self.start(batches[index + 1 : index + 2])
                 yield tensors
         finally:
-            _native.stop(ahead[1])
+            _native.stop(ahead.copy)
 
     def stream(self, batches: list[Batch], bar: Bar) -> Iterator[tuple[str, Any]]:
         """The finished tensors of BATCHES, a slab at a time."""
@@ -112,10 +158,9 @@ class Loader:
         in_step = (self.read([batch], bar) for batch in batches)
         arriving = in_step if self.ranks.size > 1 else self._read_ahead(batches, bar)
         for batch, tensors in zip(batches, arriving, strict=True):
-            tensors.reverse()
             with self.ranks.together():
-                for entry in batch.entries:
-                    yield entry.name, self.convert(entry, tensors.pop())
+                for name, entry in zip(list(tensors), batch.entries, strict=True):
+                    yield name, self.convert(entry, tensors.pop(name))
 
     def views(self, entries: list[Entry]) -> dict[str, Any]:
         """Those of ENTRIES that lie in their files as they are wanted, and aligned."""
@@ -132,26 +177,48 @@ class Loader:
                     views[entry.name] = self.framework.tensor(entry, mapped(source), at)
         return views
 
-    def load(self, entries: list[Entry], progress: bool) -> dict[str, Any]:
+    def load(self, entries: list[Entry], progress: bool, sliced: bool) -> dict[str, Any]:
+        """SLICED is false only if no entry is a slice, which spares a look at each."""
         converts = self.framework.converts
-        casting = self.framework.cast is not None
-        converted = [entry for entry in entries if (casting or entry.cut) and converts(entry)]
-        plain = [entry for entry in entries if not converts(entry)] if converted else entries
+        plain, converted = entries, []
+        if self._copies_out:
+            plain, converted = [], entries
+        elif sliced or self.framework.cast is not None:
+            converted = [entry for entry in entries if converts(entry)]
+            plain = [entry for entry in entries if not converts(entry)]
         first, second = self.plan(plain), self.plan(converted)
         with Bar(progress, sum(batch.size for batch in first + second)) as bar:
-            tensors = dict(zip([e.name for e in plain], self.read(first, bar), strict=True))
+            tensors = self.read(first, bar)
             tensors.update(self.stream(second, bar))
         return _in_order(entries, tensors) if converted else tensors
 
     def map(self, entries: list[Entry], progress: bool) -> dict[str, Any]:
         """Views where there can be any, and copies of the rest."""
         views = self.views(entries)
-        copies = self.load([entry for entry in entries if entry.name not in views], progress)
+        copies = self.load([entry for entry in entries if entry.name not in views], progress, True)
         return _in_order(entries, views | copies)
 
 
 def _in_order(entries: list[Entry], tensors: dict[str, Any]) -> dict[str, Any]:
     return {entry.name: tensors[entry.name] for entry in entries}
+
+
+def _choose(framework: str, device: object, dtype: Any, own_storage: bool) -> Framework:
+    if own_storage and framework != "torch":
+        raise ValueError('own_storage=True needs framework="torch"')
+    return choose(framework, device, dtype)
+
+
+def _open(
+    path: Path,
+    options: str,
+    names: Iterable[str] | None,
+    prefix: str | tuple[str, ...] | None,
+    slices: Mapping[str, Slice] | None,
+) -> tuple[Checkpoint, list[Entry]]:
+    wanted = name_set(names)
+    checkpoint = Checkpoint(path, options, wanted.union(slices or ()) if wanted else ())
+    return checkpoint, checkpoint.select(wanted, prefix, slices)
 
 
 def load(
@@ -164,6 +231,7 @@ def load(
     dtype: Any = None,
     slices: Mapping[str, Slice] | None = None,
     mmap: bool = False,
+    own_storage: bool = False,
     group: Any = None,
     progress: bool = False,
     options: str = "",
@@ -179,20 +247,22 @@ def load(
         dtype: What floating-point tensors of 16 bits or more are cast to, a slab at a time.
         slices: For a tensor's name, the (dim, start, stop) to take of it.
         mmap: On "cpu", copy-on-write views of the files, which must then not be overwritten.
+        own_storage: Allocate each tensor as torch.empty does, which torch.multiprocessing,
+            record_stream and resizing a storage need. Slower for very many tensors.
         group: A torch.distributed group, whose ranks all call this and each read a part.
         progress: Whether to draw a bar on stderr.
         options: For copies that run in this process, as in "threads=8,io=direct".
     """
-    target = choose(framework, device, dtype)
-    if mmap and (target.on_gpu or group is not None):
-        raise ValueError('mmap=True needs device="cpu", and no group')
+    target = _choose(framework, device, dtype, own_storage)
+    if mmap and (target.on_gpu or group is not None or own_storage):
+        raise ValueError('mmap=True needs device="cpu", and no group or own_storage')
     ranks = Alone() if group is None else Group(group, target)
     with ranks.together():
-        loader = Loader(Checkpoint(path, options), target, ranks)
-        entries = loader.checkpoint.select(names, prefix, slices)
-        loader.checkpoint.warn()
+        checkpoint, entries = _open(path, options, names, prefix, slices)
+        checkpoint.warn()
     ranks.agree(entries)
-    return loader.map(entries, progress) if mmap else loader.load(entries, progress)
+    loader = Loader(checkpoint, target, ranks, own_storage)
+    return loader.map(entries, progress) if mmap else loader.load(entries, progress, bool(slices))
 
 
 def iterate(
@@ -204,6 +274,7 @@ def iterate(
     prefix: str | tuple[str, ...] | None = None,
     dtype: Any = None,
     slices: Mapping[str, Slice] | None = None,
+    own_storage: bool = False,
     progress: bool = False,
     options: str = "",
 ) -> Iterator[tuple[str, Any]]:
@@ -211,10 +282,11 @@ def iterate(
 
     The arguments are those of `load`. A tensor stays valid for as long as it is kept.
     """
-    target = choose(framework, device, dtype)
-    loader = Loader(Checkpoint(path, options), target, Alone())
-    loader.checkpoint.warn()
-    batches = loader.plan(loader.checkpoint.select(names, prefix, slices))
+    target = _choose(framework, device, dtype, own_storage)
+    checkpoint, entries = _open(path, options, names, prefix, slices)
+    checkpoint.warn()
+    loader = Loader(checkpoint, target, Alone(), own_storage)
+    batches = loader.plan(entries)
 
     def tensors() -> Iterator[tuple[str, Any]]:
         with Bar(progress, sum(batch.size for batch in batches)) as bar:

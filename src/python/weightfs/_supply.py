@@ -28,8 +28,8 @@ class _Offer(NamedTuple):
 class _Stream:
     """Tensors on their way to one GPU, in the order in which they were asked for.
 
-    Each is copied out of its slab, so the model ends up in ordinary tensors, and a cast or a
-    quantisation never needs room for the whole checkpoint.
+    They are ordinary tensors, and come a batch at a time, so that a cast or a quantisation never
+    needs room for the whole checkpoint.
     """
 
     def __init__(self, loader: Loader, progress: bool) -> None:
@@ -45,15 +45,15 @@ class _Stream:
 
     def _run(self, wanted: dict[str, tuple[Entry, Any]]) -> Generator[tuple[str, Any], None, None]:
         entries = [entry for entry, _ in wanted.values()]
-        # The link rests between slabs, and beside a large model longer ones take little room.
+        # The link rests between batches, and beside a large model longer ones take little room.
         is_large = sum(entry.size for entry in entries) > 16 * SLAB_SIZE
         batches = self._loader.plan(entries, 2 * SLAB_SIZE if is_large else SLAB_SIZE)
         with Bar(self._progress, sum(batch.size for batch in batches)) as bar:
             for name, tensor in self._loader.stream(batches, bar):
-                yield name, self._loader.framework.copy(tensor, wanted[name][1])
+                yield name, tensor.to(wanted[name][1] or tensor.dtype)
 
     def take(self, name: str) -> Any:
-        """None if the GPU has no room for the slabs, or NAME has been taken before."""
+        """None if the GPU has no room for a batch, or NAME has been taken before."""
         if name in self._waiting:
             self.close()
             self._coming = set(self._waiting)
@@ -186,7 +186,8 @@ class Supply:
             return lambda: tensors.get(name, stored)
         key = offer.checkpoint, target.device
         if key not in self._streams:
-            self._streams[key] = _Stream(Loader(offer.checkpoint, target, Alone()), self._progress)
+            loader = Loader(offer.checkpoint, target, Alone(), own_storage=True)
+            self._streams[key] = _Stream(loader, self._progress)
         stream = self._streams[key]
         stream.want(offer.entry, dtype)
         return lambda: stored if (tensor := stream.take(name)) is None else tensor

@@ -66,6 +66,7 @@ extern struct driver {
     pthread_mutex_t lock;
     pid_t owner; /* the process that called cuInit */
     _Atomic CUresult sticky;
+    atomic_bool has_refused_pinning; /* which excuses a copy from pageable memory */
     int count;
     struct CUctx_st contexts[MAX_GPUS];
     region *regions;
@@ -88,6 +89,7 @@ extern struct driver {
 /* device.c */
 CUresult admit(const char *function, bool needs_context);
 CUcontext current_context(void);
+CUresult spare_captures(const char *function);
 long long setting(const char *name, long long fallback);
 
 /* faults.c */
@@ -112,4 +114,5 @@ size_t storage_free(int gpu);
 
 /* work.c; under the lock */
 bool work_touches(uintptr_t base, size_t size);
+CUresult work_finish(void);
 void work_drop(CUcontext context);

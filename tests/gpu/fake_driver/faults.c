@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/file.h>
 
 #include "fake.h"
@@ -62,6 +63,14 @@ CUresult inject(const char *point)
     while (rule[DELAY] < 0 && access(path, F_OK) == 0)
         usleep(1000);
     CUresult error = (CUresult)rule[ERROR];
+    bool is_pinning = strcmp(point, "cuMemHostRegister_v2") == 0;
+    if (error && is_pinning)
+        driver.has_refused_pinning = true;
+    /* A real link would have gone on meanwhile. */
+    if (rule[DELAY] && is_pinning) {
+        WFS_LOCK(&driver.lock);
+        work_finish();
+    }
     if (is_sticky(error))
         driver.sticky = error;
     return error;

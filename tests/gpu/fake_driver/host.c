@@ -73,6 +73,7 @@ static bool is_inherited(uintptr_t base)
 CUresult cuMemHostRegister_v2(void *p, size_t bytesize, unsigned Flags)
 {
     ENTER(true);
+    TRY(spare_captures(__func__));
     uintptr_t base = (uintptr_t)p;
     size_t page = (size_t)getpagesize();
     size_t head = base % page;
@@ -100,12 +101,15 @@ CUresult cuMemHostRegister_v2(void *p, size_t bytesize, unsigned Flags)
 CUresult cuMemHostUnregister(void *p)
 {
     ENTER(true);
+    TRY(spare_captures(__func__));
     region *r = region_at(REGISTERED, (uintptr_t)p);
     if (!r)
         return VIOLATION("this is not the start of a registered range");
     bool unmapped = objection(r->base, r->base + r->size, true) != NULL;
     region_remove(region_holding(ALIAS, r->partner, 1), __func__);
     TRY(region_remove(r, __func__));
+    /* A real driver waits for all of the context's work, whatever that touches. */
+    work_finish();
     return unmapped ? VIOLATION("the range was unmapped while registered") : CUDA_SUCCESS;
 }
 

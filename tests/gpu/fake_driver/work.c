@@ -164,6 +164,11 @@ static CUresult finish(mark until)
     return result;
 }
 
+CUresult work_finish(void)
+{
+    return finish((mark){EVERY_STREAM, driver.serial});
+}
+
 static CUresult enqueue(work job, CUstream stream, const char *function)
 {
     job.context = current_context();
@@ -233,7 +238,7 @@ CUresult cuStreamSynchronize(CUstream hStream)
 CUresult cuCtxSynchronize(void)
 {
     ENTER(true);
-    return finish((mark){EVERY_STREAM, driver.serial});
+    return work_finish();
 }
 
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
@@ -279,7 +284,8 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dstDevice, const void *srcHost, size_t
                               CUstream hStream)
 {
     ENTER(true);
-    if (!region_holding(ON_HOST, (uintptr_t)srcHost, ByteCount))
+    if (!region_holding(ON_HOST, (uintptr_t)srcHost, ByteCount) &&
+        (!driver.has_refused_pinning || region_overlapping(ON_HOST, (uintptr_t)srcHost, ByteCount)))
         return VIOLATION("the source is not inside one pinned or registered range");
     work job = {.to = dstDevice, .from = srcHost, .length = ByteCount, .pinned = true};
     return enqueue(job, hStream, __func__);

@@ -21,3 +21,5 @@ STAGED_CHUNKS = (128 * KIB, 256 * KIB, 512 * KIB, MIB, 2 * MIB - 64 * KIB, 2 * M
 CHUNK = max(MAPPED_CHUNK, *STAGED_CHUNKS)
 # Shorter ranges take the staged path, whatever the options say.
 MIN_MAPPED = 256 * KIB
+# Tuning under which little is in flight at once, so that a copy of a few windows has many steps.
+SMALL_STEPS = "staged_ring=8M,mapped_chunk=4M"

@@ -1,0 +1,75 @@
+/* How a copy to a GPU shares its bytes between mapping and staging. */
+#include "scratch.h"
+
+#include "backend/cuda/pace.h"
+#include "base/size.h"
+
+#define WINDOW (32 * WFS_MIB)
+#define RING (64 * WFS_MIB)
+
+/* Registers COUNT windows at RATE, beside PROCESSORS that could each stage 4 GB/s. */
+static wfs_pace after(size_t count, double rate, size_t processors)
+{
+    wfs_pace pace = {0};
+    double each = WINDOW / rate;
+    for (size_t i = 1; i <= count; i++)
+        wfs_pace_note(&pace, &(wfs_pace_step){.now = (double)i * each,
+                                              .elapsed = each,
+                                              .sent = WINDOW,
+                                              .window = WINDOW,
+                                              .registering = each,
+                                              .blocked = each,
+                                              .is_link_idle = true,
+                                              .reader_rate = 4e9,
+                                              .processors = processors});
+    return pace;
+}
+
+static void mapping_pauses_only_where_staging_alone_is_faster(void **state)
+{
+    assert_true(after(100, 30e9, 4).paused_until == 0);
+    assert_true(after(100, 12e9, 2).paused_until == 0);
+    assert_true(after(100, 12e9, 16).paused_until > 0);
+    assert_true(after(100, 2e9, 2).paused_until > 0);
+}
+
+static void a_hiccup_is_no_reason_to_pause_and_a_long_stall_pauses_for_long(void **state)
+{
+    assert_true(after(2, WINDOW, 16).paused_until == 0);
+    assert_true(after(3, WINDOW, 16).paused_until > 30);
+}
+
+static void windows_grow_from_the_start_and_shrink_towards_the_end(void **state)
+{
+    wfs_pace pace = after(20, 30e9, 2);
+    uint64_t sizes[200];
+    size_t count = 0;
+    for (uint64_t left = 4096 * WFS_MIB, size = 0; left; left = wfs_sub_sat(left, size)) {
+        assert_true(count < COUNT(sizes));
+        sizes[count++] = size = wfs_pace_window(&pace, size, left, 1, RING);
+        assert_int_equal(size % (2 * WFS_MIB), 0);
+    }
+    assert_int_equal(sizes[0], 4 * WFS_MIB);
+    assert_int_equal(sizes[1], 8 * WFS_MIB);
+    assert_int_equal(sizes[count / 2], 128 * WFS_MIB);
+    assert_int_equal(sizes[count - 1], 4 * WFS_MIB);
+}
+
+static void many_readers_need_short_registrations(void **state)
+{
+    wfs_pace pace = after(20, 30e9, 2);
+    uint64_t beside_many = wfs_pace_window(&pace, 128 * WFS_MIB, UINT64_MAX, 8, RING);
+    assert_in_range(beside_many, 16 * WFS_MIB, RING / 2);
+    assert_true(wfs_pace_backlog(&pace, beside_many) > 2 * beside_many);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(mapping_pauses_only_where_staging_alone_is_faster),
+        cmocka_unit_test(a_hiccup_is_no_reason_to_pause_and_a_long_stall_pauses_for_long),
+        cmocka_unit_test(windows_grow_from_the_start_and_shrink_towards_the_end),
+        cmocka_unit_test(many_readers_need_short_registrations),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
