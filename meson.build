@@ -34,9 +34,11 @@ zlib = dependency('zlib')
 minizip = dependency('minizip')
 
 program_directory = get_option('bindir')
+run_directory = get_option('libdir') / 'weightfs'
 if get_option('wheel')
   wheel_python = import('python').find_installation(pure: false)
   program_directory = wheel_python.get_install_dir(subdir: 'weightfs')
+  run_directory = wheel_python.get_install_dir(subdir: 'weightfs/run')
 endif
 
 subdir('src/base')
@@ -54,6 +56,7 @@ link_to_weightfs = {
   'build_by_default': true,
 }
 subdir('src/client')
+subdir('src/preload')
 subdir('src/ctl')
 if not get_option('wheel')
   subdir('data')

@@ -6,6 +6,12 @@
 struct wfs_engine {
     wfs_refs refs;
     wfs_devices devices;
+    /* Addresses at which a mount's files were last seen mapped. Only a hint. */
+    struct {
+        _Atomic uint64_t start;
+        _Atomic uint64_t end;
+    } mounted[16];
+    atomic_size_t mounted_count;
 };
 
 WFS_DEFINE_AUTOPTR(wfs_engine, wfs_engine_unref)

@@ -10,6 +10,7 @@ client_library = static_library(
   'locate/walk.c',
   'manage.c',
   'mount.c',
+  'pointer.c',
   'service.c',
   'start.c',
   c_args: '-DWFS_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
@@ -18,19 +19,20 @@ client_library = static_library(
 )
 client = declare_dependency(link_with: client_library, dependencies: [service, format])
 
+shared = {
+  'dependencies': [service, format],
+  'install': true,
+  'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'libweightfs.map',
+  'link_depends': 'libweightfs.map',
+  'link_whole': [client_library, core_library],
+}
 if get_option('wheel')
+  # For the preloaded library alone, under its one name: a wheel has no links.
+  shared_module('weightfs', install_dir: run_directory, name_suffix: 'so.0', kwargs: shared)
   subdir_done()
 endif
 
-libweightfs = shared_library(
-  'weightfs',
-  dependencies: [service, format],
-  install: true,
-  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libweightfs.map',
-  link_depends: 'libweightfs.map',
-  link_whole: [client_library, core_library],
-  version: meson.project_version(),
-)
+libweightfs = shared_library('weightfs', version: meson.project_version(), kwargs: shared)
 
 custom_target('link-for-library', kwargs: link_to_weightfs)
 

@@ -6,9 +6,6 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-/* In <linux/magic.h> only from 5.17 on. */
-#define FUSE_SUPER_MAGIC 0x65735546
-
 /* What another FUSE file system answers to a request that it does not know. */
 static bool means_unknown(int code)
 {
@@ -72,7 +69,7 @@ static int fail_open(const char *path, wfs_error *error)
 int wfs_mount_open(const char *path, wfs_error *error)
 {
     struct statfs system;
-    if (TEMP_FAILURE_RETRY(statfs(path, &system)) < 0 || system.f_type != FUSE_SUPER_MAGIC)
+    if (TEMP_FAILURE_RETRY(statfs(path, &system)) < 0 || system.f_type != WFS_FUSE_MAGIC)
         return wfs_fail_unmounted(error, ENOTTY, path);
     int fd = (int)TEMP_FAILURE_RETRY(open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
     return fd < 0 ? fail_open(path, error) : fd;

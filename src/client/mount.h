@@ -6,6 +6,9 @@
 #include "base/error.h"
 #include "base/text.h"
 
+/* Of statfs. In <linux/magic.h> only from 5.17 on. */
+#define WFS_FUSE_MAGIC 0x65735546
+
 /* Sends the struct that starts with HEADER, once. PATH is for the message. ENOTTY means that FD
  * belongs to another file system. */
 int wfs_mount_try(int fd, const char *path, unsigned long request, struct wfs_ioc_header *header,

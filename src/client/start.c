@@ -13,8 +13,7 @@
 
 #define PROGRAM "weightfs"
 
-/* The program that came with this code, be that a library, a Python module or weightfsctl. */
-static char *program_beside_us(void)
+char *wfs_beside_us(const char *name)
 {
     static const char anchor;
     Dl_info info;
@@ -22,7 +21,7 @@ static char *program_beside_us(void)
     if (!dladdr1(&anchor, &info, (void **)&module, RTLD_DL_LINKMAP))
         return NULL;
     WFS_AUTOFREE char *real = realpath(module->l_name[0] ? module->l_name : "/proc/self/exe", NULL);
-    return real ? wfs_path_join(dirname(real), PROGRAM) : NULL;
+    return real ? wfs_path_join(dirname(real), name) : NULL;
 }
 
 static bool is_program(const char *path)
@@ -41,7 +40,7 @@ static int spawn(const char *program, const char *address, int log, pid_t *pid)
 
 int wfs_start_service(const char *address, wfs_error *error)
 {
-    WFS_AUTOFREE char *beside = program_beside_us();
+    WFS_AUTOFREE char *beside = wfs_beside_us(PROGRAM);
     const char *installed = WFS_BINDIR "/" PROGRAM;
     const char *program = is_program(beside) ? beside : is_program(installed) ? installed : PROGRAM;
     int ends[2];

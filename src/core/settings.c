@@ -142,6 +142,8 @@ static int apply_tuning(void *context, const char *option, wfs_error *error)
         return parse_chunk(option, value, &tuning->mapped_chunk, error);
     if ((value = wfs_option_value(option, "streams")))
         return parse_count(option, value, &tuning->streams, error);
+    if ((value = wfs_option_value(option, "fetchers")))
+        return parse_count(option, value, &tuning->fetchers, error);
     if ((value = wfs_option_value(option, "linger")))
         return wfs_option_seconds(option, value, &tuning->linger, error);
     if ((value = wfs_option_value(option, "kernel")))

@@ -19,8 +19,9 @@ typedef struct wfs_tuning {
     uint64_t staged_ring;
     uint64_t mapped_chunk;
     uint64_t streams;
-    double linger; /* seconds for which a service on demand outlives its last use */
-    bool kernel;   /* use the copy kernel even where a copy engine would do */
+    uint64_t fetchers; /* of a mount, which then work however busy the machine is */
+    double linger;     /* seconds for which a service on demand outlives its last use */
+    bool kernel;       /* use the copy kernel even where a copy engine would do */
 } wfs_tuning;
 
 typedef struct wfs_settings {

@@ -19,11 +19,13 @@ typedef struct wfs_arguments {
     const char *device;    /* NULL if not given */
     const char **prefixes; /* ends with NULL */
     wfs_engine *engine;    /* made from -o */
+    char **command;        /* of `run`; ends with NULL */
     unsigned runs;
     bool json;
     bool all;
     bool cold;
     bool values;
+    bool verbose;
 } wfs_arguments;
 
 #define WFS_DEFAULT_DEVICE "cuda:0"
@@ -35,4 +37,5 @@ int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_run(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_status(const wfs_arguments *arguments, wfs_error *error);

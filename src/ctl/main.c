@@ -10,7 +10,9 @@
 
 static const char usage[] =
     "Usage: weightfsctl COMMAND PATH [OPTION...]\n"
+    "       weightfsctl run [-v] -- PROGRAM [ARGUMENT...]\n"
     "\n"
+    "  run -- PROGRAM     run it unchanged, and carry its weights to the GPU\n"
     "  ls PATH            list a checkpoint's tensors\n"
     "  check PATH         read every byte of every checkpoint at or below PATH\n"
     "  diff PATH PATH     compare two checkpoints by value, worst tensor first\n"
@@ -31,37 +33,36 @@ static const char usage[] =
     "  --runs N         bench: how many loads to time after the first (default 5)\n"
     "  --cold           bench: drop the files from the page cache before each load\n"
     "  -o OPTION,...    bench, check: for copies in this process, as in threads=8,io=direct\n"
+    "  -v, --verbose    run: say at the end what was carried, and why not the rest\n"
     "  -h, --help       print this\n"
     "  -V, --version    print the release\n"
     "\n"
-    "Exit status: 0 fine (warnings included), 1 a fault found, 2 wrong usage.\n";
+    "Exit status: 0 fine (warnings included), 1 a fault found, 2 wrong usage; for run, the\n"
+    "program's.\n";
 
 static const struct option long_options[] = {
-    {"all", no_argument, NULL, 'a'},
-    {"cold", no_argument, NULL, 'c'},
-    {"device", required_argument, NULL, 'd'},
-    {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},
-    {"options", required_argument, NULL, 'o'},
-    {"runs", required_argument, NULL, 'r'},
-    {"strip-prefix", required_argument, NULL, 's'},
-    {"values", no_argument, NULL, 'v'},
-    {"version", no_argument, NULL, 'V'},
-    {0},
+    {"all", no_argument, NULL, 'a'},          {"cold", no_argument, NULL, 'c'},
+    {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},         {"options", required_argument, NULL, 'o'},
+    {"runs", required_argument, NULL, 'r'},   {"strip-prefix", required_argument, NULL, 's'},
+    {"values", no_argument, NULL, 'f'},       {"verbose", no_argument, NULL, 'v'},
+    {"version", no_argument, NULL, 'V'},      {0},
 };
 
 typedef struct command {
     const char *name;
     int (*run)(const wfs_arguments *arguments, wfs_error *error);
-    int paths;
+    int paths;           /* or A_PROGRAM */
     const char *options; /* the letters of long_options that it takes */
 } command;
 
+#define A_PROGRAM (-1)
+
 static const command commands[] = {
-    {"bench", wfs_command_bench, 1, "cdjor"}, {"check", wfs_command_check, 1, "jov"},
+    {"bench", wfs_command_bench, 1, "cdjor"}, {"check", wfs_command_check, 1, "fjo"},
     {"diff", wfs_command_diff, 2, "js"},      {"evict", wfs_command_evict, 1, "adj"},
     {"load", wfs_command_load, 1, "dj"},      {"ls", wfs_command_ls, 1, "j"},
-    {"status", wfs_command_status, 1, "j"},
+    {"run", wfs_command_run, A_PROGRAM, "v"}, {"status", wfs_command_status, 1, "j"},
 };
 
 typedef struct invocation {
@@ -95,8 +96,11 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
     if (!prefix)
         return wfs_fail_memory(error);
     const char *device = "";
+    /* The options of a program that is to be run are its own, even without `--`. */
+    bool runs = argc > 1 && strcmp(argv[1], "run") == 0;
+    optind += runs;
     for (int letter, ordinal;
-         (letter = getopt_long(argc, argv, ":ho:V", long_options, NULL)) > 0;) {
+         (letter = getopt_long(argc, argv, runs ? "+:ho:vV" : ":ho:vV", long_options, NULL)) > 0;) {
         if (letter == ':')
             return wfs_fail(error, EINVAL, "%s needs a value", argv[optind - 1]);
         if (letter == '?' && optopt && strncmp(argv[optind - 1], "--", 2) != 0)
@@ -115,10 +119,13 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
         if (letter == 'r')
             WFS_TRY(parse_runs(optarg, &arguments->runs, error));
     }
+    if (runs)
+        argv[--optind] = argv[1];
     arguments->all = self->given['a'];
     arguments->cold = self->given['c'];
     arguments->json = self->given['j'];
-    arguments->values = self->given['v'];
+    arguments->values = self->given['f'];
+    arguments->verbose = self->given['v'];
     return 0;
 }
 
@@ -132,12 +139,18 @@ static int parse_command(invocation *self, int count, char **words, wfs_error *e
     if (!self->command)
         return wfs_fail(error, EINVAL, "%s: no such command", words[0]);
     bool needs_none = self->command->run == wfs_command_status || self->given['a'];
-    if (count - 1 != self->command->paths && !(needs_none && count == 1))
+    bool runs = self->command->paths == A_PROGRAM;
+    if (runs && count == 1)
+        return wfs_fail(error, EINVAL, "run takes a program");
+    if (!runs && count - 1 != self->command->paths && !(needs_none && count == 1))
         return wfs_fail(error, EINVAL, "%s takes %s", words[0],
                         self->command->paths == 1 ? "one path" : "two paths");
     for (const struct option *option = long_options; option->name; option++)
         if (self->given[option->val] && !strchr(self->command->options, option->val))
             return wfs_fail(error, EINVAL, "%s does not take --%s", words[0], option->name);
+    self->arguments.command = words + 1;
+    if (runs)
+        return 0;
     for (int i = 1; i < count; i++)
         self->arguments.paths[i - 1] = words[i];
     self->arguments.engine = wfs_engine_new(self->options.data, error);

@@ -11,11 +11,20 @@ weightfsctl = executable(
   'main.c',
   'output.c',
   'page_cache.c',
+  'run.c',
   'status.c',
   'values.c',
+  c_args: '-DWFS_RUN_DIRECTORY="@0@"'.format(get_option('prefix') / run_directory),
   dependencies: [client, cc.find_library('m', required: false)],
   implicit_include_directories: false,
   install: true,
   install_dir: program_directory,
 )
 custom_target('link-for-weightfsctl', kwargs: link_to_weightfs)
+custom_target(
+  'link-for-run',
+  build_by_default: true,
+  command: ['ln', '-sfT', '../preload', '@OUTPUT@'],
+  depends: preload,
+  output: 'run',
+)

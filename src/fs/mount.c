@@ -108,6 +108,9 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
                          .handles.lock = PTHREAD_MUTEX_INITIALIZER,
                          .documents.lock = PTHREAD_MUTEX_INITIALIZER,
                          .requests.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .fetchers.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .fetchers.added = PTHREAD_COND_INITIALIZER,
+                         .walks.lock = PTHREAD_MUTEX_INITIALIZER,
                          .top.lock = PTHREAD_MUTEX_INITIALIZER,
                          .backing_lock = PTHREAD_MUTEX_INITIALIZER,
                          .lock = PTHREAD_MUTEX_INITIALIZER};
@@ -138,6 +141,7 @@ void wfs_mount_stop(wfs_mount *mount)
 void wfs_mount_clear(wfs_mount *mount)
 {
     wfs_mount_stop(mount);
+    wfs_fetchers_clear(&mount->fetchers);
     if (mount->has_keeper)
         pthread_join(mount->keeper, NULL);
     while (wfs_errands_running())

@@ -6,9 +6,11 @@
 #include "base/set.h"
 #include "format/discover/listing.h"
 #include "fs/kernel/buffer.h"
+#include "fs/kernel/fetchers.h"
 #include "fs/kernel/passthrough.h"
 #include "fs/kernel/request.h"
 #include "fs/options.h"
+#include "fs/tree/ahead.h"
 #include "fs/tree/top.h"
 #include "service/service.h"
 
@@ -29,6 +31,8 @@ typedef struct wfs_mount {
     atomic_bool is_greeting; /* the next reply is the one to INIT */
     wfs_passthrough passthrough;
     wfs_buffer_pool buffers;
+    wfs_fetchers fetchers;
+    wfs_walks walks;
 
     wfs_set parsed;
     wfs_set folders;

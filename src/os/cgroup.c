@@ -4,9 +4,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/size.h"
 
 #define ROOT "/sys/fs/cgroup"
+#define TRUST 0.1 /* seconds */
 
 /* The first two numbers of a file; false if it starts with none, as "max" and "-1" do. */
 static bool read_numbers(const char *directory, const char *name, uint64_t numbers[2])
@@ -74,8 +76,15 @@ uint64_t wfs_cgroup_memory(void)
                    tightest("memory", "memory.limit_in_bytes", NULL));
 }
 
+/* Reading them takes as long as copying a few MiB, and a program may copy one tensor at a time. */
 uint64_t wfs_cgroup_processors(void)
 {
-    return wfs_min(tightest("", "cpu.max", NULL),
-                   tightest("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"));
+    static _Atomic uint64_t count;
+    static _Atomic double trusted_until;
+    if (wfs_now() > trusted_until) {
+        count = wfs_min(tightest("", "cpu.max", NULL),
+                        tightest("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"));
+        trusted_until = wfs_now() + TRUST;
+    }
+    return count;
 }

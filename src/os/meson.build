@@ -4,6 +4,7 @@ os_library = static_library(
   'background.c',
   'cgroup.c',
   'errand.c',
+  'mapping.c',
   'numa.c',
   'pages.c',
   'socket.c',

@@ -1,5 +1,6 @@
 #include "os/threads.h"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
 #include <string.h>
@@ -82,4 +83,15 @@ wfs_processors wfs_processors_find(void)
                          : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
     uint64_t quota = wfs_cgroup_processors();
     return (wfs_processors){.count = wfs_max(wfs_min(count, quota), 1), .is_quota = quota < count};
+}
+
+/* The fourth word of the file is RUNNING/ALL. */
+size_t wfs_idle_processors(void)
+{
+    char text[128] = "";
+    WFS_AUTOCLOSE int fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    const char *slash = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 ? strchr(text, '/') : NULL;
+    const char *word = slash ? memrchr(text, ' ', (size_t)(slash - text)) : NULL;
+    return word ? wfs_sub_sat((uint64_t)sysconf(_SC_NPROCESSORS_ONLN), strtoull(word, NULL, 10))
+                : 0;
 }

@@ -30,3 +30,5 @@ typedef struct wfs_processors {
 } wfs_processors;
 
 wfs_processors wfs_processors_find(void);
+/* Those of the whole machine that run no thread just now. */
+size_t wfs_idle_processors(void);

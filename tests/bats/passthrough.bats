@@ -20,13 +20,13 @@ state_is() {
 has_passthrough() {
     local capabilities
     capabilities=0x$(awk '/^CapEff/ { print $2 }' /proc/self/status)
-    ldd "$BUILD/src/fs/weightfs" | grep -q 'libfuse3\.so\.4' &&
+    nm --dynamic "$BUILD/src/fs/weightfs" | grep -q fuse_session_custom_io &&
         ((capabilities >> 21 & 1)) && grep -q ' 4294967295$' /proc/self/uid_map &&
         grep -qw fuse_passthrough_open /proc/kallsyms
 }
 
 need_passthrough() {
-    has_passthrough || skip "passthrough needs libfuse 3.17, Linux 6.9 and CAP_SYS_ADMIN"
+    has_passthrough || skip "passthrough needs libfuse 3.14, Linux 6.9 and CAP_SYS_ADMIN"
 }
 
 bypassed_where_possible() {

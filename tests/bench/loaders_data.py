@@ -61,10 +61,11 @@ def llama(scale):
 
 
 class Workload:
-    def __init__(self, directory, name, scale):
+    def __init__(self, directory, name, scale, shapes=None):
         self.name = name
         self.directory = directory / name
         self.config, self.shapes = llama(scale)
+        self.shapes = shapes or self.shapes
         if name == "small":
             self.shapes = {f"experts.{i}.weight": [96, 256] for i in range(round(40_000 * scale))}
         if name == "million":
@@ -104,7 +105,7 @@ class Workload:
         text += b" " * (((self.name == "misaligned") - len(text)) % 8)
         return struct.pack("<Q", len(text)) + text
 
-    def _write(self, path, names):
+    def write(self, path, names):
         # The page cache keeps a file in pieces as large as those that it was written in.
         with open(path, "wb", buffering=mmap.PAGESIZE if self.name == "paged" else 8 << 20) as file:
             file.write(self._header(names))
@@ -127,7 +128,7 @@ class Workload:
             stale.unlink(missing_ok=True)
         pool()
         with ThreadPoolExecutor() as threads:
-            list(threads.map(self._write, self.files, self.shards))
+            list(threads.map(self.write, self.files, self.shards))
         if self.name not in ("small", "million"):
             (self.directory / "config.json").write_text(json.dumps(self.config))
         index.write_text(text)

@@ -1,3 +1,12 @@
 executable('gpu-baseline', 'gpu_baseline.c', dependencies: core)
 executable('bench-decode', 'decode.c', dependencies: client)
 executable('bench-reader', 'reader.c', dependencies: core)
+if with_cuda
+  # nvcc links the runtime in statically, which is the hardest case for `weightfsctl run`.
+  custom_target(
+    input: 'mapping.cu',
+    output: 'bench-mapping',
+    build_by_default: true,
+    command: [nvcc, '-O2', '-o', '@OUTPUT@', '@INPUT@'],
+  )
+endif

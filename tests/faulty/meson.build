@@ -2,3 +2,4 @@ executable('faultyfs', 'faultyfs.c', dependencies: [includes, dependency('fuse3'
 shared_module('failmalloc', 'failmalloc.c')
 shared_module('abortread', 'abortread.c')
 shared_module('nfsacl', 'nfsacl.c')
+shared_module('neighbour', 'neighbour.c')

@@ -121,7 +121,7 @@ def save_model(directory, family, dtype=None, **overrides):
         "num_key_value_heads": 2,
     }
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **sizes, **overrides)
+    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(directory)
     return directory
 

@@ -14,7 +14,8 @@ BELOW = {
     "service": ["backend"],
     "fs": ["service", "format"],
     "client": ["format", "backend"],
-    "ctl": ["client"],
+    "preload": ["client"],
+    "ctl": ["preload"],
     "python": ["client"],
     "include": [],
 }

@@ -72,7 +72,7 @@ def run(*command):
 
 
 def test_a_quantised_model_dequantises_as_gguf_does_and_runs_from_aligned(
-    unquantised, source, mount
+    unquantised, source, mount, weightfsctl
 ):
     # Only ffn_down has rows of whole 256-element blocks, so each layer's gets another type.
     wide = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
@@ -81,7 +81,7 @@ def test_a_quantised_model_dequantises_as_gguf_does_and_runs_from_aligned(
     options = [word for choice in choices for word in ("--tensor-type", choice)]
     run("llama-quantize", *options, unquantised, source / "m.gguf", "Q4_K_M", "2")
 
-    mounted = mount(source)
+    mounted, fresh = mount(source), mount(source)
     tensors = gguf.GGUFReader(source / "m.gguf").tensors
     assert {t.tensor_type.name for t in tensors} >= {*wide, *narrow, "Q5_0", "Q8_0"}
     for t in tensors:
@@ -89,6 +89,9 @@ def test_a_quantised_model_dequantises_as_gguf_does_and_runs_from_aligned(
         assert np.array_equal(load_npy(mounted, "m.gguf", t.name).view(np.uint32), expected), t.name
 
     prompt = ["-n", "6", "The capital of France is"]
-    answer = run("llama-simple", "-m", mounted / "aligned/m.gguf", *prompt)
+    answer = run("llama-simple", "-m", fresh / "aligned/m.gguf", *prompt)
+    status = json.loads(weightfsctl("status", "--json", fresh).stdout)
+    # With passthrough no page goes through the daemon, and so none is cached twice.
+    assert (status["counters"]["reads"] == 0) == status["read_path"].startswith("passthrough")
     assert "Paris" in answer
     assert answer == run("llama-simple", "-m", source / "m.gguf", *prompt)

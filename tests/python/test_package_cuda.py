@@ -2,6 +2,9 @@
 
 import gc
 import os
+import re
+import subprocess
+import sys
 import time
 
 import pytest
@@ -92,10 +95,11 @@ def test_record_stream_keeps_own_storage_from_being_used_again(saved):
         torch.cuda._sleep(10**9)
         largest = tensor.max()
     tensor.record_stream(side)
-    address = tensor.data_ptr()
     del tensor
-    later = [torch.full(expected.shape, 99.0, device=GPU) for _ in range(4)]
-    assert not any(0 <= address - t.data_ptr() < t.nbytes for t in later)
+    memory = torch.cuda.memory_stats()
+    held_back = memory["active_bytes.all.current"] - memory["allocated_bytes.all.current"]
+    assert held_back >= expected.nbytes
+    torch.full(expected.shape, 99.0, device=GPU)
     side.synchronize()
     assert largest.item() == expected.max().item()
 
@@ -283,3 +287,44 @@ def test_a_mixtral_is_shared_only_with_allow_copy(source, mount):
     for arguments in ({"shared": True, "allow_copy": True}, {}):
         model = weightfs.from_pretrained(auto, mounted, GPU, **arguments)
         assert torch.equal(logits(model), expected)
+
+
+STOCK = """
+import sys, torch, safetensors, safetensors.torch, transformers
+top, weights = sys.argv[1], sys.argv[1] + "/model.safetensors"
+found = {
+    "load_file": safetensors.torch.load_file(weights, device="cuda"),
+    "torch.load": torch.load(top + "/model.pt", mmap=True, map_location="cuda"),
+    "device_map": transformers.AutoModel.from_pretrained(top, device_map="cuda").state_dict(),
+    "to": transformers.AutoModel.from_pretrained(top).to("cuda").state_dict(),
+}
+with safetensors.safe_open(weights, "pt", 0) as file:
+    found["safe_open"] = {name: file.get_tensor(name) for name in file.keys()}
+    found["slice"] = {"rows": file.get_slice("lm_head.weight")[5:]}
+changed = safetensors.torch.load_file(weights)
+changed["lm_head.weight"][9000] += 1
+found["changed"] = {"head": changed["lm_head.weight"].cuda()}
+assert all(t.is_cuda for tensors in found.values() for t in tensors.values())
+torch.save({how: [(n, t.cpu()) for n, t in ts.items()] for how, ts in found.items()}, sys.argv[2])
+"""
+
+
+def test_stock_programs_get_the_same_tensors_under_run(source, tmp_path, build):
+    need("transformers")
+    save_model(source, "llama", vocab_size=20_000)
+    torch.save(reference.load_file(source / "model.safetensors"), source / "model.pt")
+    prefixes = {"plain": [], "run": [build / "src/ctl/weightfsctl", "run", "-v", "--"]}
+    programs = [
+        subprocess.Popen(
+            [*prefix, sys.executable, "-c", STOCK, source, tmp_path / name], stderr=subprocess.PIPE
+        )
+        for name, prefix in prefixes.items()
+    ]
+    said = [program.communicate()[1].decode() for program in programs]
+    assert [program.returncode for program in programs] == [0, 0], said
+    # The embedding and the head three times, and the embedding alone twice.
+    assert int(re.search(r"carried .* in (\d+) copies", said[1])[1]) >= 8, said[1]
+    plain, carried = (torch.load(tmp_path / name) for name in prefixes)
+    for how, tensors in plain.items():
+        assert [name for name, _ in carried[how]] == [name for name, _ in tensors]
+        assert_same(dict(carried[how]), dict(tensors))

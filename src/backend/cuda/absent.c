@@ -29,6 +29,8 @@ void wfs_gpu_block_clear(wfs_gpu_block *block)
 
 REFUSED(wfs_gpu_identify, int ordinal, wfs_device *device)
 REFUSED(wfs_gpu_locate, uint64_t address, wfs_gpu_allocation *allocation)
+REFUSED(wfs_gpu_check_pageable, uint64_t address)
+REFUSED(wfs_gpu_take_turn, uint64_t to, uint64_t length, void *stream, wfs_device *device)
 REFUSED(wfs_gpu_import, const wfs_device *device, int fd, uint64_t size, wfs_gpu_block *block)
 REFUSED(wfs_gpu_allocate, const wfs_device *device, uint64_t size, wfs_gpu_block *block)
 REFUSED(wfs_gpu_read, const wfs_gpu_block *block, uint64_t offset, void *to, uint64_t length)

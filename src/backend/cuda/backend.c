@@ -57,12 +57,31 @@ static int resolve_targets(wfs_transfer *transfer, const opened *o, wfs_error *e
     return 0;
 }
 
+static unsigned long long context_id(const wfs_cuda_scope *scope)
+{
+    unsigned long long id = 0;
+    if (scope->cu->CtxGetId)
+        scope->cu->CtxGetId(scope->context, &id);
+    return id;
+}
+
+static int copy_piece(wfs_gpu *gpu, wfs_transfer *transfer, wfs_error *error)
+{
+    WFS_LOCK(&gpu->series_lock);
+    return wfs_pump_run(gpu, transfer, NULL, error);
+}
+
 static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
                 const wfs_progress_hook *progress, wfs_error *error)
 {
     wfs_gpu *gpu = (wfs_gpu *)self;
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     WFS_TRY(wfs_cuda_enter(&scope, gpu->device, error));
+    /* Our streams, events and registrations went with the old one. */
+    if (context_id(&scope) != gpu->context_id)
+        return wfs_fail(error, ENOTSUP, "the program has reset the GPU since its first copy");
+    if (transfer->series)
+        return copy_piece(gpu, transfer, error);
     WFS_AUTO(opened) o = {gpu->cu};
     if (buffers) {
         WFS_TRY(open_buffers(&o, buffers, error));
@@ -156,11 +175,13 @@ static void destroy(wfs_backend *self)
 {
     wfs_gpu *gpu = (wfs_gpu *)self;
     WFS_AUTO(wfs_cuda_scope) scope = {0};
-    wfs_cuda_enter(&scope, gpu->device, NULL);
+    bool was_reset =
+        wfs_cuda_enter(&scope, gpu->device, NULL) == 0 && context_id(&scope) != gpu->context_id;
     wfs_pins_close(gpu);
     wfs_rings_free(gpu);
-    wfs_queues_free(gpu);
-    if (gpu->module)
+    if (!was_reset)
+        wfs_queues_free(gpu);
+    if (gpu->module && !was_reset)
         gpu->cu->ModuleUnload(gpu->module);
     gpu->cu->PrimaryRelease(gpu->device);
     pthread_cond_destroy(&gpu->ring_returned);
@@ -191,6 +212,7 @@ static int inspect(wfs_gpu *gpu, const wfs_device *device, wfs_error *error)
     CUcontext context;
     WFS_TRY(wfs_cuda_enter(&scope, gpu->device, error));
     WFS_CUDA_TRY(gpu->cu, "making a context", PrimaryRetain(&context, gpu->device));
+    gpu->context_id = context_id(&scope);
     return 0;
 }
 
@@ -203,6 +225,7 @@ wfs_backend *wfs_cuda_backend_new(const wfs_device *device, const wfs_settings *
     *gpu = (wfs_gpu){.base = {copy, load, memory, unpin, destroy},
                      .settings = *settings,
                      .account = account,
+                     .series_lock = PTHREAD_MUTEX_INITIALIZER,
                      .lock = PTHREAD_MUTEX_INITIALIZER,
                      .pins_lock = PTHREAD_MUTEX_INITIALIZER,
                      .pins_end = &gpu->pins};

@@ -21,6 +21,8 @@ typedef struct wfs_gpu {
     bool host_tables;       /* a kernel can read any mapping of ours */
     bool is_integrated;     /* its memory is the host's */
     _Atomic double sent_at; /* when a copy last gave the link something */
+    unsigned long long context_id;
+    pthread_mutex_t series_lock; /* held through a piece, or two would register the same pages */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t ring_returned;

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "base/size.h"
+
 /* Written once. The driver is a thing of the whole process, and is never unloaded. */
 static struct {
     pthread_once_t once;
@@ -40,6 +42,7 @@ static void load_once(void)
         }
         memcpy((char *)&driver.table + functions[i].offset, &function, sizeof(function));
     }
+    driver.table.CtxGetId = dlsym(library, "cuCtxGetId");
     CUresult result = driver.table.Init(0);
     if (result != CUDA_SUCCESS)
         wfs_error_set(&driver.error, ENODEV, "no GPU: the NVIDIA driver says: %s",
@@ -78,6 +81,29 @@ int wfs_cuda_find(const wfs_cuda *cu, const wfs_device *device, CUdevice *found,
     }
     return wfs_fail(error, ENODEV, "no GPU has the UUID %s; check CUDA_VISIBLE_DEVICES",
                     wfs_device_name(device).text);
+}
+
+int wfs_cuda_name(const wfs_cuda *cu, CUdevice handle, wfs_device *device, wfs_error *error)
+{
+    CUuuid uuid;
+    WFS_CUDA_TRY(cu, "naming a GPU", DeviceGetUuid(&uuid, handle));
+    *device = (wfs_device){.type = WFS_DEVICE_CUDA};
+    memcpy(device->uuid, uuid.bytes, sizeof(device->uuid));
+    return 0;
+}
+
+int wfs_cuda_owner(const wfs_cuda *cu, uint64_t address, CUdevice *owner, wfs_error *error)
+{
+    unsigned type = 0;
+    int ordinal;
+    if (cu->PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) != CUDA_SUCCESS ||
+        type != CU_MEMORYTYPE_DEVICE ||
+        cu->PointerGetAttribute(&ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address) !=
+            CUDA_SUCCESS)
+        return wfs_fail(error, EINVAL, "the destination %p is not GPU memory",
+                        wfs_pointer(address));
+    return wfs_cuda_check(cu, cu->DeviceGet(owner, ordinal), "finding the destination's GPU",
+                          error);
 }
 
 int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error)

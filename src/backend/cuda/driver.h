@@ -17,6 +17,8 @@
     X(DeviceGetAttribute, "cuDeviceGetAttribute", (int *, CUdevice_attribute, CUdevice))           \
     X(PrimaryRetain, "cuDevicePrimaryCtxRetain", (CUcontext *, CUdevice))                          \
     X(PrimaryRelease, "cuDevicePrimaryCtxRelease_v2", (CUdevice))                                  \
+    X(PrimaryGetState, "cuDevicePrimaryCtxGetState", (CUdevice, unsigned *, int *))                \
+    X(CtxGetCurrent, "cuCtxGetCurrent", (CUcontext *))                                             \
     X(CtxPush, "cuCtxPushCurrent_v2", (CUcontext))                                                 \
     X(CtxSynchronize, "cuCtxSynchronize", (void))                                                  \
     X(CtxPop, "cuCtxPopCurrent_v2", (CUcontext *))                                                 \
@@ -37,6 +39,7 @@
     X(StreamCreate, "cuStreamCreate", (CUstream *, unsigned))                                      \
     X(StreamDestroy, "cuStreamDestroy_v2", (CUstream))                                             \
     X(StreamSynchronize, "cuStreamSynchronize", (CUstream))                                        \
+    X(StreamIsCapturing, "cuStreamIsCapturing", (CUstream, CUstreamCaptureStatus *))               \
     X(EventCreate, "cuEventCreate", (CUevent *, unsigned))                                         \
     X(EventDestroy, "cuEventDestroy_v2", (CUevent))                                                \
     X(EventRecord, "cuEventRecord", (CUevent, CUstream))                                           \
@@ -73,6 +76,7 @@ typedef struct wfs_cuda {
 #define WFS_CUDA_MEMBER(member, symbol, parameters) CUresult(*member) parameters;
     WFS_CUDA_FUNCTIONS(WFS_CUDA_MEMBER)
 #undef WFS_CUDA_MEMBER
+    CUresult (*CtxGetId)(CUcontext, unsigned long long *); /* NULL before CUDA 12 */
 } wfs_cuda;
 
 /* A GPU's primary context, retained and current on this thread until it is cleared. Meanwhile
@@ -87,6 +91,9 @@ typedef struct wfs_cuda_scope {
 /* Points CU at the process's one table; ENODEV if there is no driver or no GPU. */
 int wfs_cuda_load(const wfs_cuda **cu, wfs_error *error);
 int wfs_cuda_find(const wfs_cuda *cu, const wfs_device *device, CUdevice *found, wfs_error *error);
+int wfs_cuda_name(const wfs_cuda *cu, CUdevice handle, wfs_device *device, wfs_error *error);
+/* The GPU whose memory ADDRESS is; EINVAL if none's. */
+int wfs_cuda_owner(const wfs_cuda *cu, uint64_t address, CUdevice *owner, wfs_error *error);
 int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error);
 /* Ends a scope, but leaves its reference to the context to the caller. */
 void wfs_cuda_leave(wfs_cuda_scope *scope);

@@ -12,15 +12,6 @@
  * multiple of this. */
 #define SHARING_GRANULE (2 * WFS_MIB)
 
-static int name_device(const wfs_cuda *cu, CUdevice handle, wfs_device *device, wfs_error *error)
-{
-    CUuuid uuid;
-    WFS_CUDA_TRY(cu, "naming a GPU", DeviceGetUuid(&uuid, handle));
-    *device = (wfs_device){.type = WFS_DEVICE_CUDA};
-    memcpy(device->uuid, uuid.bytes, sizeof(device->uuid));
-    return 0;
-}
-
 int wfs_gpu_identify(int ordinal, wfs_device *device, wfs_error *error)
 {
     const wfs_cuda *cu;
@@ -28,23 +19,15 @@ int wfs_gpu_identify(int ordinal, wfs_device *device, wfs_error *error)
     WFS_TRY(wfs_cuda_load(&cu, error));
     if (cu->DeviceGet(&handle, ordinal) != CUDA_SUCCESS)
         return wfs_fail(error, ENODEV, "no GPU has the number %d", ordinal);
-    return name_device(cu, handle, device, error);
+    return wfs_cuda_name(cu, handle, device, error);
 }
 
 int wfs_gpu_locate(uint64_t address, wfs_gpu_allocation *allocation, wfs_error *error)
 {
     const wfs_cuda *cu;
-    unsigned type = 0;
-    int ordinal;
-    CUdevice device;
+    CUdevice device = 0;
     WFS_TRY(wfs_cuda_load(&cu, error));
-    if (cu->PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) != CUDA_SUCCESS ||
-        type != CU_MEMORYTYPE_DEVICE ||
-        cu->PointerGetAttribute(&ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address) !=
-            CUDA_SUCCESS)
-        return wfs_fail(error, EINVAL, "the destination %p is not GPU memory",
-                        wfs_pointer(address));
-    WFS_CUDA_TRY(cu, "finding the destination's GPU", DeviceGet(&device, ordinal));
+    WFS_TRY(wfs_cuda_owner(cu, address, &device, error));
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     WFS_TRY(wfs_cuda_enter(&scope, device, error));
 
@@ -56,7 +39,7 @@ int wfs_gpu_locate(uint64_t address, wfs_gpu_allocation *allocation, wfs_error *
     allocation->has_handle = cu->IpcGetMemHandle(&handle, base) == CUDA_SUCCESS;
     if (allocation->has_handle)
         memcpy(&allocation->handle, &handle, sizeof(allocation->handle));
-    return name_device(cu, device, &allocation->device, error);
+    return wfs_cuda_name(cu, device, &allocation->device, error);
 }
 
 static int enter_device(wfs_cuda_scope *scope, const wfs_device *device, wfs_error *error)

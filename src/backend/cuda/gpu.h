@@ -20,6 +20,13 @@ typedef struct wfs_gpu_allocation {
 /* The allocation that holds ADDRESS; EINVAL if that is not GPU memory. */
 int wfs_gpu_locate(uint64_t address, wfs_gpu_allocation *allocation, wfs_error *error);
 
+/* For a copy in place of the caller's. Each gives ENOTSUP, with the reason, if that is better left
+ * to the driver. The first checks its source. The second names the GPU of its destination, and
+ * waits for the work that STREAM has been given. */
+int wfs_gpu_check_pageable(uint64_t address, wfs_error *error);
+int wfs_gpu_take_turn(uint64_t to, uint64_t length, void *stream, wfs_device *device,
+                      wfs_error *error);
+
 /* Memory of a GPU's primary context, which it keeps alive. Zero is no memory. */
 typedef struct wfs_gpu_block {
     uint64_t address;

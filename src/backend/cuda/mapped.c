@@ -17,16 +17,17 @@
 #define KEPT_WINDOWS 32
 #define MAX_KEPT_WINDOW (128 * WFS_MIB)
 
+/* For a series: its windows; how many of them a piece looks ahead, which is a layer or so; and the
+ * length from which a piece does better as a copy by itself. */
+#define SERIES_WINDOW (32 * WFS_MIB)
+#define SERIES_AHEAD 8
+#define MAX_SERIES_PIECE WFS_GIB
+
 extern const unsigned char wfs_copy_kernel_image[];
 
 static bool needs_kernel(const wfs_gpu *gpu)
 {
     return gpu->host_tables || gpu->settings.tuning.kernel;
-}
-
-static bool keeps_pins(const wfs_gpu *gpu)
-{
-    return gpu->settings.pin && !gpu->host_tables;
 }
 
 /* False with a driver that is older than the toolkit, which cannot compile the kernel's PTX. */
@@ -50,11 +51,14 @@ void wfs_mapped_begin(wfs_pump *pump)
         pump->unmappable = WFS_BY_OPTION;
     else if (needs_kernel(gpu) && !load_kernel(gpu))
         pump->unmappable = WFS_REFUSED;
-    pump->shares = is_auto && !settings->pin && !gpu->host_tables;
-    /* With `pin`, what is read now should be in the page cache for the next copy. */
-    pump->io = settings->pin && settings->io == WFS_IO_AUTO && pump->unmappable != WFS_BY_OPTION
-                   ? WFS_IO_BUFFERED
-                   : settings->io;
+    const wfs_transfer *transfer = pump->transfer;
+    pump->is_alone =
+        transfer->series && transfer->layout.length < MAX_SERIES_PIECE && !gpu->host_tables;
+    pump->keeps = (settings->pin || pump->is_alone) && !gpu->host_tables;
+    pump->shares = is_auto && !pump->keeps && !gpu->host_tables;
+    /* What is read now should be in the page cache for the next copy, or the program's next run. */
+    bool caches = (settings->pin || transfer->series) && pump->unmappable != WFS_BY_OPTION;
+    pump->io = caches && settings->io == WFS_IO_AUTO ? WFS_IO_BUFFERED : settings->io;
     pump->noted_at = wfs_now();
 }
 
@@ -65,12 +69,21 @@ wfs_reason wfs_mapped_obstacle(const wfs_pump *pump)
     return pump->unmappable;
 }
 
-/* Kept pins lie on a grid, so that any later copy finds them. */
+/* Windows in flight cannot give way to the next. */
+static uint64_t within_limit(const wfs_gpu *gpu, uint64_t size)
+{
+    return wfs_min(size,
+                   wfs_max(gpu->settings.host_limit / 8 & ~(WFS_HUGE_PAGE - 1), WFS_HUGE_PAGE));
+}
+
 static uint64_t grid_size(const wfs_gpu *gpu, const wfs_source *source)
 {
+    if (gpu->settings.tuning.mapped_chunk)
+        return gpu->settings.tuning.mapped_chunk;
+    if (!gpu->settings.pin)
+        return within_limit(gpu, SERIES_WINDOW);
     uint64_t share = wfs_min(wfs_source_size(source) / KEPT_WINDOWS, MAX_KEPT_WINDOW);
-    uint64_t tuned = gpu->settings.tuning.mapped_chunk;
-    return tuned ? tuned : wfs_max(share - share % WFS_MAPPED_CHUNK, WFS_MAPPED_CHUNK);
+    return wfs_max(share - share % WFS_MAPPED_CHUNK, WFS_MAPPED_CHUNK);
 }
 
 static uint64_t next_size(const wfs_pump *pump, size_t readers)
@@ -83,8 +96,7 @@ static uint64_t next_size(const wfs_pump *pump, size_t readers)
     uint64_t size = wfs_pace_window(&pump->pace, pump->window_size,
                                     pump->transfer->layout.length - pump->cursor,
                                     pump->shares ? readers : 0, wfs_ring_size(gpu, WFS_RING_CACHE));
-    /* Those in flight cannot give way to the next. */
-    return wfs_min(size, wfs_max(gpu->settings.host_limit / 8, WFS_HUGE_PAGE));
+    return within_limit(gpu, size);
 }
 
 /* Takes ranges into WINDOW, which is empty at the start of range INDEX or inside it, up to LIMIT in
@@ -97,13 +109,13 @@ static size_t extend(const wfs_layout *layout, size_t index, uint64_t limit, wfs
         const wfs_range *range = &layout->ranges[i];
         uint64_t start = wfs_max(span->end, range->offset);
         uint64_t from = range->from + (start - range->offset);
-        if (range->decoder != WFS_PLAIN || layout->sources[range->source] != window->source ||
-            from < window->file_end || from - window->file_end > MAX_GAP || from >= limit ||
+        if (range->decoder != WFS_PLAIN || layout->sources[range->source] != window->pages.source ||
+            from < window->pages.end || from - window->pages.end > MAX_GAP || from >= limit ||
             start - span->end > MAX_GAP)
             break;
-        window->file_end = wfs_min(range->from + range->length, limit);
-        span->end = start + (window->file_end - from);
-        if (window->file_end == limit)
+        window->pages.end = wfs_min(range->from + range->length, limit);
+        span->end = start + (window->pages.end - from);
+        if (window->pages.end == limit)
             return count + 1;
     }
     return count;
@@ -118,9 +130,9 @@ static uint64_t gap_at(const wfs_layout *layout, uint64_t at)
 }
 
 /* Where in its file a window of SIZE bytes that starts at FROM, in RANGE, has to end. */
-static uint64_t limit_of(const wfs_gpu *gpu, const wfs_range *range, uint64_t from, uint64_t size)
+static uint64_t limit_of(const wfs_pump *pump, const wfs_range *range, uint64_t from, uint64_t size)
 {
-    if (keeps_pins(gpu))
+    if (pump->keeps)
         return from - from % size + size;
     /* At a huge page's edge, so that one entry maps each; and leaving no sliver of the range. */
     uint64_t limit = size < WFS_HUGE_PAGE ? from + size : (from + size) & ~(WFS_HUGE_PAGE - 1);
@@ -144,11 +156,12 @@ static void measure(const wfs_pump *pump, uint64_t size, wfs_window *window)
         span->end = range->offset + range->length;
         return;
     }
-    bool keeps = keeps_pins(pump->gpu);
-    window->source = layout->sources[range->source];
-    window->file_start = window->file_end = range->from + (at - range->offset);
-    size = keeps ? grid_size(pump->gpu, window->source) : size;
-    uint64_t limit = limit_of(pump->gpu, range, window->file_start, size);
+    bool keeps = pump->keeps;
+    window->pages.series = transfer->series;
+    window->pages.source = layout->sources[range->source];
+    window->pages.start = window->pages.end = range->from + (at - range->offset);
+    size = keeps ? grid_size(pump->gpu, window->pages.source) : size;
+    uint64_t limit = limit_of(pump, range, window->pages.start, size);
     size_t pieces = extend(layout, index, limit, window);
     size_t target = wfs_transfer_seek(transfer, at);
     pieces += wfs_transfer_seek(transfer, span->end - 1) - target;
@@ -156,13 +169,13 @@ static void measure(const wfs_pump *pump, uint64_t size, wfs_window *window)
     /* What the grid cuts off a large piece costs no registration of its own. */
     bool is_large = wfs_min(range->length, transfer->targets[target].length) >= MIN_PIECE;
     uint64_t least = wfs_max(pieces * MIN_PIECE, pump->shares ? MIN_SHARED_WINDOW : 0);
-    if (span->end - at >= least || (pieces == 1 && is_large && !pump->shares))
+    if (span->end - at >= least || (pieces == 1 && (is_large || pump->is_alone) && !pump->shares))
         span->reason = WFS_NO_REASON;
     uint64_t gap = gap_at(layout, span->end);
     span->end += gap <= MAX_GAP ? gap : 0;
     if (keeps) {
-        window->file_start = limit - size;
-        window->file_end = wfs_min(limit, wfs_source_size(window->source));
+        window->pages.start = limit - size;
+        window->pages.end = wfs_min(limit, wfs_source_size(window->pages.source));
     }
 }
 
@@ -186,7 +199,7 @@ void wfs_mapped_deal(wfs_pump *pump, size_t readers)
             wfs_staged_add(pump, window->span);
             continue;
         }
-        pump->window_size = size;
+        pump->window_size = pump->keeps ? window->pages.end - window->pages.start : size;
         window->is_ready = false;
         jobs->dealt++;
     }
@@ -198,10 +211,10 @@ bool wfs_mapped_prepare(wfs_pump *pump)
     if (!wfs_jobs_take(&pump->window_jobs, &number))
         return false;
     wfs_window *w = &pump->windows[number % WFS_WINDOWS_AHEAD];
-    if (keeps_pins(pump->gpu))
-        w->pin = wfs_pin_find(pump->gpu, w->source, w->file_start, w->file_end);
+    if (pump->keeps)
+        w->pin = wfs_pin_find(pump->gpu, &w->pages);
     if (!w->pin)
-        w->span.reason = wfs_pin_map(w->source, w->file_start, w->file_end, &w->pin);
+        w->span.reason = wfs_pin_map(&w->pages, &w->pin);
     w->is_ready = true;
     return true;
 }
@@ -289,6 +302,27 @@ static wfs_reason register_pin(wfs_pump *pump, wfs_pin *pin)
     return WFS_NO_REASON;
 }
 
+void wfs_mapped_look_ahead(wfs_pump *pump)
+{
+    wfs_gpu *gpu = pump->gpu;
+    /* Less is a tensor picked out, or one that the link is done with at once. */
+    if (pump->traffic.mapped < MIN_SHARED_WINDOW)
+        return;
+    wfs_pages next = pump->windows[(pump->window_jobs.sent - 1) % WFS_WINDOWS_AHEAD].pages;
+    uint64_t size = grid_size(gpu, next.source);
+    for (size_t i = 0; i < SERIES_AHEAD && next.end < wfs_source_size(next.source); i++) {
+        next.start = next.end;
+        next.end = wfs_min(next.start + size, wfs_source_size(next.source));
+        wfs_pin *pin = wfs_pin_find(gpu, &next);
+        bool is_over = !pin && (wfs_host_budget_headroom(gpu->account.host_budget) < size ||
+                                wfs_queue_is_idle(pump->queue) || wfs_pin_map(&next, &pin) ||
+                                register_pin(pump, pin));
+        wfs_pin_return(gpu, pin);
+        if (is_over)
+            break;
+    }
+}
+
 uint64_t wfs_mapped_backlog(const wfs_pump *pump)
 {
     const wfs_jobs *jobs = &pump->window_jobs;
@@ -301,6 +335,8 @@ int wfs_mapped_send(wfs_pump *pump, wfs_error *error)
     wfs_jobs *jobs = &pump->window_jobs;
     wfs_window *window = &pump->windows[jobs->sent % WFS_WINDOWS_AHEAD];
     wfs_span *span = &window->span;
+    if (pump->is_alone && jobs->taken == jobs->sent)
+        wfs_mapped_prepare(pump);
     /* A window more than staging would top the link up to, so that mapping gets there first. */
     if (!wfs_jobs_pending(jobs) || !window->is_ready ||
         wfs_queue_depth(pump->queue) == WFS_QUEUE_DEPTH ||

@@ -56,6 +56,7 @@ if with_cuda
     'queue.c',
     'ring.c',
     'staged.c',
+    'turn.c',
   )
   cuda_sources += kernel_source
 else

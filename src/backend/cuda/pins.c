@@ -70,16 +70,18 @@ static wfs_reason map(wfs_source *source, int fd, wfs_pin *pin)
     return reason;
 }
 
-wfs_reason wfs_pin_map(wfs_source *source, uint64_t start, uint64_t end, wfs_pin **pin)
+wfs_reason wfs_pin_map(const wfs_pages *pages, wfs_pin **pin)
 {
+    wfs_source *source = pages->source;
     WFS_AUTOFREE wfs_pin *made = malloc(sizeof(*made));
     int fd = made ? wfs_source_hold(source, NULL) : -1;
     if (fd < 0)
         return WFS_REFUSED;
-    start -= start % wfs_mapping_size(1);
+    uint64_t start = pages->start - pages->start % wfs_mapping_size(1);
     *made = (wfs_pin){.stamp = *wfs_source_stamp(source),
+                      .series = pages->series,
                       .start = start,
-                      .length = wfs_mapping_size(end - start),
+                      .length = wfs_mapping_size(pages->end - start),
                       .users = 1};
     wfs_reason reason = map(source, fd, made);
     wfs_source_release(source);
@@ -104,12 +106,13 @@ static wfs_pin *unlist(wfs_gpu *gpu, wfs_pin **link)
     return pin;
 }
 
-wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_source *source, uint64_t start, uint64_t end)
+wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_pages *pages)
 {
     WFS_LOCK(&gpu->pins_lock);
     for (wfs_pin **link = &gpu->pins, *pin; (pin = *link); link = &pin->next) {
-        if (pin->start <= start && end <= pin->start + pin->length &&
-            wfs_stamp_equal(&pin->stamp, wfs_source_stamp(source))) {
+        if (pin->start <= pages->start && pages->end <= pin->start + pin->length &&
+            pin->series == pages->series &&
+            wfs_stamp_equal(&pin->stamp, wfs_source_stamp(pages->source))) {
             append(gpu, unlist(gpu, link));
             pin->users++;
             return pin;

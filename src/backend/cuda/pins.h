@@ -24,18 +24,27 @@ typedef enum wfs_reason {
 typedef struct wfs_pin {
     struct wfs_pin *next;
     wfs_stamp stamp;
-    uint64_t start; /* in the file; this and the length are whole pages */
+    uint64_t series; /* of the transfer that it was made for */
+    uint64_t start;  /* in the file; this and the length are whole pages */
     uint64_t length;
     char *bytes;
     bool is_registered;
     size_t users; /* under the GPU's pins_lock, once it is registered */
 } wfs_pin;
 
-/* A registered pin that holds bytes START to END of SOURCE, or NULL. */
-wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_source *source, uint64_t start, uint64_t end);
-/* Maps those bytes and fills their page tables, if they are cached. It may stall with the source,
- * and calls no CUDA. */
-wfs_reason wfs_pin_map(wfs_source *source, uint64_t start, uint64_t end, wfs_pin **pin);
+/* Bytes of a source, for a transfer of that series. */
+typedef struct wfs_pages {
+    wfs_source *source;
+    uint64_t series;
+    uint64_t start;
+    uint64_t end;
+} wfs_pages;
+
+/* A registered pin that holds them, or NULL. */
+wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_pages *pages);
+/* Maps them and fills their page tables, if they are cached. It may stall with the source, and
+ * calls no CUDA. */
+wfs_reason wfs_pin_map(const wfs_pages *pages, wfs_pin **pin);
 /* Counts a mapped pin against the limit, for which others may go. False if there is no room. With
  * `pin`, those of LAYOUT stay, or a checkpoint over the limit would push out its own pages. */
 bool wfs_pin_reserve(wfs_gpu *gpu, const wfs_pin *pin, const wfs_layout *layout);

@@ -84,9 +84,10 @@ static int hire(crew *c, wfs_error *error)
 {
     const wfs_pump *pump = &c->pump;
     size_t count = c->threads.count;
-    uint64_t jobs = pump->window_jobs.dealt + pump->slot_jobs.dealt;
+    uint64_t windows = pump->is_alone ? 0 : pump->window_jobs.dealt;
+    uint64_t jobs = windows + pump->slot_jobs.dealt;
     if (count >= c->working || count >= jobs ||
-        jobs == pump->window_jobs.taken + pump->slot_jobs.taken)
+        jobs == wfs_min(pump->window_jobs.taken, windows) + pump->slot_jobs.taken)
         return 0;
     WFS_TRY(wfs_thread_group_start(&c->threads, count + 1, &pump->gpu->settings.numa, read_jobs, c,
                                    error));
@@ -168,7 +169,9 @@ static int send_all(crew *c, const wfs_progress_hook *progress, wfs_error *error
     for (bool is_stopping = false; !pump->failed;) {
         /* Readers end while the last bytes travel. */
         c->is_over = !has_work(c);
-        if (c->is_over && pump->queue->backlog <= LAST_BYTES)
+        if (c->is_over && pump->is_alone)
+            wfs_mapped_look_ahead(pump);
+        if (c->is_over && (pump->is_alone || pump->queue->backlog <= LAST_BYTES))
             break;
         int advanced = advance(c, progress, error);
         WFS_TRY(advanced);

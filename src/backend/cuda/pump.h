@@ -36,9 +36,7 @@ typedef struct wfs_jobs {
 /* A span whose bytes lie in order, and close together, in one file. */
 typedef struct wfs_window {
     wfs_span span; /* with a reason if it has to be staged after all */
-    wfs_source *source;
-    uint64_t file_start;
-    uint64_t file_end;
+    wfs_pages pages;
     wfs_pin *pin;
     atomic_bool is_ready;
 } wfs_window;
@@ -66,6 +64,8 @@ typedef struct wfs_pump {
     CUresult refusal;
     double registering;   /* seconds in all */
     bool shares;          /* staging may take what could be mapped */
+    bool keeps;           /* windows lie on a grid, where later copies find their pins */
+    bool is_alone;        /* the sender maps them itself: starting a reader would take longer */
     uint64_t window_size; /* of the last one dealt */
     double noted_at;      /* the last step of the pace, and `sent` then */
     uint64_t noted_sent;
@@ -116,6 +116,8 @@ void wfs_mapped_deal(wfs_pump *pump, size_t readers);
 bool wfs_mapped_prepare(wfs_pump *pump);
 /* Registers and sends the next window if it is ready and due, and returns 1; else 0. */
 int wfs_mapped_send(wfs_pump *pump, wfs_error *error);
+/* While the link is busy with the last of a series' piece, registers what the next may need. */
+void wfs_mapped_look_ahead(wfs_pump *pump);
 /* The bytes that should be in flight before the next window is registered; 0 if there is none. */
 uint64_t wfs_mapped_backlog(const wfs_pump *pump);
 

@@ -21,6 +21,7 @@ typedef struct wfs_call {
         struct wfs_ioc_evict_name evict_name;
         struct wfs_ioc_stats stats;
         struct wfs_ioc_describe describe;
+        struct wfs_ioc_extent extent;
         char bytes[1 << _IOC_SIZEBITS];
     };
 } wfs_call;
@@ -28,6 +29,7 @@ typedef struct wfs_call {
 /* The handlers. The header's flags and the struct's size have been checked. */
 int wfs_call_info(wfs_call *call, wfs_error *error);
 int wfs_call_describe(wfs_call *call, wfs_error *error);
+int wfs_call_extent(wfs_call *call, wfs_error *error);
 int wfs_call_stats(wfs_call *call, wfs_error *error);
 int wfs_call_gpu_copy(wfs_call *call, wfs_error *error);
 int wfs_call_attach(wfs_call *call, wfs_error *error);

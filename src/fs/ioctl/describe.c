@@ -1,4 +1,4 @@
-/* The ioctls that say what a file is: WFS_IOC_INFO and WFS_IOC_DESCRIBE. */
+/* The ioctls that say what a file is: WFS_IOC_INFO, WFS_IOC_EXTENT and WFS_IOC_DESCRIBE. */
 #include <assert.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,7 +12,8 @@ int wfs_call_info(wfs_call *call, wfs_error *error)
 {
     const wfs_node *node = call->handle->node;
     struct wfs_ioc_info *info = &call->info;
-    *info = (struct wfs_ioc_info){.abi = WFS_ABI_VERSION, .features = WFS_FEATURE_OMISSIONS};
+    *info = (struct wfs_ioc_info){.abi = WFS_ABI_VERSION,
+                                  .features = WFS_FEATURE_OMISSIONS | WFS_FEATURE_EXTENTS};
     if (wfs_settings_copy_plainly(&call->mount->service.devices.settings))
         info->features |= WFS_FEATURE_PLAIN_COPIES;
     info->header.version = node->content.parsed ? node->content.parsed->fileset->version : 0;
@@ -33,6 +34,37 @@ int wfs_call_info(wfs_call *call, wfs_error *error)
     info->rank = tensor->rank;
     memcpy(info->shape, tensor->shape, tensor->rank * sizeof(uint64_t));
     snprintf(info->dtype, sizeof(info->dtype), "%s", tensor->dtype);
+    return 0;
+}
+
+int wfs_call_extent(wfs_call *call, wfs_error *error)
+{
+    if (!call->handle->backing)
+        return wfs_fail(error, EINVAL, "this request is for a regular file");
+    const wfs_parsed *parsed = call->handle->node->content.parsed;
+    if (call->header.version && call->header.version != parsed->fileset->version)
+        return wfs_fail(error, ESTALE, "%s: the request is for another version; ask WFS_IOC_INFO",
+                        parsed->fileset->name);
+    const wfs_layout *layout = &call->handle->backing->layout;
+    struct wfs_ioc_extent *extent = &call->extent;
+    uint64_t at = extent->offset;
+    size_t index = wfs_layout_seek(layout, at);
+    const wfs_range *range = index < layout->range_count ? &layout->ranges[index] : NULL;
+    bool is_inside = range && range->offset <= at;
+    uint64_t end = range ? range->offset + (is_inside ? range->length : 0) : layout->length;
+    *extent = (struct wfs_ioc_extent){call->header, at, wfs_sub_sat(end, at)};
+    if (!is_inside || range->decoder != WFS_PLAIN)
+        return 0;
+    const char *path = wfs_source_path(layout->sources[range->source]);
+    if (snprintf(extent->source, sizeof(extent->source), "%s", path) >= PATH_MAX)
+        return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", path);
+    const wfs_stamp *stamp = wfs_source_stamp(layout->sources[range->source]);
+    extent->source_offset = range->from + (at - range->offset);
+    extent->source_device = stamp->device;
+    extent->source_inode = stamp->inode;
+    extent->source_size = stamp->size;
+    extent->source_seconds = stamp->seconds;
+    extent->source_nanoseconds = stamp->nanoseconds;
     return 0;
 }
 

@@ -2,6 +2,7 @@
  *
  * Before 3.17 it accepts FUSE_CAP_PARALLEL_DIROPS and never tells the kernel, which then lets one
  * LOOKUP or READDIR at a time into a directory: one stalled header would block all its siblings.
+ * Nor can it ask for passthrough, so that is done here, for every release alike.
  *
  * An unmount that overtakes a request gives ECONNABORTED in place of ENODEV. libfuse takes that for
  * a failure, and may cancel the thread that reports it while it holds stderr's lock.
@@ -9,7 +10,8 @@
  * A 3.18 that was built against a glibc without statx never answers FUSE_STATX, and stat(1) hangs.
  * As an unknown request it gets ENOSYS, and the kernel asks with GETATTR from then on.
  *
- * Before 3.14 there is no place to stand, and the first two faults remain. */
+ * Before 3.14 there is no place to stand: the first two faults remain, and there is no passthrough.
+ */
 #pragma once
 
 #include "fs/mount.h"

@@ -38,7 +38,6 @@ static void init(void *context, struct fuse_conn_info *connection)
     connection->want |= connection->capable & FUSE_CAP_PARALLEL_DIROPS;
     connection->max_background = BACKGROUND_REQUESTS;
     connection->congestion_threshold = BACKGROUND_REQUESTS * 3 / 4;
-    wfs_passthrough_negotiate(&mount->passthrough, connection, mount->directory);
 }
 
 static double attribute_timeout(const wfs_node *node)
@@ -143,9 +142,12 @@ static void open_node(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *f
 #if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 11)
     file->noflush = 1;
 #endif
-    if (handle && handle->backing && handle->backing->id)
-        wfs_passthrough_apply(file, handle->backing->id);
-    bool is_taken = claim_for(&request, result) && fuse_reply_open(kernel, file) != -ENOENT;
+    if (handle)
+        wfs_ahead_opened(handle, file->flags);
+    int backing = handle && handle->backing ? handle->backing->id : 0;
+    bool is_taken =
+        claim_for(&request, result) && (backing ? wfs_passthrough_reply(kernel, file, backing)
+                                                : fuse_reply_open(kernel, file)) != -ENOENT;
     if (handle && !is_taken)
         wfs_handle_unref(handle);
 }
@@ -183,8 +185,10 @@ static void read_file(fuse_req_t kernel, fuse_ino_t id, size_t size, off_t offse
     WFS_AUTO(wfs_request) request = {.node = handle->node, .handle = handle};
     ssize_t result = wfs_request_begin(&request, kernel);
     WFS_AUTOPTR(wfs_buffer) buffer = wfs_buffer_take(&request.mount->buffers, size);
-    if (result == 0)
+    if (result == 0) {
+        wfs_ahead_reading(handle, (uint64_t)offset, size);
         result = read_into(buffer, handle, (uint64_t)offset, size);
+    }
     if (claim_for(&request, (int)result))
         fuse_reply_buf(kernel, buffer->bytes, (size_t)result);
 }

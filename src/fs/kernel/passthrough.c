@@ -16,44 +16,33 @@ typedef struct backing_map {
 #define BACKING_OPEN _IOW(229, 1, backing_map)
 #define BACKING_CLOSE _IOW(229, 2, uint32_t)
 
-#ifdef FUSE_CAP_PASSTHROUGH
+typedef struct open_reply {
+    uint64_t handle;
+    uint32_t flags;
+    int32_t backing_id;
+} open_reply;
+#define OPEN_NO_FLUSH (1u << 5)
+#define OPEN_PASSTHROUGH (1u << 7)
 
-#define NOT_AGREED "this kernel has no FUSE passthrough, which came with Linux 6.9"
-
-void wfs_passthrough_negotiate(wfs_passthrough *passthrough, struct fuse_conn_info *connection,
-                               const char *source)
-{
-    /* File systems stack two deep. Unless SOURCE needs the second layer, it is left for an overlay
-     * on top of the mount. */
-    struct statfs system;
-    if (statfs(source, &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC)
-        connection->max_backing_stack_depth = FUSE_BACKING_STACKED_OVER;
-    connection->want |= connection->capable & FUSE_CAP_PASSTHROUGH;
-    passthrough->agreed = connection->want & FUSE_CAP_PASSTHROUGH;
-}
-
-void wfs_passthrough_apply(struct fuse_file_info *file, int id)
-{
-    file->backing_id = id;
-    file->keep_cache = 0;
-}
-
+#if FUSE_VERSION < FUSE_MAKE_VERSION(3, 14)
+#define NOT_AGREED "passthrough needs a weightfs built with libfuse 3.14 or later"
 #else
-
-#define NOT_AGREED "passthrough needs a weightfs built with libfuse 3.17 or later"
-
-void wfs_passthrough_negotiate(wfs_passthrough *passthrough, struct fuse_conn_info *connection,
-                               const char *source)
-{
-    /* This libfuse cannot ask. */
-}
-
-void wfs_passthrough_apply(struct fuse_file_info *file, int id)
-{
-    /* Never reached, since nothing is registered. */
-}
-
+#define NOT_AGREED "this kernel has no FUSE passthrough, which came with Linux 6.9"
 #endif
+
+/* File systems stack two deep. Unless SOURCE needs the second layer, it is left for an overlay on
+ * top of the mount. */
+uint32_t wfs_passthrough_depth(const char *source)
+{
+    struct statfs system;
+    return statfs(source, &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC ? 2 : 1;
+}
+
+int wfs_passthrough_reply(fuse_req_t request, const struct fuse_file_info *file, int id)
+{
+    open_reply reply = {file->fh, OPEN_PASSTHROUGH | OPEN_NO_FLUSH, id};
+    return fuse_reply_buf(request, (const char *)&reply, sizeof(reply));
+}
 
 const char *wfs_passthrough_obstacle(const wfs_passthrough *passthrough)
 {

@@ -1,9 +1,11 @@
 #include "fs/kernel/session.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/sysmacros.h>
 
+#include "base/size.h"
 #include "fs/kernel/channel.h"
 #include "fs/kernel/operations.h"
 #include "os/background.h"
@@ -16,21 +18,22 @@
 
 /* The kernel's 128 KiB makes a round trip of every 32 pages, and INIT can only lower it. */
 #define READ_AHEAD_KIB 1024
+#define KERNELS_READ_AHEAD_KIB 128
 
 typedef struct announcement {
     wfs_mount *mount;
     int ready;
 } announcement;
 
-/* Only root may; for anyone else the default stays. */
-static void raise_read_ahead(dev_t device)
+/* Only root may; for anyone else the default stays. Returns its bytes. */
+static uint64_t raise_read_ahead(dev_t device)
 {
     char path[64];
     snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u/read_ahead_kb", major(device),
              minor(device));
     WFS_AUTOCLOSE int fd = open(path, O_WRONLY | O_CLOEXEC);
-    if (fd >= 0)
-        dprintf(fd, "%d", READ_AHEAD_KIB);
+    bool is_raised = fd >= 0 && dprintf(fd, "%d", READ_AHEAD_KIB) > 0;
+    return (is_raised ? READ_AHEAD_KIB : KERNELS_READ_AHEAD_KIB) * WFS_KIB;
 }
 
 /* The stat returns once the session's threads have answered it. */
@@ -43,7 +46,8 @@ static void *announce(void *argument)
         if (stat(mount->mountpoint, &status) < 0 || mount->stopping)
             return NULL;
         mount->device = status.st_dev;
-        raise_read_ahead(status.st_dev);
+        wfs_fetchers_allow(&mount->fetchers, mount->options->settings.tuning.fetchers,
+                           status.st_dev, raise_read_ahead(status.st_dev));
     }
     if (a->ready >= 0)
         wfs_background_ready(wfs_steal_fd(&a->ready));
@@ -121,6 +125,10 @@ int wfs_session_run(wfs_mount *mount, int ready, wfs_error *error)
     mount->passthrough.agreed = false;
     set_session(mount, NULL);
     fuse_remove_signal_handlers(session);
+    /* We are ending already, within the watchdog's time, and still have a socket to remove. */
+    signal(SIGTERM, SIG_IGN);
+    signal(SIGINT, SIG_IGN);
+    signal(SIGHUP, SIG_IGN);
     fuse_session_destroy(session);
     if (announcing)
         pthread_join(announcer, NULL);

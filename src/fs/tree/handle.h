@@ -14,6 +14,7 @@ typedef struct wfs_handle {
     pthread_mutex_t lock; /* guards the rest */
     wfs_directory directory;
     bool has_been_read;
+    wfs_pass pass;
     wfs_document *document; /* the snapshot of WFS_IOC_DESCRIBE, or NULL */
 } wfs_handle;
 

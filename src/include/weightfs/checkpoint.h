@@ -81,4 +81,11 @@ WFS_API int wfs_copy_to_host(wfs_checkpoint *checkpoint, const wfs_piece *pieces
 WFS_API int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t count,
                             wfs_progress progress, void *context, wfs_error *error);
 
+/* Stands in for cudaMemcpyAsync where FROM lies in a mapping of a checkpoint's file, inside a mount
+ * or outside. It follows the work on STREAM, a cudaStream_t of the current context, and returns
+ * once every byte has arrived. ENOTSUP, with the reason, if it would not be faster, or cannot prove
+ * that the result is the same. After any failure, make the copy yourself. */
+WFS_API int wfs_copy_from_mapping(wfs_engine *engine, void *to, const void *from, uint64_t length,
+                                  void *stream, wfs_error *error);
+
 #endif

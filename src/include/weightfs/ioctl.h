@@ -15,6 +15,7 @@
 /* No option of the mount concerns copies, so a client that can read SOURCE may as well make its
  * own. */
 #define WFS_FEATURE_PLAIN_COPIES 2u
+#define WFS_FEATURE_EXTENTS 4u /* WFS_IOC_EXTENT */
 
 #define WFS_MAX_RANK 32
 
@@ -204,6 +205,22 @@ struct wfs_ioc_tensor {
     uint64_t layout_offset;
 };
 
+/* On any regular file: where its bytes from `offset` on are stored. The rest is output. */
+struct wfs_ioc_extent {
+    struct wfs_ioc_header header;
+    uint64_t offset;
+    uint64_t length; /* of the run that the answer holds for; 0 at the end of the file */
+    uint64_t source_offset;
+    /* The source has those bytes for as long as stat gives these for it, the last two as mtime. */
+    uint64_t source_device;
+    uint64_t source_inode;
+    uint64_t source_size;
+    int64_t source_seconds;
+    int64_t source_nanoseconds;
+    uint64_t reserved[4];
+    char source[4096]; /* its path; empty where the mount makes the bytes, or decodes them */
+};
+
 #define WFS_IOC_MAGIC 0xBF
 #define WFS_IOC_INFO _IOWR(WFS_IOC_MAGIC, 1, struct wfs_ioc_info)
 #define WFS_IOC_GPU_COPY _IOWR(WFS_IOC_MAGIC, 2, struct wfs_ioc_gpu_copy)
@@ -212,5 +229,6 @@ struct wfs_ioc_tensor {
 #define WFS_IOC_STATS _IOWR(WFS_IOC_MAGIC, 5, struct wfs_ioc_stats)
 #define WFS_IOC_DESCRIBE _IOWR(WFS_IOC_MAGIC, 6, struct wfs_ioc_describe)
 #define WFS_IOC_EVICT_NAME _IOWR(WFS_IOC_MAGIC, 7, struct wfs_ioc_evict_name)
+#define WFS_IOC_EXTENT _IOWR(WFS_IOC_MAGIC, 8, struct wfs_ioc_extent)
 
 #endif

@@ -174,6 +174,33 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice dev)
     return CUDA_SUCCESS;
 }
 
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice dev)
+{
+    ENTER(false);
+    TRY(check_device(dev));
+    work_drop(&driver.contexts[dev]);
+    regions_drop(&driver.contexts[dev]);
+    driver.contexts[dev].generation++;
+    driver.was_reset = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active)
+{
+    ENTER(false);
+    TRY(check_device(dev));
+    *flags = 0;
+    *active = driver.contexts[dev].references > 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext ctx, unsigned long long *ctxId)
+{
+    ENTER(false);
+    *ctxId = (unsigned long long)ctx->generation * MAX_GPUS + (unsigned)ctx->gpu + 1;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuCtxPushCurrent_v2(CUcontext ctx)
 {
     ENTER(false);

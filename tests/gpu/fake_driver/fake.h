@@ -9,13 +9,18 @@
  * WFS_FAKE_MACHINE   a word; processes that share it share their GPUs' free memory
  * WFS_FAKE_PAGEABLE  1 if the GPUs use the host's page tables
  * WFS_FAKE_INTEGRATED  1 if they share the host's memory, which the page cache seems to fill
- * WFS_FAKE_CONTROL   the control directory; see faults.c */
+ * WFS_FAKE_CONTROL   the control directory; see faults.c
+ *
+ * A copy from pageable memory is a violation too, unless its function came from cuGetProcAddress,
+ * as those of a stock program's runtime do. */
 #pragma once
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
 /* Newer headers hide these versions behind macros, and older ones lack the first. */
 #undef cuEventElapsedTime
+#undef cuGetProcAddress
+CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuint64_t flags);
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev);
 CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd);
 #pragma GCC visibility pop
@@ -67,6 +72,7 @@ extern struct driver {
     pid_t owner; /* the process that called cuInit */
     _Atomic CUresult sticky;
     atomic_bool has_refused_pinning; /* which excuses a copy from pageable memory */
+    bool was_reset;                  /* which excuses unregistering what went with that */
     int count;
     struct CUctx_st contexts[MAX_GPUS];
     region *regions;
@@ -115,4 +121,6 @@ size_t storage_free(int gpu);
 /* work.c; under the lock */
 bool work_touches(uintptr_t base, size_t size);
 CUresult work_finish(void);
+/* From any host memory. */
+CUresult work_copy(CUdeviceptr to, const void *from, size_t length, CUstream stream);
 void work_drop(CUcontext context);

@@ -104,7 +104,8 @@ CUresult cuMemHostUnregister(void *p)
     TRY(spare_captures(__func__));
     region *r = region_at(REGISTERED, (uintptr_t)p);
     if (!r)
-        return VIOLATION("this is not the start of a registered range");
+        return driver.was_reset ? CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED
+                                : VIOLATION("this is not the start of a registered range");
     bool unmapped = objection(r->base, r->base + r->size, true) != NULL;
     region_remove(region_holding(ALIAS, r->partner, 1), __func__);
     TRY(region_remove(r, __func__));

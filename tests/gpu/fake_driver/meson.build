@@ -6,10 +6,12 @@ shared_library(
   'host.c',
   'memory.c',
   'region.c',
+  'runtime.c',
   'storage.c',
   'virtual.c',
   'work.c',
   dependencies: [includes, cuda_headers, threads],
   gnu_symbol_visibility: 'hidden',
+  link_args: '-Wl,-Bsymbolic',
   soversion: '1',
 )

@@ -18,10 +18,12 @@ typedef struct mark {
 } mark;
 
 #define EVERY_STREAM UINT64_MAX
+#define THREADS_STREAM (UINT64_MAX - 1) /* one for all threads */
 
 struct CUstream_st {
     owned owner;
     uint64_t id;
+    bool is_capturing;
 };
 
 struct CUevent_st {
@@ -68,12 +70,19 @@ static CUresult owned_free(void *object, const char *function)
     return result;
 }
 
+static bool is_made(CUstream stream)
+{
+    return stream && stream != CU_STREAM_PER_THREAD;
+}
+
 static CUresult mark_now(CUstream stream, mark *now, const char *function)
 {
-    if (stream)
-        TRY(check_owned(stream, function));
-    *now = (mark){stream ? stream->id : 0, ++driver.serial};
-    return CUDA_SUCCESS;
+    *now = (mark){stream == CU_STREAM_PER_THREAD ? THREADS_STREAM : 0, ++driver.serial};
+    if (!is_made(stream))
+        return CUDA_SUCCESS;
+    TRY(check_owned(stream, function));
+    now->stream = stream->id;
+    return stream->is_capturing ? violation(function, "this would enter a graph") : CUDA_SUCCESS;
 }
 
 /* The part of device memory at ADDRESS that lies in one region, cut to *LENGTH. */
@@ -173,7 +182,7 @@ static CUresult enqueue(work job, CUstream stream, const char *function)
 {
     job.context = current_context();
     TRY(mark_now(stream, &job.place, function));
-    if (stream && stream->owner.context != job.context)
+    if (is_made(stream) && stream->owner.context != job.context)
         return violation(function, "the stream belongs to another context");
     if (!is_device_range(job.to, job.length))
         return violation(function, "the destination is not inside one allocation");
@@ -183,6 +192,42 @@ static CUresult enqueue(work job, CUstream stream, const char *function)
     if (!(*link = malloc(sizeof(job))))
         abort();
     **link = job;
+    return CUDA_SUCCESS;
+}
+
+/* A graph is never launched, so nothing is kept of what it captures. */
+CUresult work_copy(CUdeviceptr to, const void *from, size_t length, CUstream stream)
+{
+    if (is_made(stream) && stream->is_capturing)
+        return CUDA_SUCCESS;
+    if (!is_device_range(to, length))
+        return CUDA_ERROR_INVALID_VALUE;
+    mark now;
+    TRY(enqueue((work){.to = to, .from = from, .length = length}, stream, __func__));
+    TRY(mark_now(stream, &now, __func__));
+    return finish(now);
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream hStream, CUstreamCaptureMode mode)
+{
+    ENTER(true);
+    hStream->is_capturing = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
+{
+    ENTER(true);
+    hStream->is_capturing = false;
+    *phGraph = NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus)
+{
+    ENTER(true);
+    *captureStatus = is_made(hStream) && hStream->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                               : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 

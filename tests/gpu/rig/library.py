@@ -34,6 +34,7 @@ def load():
         ("checkpoint_layout_size", c_uint64, [p]),
         ("copy_to_host", c_int, [p, p, c_size_t, p, p, p]),
         ("copy_to_gpu", c_int, [p, p, c_size_t, p, p, p]),
+        ("copy_from_mapping", c_int, [p, p, p, c_uint64, p, p]),
         ("attach", p, [p, c_char_p, c_uint, p, p, p]),
         ("lease_data", p, [p]),
         ("lease_release", None, [p]),

@@ -12,11 +12,12 @@ import numpy as np
 GUARD = 0xA5
 
 
-def header(sizes, remainder):
-    """The start of a file of byte tensors, whose data begins REMAINDER past a page boundary."""
+def header(sizes, remainder, dtype="U8"):
+    """The start of a file of flat tensors, whose data begins REMAINDER past a page boundary."""
     entries, at = {}, 0
     for name, size in sizes.items():
-        entries[name] = {"dtype": "U8", "shape": [size], "data_offsets": [at, at + size]}
+        shape = [size * 8 // int(dtype[1:])]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [at, at + size]}
         at += size
     text = json.dumps(entries).encode()
     text += b" " * ((remainder - 8 - len(text)) % mmap.PAGESIZE)
@@ -26,7 +27,7 @@ def header(sizes, remainder):
 class Model:
     """A checkpoint of random tensors, with one dictionary of sizes for each of its files."""
 
-    def __init__(self, directory, stem, *shards, remainder=1, seed=0):
+    def __init__(self, directory, stem, *shards, remainder=1, seed=0, dtype="U8"):
         random = np.random.default_rng([seed, zlib.crc32(stem.encode())])
         self.name = f"{stem}.safetensors"
         self.tensors = {}
@@ -35,7 +36,7 @@ class Model:
             self.path = directory / f"{stem}{shard}.safetensors"
             tensors = {name: random.bytes(size) for name, size in sizes.items()}
             draft = directory / ".draft"
-            draft.write_bytes(header(sizes, remainder) + b"".join(tensors.values()))
+            draft.write_bytes(header(sizes, remainder, dtype) + b"".join(tensors.values()))
             draft.rename(self.path)
             self.tensors.update(tensors)
 

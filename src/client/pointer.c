@@ -1,0 +1,195 @@
+/* Copying from a pointer: the proof that it reads as a file does, which is then a layout. */
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <math.h>
+#include <string.h>
+#include <sys/vfs.h>
+
+#include "backend/cuda/gpu.h"
+#include "base/clock.h"
+#include "base/size.h"
+#include "client/engine.h"
+#include "client/mount.h"
+#include "client/pointer.h"
+#include "format/reader.h"
+#include "os/mapping.h"
+
+/* Seconds within which a second change may get the same time as the first: a tick of the kernel's
+ * clock, or of a file system that has no fractions. */
+#define FINE_TICK 0.02
+#define COARSE_TICK 2.0
+
+#define decline(error, reason) wfs_fail((error), ENOTSUP, reason)
+#define REPLACED "the file was deleted or replaced after it was mapped"
+
+typedef struct pointer {
+    uint64_t address;
+    uint64_t length;
+    wfs_mapping mapping;
+    wfs_transfer transfer;
+} pointer;
+
+static void pointer_clear(pointer *p)
+{
+    wfs_transfer_clear(&p->transfer);
+}
+
+static bool may_be_mounted(const wfs_engine *engine, uint64_t address)
+{
+    for (size_t i = 0; i < WFS_COUNT(engine->mounted); i++)
+        if (engine->mounted[i].start <= address && address < engine->mounted[i].end)
+            return true;
+    return false;
+}
+
+static void note_mounted(wfs_engine *engine, const pointer *p)
+{
+    if (may_be_mounted(engine, p->address))
+        return;
+    size_t place = engine->mounted_count++ % WFS_COUNT(engine->mounted);
+    engine->mounted[place].start = p->mapping.start;
+    engine->mounted[place].end = p->mapping.end;
+}
+
+/* Returns its descriptor. */
+static int open_mapped_file(pointer *p, wfs_error *error)
+{
+    wfs_mapping *mapping = &p->mapping;
+    /* A program's own data, which is most of what comes here, is told apart soonest by a page. */
+    if (wfs_has_private_pages(p->address, 1) > 0)
+        return decline(error, "the program made or changed those bytes itself");
+    if (!wfs_mapping_find(p->address, mapping) || !mapping->inode || !mapping->is_readable)
+        return decline(error, "the source is not a file's mapping");
+    if (p->length > mapping->end - p->address)
+        return decline(error, "the source spans several mappings");
+    struct stat status;
+    if (stat(mapping->path, &status) < 0)
+        return decline(error, "the mapped file has no name any more, or is shared memory");
+    if (!S_ISREG(status.st_mode))
+        return decline(error, "the source is not a file's mapping");
+    WFS_AUTOCLOSE int fd = open(mapping->path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
+    if (fd < 0)
+        return wfs_fail(error, ENOTSUP, "the mapped file cannot be opened again: %m");
+    return wfs_mapping_is_of(mapping, fd) ? wfs_steal_fd(&fd) : decline(error, REPLACED);
+}
+
+static double seconds_of(struct timespec time)
+{
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static int add_file(pointer *p, uint64_t offset, int fd, bool is_overlay, wfs_error *error)
+{
+    struct stat status;
+    if (fstat(fd, &status) < 0)
+        return wfs_fail(error, errno, "%s: %m", p->mapping.path);
+    /* A write moves the file to the upper layer, with the same inode; a mapping stays below. */
+    if (is_overlay && seconds_of(status.st_ctim) > wfs_mappings_began())
+        return decline(error, "the file lies on an overlay, and changed while the program ran");
+    wfs_stamp stamp = wfs_stamp_of(&status);
+    WFS_AUTOPTR(wfs_source) source =
+        wfs_source_adopt(p->mapping.path, &stamp, fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    return source ? wfs_layout_add(&p->transfer.layout, 0, source, NULL, offset, p->length, error)
+                  : wfs_fail_memory(error);
+}
+
+/* ENOTTY if FD is of another file system than ours. */
+static int add_extents(pointer *p, uint64_t offset, int fd, wfs_error *error)
+{
+    wfs_layout *layout = &p->transfer.layout;
+    WFS_AUTOPTR(wfs_source) source = NULL;
+    while (layout->length < p->length) {
+        struct wfs_ioc_extent extent = {.offset = offset + layout->length};
+        WFS_TRY(wfs_mount_ask(fd, p->mapping.path, WFS_IOC_EXTENT, &extent.header, error));
+        extent.source[sizeof(extent.source) - 1] = '\0';
+        wfs_stamp stamp = {extent.source_device, extent.source_inode, extent.source_size,
+                           extent.source_seconds, extent.source_nanoseconds};
+        if (!source && !(source = wfs_source_new(extent.source, &stamp)))
+            return wfs_fail_memory(error);
+        if (!extent.length || !*extent.source || !wfs_stamp_equal(&stamp, wfs_source_stamp(source)))
+            return decline(error, "the mount makes those bytes, which no file stores as they are");
+        WFS_TRY(wfs_layout_add(layout, layout->length, source, NULL, extent.source_offset,
+                               wfs_min(extent.length, p->length - layout->length), error));
+    }
+    return wfs_layout_hold(layout, NULL) < 0
+               ? decline(error, "the program cannot reach the mount's source")
+               : 0;
+}
+
+static int make_layout(wfs_engine *engine, pointer *p, wfs_error *error)
+{
+    WFS_AUTOCLOSE int fd = open_mapped_file(p, error);
+    WFS_TRY(fd);
+    uint64_t offset = p->mapping.offset + (p->address - p->mapping.start);
+    struct statfs system;
+    if (fstatfs(fd, &system) < 0)
+        return wfs_fail(error, errno, "%s: %m", p->mapping.path);
+    if (system.f_type == WFS_FUSE_MAGIC) {
+        /* A new version may have the old one's number. Opening it took the name from the old. */
+        wfs_mapping now;
+        if (!wfs_mapping_find(p->address, &now) || strcmp(now.path, p->mapping.path) != 0)
+            return decline(error, REPLACED);
+        int result = add_extents(p, offset, fd, error);
+        if (result == 0)
+            note_mounted(engine, p);
+        if (result != -ENOTTY)
+            return result;
+    }
+    return add_file(p, offset, fd, system.f_type == OVERLAYFS_SUPER_MAGIC, error);
+}
+
+/* A dataset is mapped too, as .npy or raw bytes. It is read here and there, between the steps of a
+ * program whose GPU is busy, and registering it would cost more than it gains. */
+static int check_source(wfs_transfer *transfer, wfs_error *error)
+{
+    wfs_source *source = transfer->layout.sources[0];
+    wfs_head head;
+    WFS_TRY(wfs_head_read(source, &head, error));
+    const wfs_reader *reader = wfs_reader_for(&head);
+    if (!reader || reader == &wfs_numpy_reader)
+        return decline(error, "the file is no safetensors, GGUF or PyTorch checkpoint");
+    struct stat status;
+    if (fstat(wfs_source_descriptor(source), &status) < 0)
+        return wfs_fail(error, errno, "%s: %m", wfs_source_path(source));
+    if (fabs(wfs_clock(CLOCK_REALTIME) - seconds_of(status.st_ctim)) <
+        (status.st_ctim.tv_nsec ? FINE_TICK : COARSE_TICK))
+        return decline(error, "the file has only just changed");
+    transfer->series = wfs_hash(0, &status.st_ctim, sizeof(status.st_ctim)) | 1;
+    return 0;
+}
+
+static int check_pages(const pointer *p, wfs_error *error)
+{
+    int found = p->mapping.is_shared ? 0 : wfs_has_private_pages(p->address, p->length);
+    if (found < 0)
+        return decline(error, "/proc/self/pagemap does not say which pages the program changed");
+    return found ? decline(error, "the program made or changed those bytes itself") : 0;
+}
+
+static int carry(wfs_engine *engine, uint64_t to, uint64_t from, uint64_t length, void *stream,
+                 wfs_error *error)
+{
+    WFS_TRY(wfs_gpu_check_pageable(from, error));
+    WFS_AUTO(pointer) p = {from, length};
+    WFS_TRY(make_layout(engine, &p, error));
+    WFS_TRY(check_source(&p.transfer, error));
+    wfs_device device;
+    WFS_TRY(wfs_gpu_take_turn(to, length, stream, &device, error));
+    WFS_TRY(check_pages(&p, error));
+    WFS_TRY(wfs_transfer_add_target(&p.transfer, 0, to, error));
+    wfs_backend *backend;
+    WFS_TRY(wfs_devices_get(&engine->devices, &device, NULL, &backend, error));
+    return backend->copy(backend, &p.transfer, NULL, NULL, error);
+}
+
+int wfs_copy_from_mapping(wfs_engine *engine, void *to, const void *from, uint64_t length,
+                          void *stream, wfs_error *error)
+{
+    if (!length)
+        return 0;
+    /* In a mount, even a few bytes would be read through the daemon, with all their neighbours. */
+    if (length < WFS_MIN_POINTER_COPY && !may_be_mounted(engine, (uintptr_t)from))
+        return decline(error, WFS_TOO_SHORT);
+    wfs_error unwanted;
+    return carry(engine, (uintptr_t)to, (uintptr_t)from, length, stream, error ? error : &unwanted);
+}

@@ -1,0 +1,16 @@
+/* Offering a program's copy to libweightfs, which is loaded for the first that might be weights. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct wfs_offer {
+    void *to;
+    const void *from;
+    size_t length;
+    void *stream;
+    bool is_upload; /* else the call does not say in which direction it copies */
+} wfs_offer;
+
+/* Whether the copy has been made. */
+bool wfs_offer_is_taken(const wfs_offer *offer);

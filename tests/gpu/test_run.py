@@ -1,0 +1,397 @@
+"""`weightfsctl run` carries a stock program's weights, and never changes a result."""
+
+import ctypes
+import errno
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+from rig import cuda, library, paths, stock
+from rig.checks import refused
+from rig.client import PYTHON_PRELOAD
+from rig.models import Model, assert_same, cached_fraction, drop_cache
+from rig.mount import Fault
+from rig.paths import MIB
+
+PRELUDE = """
+import ctypes, mmap, os, shutil, sys, threading
+from rig import cuda
+from rig.stock import *
+MIB = 1 << 20
+gpu = cuda.Gpu()
+path = sys.argv[1]
+"""
+AS_ROOT = pytest.mark.skipif(os.geteuid() != 0, reason="it takes a mount namespace")
+
+
+def run(script, *arguments, wrapper=(), preload=""):
+    """How many copies were carried, and how many were left for each reason."""
+    stock.settle()
+    program = [sys.executable, "-S", "-c", PRELUDE + textwrap.dedent(script), *arguments]
+    preloaded = f"LD_PRELOAD={os.environ.get(PYTHON_PRELOAD, '')} {preload}"
+    result = subprocess.run(
+        [*wrapper, "env", preloaded, paths.CTL, "run", "-v", "--", *program],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    left = re.findall(r"left to the driver .* in (\d+) cop\w+: (.*)", result.stderr)
+    return types.SimpleNamespace(
+        carried=int(re.search(r"carried .* in (\d+) cop", result.stderr)[1]),
+        left={reason: int(count) for count, reason in left},
+        log=result.stderr,
+    )
+
+
+def assert_counts(found, carried, **left):
+    """Each keyword is some words of a reason."""
+    assert (found.carried, len(found.left)) == (carried, len(left)), found.log
+    for words, count in left.items():
+        assert [n for why, n in found.left.items() if words.replace("_", " ") in why] == [count]
+
+
+@pytest.fixture
+def model(gpu, tmp_path):
+    return Model(tmp_path, "model", {"w": 8 * MIB})
+
+
+@pytest.fixture
+def other(tmp_path):
+    return Model(tmp_path, "other", {"w": 8 * MIB})
+
+
+def test_every_kind_of_copy_from_either_kind_of_mapping_is_carried(gpu, cached):
+    script = """
+    for flags in mmap.MAP_PRIVATE, mmap.MAP_SHARED:
+        address = map_file(path, flags, offset=8192)
+        for n, name in enumerate(["", "Async", "HtoD", "HtoDAsync"]):
+            check(address + n * 15 * MIB + n, 3 * MIB + n, "cuMemcpy" + name)
+    check(address + 5, 63 * MIB)
+    with cuda.Memory(MIB) as memory:
+        cuda.call("cuMemcpyHtoD_v2", memory.address, address, MIB)
+        linked = ctypes.CDLL(None).cuMemcpyHtoD_v2
+        assert linked(*map(ctypes.c_size_t, (memory.address, address + 1, MIB))) == 0
+        assert memory.read() == ctypes.string_at(address + 1, MIB)
+    """
+    assert_counts(run(script, cached.large.path), 11)
+
+
+def test_what_is_no_checkpoint_goes_to_the_driver(model, tmp_path):
+    (tmp_path / "tokens.bin").write_bytes(model.tensors["w"])
+    script = """
+    check(map_file(path), MIB - 1)
+    own = ctypes.create_string_buffer(b"x" * 2 * MIB)
+    check(ctypes.addressof(own), 2 * MIB)
+    check(map_file(sys.argv[2]), 2 * MIB)
+    check(cuda.ask(ctypes.c_void_p, "cuMemHostAlloc", MIB, 0), MIB)
+    shared = mmap.mmap(-1, MIB)
+    check(ctypes.addressof(ctypes.c_char.from_buffer(shared)), MIB)
+    """
+    found = run(script, model.path, tmp_path / "tokens.bin")
+    assert_counts(found, 0, under_1=1, itself=1, no_safetensors=1, pinned=1, shared_memory=1)
+
+
+def test_pages_that_the_program_has_written_arrive_as_it_wrote_them(model):
+    script = """
+    address = map_file(path)
+    check(address, 8 * MIB)
+    ctypes.memset(address + 4 * MIB + 17, 0, 100)
+    for start, length in (0, 8 * MIB), (0, 4 * MIB + 18), (4 * MIB + 4095, 2 * MIB):
+        check(address + start, length)
+    check(address, 4 * MIB)
+    check(address + 4 * MIB + 4096, 2 * MIB)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), 8 * MIB, mmap.PROT_READ) == 0
+    check(address, 8 * MIB)
+    """
+    assert_counts(run(script, model.path), 3, itself=4)
+
+
+@pytest.mark.parametrize(
+    "change, carried",
+    [
+        ("os.unlink(path)", 1),
+        ("os.rename(sys.argv[2], path)", 1),
+        ("os.rename(sys.argv[2], path + ' (deleted)'); os.unlink(path)", 1),
+        ("os.rename(path, path + '.moved'); os.rename(sys.argv[2], path)", 2),
+    ],
+)
+def test_a_file_replaced_or_deleted_after_it_was_mapped_keeps_its_bytes(
+    model, other, change, carried
+):
+    script = f"""
+    address = map_file(path)
+    expected = upload(address, 8 * MIB)
+    assert expected == open(path, "rb").read(8 * MIB)
+    {change}
+    settle()
+    assert upload(address, 8 * MIB) == expected
+    """
+    assert run(script, model.path, other.path).carried == carried
+
+
+def test_a_file_written_again_in_place_gives_its_new_bytes_whatever_its_time_says(model, other):
+    script = """
+    address, before = map_file(path), os.stat(path)
+    check(address, 8 * MIB)
+    shutil.copyfile(sys.argv[2], path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for _ in range(2):
+        assert upload(address, 8 * MIB) == open(sys.argv[2], "rb").read(8 * MIB)
+        settle()
+    """
+    assert run(script, model.path, other.path).carried >= 2
+
+
+def test_an_address_that_is_mapped_again_gives_what_is_there_now(model, other):
+    script = """
+    address = map_file(path, length=4 * MIB)
+    check(address, 4 * MIB)
+    check(map_file(sys.argv[2], length=4 * MIB, at=address), 4 * MIB)
+    check(map_file(sys.argv[2], offset=4096, length=4 * MIB, at=address), 4 * MIB)
+    map_file(path, length=MIB, at=address + MIB)
+    check(address, 4 * MIB)
+    """
+    assert_counts(run(script, model.path, other.path), 3, several_mappings=1)
+
+
+@pytest.mark.parametrize(
+    "stream, flags", [("stream()", 0), ("None", 0), ("None", stock.PER_THREAD)]
+)
+def test_a_copy_takes_its_place_on_the_callers_stream(model, stream, flags):
+    script = f"""
+    address, on = map_file(path), {stream}
+    with cuda.Memory(64 * MIB) as memory:
+        cuda.call("cuMemsetD8Async", memory.address, 1, 64 * MIB, on or {flags} or None)
+        copy = function("cuMemcpyHtoDAsync", {flags})
+        assert copy(memory.address + 56 * MIB, address, 8 * MIB, on) == 0
+        cuda.call("cuMemsetD8Async", memory.address + 56 * MIB, 2, 10, on or {flags} or None)
+        cuda.call("cuCtxSynchronize")
+        copied = ctypes.string_at(address + 10, 8 * MIB - 10)
+        assert memory.read() == b"\\1" * 56 * MIB + b"\\2" * 10 + copied
+    """
+    found = run(script, model.path)
+    assert found.carried + found.left.get("the stream was busy", 0) == 1
+
+
+def test_a_copy_into_a_graph_is_captured_and_not_made(model):
+    script = """
+    address, on = map_file(path), stream()
+    with cuda.Memory(8 * MIB) as memory:
+        cuda.call("cuStreamBeginCapture_v2", on, 0)
+        assert function("cuMemcpyHtoDAsync")(memory.address, address, 8 * MIB, on) == 0
+        cuda.call("cuStreamEndCapture", on, ctypes.byref(ctypes.c_void_p()))
+        assert memory.read() == bytes([memory.GUARD]) * 8 * MIB
+    """
+    assert_counts(run(script, model.path), 0, graph=1)
+
+
+def test_a_copy_that_the_driver_refuses_is_still_refused(model):
+    script = """
+    with cuda.Memory(2 * MIB) as memory:
+        assert function("cuMemcpyHtoDAsync")(memory.address + 1, map_file(path), 2 * MIB, None)
+        assert memory.read() == bytes([memory.GUARD]) * 2 * MIB
+    """
+    assert_counts(run(script, model.path), 0, passes_the_end=1)
+
+
+def test_several_threads_copy_at_once(gpu, cached):
+    script = """
+    from concurrent.futures import ThreadPoolExecutor
+    address = map_file(path)
+    with ThreadPoolExecutor(4, initializer=gpu.enter) as pool:
+        list(pool.map(lambda n: check(address + n * 2 * MIB + n, 3 * MIB), range(30)))
+    """
+    found = run(script, cached.large.path)
+    assert found.carried + found.left.get("the stream was busy", 0) == 30 and found.carried
+
+
+def test_children_that_fork_or_exec_are_carried_and_counted(model):
+    script = f"""
+    import subprocess
+    check(map_file(path), 8 * MIB)
+    if not os.fork():
+        sys.exit(0)
+    assert os.wait()[1] == 0
+    child = '''
+    from rig.stock import *
+    address = map_file({str(model.path)!r})
+    if not os.fork():
+        cuda.Gpu()
+        check(address, 1 << 20)
+        os._exit(0)
+    assert os.wait()[1] == 0
+    '''
+    subprocess.run([sys.executable, "-S", "-c", child], check=True)
+    check(map_file(path), 8 * MIB)
+    """
+    assert_counts(run(script, model.path), 3)
+
+
+def test_a_preload_that_is_set_already_stays_and_finds_what_follows_it(model):
+    script = """
+    check(map_file(path), 8 * MIB)
+    assert ctypes.CDLL(None).getpriority(0, 0) == 100 + int(sys.argv[2])
+    """
+    neighbour = paths.BUILD / "tests/faulty/libneighbour.so"
+    priority = str(os.getpriority(os.PRIO_PROCESS, 0))
+    assert_counts(run(script, model.path, priority, preload=neighbour), 1)
+    assert_counts(run(script, model.path, priority, preload=f"{paths.PRELOAD} {neighbour}"), 1)
+
+
+def test_after_a_reset_of_the_gpu_the_driver_copies(model):
+    script = """
+    address = map_file(path)
+    check(address, 8 * MIB)
+    cuda.call("cuDevicePrimaryCtxReset_v2", 0)
+    cuda.Gpu()
+    check(address, 8 * MIB)
+    """
+    assert_counts(run(script, model.path), 1, reset=1)
+
+
+def test_a_file_that_is_not_cached_is_carried_and_left_in_the_cache(model):
+    drop_cache(model.path)
+    script = "assert upload(map_file(path) + 4097, 8 * MIB) == open(path, 'rb').read()[4097:]"
+    assert_counts(run(script, model.path), 1)
+    drop_cache(model.path)
+    run("upload(map_file(path), 8 * MIB)", model.path)
+    assert cached_fraction(model.path) > 0.9
+
+
+@pytest.mark.fake_driver
+def test_tensor_by_tensor_each_part_of_the_file_is_registered_once(gpu, cached, control):
+    script = """
+    address = map_file(path)
+    with cuda.Memory(4 * MIB) as memory:
+        for n in 7, 3, 0, 15, 8, 9, 1, 2, 14:
+            function("cuMemcpyHtoDAsync")(memory.address, address + n * 4 * MIB + 9, 4 * MIB, None)
+    """
+    with (
+        Fault(control, "cuMemHostUnregister") as releases,
+        Fault(control, "cuMemHostRegister_v2") as registrations,
+    ):
+        assert_counts(run(script, cached.large.path), 9)
+        # On a busy machine, a pause between two copies may be long enough for a release.
+        assert 3 <= registrations.hits() <= 3 + releases.hits() < 9
+
+
+@pytest.mark.fake_driver
+@pytest.mark.parametrize("point", ["cuStreamCreate", "cuEventCreate", "cuEventRecord"])
+def test_where_the_engine_fails_the_driver_copies(model, control, point):
+    with Fault(control, point, error=cuda.UNKNOWN):
+        assert_counts(run("check(map_file(path), 8 * MIB)", model.path), 0, CUDA_failed=1)
+
+
+@AS_ROOT
+def test_a_mapping_that_a_write_has_left_in_an_overlays_lower_layer_keeps_its_bytes(
+    model, other, tmp_path_factory
+):
+    top = tmp_path_factory.mktemp("overlay")
+    mounting = f"""cd {top} && mount -t tmpfs none . && cd {top} && mkdir up work all &&
+        mount -t overlay -o lowerdir={model.path.parent},upperdir=up,workdir=work none all &&
+        cd {Path(__file__).parent} && exec "$@" """
+    wrapper = ["unshare", "-m", "sh", "-c", mounting, "sh"]
+    if subprocess.run([*wrapper, "true"], check=False).returncode:
+        pytest.skip("this kernel cannot mount an overlay")
+    script = """
+    address = map_file(path)
+    check(address, 8 * MIB)
+    shutil.copyfile(sys.argv[2], path)
+    settle()
+    check(address, 8 * MIB)
+    """
+    found = run(script, top / "all" / model.name, other.path, wrapper=wrapper)
+    assert (found.carried, len(found.left)) == (1, 1)
+
+
+@pytest.fixture
+def misaligned(gpu, tmp_path):
+    """F32 tensors at odd offsets, which aligned/ also puts in another order."""
+    return Model(tmp_path, "odd", {"a": 3 * MIB + 4, "b": 4 * MIB, "c": 4096}, dtype="F32")
+
+
+TENSORS_OF = """
+    import json, struct
+    with open(path, "rb") as file:
+        length = struct.unpack("<Q", file.read(8))[0]
+        header = json.loads(file.read(length))
+    address = map_file(path) + 8 + length
+    def tensor(name):
+        start, end = header[name]["data_offsets"]
+        return upload(address + start, end - start)
+    """
+
+
+@pytest.mark.parametrize("name", ["misaligned", "model"])
+def test_under_aligned_no_tensor_is_read_through_the_mount(bench, request, name):
+    model = request.getfixturevalue(name)
+    mount = bench.mount(source=model.path.parent)
+    for tensor, data in model.tensors.items():
+        (mount.home / tensor).write_bytes(data)
+    script = f"""{TENSORS_OF}
+    for name in header:
+        assert tensor(name) == open(f"{mount.home}/{{name}}", "rb").read()
+    """
+    run(TENSORS_OF + "upload(address, MIB)", mount.path / "aligned" / model.name)
+    for_the_header = mount.stats().read_bytes
+    assert_counts(run(script, mount.path / "aligned" / model.name), len(model.tensors))
+    assert mount.stats().read_bytes == for_the_header <= 2 * MIB
+
+
+def test_under_aligned_a_copy_may_span_tensors_but_not_the_header(bench, misaligned):
+    mount = bench.mount(source=misaligned.path.parent)
+    script = """
+    address = map_file(path)
+    check(address + 4096, os.path.getsize(path) - 4096)
+    check(address, 2 * MIB)
+    """
+    assert_counts(run(script, mount.path / "aligned" / misaligned.name), 1, mount_makes=1)
+
+
+@pytest.mark.parametrize("refresh", [0, 100])
+def test_under_aligned_a_replaced_source_leaves_the_mapping_its_bytes(
+    bench, misaligned, tmp_path_factory, refresh
+):
+    sizes = {name: len(data) for name, data in misaligned.tensors.items()}
+    newer = Model(tmp_path_factory.mktemp("newer"), "odd", sizes, seed=1, dtype="F32")
+    mount = bench.mount(f"refresh={refresh}", source=misaligned.path.parent)
+    script = f"""{TENSORS_OF}
+    before = tensor("b")
+    os.rename(sys.argv[2], sys.argv[3])
+    settle()
+    assert tensor("b") == before
+    """
+    found = run(script, mount.path / "aligned" / misaligned.name, newer.path, misaligned.path)
+    assert (found.carried, len(found.left)) == (1, 1)
+
+
+@AS_ROOT
+def test_under_aligned_a_source_out_of_reach_is_read_through_the_mount(bench, misaligned):
+    mount = bench.mount(source=misaligned.path.parent)
+    hiding = 'mount -t tmpfs none "$0" && exec "$@"'
+    wrapper = ["unshare", "-m", "sh", "-c", hiding, misaligned.path.parent]
+    path = mount.path / "aligned" / misaligned.name
+    found = run("check(map_file(path) + 4096, 2 * MIB)", path, wrapper=wrapper)
+    assert_counts(found, 0, cannot_reach=1)
+
+
+def test_the_function_copies_or_says_why_not(model):
+    stock.settle()
+    address = stock.map_file(model.path) + 4097
+    engine = library.call("engine_new", None)
+    with cuda.Memory(8 * MIB) as memory:
+        library.call("copy_from_mapping", engine, memory.address, address, 8 * MIB, None)
+        assert_same(memory.read(), model.tensors["w"])
+        with refused(errno.ENOTSUP, "under 1 MiB"):
+            library.call("copy_from_mapping", engine, memory.address, address, 100, None)
+        host = ctypes.create_string_buffer(MIB)
+        with refused(errno.EINVAL, "not GPU memory"):
+            library.call("copy_from_mapping", engine, host, address, MIB, None)
+    library.load().wfs_engine_unref(engine)
