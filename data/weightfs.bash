@@ -5,7 +5,7 @@ _weightfs() {
     if [[ $line =~ \ -o\ *([^ ]*,)?(([a-z_]+)=)?[^\ ,=]*$ ]]; then
         case ${BASH_REMATCH[3]} in
         '') choices="allow_other copy= gpu_limit= gpu_other host_limit= io= keep= numa= pin
-            preload refresh= socket= threads=" ;;
+            preload refresh= socket= threads= verbose" ;;
         copy) choices="auto staged mapped" ;;
         io) choices="auto buffered direct" ;;
         numa) choices="disabled distribute isolate numactl mirror" ;;

@@ -3,7 +3,9 @@
 _weightfsctl() {
     local choices=
     if ((COMP_CWORD == 1)); then
-        choices="bench check diff evict load ls status --help --version"
+        choices="bench check diff evict load ls run status --help --version"
+    elif [[ ${COMP_WORDS[1]} == run ]]; then
+        ((COMP_CWORD > 2)) || choices=--verbose
     elif [[ $3 == --device ]]; then
         choices="cpu cuda:0"
     elif [[ $2 == -* ]]; then

@@ -51,17 +51,18 @@ _MOUNTPOINT_ or *umount*(8) ends the mount.
 	How long an unused resident copy, and an idle GPU worker, stay. The default is 600.
 
 *pin*
-	Keep cached pages of the sources registered with the GPU, so that later loads need no CPU copy.
+	Keep cached pages of the sources registered with the GPU, so that later loads need not do that.
 
 *preload*
 	Copy a tensor into host memory when its file is opened, and let the kernel serve reads and
 	mappings from that copy by passthrough. The copy counts against *host_limit=*; once closed, it
 	stays for *keep=* or until room is needed. A tensor that does not fit is served as usual.
-	Passthrough takes libfuse 3.17, Linux 6.9 and CAP_SYS_ADMIN. Without them the option has no
+	Passthrough takes libfuse 3.14, Linux 6.9 and CAP_SYS_ADMIN. Without them the option has no
 	effect, and *weightfsctl status* says which is missing.
 
 *copy=auto*|*staged*|*mapped*
-	The path to the GPU: through pinned buffers, or straight from the page cache.
+	The path to the GPU: through pinned buffers, or straight from the page cache. *auto* shares the
+	work between them by what each achieves.
 
 *io=auto*|*buffered*|*direct*
 	How sources are read. *auto* is buffered for cached pages and O_DIRECT for others.
@@ -72,6 +73,9 @@ _MOUNTPOINT_ or *umount*(8) ends the mount.
 *numa=disabled*|*distribute*|*isolate*|*numactl*|*mirror*
 	Where those threads run and their memory lies: untouched (the default); spread over the nodes;
 	on the GPU's node; as inherited from *numactl*(8); or with a resident host copy on each node.
+
+*verbose*
+	Log which paths each copy to a GPU took, and why.
 
 *refresh=*_SECONDS_
 	How soon a change in _SOURCE_ shows. The default is 1.

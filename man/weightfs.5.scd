@@ -71,6 +71,9 @@ gave. A tensor or a checkpoint here is its file or directory under _tensors_.
 *WFS_IOC_EVICT_NAME* (a directory of a view)
 	The same by a relative name, for a checkpoint that is gone or damaged.
 
+*WFS_IOC_EXTENT* (any regular file)
+	The source file, and the place in it, that stores the bytes at an offset.
+
 *WFS_IOC_STATS* (any file)
 	Counters, memory in use, and headroom.
 

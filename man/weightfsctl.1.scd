@@ -2,11 +2,13 @@ weightfsctl(1)
 
 # NAME
 
-weightfsctl - list, check, compare and load checkpoints
+weightfsctl - list, check, compare and load checkpoints, and speed up programs that load them
 
 # SYNOPSIS
 
 *weightfsctl* _COMMAND_ _PATH_... [_OPTION_...]
+
+*weightfsctl run* [*-v*] *--* _PROGRAM_ [_ARGUMENT_...]
 
 # DESCRIPTION
 
@@ -18,6 +20,10 @@ A mount keeps the resident copies of the paths inside it. Any other path, or non
 own service, which *load* starts if need be.
 
 # COMMANDS
+
+*run* *--* _PROGRAM_ [_ARGUMENT_...]
+	Run the program with a preloaded library that makes its copies from a mapped checkpoint to a
+	GPU, and those of its children. A copy whose result might differ is left to the driver.
 
 *ls* _PATH_
 	List the tensors with their dtypes, sizes and shapes.
@@ -68,6 +74,9 @@ own service, which *load* starts if need be.
 	For *bench* and *check*: options of *weightfs*(1) for copies made in this process, such as
 	*threads=8,io=direct*.
 
+*-v*, *--verbose*
+	For *run*: say at the end how many bytes were carried, and why not the rest.
+
 *-h*, *--help*, *-V*, *--version*
 	Print the usage or the release, and exit.
 
@@ -78,9 +87,14 @@ own service, which *load* starts if need be.
 	at another path. The service's default is in _$XDG_RUNTIME_DIR/weightfs_,
 	_/run/user/UID/weightfs_, _/run/weightfs_ for root, or _/tmp/weightfs-UID_.
 
+*WEIGHTFS_VERBOSE*
+	Unless it is empty or 0, any program that uses weightfs says which paths each copy to a GPU
+	took, and why.
+
 # EXIT STATUS
 
-0 if all is well (warnings included), 1 if a fault was found, 2 for wrong usage.
+0 if all is well (warnings included), 1 if a fault was found, 2 for wrong usage. *run* ends as its
+program does, or with 126 or 127 if that cannot be run.
 
 # SEE ALSO
 

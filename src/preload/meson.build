@@ -1,4 +1,4 @@
-# One directory holds all that `weightfsctl run` needs, and nothing else that Python could import.
+# One directory holds all that `weightfsctl run` needs.
 preload = shared_module(
   'weightfs-run',
   'hooks.c',
@@ -13,8 +13,10 @@ preload = shared_module(
   install_dir: run_directory,
   link_args: ['-fno-sanitize=all', '-Wl,-Bsymbolic', '-Wl,-z,defs'],
 )
-import('fs').copyfile('sitecustomize.py')
-install_data('sitecustomize.py', install_dir: run_directory, install_tag: 'runtime')
+foreach file : ['safetensors_hook.py', 'sitecustomize.py']
+  import('fs').copyfile(file)
+  install_data(file, install_dir: run_directory, install_tag: 'runtime')
+endforeach
 
 if not get_option('wheel')
   custom_target(

@@ -1,105 +1,24 @@
-"""Imported by every Python under `weightfsctl run`, whatever its version and its packages.
-
-For a GPU, safetensors first copies each tensor into pinned memory, where the preloaded library
-cannot tell it from any other data. Here it gives a view of its mapping instead, which torch moves.
-"""
-
-from __future__ import annotations
+"""Imported by every Python under `weightfsctl run`, and compiled each time: so it stays short."""
 
 import os
 import sys
 
-TYPE_CHECKING = False  # importing typing would take longer than all the rest
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any
-
-
-class _Handle:
-    """The handle for a GPU, with its tensors taken from one for the CPU."""
-
-    def __init__(self, real: Any, mapped: Any, device: str) -> None:
-        self._real, self._mapped, self._device = real, mapped, device
-
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self._real, name)
-        if name not in ("get_tensor", "get_tensors"):
-            return method
-
-        def moved(*arguments: Any, **keywords: Any) -> Any:
-            try:
-                found = getattr(self._mapped, name)(*arguments, **keywords)
-            except Exception:
-                found = None
-            if found is None:
-                return method(*arguments, **keywords)
-            if isinstance(found, dict):
-                return {key: tensor.to(self._device) for key, tensor in found.items()}
-            return found.to(self._device)
-
-        return moved
-
-    def __enter__(self) -> _Handle:
-        self._real.__enter__()
-        return self
-
-    def __exit__(self, *details: object) -> Any:
-        self._mapped.__exit__(*details)
-        return self._real.__exit__(*details)
-
-
-def _gpu(framework: str, device: object, options: dict[str, object]) -> str | None:
-    if framework not in ("pt", "torch", "pytorch") or options not in ({}, {"backend": "mmap"}):
-        return None
-    # To safetensors, "cuda" is the first GPU and not the current one.
-    name = f"cuda:{device}" if isinstance(device, int) else "cuda:0" if device == "cuda" else device
-    return name if isinstance(name, str) and name.startswith("cuda:") else None
-
-
-def _replace_safe_open(module: Any) -> None:
-    real = module.safe_open
-
-    class Opener(type):
-        def __call__(cls, filename: Any, framework: str, device: Any = "cpu", **rest: Any) -> Any:
-            opened = real(filename, framework, device, **rest)
-            gpu = _gpu(framework, device, rest)
-            return _Handle(opened, real(filename, framework), gpu) if gpu else opened
-
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, (real, _Handle))
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(real, name)
-
-    module.safe_open = Opener(
-        "safe_open", (), {"__doc__": real.__doc__, "__module__": module.__name__}
-    )
+_HERE = os.path.dirname(__file__)
 
 
 class _Finder:
-    """Finds safetensors as the others would, and amends it once it has been imported."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name != "safetensors":
             return None
-        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
-        loader: Any = spec and spec.loader
-        if type(loader).__name__ == "SourceFileLoader":
+        from importlib.machinery import SourceFileLoader
 
-            def execute(module: ModuleType) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                if hasattr(module, "safe_open"):
-                    _replace_safe_open(module)
-
-            loader.exec_module = execute
-        return spec
+        hook = type(sys)("weightfs_run")
+        SourceFileLoader(hook.__name__, _HERE + "/safetensors_hook.py").exec_module(hook)
+        return hook.find(self)
 
 
-sys.meta_path.insert(0, _Finder())
+sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
 # The one that this hides runs as it would have. If there is none, `site` expects that error.
-sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
+sys.path[:] = [path for path in sys.path if path != _HERE]
 del sys.modules[__name__]
 __import__(__name__)

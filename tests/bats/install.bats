@@ -30,6 +30,14 @@ completions() {
     contains "$output" "1 tensor"
 }
 
+@test "what weightfsctl run preloads is installed where it looks, with the library beside it" {
+    local directory
+    directory=$ROOT$(grep -aoP '/[^\0]*(?=/libweightfs-run\.so)' "$PREFIX/bin/weightfsctl")
+    same "$(names "$directory")" \
+        "libweightfs-run.so libweightfs.so.0 safetensors_hook.py sitecustomize.py"
+    cmp "$directory/libweightfs.so.0" "$LIBDIR/libweightfs.so"
+}
+
 @test "nothing made for the tests is installed" {
     same "$(find "$ROOT" -name 'libcuda*' -o -name 'test_*' -o -name '*.a')" ""
 }
@@ -89,6 +97,7 @@ completions() {
 @test "bash completes commands, options and their values" {
     same "$(completions weightfsctl l)" "load ls"
     same "$(completions weightfsctl evict --)" "--all --device --json"
+    same "$(completions weightfsctl run --)" --verbose
     same "$(completions weightfsctl load --device cp)" cpu
     same "$(completions weightfs src mnt -o pin,ho)" "pin,host_limit="
     same "$(completions weightfs src mnt -o pin,io = d)" direct

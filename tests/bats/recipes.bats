@@ -38,6 +38,16 @@ state() {
     weightfsctl status --json mnt | jq --compact-output "$1"
 }
 
+@test "recipe: start from the Hugging Face cache" {
+    need_python transformers accelerate
+    need_model sentence-transformers/all-MiniLM-L6-v2
+    PATH=$(python -c 'import sys; print(sys.prefix)')/bin:$PATH
+    eval "$(recipe "Start from the Hugging Face cache")" &>printed
+    contains "$(<printed)" "22713216 parameters on cpu" "carried nothing"
+    eval "$(recipe "Start from the Hugging Face cache" 2)" >printed
+    contains "$(<printed)" "104 tensors" /pooler.dense.bias
+}
+
 @test "recipe: find which tensors a fine-tune changed" {
     run -1 eval "$(recipe "Find which tensors a fine-tune changed")"
     same "${#lines[@]}" 1

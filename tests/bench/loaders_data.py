@@ -33,6 +33,7 @@ def llama(scale):
     """The config and shapes of Llama 3.2 3B: 6.4 GB in 254 tensors at scale 1."""
     width, narrow, inner = 3072, 1024, 8192
     config = {
+        "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
         "hidden_size": width,

@@ -153,6 +153,8 @@ def main():
     add("--scale", type=float, default=1, help="of the checkpoints, for a trial (1)")
     arguments = parser.parse_args()
     device = os.environ.get("WEIGHTFS_BENCH_DEVICE", "cuda")
+    # Or an import that asks whether there is a GPU would leave a forked child unable to use it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     with contextlib.ExitStack() as stack:
         ways = [Way(stack, prefix) for prefix in ([], RUN)]
         dense = generate(arguments.directory, arguments.scale, arguments.only)

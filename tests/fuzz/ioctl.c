@@ -169,6 +169,8 @@ static size_t make_valid(wfs_call *call, unsigned number)
         return sizeof(call->evict);
     case _IOC_NR(WFS_IOC_EVICT_NAME):
         return sizeof(call->evict_name);
+    case _IOC_NR(WFS_IOC_EXTENT):
+        return sizeof(call->extent);
     case _IOC_NR(WFS_IOC_STATS):
         return sizeof(call->stats);
     case _IOC_NR(WFS_IOC_DESCRIBE):
@@ -202,7 +204,7 @@ static void play_request(fuse_req_t request, input *in, fuse_ino_t id, struct fu
     call.header.version = version;
 
     unsigned code = take(in);
-    unsigned number = code % 8;
+    unsigned number = code % 8 + (code & 32 ? 8 : 0);
     size_t size = make_valid(&call, number);
     if (code & 8)
         size = (take(in) * 256 + take(in)) % sizeof(call.bytes);

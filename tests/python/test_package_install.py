@@ -58,10 +58,10 @@ def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
     bundled = {path.name for path in (site / "weightfs.libs").iterdir()}
     binaries = [
         path
-        for path in site.glob("weightfs*/*")
+        for path in site.glob("weightfs*/**/*")
         if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"
     ]
-    assert len(binaries) == len(bundled) + 3
+    assert len(binaries) == len(bundled) + 5
     needed = set(re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", *binaries)))
     assert {name for name in needed if not GLIBC.fullmatch(name)} == bundled
     licensed = {path.name.removeprefix("lib") for path in site.glob("*.dist-info/licenses/*/")}
@@ -116,6 +116,21 @@ def test_it_has_gpu_support(venv, source):
         "WFS_FAKE_MACHINE": os.urandom(8).hex(),
     }
     assert "resident on cuda:0" in output(venv / "bin/weightfsctl", "load", source, env=env)
+
+
+@pytest.mark.skipif(not (FAKE_DRIVER / "libcuda.so.1").exists(), reason="no fake driver is built")
+def test_it_carries_a_stock_programs_weights(venv, source):
+    path = stwriter.write(source / "model.safetensors", {"w": stwriter.tensor(shape=(1 << 20,))})
+    script = "from rig.stock import *; cuda.Gpu(); settle(); check(map_file(sys.argv[1]), 2 << 20)"
+    env = os.environ | {
+        "LD_LIBRARY_PATH": str(FAKE_DRIVER),
+        "WFS_FAKE_MACHINE": os.urandom(8).hex(),
+        "PYTHONPATH": str(TOP / "tests/gpu"),
+    }
+    program = [venv / "bin/python", "-c", f"import sys; {script}", path]
+    command = [venv / "bin/weightfsctl", "run", "-v", "--", *program]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "weightfs: carried 2.0 MiB in 1 copy\n")
 
 
 def test_a_closed_pipe_ends_a_command_quietly(venv):

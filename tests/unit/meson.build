@@ -9,6 +9,7 @@ unit_tests = [
   'hash',
   'json_scan',
   'layout',
+  'mapping',
   'names',
   'pace',
   'settings',

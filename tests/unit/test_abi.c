@@ -30,6 +30,8 @@ static void constants_and_requests_keep_their_numbers(void **state)
     assert_int_equal(WFS_DESCRIBE_LOCATION, 5);
     assert_int_equal(WFS_DESCRIBE_OMISSIONS, 6);
     assert_int_equal(WFS_FEATURE_OMISSIONS, 1);
+    assert_int_equal(WFS_FEATURE_PLAIN_COPIES, 2);
+    assert_int_equal(WFS_FEATURE_EXTENTS, 4);
     assert_int_equal(WFS_IOC_MAGIC, 0xbf);
     assert_int_equal(WFS_IOC_INFO, 0xc5a0bf01);
     assert_int_equal(WFS_IOC_GPU_COPY, 0xf458bf02);
@@ -37,6 +39,8 @@ static void constants_and_requests_keep_their_numbers(void **state)
     assert_int_equal(WFS_IOC_EVICT, 0xc450bf04);
     assert_int_equal(WFS_IOC_STATS, 0xc518bf05);
     assert_int_equal(WFS_IOC_DESCRIBE, 0xfc38bf06);
+    assert_int_equal(WFS_IOC_EVICT_NAME, 0xd450bf07);
+    assert_int_equal(WFS_IOC_EXTENT, 0xd470bf08);
     assert_int_equal(WFS_HEADROOM_NONE, 0xffffffffffffffff);
     assert_int_equal(WFS_LAYOUT, 0xffffffffffffffff);
     assert_int_equal(WFS_ATTACH_COPY_ON_WRITE, 1);
@@ -155,6 +159,17 @@ static void ioctl_structs_keep_their_layout(void **state)
     PIN(wfs_ioc_describe, total, 1056);
     PIN(wfs_ioc_describe, reserved, 1064);
     PIN(wfs_ioc_describe, data, 1080);
+
+    PIN_SIZE(wfs_ioc_extent, 5232);
+    PIN(wfs_ioc_extent, offset, 1040);
+    PIN(wfs_ioc_extent, length, 1048);
+    PIN(wfs_ioc_extent, source_offset, 1056);
+    PIN(wfs_ioc_extent, source_device, 1064);
+    PIN(wfs_ioc_extent, source_inode, 1072);
+    PIN(wfs_ioc_extent, source_size, 1080);
+    PIN(wfs_ioc_extent, source_seconds, 1088);
+    PIN(wfs_ioc_extent, source_nanoseconds, 1096);
+    PIN(wfs_ioc_extent, source, 1136);
 
     PIN_SIZE(wfs_ioc_tensor, 32);
     PIN(wfs_ioc_tensor, record_size, 0);

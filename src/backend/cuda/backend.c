@@ -1,7 +1,7 @@
 /* The back end for a GPU: opens destinations, picks the path, and makes resident copies. */
 #include <string.h>
 
-#include "backend/cuda/pins.h"
+#include "backend/cuda/mapper.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/ring.h"
 #include "base/clock.h"
@@ -68,6 +68,8 @@ static unsigned long long context_id(const wfs_cuda_scope *scope)
 static int copy_piece(wfs_gpu *gpu, wfs_transfer *transfer, wfs_error *error)
 {
     WFS_LOCK(&gpu->series_lock);
+    if (!gpu->mapper && !(gpu->mapper = wfs_mapper_new(gpu)))
+        return wfs_fail_memory(error);
     return wfs_pump_run(gpu, transfer, NULL, error);
 }
 
@@ -177,6 +179,8 @@ static void destroy(wfs_backend *self)
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     bool was_reset =
         wfs_cuda_enter(&scope, gpu->device, NULL) == 0 && context_id(&scope) != gpu->context_id;
+    if (gpu->mapper)
+        wfs_mapper_free(gpu->mapper);
     wfs_pins_close(gpu);
     wfs_rings_free(gpu);
     if (!was_reset)

@@ -12,6 +12,8 @@ typedef enum wfs_ring_kind {
     WFS_RING_KINDS,
 } wfs_ring_kind;
 
+typedef struct wfs_mapper wfs_mapper;
+
 typedef struct wfs_gpu {
     wfs_backend base;
     const wfs_cuda *cu;
@@ -23,6 +25,7 @@ typedef struct wfs_gpu {
     _Atomic double sent_at; /* when a copy last gave the link something */
     unsigned long long context_id;
     pthread_mutex_t series_lock; /* held through a piece, or two would register the same pages */
+    wfs_mapper *mapper;          /* made for the first */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t ring_returned;

@@ -1,5 +1,6 @@
 /* The mapped path: cached pages go to the GPU with no copy by the processor. */
 #include "backend/cuda/copy_kernel.h"
+#include "backend/cuda/mapper.h"
 #include "backend/cuda/pump.h"
 #include "base/clock.h"
 #include "os/pages.h"
@@ -205,6 +206,15 @@ void wfs_mapped_deal(wfs_pump *pump, size_t readers)
     }
 }
 
+/* For pages that no registered pin holds. */
+static wfs_reason map(const wfs_pump *pump, const wfs_pages *pages, wfs_pin **pin)
+{
+    wfs_gpu *gpu = pump->gpu;
+    if (pump->is_alone && pump->processors > 1 && !gpu->settings.tuning.linger)
+        *pin = wfs_mapper_visit(gpu->mapper, pages, grid_size(gpu, pages->source));
+    return *pin ? WFS_NO_REASON : wfs_pin_map(pages, pin);
+}
+
 bool wfs_mapped_prepare(wfs_pump *pump)
 {
     uint64_t number;
@@ -214,7 +224,7 @@ bool wfs_mapped_prepare(wfs_pump *pump)
     if (pump->keeps)
         w->pin = wfs_pin_find(pump->gpu, &w->pages);
     if (!w->pin)
-        w->span.reason = wfs_pin_map(&w->pages, &w->pin);
+        w->span.reason = map(pump, &w->pages, &w->pin);
     w->is_ready = true;
     return true;
 }
@@ -310,12 +320,10 @@ void wfs_mapped_look_ahead(wfs_pump *pump)
         return;
     wfs_pages next = pump->windows[(pump->window_jobs.sent - 1) % WFS_WINDOWS_AHEAD].pages;
     uint64_t size = grid_size(gpu, next.source);
-    for (size_t i = 0; i < SERIES_AHEAD && next.end < wfs_source_size(next.source); i++) {
-        next.start = next.end;
-        next.end = wfs_min(next.start + size, wfs_source_size(next.source));
+    for (size_t i = 0; i < SERIES_AHEAD && wfs_pages_advance(&next, size); i++) {
         wfs_pin *pin = wfs_pin_find(gpu, &next);
         bool is_over = !pin && (wfs_host_budget_headroom(gpu->account.host_budget) < size ||
-                                wfs_queue_is_idle(pump->queue) || wfs_pin_map(&next, &pin) ||
+                                wfs_queue_is_idle(pump->queue) || map(pump, &next, &pin) ||
                                 register_pin(pump, pin));
         wfs_pin_return(gpu, pin);
         if (is_over)

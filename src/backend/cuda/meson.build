@@ -51,6 +51,7 @@ if with_cuda
     'driver.c',
     'gpu.c',
     'mapped.c',
+    'mapper.c',
     'pins.c',
     'pump.c',
     'queue.c',

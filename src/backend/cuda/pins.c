@@ -106,13 +106,25 @@ static wfs_pin *unlist(wfs_gpu *gpu, wfs_pin **link)
     return pin;
 }
 
+bool wfs_pages_advance(wfs_pages *pages, uint64_t size)
+{
+    pages->start = pages->end;
+    pages->end = wfs_min(pages->start + size, wfs_source_size(pages->source));
+    return pages->start < pages->end;
+}
+
+bool wfs_pin_holds(const wfs_pin *pin, const wfs_pages *pages)
+{
+    return pin->start <= pages->start && pages->end <= pin->start + pin->length &&
+           pin->series == pages->series &&
+           wfs_stamp_equal(&pin->stamp, wfs_source_stamp(pages->source));
+}
+
 wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_pages *pages)
 {
     WFS_LOCK(&gpu->pins_lock);
     for (wfs_pin **link = &gpu->pins, *pin; (pin = *link); link = &pin->next) {
-        if (pin->start <= pages->start && pages->end <= pin->start + pin->length &&
-            pin->series == pages->series &&
-            wfs_stamp_equal(&pin->stamp, wfs_source_stamp(pages->source))) {
+        if (wfs_pin_holds(pin, pages)) {
             append(gpu, unlist(gpu, link));
             pin->users++;
             return pin;

@@ -40,6 +40,9 @@ typedef struct wfs_pages {
     uint64_t end;
 } wfs_pages;
 
+/* Moves on to the next SIZE bytes; false at the end of the source. */
+bool wfs_pages_advance(wfs_pages *pages, uint64_t size);
+bool wfs_pin_holds(const wfs_pin *pin, const wfs_pages *pages);
 /* A registered pin that holds them, or NULL. */
 wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_pages *pages);
 /* Maps them and fills their page tables, if they are cached. It may stall with the source, and

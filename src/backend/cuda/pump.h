@@ -65,7 +65,7 @@ typedef struct wfs_pump {
     double registering;   /* seconds in all */
     bool shares;          /* staging may take what could be mapped */
     bool keeps;           /* windows lie on a grid, where later copies find their pins */
-    bool is_alone;        /* the sender maps them itself: starting a reader would take longer */
+    bool is_alone;        /* the GPU's mapper makes them, since starting a reader takes too long */
     uint64_t window_size; /* of the last one dealt */
     double noted_at;      /* the last step of the pace, and `sent` then */
     uint64_t noted_sent;

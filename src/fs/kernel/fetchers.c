@@ -10,9 +10,10 @@
 #include "base/size.h"
 #include "os/threads.h"
 
-/* Each keeps about as many of the daemon's threads busy, and the reader needs its own. */
+/* Each keeps the daemon's threads busy too, and the reader needs its own. Two keep ahead of a
+ * reader, and more only get in its way. */
 #define PROCESSORS_EACH 4
-#define MAX_HELPFUL 4
+#define MAX_HELPFUL 2
 /* From this Linux on, a reader's own read-ahead makes large folios, and ours would not. */
 #define LARGE_FOLIOS "7.4"
 

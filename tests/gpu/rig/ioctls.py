@@ -121,6 +121,17 @@ class Describe(Structure):
     )
 
 
+class Extent(Structure):
+    NUMBER = 8
+    _fields_ = (
+        ("header", Header),
+        *_fields(c_uint64, "offset length source_offset source_device source_inode source_size"),
+        *_fields(ctypes.c_int64, "source_seconds source_nanoseconds"),
+        ("reserved", c_uint64 * 4),
+        ("source", c_char * 4096),
+    )
+
+
 class LeaseReply(Structure):
     _fields_ = (*_fields(c_uint32, "error reserved"), ("message", c_char * 248))
 

@@ -16,7 +16,7 @@ def header(sizes, remainder, dtype="U8"):
     """The start of a file of flat tensors, whose data begins REMAINDER past a page boundary."""
     entries, at = {}, 0
     for name, size in sizes.items():
-        shape = [size * 8 // int(dtype[1:])]
+        shape = [size * 8 // int(dtype.lstrip("BFU"))]
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [at, at + size]}
         at += size
     text = json.dumps(entries).encode()
