@@ -24,11 +24,11 @@ typedef struct wfs_mount {
     char mountpoint[PATH_MAX];
     char socket[sizeof(((struct wfs_ioc_attach *)0)->socket)];
     bool has_own_socket_name; /* rather than one that the user gave */
+    atomic_bool is_greeting;  /* the next reply is the one to INIT */
     wfs_top top;
     uid_t uid;
     gid_t gid;
-    _Atomic dev_t device;    /* ours, once mounted */
-    atomic_bool is_greeting; /* the next reply is the one to INIT */
+    _Atomic dev_t device; /* ours, once mounted */
     wfs_passthrough passthrough;
     wfs_buffer_pool buffers;
     wfs_fetchers fetchers;

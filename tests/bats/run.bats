@@ -1,5 +1,6 @@
 #!/usr/bin/env bats
 # weightfsctl run, as far as it needs no GPU. tests/gpu/test_run.py has the copies.
+# shellcheck disable=SC2317  # `both` calls each test's check
 
 load helpers
 
@@ -79,7 +80,9 @@ END
 }
 
 @test "what is set already stays, and a run inside a run adds nothing" {
-    local ours
+    # The inner weightfsctl may be built with that sanitizer.
+    local ours ASAN_OPTIONS=${ASAN_OPTIONS:-}:verify_asan_link_order=0
+    export ASAN_OPTIONS
     ours=$(realpath "$BUILD/src/preload")
     same "$(PYTHONPATH=mine weightfsctl run weightfsctl run printenv PYTHONPATH)" "$ours:mine"
     same "$(weightfsctl run weightfsctl run printenv LD_PRELOAD)" "$ours/libweightfs-run.so"
@@ -94,7 +97,9 @@ END
 @test "Python keeps its own sitecustomize and its path" {
     echo 'print("mine")' >src/sitecustomize.py
     local script='import sys; print(sys.path, getattr(sys.modules.get("sitecustomize"), "__file__", 0))'
-    for PYTHONPATH in "$PWD/src" "$PWD/mnt"; do
+    local directory
+    for directory in src mnt; do
+        export PYTHONPATH=$PWD/$directory
         same "$(weightfsctl run "${WEIGHTFS_PYTHON:-python3}" -c "$script" 2>&1)" "$(python -c "$script")"
     done
 }

@@ -34,7 +34,9 @@ TARGETS = {
     "c_32": None,
     "c_100000": None,
 }
-CASES = ["", "4", ":aligned"]
+CASES = ["", "4", ":aligned", ":cold"]
+# The others have files of their own, which stay cached.
+DENSE = {"device_map", "safetensors_load_file"}
 
 
 def generate_pickle(dense, directory):
@@ -112,6 +114,10 @@ class Way:
         return {"error": done.stderr} if done.returncode else {"seconds": float(done.stdout)}
 
 
+def applies(program, case):
+    return program in DENSE if case.endswith("cold") else program != "training" or not case
+
+
 def compare(arguments, ways, dense, mount, program, case):
     cores, _, state = case.partition(":")
     cores = int(cores or len(os.sched_getaffinity(0)))
@@ -165,7 +171,7 @@ def main():
         print("| program | cores | files | stock s | run s | gain | target | MiB through FUSE |")
         print("| --- " * 8 + "|")
         for case in arguments.cases:
-            for program in arguments.only:
+            for program in (name for name in arguments.only if applies(name, case)):
                 cells = compare(arguments, ways, dense, mount, program, case)
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
             if case.endswith("cold"):

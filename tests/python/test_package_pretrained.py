@@ -25,13 +25,18 @@ def device(request):
 def supplied(monkeypatch):
     """The names of the tensors that weightfs has made, so that no test passes without it."""
     names = set()
-    make = weightfs._frameworks.Torch.tensor
 
-    def tensor(self, entry, slab, at):
-        names.add(entry.name)
-        return make(self, entry, slab, at)
+    def watch(method):
+        make = getattr(weightfs._frameworks.Torch, method)
 
-    monkeypatch.setattr(weightfs._frameworks.Torch, "tensor", tensor)
+        def watched(self, entries, *rest):
+            names.update(entry.name for entry in (entries if method == "tensors" else [entries]))
+            return make(self, entries, *rest)
+
+        monkeypatch.setattr(weightfs._frameworks.Torch, method, watched)
+
+    for method in "tensor", "tensors", "empty":
+        watch(method)
     return names
 
 

@@ -23,9 +23,12 @@ def start(mount, weightfsctl):
 
     def start(source):
         mounted = mount(source, env={"WEIGHTFS_TUNING": "fetchers=2"})
-        mounted.served = lambda: json.loads(weightfsctl("status", "--json", mounted).stdout)[
-            "counters"
-        ]["read_bytes"]
+
+        def status():
+            return json.loads(weightfsctl("status", "--json", mounted).stdout)
+
+        eventually(lambda: "fetch ahead" in status()["read_path"])
+        mounted.served = lambda: status()["counters"]["read_bytes"]
         return mounted
 
     return start

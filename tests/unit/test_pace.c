@@ -42,7 +42,7 @@ static void a_hiccup_is_no_reason_to_pause_and_a_long_stall_pauses_for_long(void
 static void windows_grow_from_the_start_and_shrink_towards_the_end(void **state)
 {
     wfs_pace pace = after(20, 30e9, 2);
-    uint64_t sizes[200];
+    uint64_t sizes[200] = {0};
     size_t count = 0;
     for (uint64_t left = 4096 * WFS_MIB, size = 0; left; left = wfs_sub_sat(left, size)) {
         assert_true(count < COUNT(sizes));

@@ -1,4 +1,6 @@
 /* The mapped path: cached pages go to the GPU with no copy by the processor. */
+#include <assert.h>
+
 #include "backend/cuda/copy_kernel.h"
 #include "backend/cuda/mapper.h"
 #include "backend/cuda/pump.h"
@@ -350,7 +352,8 @@ int wfs_mapped_send(wfs_pump *pump, wfs_error *error)
         wfs_queue_depth(pump->queue) == WFS_QUEUE_DEPTH ||
         pump->queue->backlog > wfs_mapped_backlog(pump) + 2 * pump->window_size)
         return 0;
-    if (window->pin && !window->pin->is_registered && !pump->gpu->host_tables)
+    assert(span->reason || window->pin);
+    if (!span->reason && !window->pin->is_registered && !pump->gpu->host_tables)
         span->reason = register_pin(pump, window->pin);
     jobs->sent++;
     if (span->reason) {

@@ -55,7 +55,7 @@ static ssize_t send_amended(int fd, struct iovec *parts, int count, void *contex
         if (mount->passthrough.agreed) {
             words[GREETING_FLAGS] |= HAS_MORE_FLAGS;
             words[WANTED_MORE_FLAGS] |= MORE_FLAG_PASSTHROUGH;
-            words[WANTED_STACK_DEPTH] = wfs_passthrough_depth(mount->directory);
+            words[WANTED_STACK_DEPTH] = mount->passthrough.depth;
         }
     }
     return writev(fd, parts, count);

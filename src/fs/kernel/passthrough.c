@@ -32,10 +32,11 @@ typedef struct open_reply {
 
 /* File systems stack two deep. Unless SOURCE needs the second layer, it is left for an overlay on
  * top of the mount. */
-uint32_t wfs_passthrough_depth(const char *source)
+void wfs_passthrough_prepare(wfs_passthrough *passthrough, const char *source)
 {
     struct statfs system;
-    return statfs(source, &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC ? 2 : 1;
+    passthrough->depth =
+        statfs(source, &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC ? 2 : 1;
 }
 
 int wfs_passthrough_reply(fuse_req_t request, const struct fuse_file_info *file, int id)

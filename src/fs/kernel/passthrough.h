@@ -11,13 +11,15 @@
 
 /* Zero is a mount that has not been offered passthrough. */
 typedef struct wfs_passthrough {
-    int channel; /* the session's descriptor, borrowed while `agreed` */
+    int channel;    /* the session's descriptor, borrowed while `agreed` */
+    uint32_t depth; /* of the file systems that are stacked on a backing file, ours included */
     atomic_bool agreed;
     _Atomic int refusal; /* why the kernel last refused a backing file, or 0 */
 } wfs_passthrough;
 
-/* How many file systems are stacked, ours included, on backing files in the directory SOURCE. */
-uint32_t wfs_passthrough_depth(const char *source);
+/* Before mounting, since it looks at SOURCE, the directory of the backing files, which may stall.
+ */
+void wfs_passthrough_prepare(wfs_passthrough *passthrough, const char *source);
 /* What stands in the way, as a clause, or NULL. */
 const char *wfs_passthrough_obstacle(const wfs_passthrough *passthrough);
 

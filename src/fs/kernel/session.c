@@ -36,13 +36,17 @@ static uint64_t raise_read_ahead(dev_t device)
     return (is_raised ? READ_AHEAD_KIB : KERNELS_READ_AHEAD_KIB) * WFS_KIB;
 }
 
-/* The stat returns once the session's threads have answered it. */
+/* The device's number is needed from the first open on, so that is not asked of the session. The
+ * stat returns once the session's threads have answered it. */
 static void *announce(void *argument)
 {
     announcement *a = argument;
     wfs_mount *mount = a->mount;
+    struct statx known;
     struct stat status;
     if (mount->top.fence) {
+        if (statx(AT_FDCWD, mount->mountpoint, AT_STATX_DONT_SYNC, STATX_TYPE, &known) == 0)
+            mount->device = makedev(known.stx_dev_major, known.stx_dev_minor);
         if (stat(mount->mountpoint, &status) < 0 || mount->stopping)
             return NULL;
         mount->device = status.st_dev;
@@ -105,6 +109,7 @@ static void set_session(wfs_mount *mount, struct fuse_session *session)
 
 int wfs_session_run(wfs_mount *mount, int ready, wfs_error *error)
 {
+    wfs_passthrough_prepare(&mount->passthrough, mount->directory);
     struct fuse_session *session = new_session(mount);
     if (!session)
         return wfs_fail(error, EINVAL, "libfuse refuses the mount options");

@@ -162,7 +162,7 @@ static void top_up(wfs_handle *handle, uint64_t from)
         WFS_AUTOFREE char *path = path_of(handle, handle->manifest ? self.name : NULL);
         fetch(mount_of(handle), (wfs_fetch){path, handle->node->link.hash, from, to}, size);
     }
-    if (to >= size && pass->order)
+    if (to >= size && handle->manifest && pass->order)
         fetch_successor(handle);
 }
 
