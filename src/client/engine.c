@@ -17,7 +17,7 @@ wfs_engine *wfs_engine_new(const char *options, wfs_error *error)
     WFS_AUTOPTR(wfs_engine) engine = calloc(1, sizeof(*engine));
     if (!engine)
         return wfs_fail_memory_null(error);
-    engine->refs = 1;
+    *engine = (wfs_engine){.refs = 1, .extents.lock = PTHREAD_MUTEX_INITIALIZER};
     wfs_settings settings;
     if (wfs_settings_init(&settings, error) < 0 ||
         wfs_settings_apply_list(&settings, options, error) < 0 ||
@@ -37,6 +37,7 @@ void wfs_engine_unref(wfs_engine *engine)
     if (!engine || !wfs_refs_drop(&engine->refs))
         return;
     wfs_devices_clear(&engine->devices);
+    wfs_extents_clear(&engine->extents);
     free(engine);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/devices.h"
+#include "client/extents.h"
 
 struct wfs_engine {
     wfs_refs refs;
@@ -12,6 +13,7 @@ struct wfs_engine {
         _Atomic uint64_t end;
     } mounted[16];
     atomic_size_t mounted_count;
+    wfs_extents extents;
 };
 
 WFS_DEFINE_AUTOPTR(wfs_engine, wfs_engine_unref)

@@ -5,6 +5,7 @@ client_library = static_library(
   'copy.c',
   'destination.c',
   'engine.c',
+  'extents.c',
   'locate/location.c',
   'locate/search.c',
   'locate/walk.c',

@@ -51,8 +51,7 @@ static void note_mounted(wfs_engine *engine, const pointer *p)
     engine->mounted[place].end = p->mapping.end;
 }
 
-/* Returns its descriptor. */
-static int open_mapped_file(pointer *p, wfs_error *error)
+static int find_part(pointer *p, wfs_file_part *part, wfs_error *error)
 {
     wfs_mapping *mapping = &p->mapping;
     /* A program's own data, which is most of what comes here, is told apart soonest by a page. */
@@ -67,10 +66,16 @@ static int open_mapped_file(pointer *p, wfs_error *error)
         return decline(error, "the mapped file has no name any more, or is shared memory");
     if (!S_ISREG(status.st_mode))
         return decline(error, "the source is not a file's mapping");
-    WFS_AUTOCLOSE int fd = open(mapping->path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
-    if (fd < 0)
-        return wfs_fail(error, ENOTSUP, "the mapped file cannot be opened again: %m");
-    return wfs_mapping_is_of(mapping, fd) ? wfs_steal_fd(&fd) : decline(error, REPLACED);
+    *part = (wfs_file_part){mapping->path, wfs_stamp_of(&status),
+                            mapping->offset + (p->address - mapping->start), p->length};
+    return 0;
+}
+
+/* On FUSE a new version may have the old one's number, but finding it takes the old one's name. */
+static bool has_kept_its_name(const pointer *p)
+{
+    wfs_mapping now;
+    return wfs_mapping_find(p->address, &now) && strcmp(now.path, p->mapping.path) == 0;
 }
 
 static double seconds_of(struct timespec time)
@@ -93,49 +98,36 @@ static int add_file(pointer *p, uint64_t offset, int fd, bool is_overlay, wfs_er
                   : wfs_fail_memory(error);
 }
 
-/* ENOTTY if FD is of another file system than ours. */
-static int add_extents(pointer *p, uint64_t offset, int fd, wfs_error *error)
+/* Once the layout is that of a mount's file. */
+static int reach_source(wfs_engine *engine, pointer *p, wfs_error *error)
 {
-    wfs_layout *layout = &p->transfer.layout;
-    WFS_AUTOPTR(wfs_source) source = NULL;
-    while (layout->length < p->length) {
-        struct wfs_ioc_extent extent = {.offset = offset + layout->length};
-        WFS_TRY(wfs_mount_ask(fd, p->mapping.path, WFS_IOC_EXTENT, &extent.header, error));
-        extent.source[sizeof(extent.source) - 1] = '\0';
-        wfs_stamp stamp = {extent.source_device, extent.source_inode, extent.source_size,
-                           extent.source_seconds, extent.source_nanoseconds};
-        if (!source && !(source = wfs_source_new(extent.source, &stamp)))
-            return wfs_fail_memory(error);
-        if (!extent.length || !*extent.source || !wfs_stamp_equal(&stamp, wfs_source_stamp(source)))
-            return decline(error, "the mount makes those bytes, which no file stores as they are");
-        WFS_TRY(wfs_layout_add(layout, layout->length, source, NULL, extent.source_offset,
-                               wfs_min(extent.length, p->length - layout->length), error));
-    }
-    return wfs_layout_hold(layout, NULL) < 0
-               ? decline(error, "the program cannot reach the mount's source")
-               : 0;
+    if (!has_kept_its_name(p))
+        return decline(error, REPLACED);
+    if (wfs_layout_hold(&p->transfer.layout, NULL) < 0)
+        return decline(error, "the program cannot reach the mount's source, or that has changed");
+    note_mounted(engine, p);
+    return 0;
 }
 
 static int make_layout(wfs_engine *engine, pointer *p, wfs_error *error)
 {
-    WFS_AUTOCLOSE int fd = open_mapped_file(p, error);
-    WFS_TRY(fd);
-    uint64_t offset = p->mapping.offset + (p->address - p->mapping.start);
+    wfs_file_part part = {0};
+    WFS_TRY(find_part(p, &part, error));
+    if (part.file.device == p->mapping.device && part.file.inode == p->mapping.inode &&
+        wfs_extents_recall(&engine->extents, &part, &p->transfer.layout))
+        return reach_source(engine, p, error);
+    WFS_AUTOCLOSE int fd = open(p->mapping.path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
     struct statfs system;
-    if (fstatfs(fd, &system) < 0)
-        return wfs_fail(error, errno, "%s: %m", p->mapping.path);
-    if (system.f_type == WFS_FUSE_MAGIC) {
-        /* A new version may have the old one's number. Opening it took the name from the old. */
-        wfs_mapping now;
-        if (!wfs_mapping_find(p->address, &now) || strcmp(now.path, p->mapping.path) != 0)
-            return decline(error, REPLACED);
-        int result = add_extents(p, offset, fd, error);
-        if (result == 0)
-            note_mounted(engine, p);
-        if (result != -ENOTTY)
-            return result;
-    }
-    return add_file(p, offset, fd, system.f_type == OVERLAYFS_SUPER_MAGIC, error);
+    if (fd < 0 || fstatfs(fd, &system) < 0)
+        return wfs_fail(error, ENOTSUP, "the mapped file cannot be opened again: %m");
+    bool is_fuse = system.f_type == WFS_FUSE_MAGIC;
+    if (!wfs_mapping_is_of(&p->mapping, fd) || (is_fuse && !has_kept_its_name(p)))
+        return decline(error, REPLACED);
+    int result = is_fuse ? wfs_extents_ask(&engine->extents, &part, fd, &p->transfer.layout, error)
+                         : -ENOTTY;
+    if (result != -ENOTTY)
+        return result < 0 ? result : reach_source(engine, p, error);
+    return add_file(p, part.offset, fd, system.f_type == OVERLAYFS_SUPER_MAGIC, error);
 }
 
 /* A dataset is mapped too, as .npy or raw bytes. It is read here and there, between the steps of a

@@ -4,7 +4,6 @@ Each function prepares, and returns the call that is timed, which gives tensors 
 """
 
 import contextlib
-import gc
 import json
 import os
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from loaders import in_child
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401 (it is slow to import)
 
@@ -90,18 +90,9 @@ def measure(program, top, cores):
 
 def serve():
     transformers.logging.disable_progress_bar()
-    gc.freeze()  # a collection would copy every page of the parent's objects
+    # Only once the child has gone, and its mappings with it, may the next load begin.
     for line in sys.stdin:
-        if os.fork():
-            if status := os.wait()[1]:
-                print(json.dumps({"error": f"it ended with status {status}"}), flush=True)
-            continue
-        try:
-            result = measure(*json.loads(line))
-        except Exception as error:
-            result = {"error": f"{type(error).__name__}: {error}"[:300]}
-        print(json.dumps(result), flush=True)
-        os._exit(0)
+        print(json.dumps(in_child(120, measure, *json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

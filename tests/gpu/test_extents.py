@@ -25,8 +25,9 @@ def test_the_extents_of_a_file_are_its_bytes(bench, tmp_path, name, made):
     with ioctls.Node(path) as node:
         first = node.send(ioctls.Extent())
         assert (first.source == b"", first.length if made else 0) == (bool(made), made)
-        at = made + 1
-        while (extent := node.send(ioctls.Extent(offset=at))).length:
+        at = made
+        while (extent := node.send(ioctls.Extent(offset=at + 7))).length:
+            assert extent.offset == at
             stored = Path(os.fsdecode(extent.source)).read_bytes()[extent.source_offset :]
             assert stored[: extent.length] == whole[at : at + extent.length]
             assert (extent.source_device, extent.source_inode) == (status.st_dev, status.st_ino)

@@ -345,6 +345,19 @@ def test_under_aligned_no_tensor_is_read_through_the_mount(bench, request, name)
     assert mount.stats().read_bytes == for_the_header <= 2 * MIB
 
 
+def test_under_aligned_pieces_in_any_order_and_of_two_files_are_their_own(bench, misaligned, other):
+    mount = bench.mount(source=misaligned.path.parent)
+    script = """
+    import random
+    pick = random.Random(0)
+    addresses = [map_file(name) for name in sys.argv[1:]]
+    for _ in range(60):
+        check(pick.choice(addresses) + pick.randrange(8192, 6 * MIB), MIB)
+    """
+    found = run(script, *(mount.path / "aligned" / model.name for model in (misaligned, other)))
+    assert_counts(found, 60)
+
+
 def test_under_aligned_a_copy_may_span_tensors_but_not_the_header(bench, misaligned):
     mount = bench.mount(source=misaligned.path.parent)
     script = """

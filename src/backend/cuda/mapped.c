@@ -212,7 +212,7 @@ void wfs_mapped_deal(wfs_pump *pump, size_t readers)
 static wfs_reason map(const wfs_pump *pump, const wfs_pages *pages, wfs_pin **pin)
 {
     wfs_gpu *gpu = pump->gpu;
-    if (pump->is_alone && pump->processors > 1 && !gpu->settings.tuning.linger)
+    if (pump->is_alone && pump->processors > 1)
         *pin = wfs_mapper_visit(gpu->mapper, pages, grid_size(gpu, pages->source));
     return *pin ? WFS_NO_REASON : wfs_pin_map(pages, pin);
 }

@@ -51,6 +51,7 @@ int wfs_call_extent(wfs_call *call, wfs_error *error)
     size_t index = wfs_layout_seek(layout, at);
     const wfs_range *range = index < layout->range_count ? &layout->ranges[index] : NULL;
     bool is_inside = range && range->offset <= at;
+    at = is_inside ? range->offset : at;
     uint64_t end = range ? range->offset + (is_inside ? range->length : 0) : layout->length;
     *extent = (struct wfs_ioc_extent){call->header, at, wfs_sub_sat(end, at)};
     if (!is_inside || range->decoder != WFS_PLAIN)
@@ -59,7 +60,7 @@ int wfs_call_extent(wfs_call *call, wfs_error *error)
     if (snprintf(extent->source, sizeof(extent->source), "%s", path) >= PATH_MAX)
         return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", path);
     const wfs_stamp *stamp = wfs_source_stamp(layout->sources[range->source]);
-    extent->source_offset = range->from + (at - range->offset);
+    extent->source_offset = range->from;
     extent->source_device = stamp->device;
     extent->source_inode = stamp->inode;
     extent->source_size = stamp->size;

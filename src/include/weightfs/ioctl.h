@@ -205,11 +205,11 @@ struct wfs_ioc_tensor {
     uint64_t layout_offset;
 };
 
-/* On any regular file: where its bytes from `offset` on are stored. The rest is output. */
+/* On any regular file: where the run of bytes that holds `offset` is stored. */
 struct wfs_ioc_extent {
     struct wfs_ioc_header header;
-    uint64_t offset;
-    uint64_t length; /* of the run that the answer holds for; 0 at the end of the file */
+    uint64_t offset; /* in; out: the start of the run. The rest is output too */
+    uint64_t length; /* 0 at the end of the file */
     uint64_t source_offset;
     /* The source has those bytes for as long as stat gives these for it, the last two as mtime. */
     uint64_t source_device;

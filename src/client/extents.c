@@ -1,0 +1,67 @@
+#include "client/extents.h"
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "client/mount.h"
+
+/* Seconds. Another mount's file could have the same path, numbers, size and time, but not so soon.
+ */
+#define TRUST 0.05
+
+void wfs_extents_clear(wfs_extents *extents)
+{
+    for (size_t i = 0; i < WFS_COUNT(extents->known); i++)
+        wfs_source_unref(WFS_STEAL(extents->known[i].source));
+}
+
+bool wfs_extents_recall(wfs_extents *extents, const wfs_file_part *part, wfs_layout *layout)
+{
+    double now = wfs_now();
+    WFS_LOCK(&extents->lock);
+    for (size_t i = 0; i < WFS_COUNT(extents->known); i++) {
+        const wfs_known_extent *known = &extents->known[i];
+        uint64_t skipped = part->offset - known->offset;
+        if (now < known->expires && wfs_stamp_equal(&known->file, &part->file) &&
+            wfs_within(skipped, part->length, known->length))
+            return wfs_layout_add(layout, 0, known->source, NULL, known->source_offset + skipped,
+                                  part->length, NULL) == 0;
+    }
+    return false;
+}
+
+static void remember(wfs_extents *extents, wfs_known_extent known)
+{
+    WFS_LOCK(&extents->lock);
+    wfs_known_extent *place = &extents->known[extents->count++ % WFS_COUNT(extents->known)];
+    wfs_source_unref(place->source);
+    wfs_source_ref(known.source);
+    *place = known;
+}
+
+int wfs_extents_ask(wfs_extents *extents, const wfs_file_part *part, int fd, wfs_layout *layout,
+                    wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_source) source = NULL;
+    while (layout->length < part->length) {
+        uint64_t offset = part->offset + layout->length;
+        struct wfs_ioc_extent extent = {.offset = offset};
+        double expires = wfs_now() + TRUST;
+        WFS_TRY(wfs_mount_ask(fd, part->path, WFS_IOC_EXTENT, &extent.header, error));
+        extent.source[sizeof(extent.source) - 1] = '\0';
+        wfs_stamp stamp = {extent.source_device, extent.source_inode, extent.source_size,
+                           extent.source_seconds, extent.source_nanoseconds};
+        if (!source && !(source = wfs_source_new(extent.source, &stamp)))
+            return wfs_fail_memory(error);
+        uint64_t skipped = offset - extent.offset;
+        if (skipped >= extent.length || !*extent.source ||
+            !wfs_stamp_equal(&stamp, wfs_source_stamp(source)))
+            return wfs_fail(error, ENOTSUP,
+                            "the mount makes those bytes, which no file stores as they are");
+        WFS_TRY(wfs_layout_add(layout, layout->length, source, NULL, extent.source_offset + skipped,
+                               wfs_min(extent.length - skipped, part->length - layout->length),
+                               error));
+        remember(extents, (wfs_known_extent){part->file, extent.offset, extent.length, source,
+                                             extent.source_offset, expires});
+    }
+    return 0;
+}
