@@ -120,7 +120,7 @@ def test_it_has_gpu_support(venv, source):
 
 @pytest.mark.skipif(not (FAKE_DRIVER / "libcuda.so.1").exists(), reason="no fake driver is built")
 def test_it_carries_a_stock_programs_weights(venv, source):
-    path = stwriter.write(source / "model.safetensors", {"w": stwriter.tensor(shape=(1 << 20,))})
+    path = stwriter.write(source / "model.safetensors", {"w": stwriter.tensor(shape=(4 << 20,))})
     script = "from rig.stock import *; cuda.Gpu(); settle(); check(map_file(sys.argv[1]), 2 << 20)"
     env = os.environ | {
         "LD_LIBRARY_PATH": str(FAKE_DRIVER),
