@@ -3,7 +3,7 @@
 _weightfsctl() {
     local choices=
     if ((COMP_CWORD == 1)); then
-        choices="bench check diff evict load ls run status --help --version"
+        choices="bench cat check diff evict load ls run stats status --help --version"
     elif [[ ${COMP_WORDS[1]} == run ]]; then
         ((COMP_CWORD > 2)) || choices=--verbose
     elif [[ $3 == --device ]]; then
@@ -11,10 +11,12 @@ _weightfsctl() {
     elif [[ $2 == -* ]]; then
         case ${COMP_WORDS[1]} in
         bench) choices="--cold --device --runs -o" ;;
-        check) choices="--values -o" ;;
+        cat) choices="--npy --values" ;;
+        check) choices="--hashes --values -o" ;;
         diff) choices="--strip-prefix" ;;
         evict) choices="--all --device" ;;
         load) choices="--device" ;;
+        ls) choices="--tree" ;;
         esac
         choices+=" --json"
     fi

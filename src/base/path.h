@@ -1,9 +1,13 @@
 /* Paths as text; nothing here looks at a file. */
 #pragma once
 
-#include <stdbool.h>
+#include "base/slice.h"
 
 /* DIRECTORY/NAME, which the caller frees; NULL when memory runs out. */
 char *wfs_path_join(const char *directory, const char *name);
+/* The same for the real path DIRECTORY, which each "../" at the start of NAME shortens. */
+char *wfs_path_from(const char *directory, const char *name);
+/* NAME without any "./" at its start. */
+wfs_slice wfs_path_undotted(wfs_slice name);
 /* Whether the real path INNER is OUTER or lies below it. */
 bool wfs_path_within(const char *inner, const char *outer);

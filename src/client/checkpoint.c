@@ -183,6 +183,38 @@ char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error)
     return taken ? taken : wfs_fail_memory_null(error);
 }
 
+/* A checkpoint that cannot be read has no directory to ask. ERROR stays if this fails too. */
+static char *read_meta(const wfs_location *location)
+{
+    WFS_AUTOFREE char *stem = wfs_location_in_view(location->path, "meta");
+    WFS_AUTOFREE char *path = stem ? wfs_format("%s.json", stem) : NULL;
+    WFS_AUTOPTR(wfs_source) source = path ? wfs_source_find(path, NULL) : NULL;
+    WFS_AUTOFREE char *json = source ? calloc(1, wfs_source_size(source) + 1) : NULL;
+    return json && wfs_source_read(source, 0, json, wfs_source_size(source), NULL) == 0
+               ? WFS_STEAL(json)
+               : NULL;
+}
+
+char *wfs_describe_path(const char *path, wfs_error *error)
+{
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    WFS_AUTO(wfs_text) json = {0};
+    int result = wfs_location_find(&location, path, error);
+    if (result < 0)
+        return result == -EIO && location.in_mount ? read_meta(&location) : NULL;
+    if (location.fileset) {
+        WFS_AUTOPTR(wfs_manifest) manifest = wfs_fileset_parse(location.fileset, error);
+        if (!manifest && error->code != EIO)
+            return NULL;
+        wfs_describe_json(&json, location.fileset, manifest, manifest ? NULL : error->message);
+    } else if (wfs_mount_describe(location.fd, location.path, WFS_DESCRIBE_META,
+                                  location.info.header.version, &json, error) < 0) {
+        return NULL;
+    }
+    char *taken = wfs_text_take(&json);
+    return taken ? taken : wfs_fail_memory_null(error);
+}
+
 /* Through the descriptor, which stays with this version of the checkpoint. */
 static wfs_manifest *manifest_from_tensor_files(wfs_checkpoint *checkpoint, wfs_error *error)
 {

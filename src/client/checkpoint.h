@@ -26,6 +26,10 @@ wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wf
 wfs_checkpoint *wfs_checkpoint_open_for(wfs_engine *engine, const char *path,
                                         const wfs_slice *names, size_t count, wfs_error *error);
 
+/* The document under meta/ for the checkpoint at PATH, even if that cannot be read. The caller
+ * frees it. */
+char *wfs_describe_path(const char *path, wfs_error *error);
+
 static inline bool wfs_checkpoint_is_mounted(const wfs_checkpoint *checkpoint)
 {
     return checkpoint->location.fd >= 0;

@@ -18,6 +18,8 @@ static int open_anywhere(const char *path, wfs_error *error)
     struct stat status;
     if (!path)
         return -ENOTTY;
+    WFS_AUTOFREE char *cached = wfs_hub_find(path);
+    path = cached ? cached : path;
     if (stat(path, &status) < 0)
         return wfs_fail(error, errno, "%s: %m", path);
     return wfs_mount_open(path, error);

@@ -49,6 +49,16 @@ bool wfs_shape_elements(const uint64_t *shape, size_t rank, uint64_t *elements)
     return true;
 }
 
+void wfs_shape_strides(const uint64_t *shape, size_t rank, bool fortran_order, uint64_t *strides)
+{
+    uint64_t step = 1;
+    for (size_t done = 0; done < rank; done++) {
+        size_t i = fortran_order ? done : rank - 1 - done;
+        strides[i] = step;
+        step *= shape[i];
+    }
+}
+
 int wfs_dtype_size(wfs_dtype dtype, const uint64_t *shape, size_t rank, uint64_t *size)
 {
     const wfs_dtype_info *info = &dtypes[dtype];

@@ -81,5 +81,8 @@ uint32_t wfs_dtype_alignment(wfs_dtype dtype);
 
 /* The product of SHAPE. False if that, with zeros counted as ones, would pass INT64_MAX. */
 bool wfs_shape_elements(const uint64_t *shape, size_t rank, uint64_t *elements);
+/* The strides, in elements, of SHAPE in row-major order, or in Fortran's. Its product is known not
+ * to overflow. */
+void wfs_shape_strides(const uint64_t *shape, size_t rank, bool fortran_order, uint64_t *strides);
 /* 0, -EOVERFLOW, or -EINVAL if the elements do not fill whole blocks. */
 int wfs_dtype_size(wfs_dtype dtype, const uint64_t *shape, size_t rank, uint64_t *size);

@@ -2,9 +2,8 @@
 
 #include "base/size.h"
 
-/* How far back to look for a source that is already listed. Ranges come shard by shard, and listing
- * one twice is harmless, whereas a full search would be quadratic. */
-#define SOURCE_SEARCH 64
+/* Sources that are searched one by one. Most layouts have no more, and so need no table. */
+#define FEW_SOURCES 8
 
 /* Sources past this many are opened for each read instead, to stay within `ulimit -n 256`. */
 #define MAX_HELD 64
@@ -20,6 +19,8 @@ void wfs_layout_clear(wfs_layout *layout)
     free(layout->ranges);
     free(layout->sources);
     free(layout->decoders);
+    free(layout->operands);
+    wfs_table_clear(&layout->by_source);
     *layout = (wfs_layout){0};
 }
 
@@ -30,15 +31,26 @@ void wfs_layout_set_header(wfs_layout *layout, char *header, size_t length)
     layout->length = length;
 }
 
-static bool list_source(wfs_layout *layout, wfs_source *source, uint32_t *index)
+/* Links to one file have one stamp. Listing such a source twice is harmless. */
+bool wfs_layout_list_source(wfs_layout *layout, wfs_source *source, uint32_t *number)
 {
-    for (size_t back = 1; back <= wfs_min(layout->source_count, SOURCE_SEARCH); back++) {
-        *index = (uint32_t)(layout->source_count - back);
-        if (layout->sources[*index] == source)
+    for (*number = 0; *number < wfs_min(layout->source_count, FEW_SOURCES); ++*number)
+        if (layout->sources[*number] == source)
             return true;
-    }
-    *index = (uint32_t)layout->source_count;
-    return WFS_APPEND(layout->sources, layout->source_count, wfs_source_ref(source));
+    const char *key = (const char *)wfs_source_stamp(source);
+    *number = wfs_table_get(&layout->by_source, key, sizeof(wfs_stamp));
+    if (*number != WFS_ABSENT && layout->sources[*number] == source)
+        return true;
+    *number = (uint32_t)layout->source_count;
+    return WFS_APPEND(layout->sources, layout->source_count, wfs_source_ref(source)) &&
+           (*number < FEW_SOURCES ||
+            wfs_table_set(&layout->by_source, key, sizeof(wfs_stamp), *number));
+}
+
+wfs_inputs wfs_layout_inputs(const wfs_layout *layout)
+{
+    return (wfs_inputs){layout->sources, layout->source_count, layout->operands,
+                        layout->operand_count};
 }
 
 static bool extend_last(wfs_layout *layout, const wfs_range *next)
@@ -69,7 +81,7 @@ int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
     if (length) {
         wfs_range range = {offset, length, from,
                            .decoder = decoder ? (uint32_t)layout->decoder_count : WFS_PLAIN};
-        if (!list_source(layout, source, &range.source) ||
+        if (!wfs_layout_list_source(layout, source, &range.source) ||
             (decoder && !WFS_APPEND(layout->decoders, layout->decoder_count, *decoder)) ||
             !(extend_last(layout, &range) ||
               WFS_APPEND(layout->ranges, layout->range_count, range)))

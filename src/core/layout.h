@@ -7,6 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/hash.h"
 #include "core/decode/decoder.h"
 #include "core/source.h"
 
@@ -31,6 +32,13 @@ typedef struct wfs_layout {
     size_t held_count; /* the first sources, which wfs_layout_hold holds */
     wfs_decoder *decoders;
     size_t decoder_count;
+    wfs_operand *operands;
+    size_t operand_count;
+    wfs_table by_source; /* each one's number, by its stamp; empty while there are few */
+    /* For whoever builds it: what the last decoder with operands was made from, and that decoder.
+     * Many pieces of one tensor then share them. */
+    const void *last_origin;
+    wfs_decoder last_composite;
 } wfs_layout;
 
 void wfs_layout_clear(wfs_layout *layout);
@@ -40,6 +48,10 @@ void wfs_layout_set_header(wfs_layout *layout, char *header, size_t length);
 /* Appends LENGTH bytes at OFFSET, which is not before the present end; DECODER may be NULL. */
 int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
                    const wfs_decoder *decoder, uint64_t from, uint64_t length, wfs_error *error);
+
+/* The number of SOURCE in the layout, which lists it if it is new. False when memory runs out. */
+bool wfs_layout_list_source(wfs_layout *layout, wfs_source *source, uint32_t *number);
+wfs_inputs wfs_layout_inputs(const wfs_layout *layout);
 
 /* Keeps the sources open until the layout is cleared, as far as descriptors can be spared. */
 int wfs_layout_hold(wfs_layout *layout, wfs_error *error);

@@ -10,10 +10,12 @@ widen_library = static_library(
 )
 core_library = static_library(
   'core',
+  'decode/assemble.c',
   'decode/cache.c',
   'decode/decoder.c',
+  'decode/extent.c',
   'decode/gather.c',
-  'decode/inflate.c',
+  'decode/spelling.c',
   'decode/words.c',
   'dtype.c',
   'file.c',

@@ -139,6 +139,7 @@ int wfs_read_ranges(const wfs_layout *layout, uint64_t offset, void *to, size_t 
 
     run pending;
     pending.count = 0;
+    wfs_inputs inputs = wfs_layout_inputs(layout);
     for (size_t i = wfs_layout_seek(layout, at); i < layout->range_count; i++) {
         const wfs_range *range = &layout->ranges[i];
         uint64_t start = wfs_max(at, range->offset);
@@ -153,8 +154,8 @@ int wfs_read_ranges(const wfs_layout *layout, uint64_t offset, void *to, size_t 
         if (range->decoder == WFS_PLAIN)
             WFS_TRY(extend(&pending, source, from, part, reading, error));
         else
-            WFS_TRY(wfs_decoder_read(&layout->decoders[range->decoder], source, from, part.iov_base,
-                                     part.iov_len, error));
+            WFS_TRY(wfs_decoder_read(&layout->decoders[range->decoder], &inputs, source, from,
+                                     part.iov_base, part.iov_len, error));
     }
     fill_gap(out + (at - offset), end - at, reading);
     return flush(&pending, reading, error);

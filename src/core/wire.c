@@ -63,10 +63,11 @@ static int send_source(int socket, wfs_source *source, wfs_error *error)
 int wfs_layout_send(int socket, const wfs_layout *layout, wfs_error *error)
 {
     wfs_wire_outline o = {layout->length, layout->source_count, layout->decoder_count,
-                          layout->range_count};
+                          layout->range_count, layout->operand_count};
     WFS_TRY(wfs_wire_put(socket, &o, 1, sizeof(o), error));
     for (size_t i = 0; i < layout->source_count; i++)
         WFS_TRY(send_source(socket, layout->sources[i], error));
+    WFS_TRY(wfs_wire_put(socket, layout->operands, o.operand_count, sizeof(wfs_operand), error));
     WFS_TRY(wfs_wire_put(socket, layout->decoders, o.decoder_count, sizeof(wfs_decoder), error));
     return wfs_wire_put(socket, layout->ranges, o.range_count, sizeof(wfs_range), error);
 }
@@ -112,12 +113,32 @@ static int add_range(wfs_layout *layout, const wfs_layout *sent, const wfs_range
                         (uintmax_t)range->offset);
     wfs_source *source = sent->sources[range->source];
     const wfs_decoder *decoder = is_plain ? NULL : &sent->decoders[range->decoder];
+    wfs_inputs inputs = {sent->sources, sent->source_count, layout->operands,
+                         layout->operand_count};
     if (decoder &&
-        !wfs_decoder_is_sound(decoder, wfs_source_size(source), range->from, range->length))
+        !wfs_decoder_is_sound(decoder, &inputs, range->source, range->from, range->length))
         return wfs_fail(error, EINVAL, "%s: the range at %ju cannot be decoded from it",
                         wfs_source_path(source), (uintmax_t)range->offset);
     return wfs_layout_add(layout, range->offset, source, decoder, range->from, range->length,
                           error);
+}
+
+/* Gives the operands the numbers that their sources have in LAYOUT. */
+static int receive_operands(int socket, wfs_layout *layout, const wfs_layout *sent, uint64_t count,
+                            wfs_error *error)
+{
+    WFS_TRY(wfs_wire_get(socket, &layout->operands, count, sizeof(wfs_operand), error));
+    layout->operand_count = count;
+    wfs_inputs inputs = {sent->sources, sent->source_count, layout->operands, count};
+    if (!wfs_operands_are_sound(&inputs))
+        return wfs_fail(error, EINVAL, "an operand cannot be decoded from its source");
+    for (size_t i = 0; i < count; i++) {
+        uint32_t number;
+        if (!wfs_layout_list_source(layout, sent->sources[layout->operands[i].source], &number))
+            return wfs_fail_memory(error);
+        layout->operands[i].source = number;
+    }
+    return 0;
 }
 
 int wfs_layout_receive(int socket, wfs_layout *layout, wfs_error *error)
@@ -127,6 +148,7 @@ int wfs_layout_receive(int socket, wfs_layout *layout, wfs_error *error)
     WFS_TRY(checked(wfs_packet_receive(socket, &o, sizeof(o), NULL), error));
     while (sent.source_count < o.source_count)
         WFS_TRY(receive_source(socket, &sent, error));
+    WFS_TRY(receive_operands(socket, layout, &sent, o.operand_count, error));
     WFS_TRY(wfs_wire_get(socket, &sent.decoders, o.decoder_count, sizeof(wfs_decoder), error));
     WFS_TRY(wfs_wire_get(socket, &sent.ranges, o.range_count, sizeof(wfs_range), error));
     sent.decoder_count = o.decoder_count;

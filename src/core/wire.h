@@ -10,12 +10,13 @@ int wfs_layout_send(int socket, const wfs_layout *layout, wfs_error *error);
 /* LAYOUT is empty, and is to be cleared even after a failure. */
 int wfs_layout_receive(int socket, wfs_layout *layout, wfs_error *error);
 
-/* What is sent: an outline, each source, the decoders, and the ranges. */
+/* What is sent: an outline, each source, the operands, the decoders, and the ranges. */
 typedef struct wfs_wire_outline {
     uint64_t length;
     uint64_t source_count;
     uint64_t decoder_count;
     uint64_t range_count;
+    uint64_t operand_count;
 } wfs_wire_outline;
 
 /* Comes with the descriptor, and is followed by the path, which serves only for messages. */

@@ -15,7 +15,7 @@ enum {
 
 /* The strings are borrowed from the command line. */
 typedef struct wfs_arguments {
-    const char *paths[2];
+    const char *paths[2];  /* the words after the command, of which the second may be a name */
     const char *device;    /* NULL if not given */
     const char **prefixes; /* ends with NULL */
     wfs_engine *engine;    /* made from -o */
@@ -24,18 +24,33 @@ typedef struct wfs_arguments {
     bool json;
     bool all;
     bool cold;
+    bool hashes;
+    bool npy;
+    bool tree;
     bool values;
     bool verbose;
 } wfs_arguments;
 
 #define WFS_DEFAULT_DEVICE "cuda:0"
 
+/* Opens the checkpoint at path number WHICH, and gives the MANIFEST that this process can read. */
+static inline int wfs_open_readable(const wfs_arguments *arguments, size_t which,
+                                    wfs_checkpoint **checkpoint, const wfs_manifest **manifest,
+                                    wfs_error *error)
+{
+    *checkpoint = wfs_checkpoint_open(arguments->engine, arguments->paths[which], error);
+    *manifest = *checkpoint ? wfs_checkpoint_readable(*checkpoint, error) : NULL;
+    return *manifest ? 0 : wfs_fail_with(error, error);
+}
+
 /* Each returns an exit status, or a negative number with an error for main to print. */
 int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_check(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_run(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_status(const wfs_arguments *arguments, wfs_error *error);

@@ -107,15 +107,6 @@ static void add_text(wfs_text *out, const wfs_comparison *comparison)
                     comparison->equal + comparison->count - faults, faults);
 }
 
-static int open_manifest(const wfs_arguments *arguments, size_t side, wfs_checkpoint **checkpoint,
-                         const wfs_manifest **manifest, wfs_error *error)
-{
-    wfs_error cause;
-    *checkpoint = wfs_checkpoint_open(arguments->engine, arguments->paths[side], &cause);
-    *manifest = *checkpoint ? wfs_checkpoint_readable(*checkpoint, &cause) : NULL;
-    return *manifest ? 0 : wfs_fail_with(error, &cause);
-}
-
 static int compare_files(wfs_source *const files[2], bool *same, wfs_error *error)
 {
     uint64_t size = wfs_source_size(files[0]);
@@ -153,8 +144,8 @@ int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
     WFS_AUTOPTR(wfs_checkpoint) a = NULL;
     WFS_AUTOPTR(wfs_checkpoint) b = NULL;
     const wfs_manifest *manifests[2];
-    WFS_TRY(open_manifest(arguments, 0, &a, &manifests[0], error));
-    WFS_TRY(open_manifest(arguments, 1, &b, &manifests[1], error));
+    WFS_TRY(wfs_open_readable(arguments, 0, &a, &manifests[0], error));
+    WFS_TRY(wfs_open_readable(arguments, 1, &b, &manifests[1], error));
 
     WFS_AUTO(wfs_comparison) comparison = {0};
     WFS_AUTO(wfs_text) out = {0};

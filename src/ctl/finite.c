@@ -1,10 +1,8 @@
 #include "ctl/finite.h"
 
-#include <math.h>
-
 #include "base/size.h"
 #include "ctl/output.h"
-#include "ctl/values.h"
+#include "ctl/summary.h"
 
 void wfs_survey_clear(wfs_survey *survey)
 {
@@ -12,35 +10,21 @@ void wfs_survey_clear(wfs_survey *survey)
     free(survey->flaws);
 }
 
-static int count_flaws(wfs_values *values, wfs_flaw *flaw, wfs_error *error)
+static int take(void *context, const wfs_manifest_tensor *stored, const wfs_summary *summary,
+                wfs_error *error)
 {
-    do {
-        WFS_TRY(wfs_values_next(values, error));
-        for (size_t i = 0; i < values->count; i++) {
-            if (!isfinite(values->numbers[i]))
-                ++*(isnan(values->numbers[i]) ? &flaw->nans : &flaw->infinities);
-        }
-    } while (values->count);
-    return 0;
+    wfs_survey *survey = context;
+    survey->unchecked += !summary;
+    if (!summary || (!summary->nans && !summary->infinities))
+        return 0;
+    wfs_flaw flaw = {&stored->info, summary->nans, summary->infinities};
+    return WFS_APPEND(survey->flaws, survey->count, flaw) ? 0 : wfs_fail_memory(error);
 }
 
 int wfs_survey_values(wfs_survey *survey, const wfs_manifest *manifest, wfs_error *error)
 {
-    WFS_AUTO(wfs_values) values = {0};
-    WFS_AUTO(wfs_bar) bar = {0};
     survey->manifest = wfs_manifest_ref((wfs_manifest *)manifest);
-    for (size_t i = 0; i < manifest->tensor_count; i++) {
-        const wfs_manifest_tensor *stored = &manifest->tensors[i];
-        wfs_flaw flaw = {&stored->info};
-        if (stored->info.size >= WFS_MIB)
-            wfs_bar_draw(&bar, stored->info.layout_offset, manifest->layout_size);
-        WFS_TRY(wfs_values_open(&values, manifest, stored, error));
-        WFS_TRY(count_flaws(&values, &flaw, error));
-        survey->unchecked += !wfs_has_values(stored);
-        if ((flaw.nans || flaw.infinities) && !WFS_APPEND(survey->flaws, survey->count, flaw))
-            return wfs_fail_memory(error);
-    }
-    return 0;
+    return wfs_summarise(&(wfs_summary_request){manifest, .take = take, .context = survey}, error);
 }
 
 void wfs_survey_text(wfs_text *out, const wfs_survey *survey)

@@ -4,6 +4,7 @@
 #include "base/size.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
+#include "ctl/tree.h"
 
 /* Wide enough for [128256,4096]; a longer shape pushes its name to the right. */
 #define SHAPE_WIDTH 18
@@ -21,12 +22,15 @@ static void add_tensor(wfs_text *out, const wfs_tensor *tensor)
     wfs_text_puts(out, "\n");
 }
 
-static void add_table(wfs_text *out, const wfs_checkpoint *checkpoint)
+static void add_table(wfs_text *out, const wfs_checkpoint *checkpoint, bool as_tree)
 {
     size_t count = wfs_checkpoint_count(checkpoint);
     uint64_t size = 0;
+    if (as_tree)
+        wfs_tree_text(out, checkpoint, false);
     for (size_t i = 0; i < count; i++) {
-        add_tensor(out, wfs_checkpoint_tensor(checkpoint, i));
+        if (!as_tree)
+            add_tensor(out, wfs_checkpoint_tensor(checkpoint, i));
         size += wfs_checkpoint_tensor(checkpoint, i)->size;
     }
     wfs_text_printf(out, "%zu tensor%s, %s\n", count, count == 1 ? "" : "s", WFS_SIZE(size));
@@ -39,14 +43,17 @@ int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error)
     if (!checkpoint)
         return wfs_fail_with(error, error);
     WFS_AUTO(wfs_text) out = {0};
-    if (arguments->json) {
+    if (arguments->json && arguments->tree) {
+        wfs_print_omissions(checkpoint);
+        wfs_tree_text(&out, checkpoint, true);
+    } else if (arguments->json) {
         WFS_AUTOFREE char *json = wfs_checkpoint_json(checkpoint, error);
         if (!json)
             return wfs_fail_with(error, error);
         wfs_text_puts(&out, json);
     } else {
         wfs_print_omissions(checkpoint);
-        add_table(&out, checkpoint);
+        add_table(&out, checkpoint, arguments->tree);
     }
     return wfs_print(&out, error);
 }

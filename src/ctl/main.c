@@ -14,6 +14,8 @@ static const char usage[] =
     "\n"
     "  run -- PROGRAM     run it unchanged, and carry its weights to the GPU\n"
     "  ls PATH            list a checkpoint's tensors\n"
+    "  cat PATH NAME      write a tensor's bytes; on a terminal, its values\n"
+    "  stats PATH [GLOB]  show each tensor's range, mean, deviation, zeros, NaN and histogram\n"
     "  check PATH         read every byte of every checkpoint at or below PATH\n"
     "  diff PATH PATH     compare two checkpoints by value, worst tensor first\n"
     "  bench PATH         load a checkpoint, verify it, and print its speed beside the link's\n"
@@ -22,11 +24,14 @@ static const char usage[] =
     "  evict PATH         drop a checkpoint's resident copies\n"
     "\n"
     "PATH is a checkpoint file, an index, or a directory that holds one model, inside a mount or\n"
-    "outside. A mount keeps its own resident copies; any other path, or none, means your own\n"
-    "service, which starts on demand.\n"
+    "outside; or the id of a model in the Hugging Face cache. A mount keeps its own resident\n"
+    "copies; any other path, or none, means your own service, which starts on demand.\n"
     "\n"
     "  --json           print JSON\n"
-    "  --values         check: also fail on NaN or infinity\n"
+    "  --tree           ls: as a tree, with repeated layers folded\n"
+    "  --npy            cat: write an .npy file\n"
+    "  --values         cat: print the values; check: also fail on NaN or infinity\n"
+    "  --hashes         check: also compare each blob of a cache with the SHA-256 in its name\n"
     "  --strip-prefix P diff: drop P from the names that start with it; may be repeated\n"
     "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
     "  --all            evict: every copy that no process holds; PATH may be left out\n"
@@ -41,28 +46,43 @@ static const char usage[] =
     "program's.\n";
 
 static const struct option long_options[] = {
-    {"all", no_argument, NULL, 'a'},          {"cold", no_argument, NULL, 'c'},
-    {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},         {"options", required_argument, NULL, 'o'},
-    {"runs", required_argument, NULL, 'r'},   {"strip-prefix", required_argument, NULL, 's'},
-    {"values", no_argument, NULL, 'f'},       {"verbose", no_argument, NULL, 'v'},
-    {"version", no_argument, NULL, 'V'},      {0},
+    {"all", no_argument, NULL, 'a'},
+    {"cold", no_argument, NULL, 'c'},
+    {"device", required_argument, NULL, 'd'},
+    {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},
+    {"options", required_argument, NULL, 'o'},
+    {"runs", required_argument, NULL, 'r'},
+    {"strip-prefix", required_argument, NULL, 's'},
+    {"values", no_argument, NULL, 'f'},
+    {"verbose", no_argument, NULL, 'v'},
+    {"version", no_argument, NULL, 'V'},
+    {"hashes", no_argument, NULL, 'H'},
+    {"npy", no_argument, NULL, 'n'},
+    {"tree", no_argument, NULL, 't'},
+    {0},
 };
 
 typedef struct command {
     const char *name;
     int (*run)(const wfs_arguments *arguments, wfs_error *error);
-    int paths;           /* or A_PROGRAM */
+    int least; /* words after it */
+    int most;
+    const char *words;   /* what those are */
     const char *options; /* the letters of long_options that it takes */
 } command;
 
-#define A_PROGRAM (-1)
-
 static const command commands[] = {
-    {"bench", wfs_command_bench, 1, "cdjor"}, {"check", wfs_command_check, 1, "fjo"},
-    {"diff", wfs_command_diff, 2, "js"},      {"evict", wfs_command_evict, 1, "adj"},
-    {"load", wfs_command_load, 1, "dj"},      {"ls", wfs_command_ls, 1, "j"},
-    {"run", wfs_command_run, A_PROGRAM, "v"}, {"status", wfs_command_status, 1, "j"},
+    {"bench", wfs_command_bench, 1, 1, "one path", "cdjor"},
+    {"cat", wfs_command_cat, 2, 2, "a path and a tensor's name", "fjn"},
+    {"check", wfs_command_check, 1, 1, "one path", "fHjo"},
+    {"diff", wfs_command_diff, 2, 2, "two paths", "js"},
+    {"evict", wfs_command_evict, 1, 1, "one path", "adj"},
+    {"load", wfs_command_load, 1, 1, "one path", "dj"},
+    {"ls", wfs_command_ls, 1, 1, "one path", "jt"},
+    {"run", wfs_command_run, 1, INT_MAX, "a program", "v"},
+    {"stats", wfs_command_stats, 1, 2, "a path and at most one pattern", "j"},
+    {"status", wfs_command_status, 0, 1, "one path", "j"},
 };
 
 typedef struct invocation {
@@ -123,6 +143,9 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
         argv[--optind] = argv[1];
     arguments->all = self->given['a'];
     arguments->cold = self->given['c'];
+    arguments->hashes = self->given['H'];
+    arguments->npy = self->given['n'];
+    arguments->tree = self->given['t'];
     arguments->json = self->given['j'];
     arguments->values = self->given['f'];
     arguments->verbose = self->given['v'];
@@ -138,13 +161,13 @@ static int parse_command(invocation *self, int count, char **words, wfs_error *e
             self->command = &commands[i];
     if (!self->command)
         return wfs_fail(error, EINVAL, "%s: no such command", words[0]);
-    bool needs_none = self->command->run == wfs_command_status || self->given['a'];
-    bool runs = self->command->paths == A_PROGRAM;
-    if (runs && count == 1)
-        return wfs_fail(error, EINVAL, "run takes a program");
-    if (!runs && count - 1 != self->command->paths && !(needs_none && count == 1))
-        return wfs_fail(error, EINVAL, "%s takes %s", words[0],
-                        self->command->paths == 1 ? "one path" : "two paths");
+    bool runs = self->command->run == wfs_command_run;
+    if (count - 1 < (self->given['a'] ? 0 : self->command->least) ||
+        count - 1 > self->command->most)
+        return wfs_fail(error, EINVAL, "%s takes %s", words[0], self->command->words);
+    if (self->command->run == wfs_command_cat &&
+        self->given['f'] + self->given['j'] + self->given['n'] > 1)
+        return wfs_fail(error, EINVAL, "cat takes one of --json, --npy and --values");
     for (const struct option *option = long_options; option->name; option++)
         if (self->given[option->val] && !strchr(self->command->options, option->val))
             return wfs_fail(error, EINVAL, "%s does not take --%s", words[0], option->name);

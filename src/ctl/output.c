@@ -30,6 +30,16 @@ void wfs_text_safe(wfs_text *text, const char *string)
         wfs_text_printable(text, string, strlen(string));
 }
 
+void wfs_text_json_tensor(wfs_text *text, const wfs_tensor *tensor)
+{
+    wfs_text_puts(text, "{\"name\": ");
+    wfs_text_json(text, tensor->name, tensor->name_length);
+    wfs_text_puts(text, ", \"dtype\": ");
+    wfs_text_json_string(text, tensor->dtype);
+    wfs_text_puts(text, ", \"shape\": ");
+    wfs_text_shape(text, tensor->shape, tensor->rank);
+}
+
 int wfs_bar_draw(void *bar, uint64_t done, uint64_t total)
 {
     if (!total || !isatty(STDERR_FILENO))

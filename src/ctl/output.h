@@ -1,15 +1,12 @@
 /* What weightfsctl writes: text to stdout, and a progress bar where stderr is a terminal. */
 #pragma once
 
-#include <jansson.h>
-
 #include <weightfs/checkpoint.h>
 
 #include "base/cleanup.h"
 #include "base/error.h"
 #include "base/text.h"
-
-WFS_DEFINE_AUTOPTR(json_t, json_decref)
+#include "format/io/json_scan.h"
 
 /* Writes TEXT to stdout and empties it. */
 int wfs_print(wfs_text *text, wfs_error *error);
@@ -17,6 +14,9 @@ int wfs_print(wfs_text *text, wfs_error *error);
 void wfs_print_omissions(const wfs_checkpoint *checkpoint);
 /* Appends a C string with whatever a terminal would act on escaped. */
 void wfs_text_safe(wfs_text *text, const char *string);
+
+/* Opens a JSON object with the name, the dtype and the shape of TENSOR. */
+void wfs_text_json_tensor(wfs_text *text, const wfs_tensor *tensor);
 
 /* Zero is a bar that has not been drawn. */
 typedef struct wfs_bar {

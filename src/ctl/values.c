@@ -23,6 +23,22 @@ static bool is_wide_integer(wfs_dtype dtype)
     return dtype == WFS_DTYPE_I64 || dtype == WFS_DTYPE_U64;
 }
 
+/* The type that a tensor's numbers are read in. */
+static wfs_dtype read_as(const wfs_manifest_tensor *stored)
+{
+    if (wfs_dtype_widens(stored->dtype) || stored->dtype == WFS_DTYPE_C64)
+        return WFS_DTYPE_F32;
+    if (stored->dtype == WFS_DTYPE_C128)
+        return WFS_DTYPE_F64;
+    return wfs_has_values(stored) ? stored->dtype : WFS_DTYPE_U8;
+}
+
+uint64_t wfs_values_count(const wfs_manifest_tensor *stored)
+{
+    return (wfs_dtype_widens(stored->dtype) ? wfs_widened_size(stored) : stored->info.size) /
+           wfs_dtype_describe(read_as(stored))->block_bytes;
+}
+
 int wfs_values_open(wfs_values *values, const wfs_manifest *manifest,
                     const wfs_manifest_tensor *stored, wfs_error *error)
 {
@@ -39,10 +55,7 @@ int wfs_values_open(wfs_values *values, const wfs_manifest *manifest,
     wfs_layout_clear(layout);
     values->done = 0;
     bool widens = wfs_dtype_widens(stored->dtype);
-    values->dtype = widens || stored->dtype == WFS_DTYPE_C64 ? WFS_DTYPE_F32
-                    : stored->dtype == WFS_DTYPE_C128        ? WFS_DTYPE_F64
-                    : wfs_has_values(stored)                 ? stored->dtype
-                                                             : WFS_DTYPE_U8;
+    values->dtype = read_as(stored);
     WFS_TRY(widens ? wfs_manifest_place_widened(manifest, stored, layout, error)
                    : wfs_manifest_place(manifest, stored, 0, stored->info.size, layout, 0, error));
     return wfs_layout_hold(layout, error);
@@ -82,10 +95,32 @@ static void convert(wfs_values *values)
     }
 }
 
+void wfs_values_seek(wfs_values *values, uint64_t first)
+{
+    values->done = first * wfs_dtype_describe(values->dtype)->block_bytes;
+}
+
+bool wfs_values_integer(const wfs_values *values, size_t index, wfs_text *out)
+{
+    if (values->dtype == WFS_DTYPE_F32 || values->dtype == WFS_DTYPE_F64)
+        return false;
+    if (values->dtype == WFS_DTYPE_U64)
+        wfs_text_number(out, ((const uint64_t *)values->bytes)[index]);
+    else
+        wfs_text_printf(out, "%jd",
+                        (intmax_t)values->numbers[index] + (intmax_t)values->remainders[index]);
+    return true;
+}
+
 int wfs_values_next(wfs_values *values, wfs_error *error)
 {
+    return wfs_values_read(values, WFS_VALUES_WINDOW, error);
+}
+
+int wfs_values_read(wfs_values *values, size_t count, wfs_error *error)
+{
     size_t unit = wfs_dtype_describe(values->dtype)->block_bytes;
-    values->count = wfs_min((values->layout.length - values->done) / unit, WFS_VALUES_WINDOW);
+    values->count = wfs_min((values->layout.length - values->done) / unit, count);
     WFS_TRY(wfs_read_ranges(&values->layout, values->done, values->bytes, values->count * unit,
                             NULL, error));
     values->done += values->count * unit;

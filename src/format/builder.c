@@ -1,19 +1,25 @@
 #include "format/builder.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
+#include "base/path.h"
 #include "base/size.h"
 #include "format/names.h"
 #include "format/numpy/npy.h"
-
-#define MAX_WARNINGS 100
 
 void wfs_builder_clear(wfs_builder *builder)
 {
     wfs_manifest_unref(builder->manifest);
     wfs_table_clear(&builder->metadata_keys);
+    wfs_table_clear(&builder->companions);
+    wfs_text_clear(&builder->left_out.reason);
+    wfs_text_clear(&builder->left_out.names);
+}
+
+uint32_t wfs_builder_companion(const wfs_builder *builder, wfs_slice name)
+{
+    name = wfs_path_undotted(name);
+    return wfs_table_get(&builder->companions, name.bytes, name.length);
 }
 
 int wfs_builder_truncated(const wfs_builder *builder, uint64_t expected, wfs_error *error)
@@ -22,44 +28,6 @@ int wfs_builder_truncated(const wfs_builder *builder, uint64_t expected, wfs_err
                             "truncated: %ju bytes expected, but it has %ju; wait if it is still "
                             "being written, or else download it again",
                             (uintmax_t)expected, (uintmax_t)wfs_source_size(builder->source));
-}
-
-static bool note(wfs_pool *pool, char ***list, size_t *count, const char *format, va_list arguments)
-{
-    char *raw;
-    if (*count > MAX_WARNINGS)
-        return true;
-    if (vasprintf(&raw, format, arguments) < 0)
-        return false;
-    wfs_error warning;
-    wfs_error_set(&warning, 0, "%s", *count < MAX_WARNINGS ? raw : "further warnings are left out");
-    free(raw);
-    for (size_t i = 0; i < *count; i++)
-        if (strcmp((*list)[i], warning.message) == 0)
-            return true;
-    char *copy = wfs_pool_string(pool, warning.message);
-    return copy && WFS_APPEND(*list, *count, copy);
-}
-
-void wfs_manifest_warn(wfs_manifest *manifest, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    note(&manifest->pool, &manifest->warnings, &manifest->warning_count, format, arguments);
-    va_end(arguments);
-}
-
-int wfs_manifest_omit(wfs_manifest *manifest, wfs_error *error, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    bool noted =
-        note(&manifest->pool, &manifest->omissions, &manifest->omission_count, format, arguments);
-    va_end(arguments);
-    if (!noted)
-        return wfs_fail_memory(error);
-    wfs_manifest_warn(manifest, "%s", manifest->omissions[manifest->omission_count - 1]);
-    return 0;
 }
 
 static int check_limits(const wfs_builder *builder, const wfs_tensor_spec *spec, wfs_error *error)
@@ -111,10 +79,21 @@ static void warn_without_decoder(wfs_builder *builder, const wfs_tensor_spec *sp
                      wfs_dtype_describe(spec->dtype)->name, WFS_SLICE_ARGS(spec->name));
 }
 
+static void warn_of_part(wfs_builder *builder, const wfs_tensor_spec *spec)
+{
+    if (!spec->part_of || spec->part_of == WFS_WHOLE_SHARDED ||
+        builder->warned_wholes >> spec->part_of & 1)
+        return;
+    builder->warned_wholes |= 1U << spec->part_of;
+    wfs_builder_warn(builder, "%s tensors are served as the parts that are stored, such as %.*s",
+                     wfs_whole_name(spec->part_of), WFS_SLICE_ARGS(spec->name));
+}
+
 int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_error *error)
 {
     WFS_TRY(check_limits(builder, spec, error));
     warn_without_decoder(builder, spec);
+    warn_of_part(builder, spec);
     wfs_manifest *manifest = builder->manifest;
     wfs_pool *pool = &manifest->pool;
     wfs_manifest_tensor stored = {
@@ -125,11 +104,14 @@ int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_er
                  .shape = wfs_pool_copy(pool, spec->shape, spec->rank * sizeof(uint64_t)),
                  .rank = spec->rank,
                  .size = spec->size},
-        .decoder = spec->decoder ? wfs_pool_copy(pool, spec->decoder, sizeof(wfs_decoder)) : NULL,
+        .decoder = spec->decoder && !spec->decoder->operation
+                       ? wfs_pool_copy(pool, spec->decoder, sizeof(wfs_decoder))
+                       : spec->decoder,
         .source_offset = spec->source_offset,
         .source = (uint32_t)builder->shard,
         .dtype = (uint16_t)spec->dtype,
-        .made_up_name = spec->made_up_name,
+        .naming = spec->naming,
+        .part_of = spec->part_of,
         .numpy_dtype = spec->numpy_dtype,
     };
     if (!stored.info.name || !stored.info.dtype || !stored.info.shape ||
@@ -139,13 +121,55 @@ int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_er
     return 0;
 }
 
+int wfs_builder_tensor_in(wfs_builder *builder, uint32_t source, const wfs_tensor_spec *spec,
+                          wfs_error *error)
+{
+    wfs_source *being_read = builder->source;
+    size_t shard = builder->shard;
+    builder->source = builder->manifest->sources[source];
+    builder->shard = source;
+    int result = wfs_builder_tensor(builder, spec, error);
+    builder->source = being_read;
+    builder->shard = shard;
+    return result;
+}
+
 int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_decoder *decoder,
                         wfs_error *error)
 {
     const wfs_extent *extent = &decoder->extent;
-    spec.source_offset = extent->file_offset + (extent->deflated_size ? 0 : decoder->start);
+    uint64_t inside = extent->coding.spelling ? extent->coding.offset : decoder->start;
+    if (extent->coding.spelling != WFS_SPELT_NOWHERE)
+        spec.source_offset = extent->file_offset + (extent->deflated_size ? 0 : inside);
     spec.decoder = spec.size && !wfs_decoder_is_plain(decoder) ? decoder : NULL;
     return wfs_builder_tensor(builder, &spec, error);
+}
+
+static int compare_parts(const void *a, const void *b)
+{
+    return wfs_compare(((const wfs_data *)a)->at, ((const wfs_data *)b)->at);
+}
+
+int wfs_builder_assembled(wfs_builder *builder, wfs_tensor_spec spec, wfs_data *parts, size_t count,
+                          wfs_error *error)
+{
+    wfs_manifest *manifest = builder->manifest;
+    wfs_composite *composite =
+        wfs_pool_new(&manifest->pool, sizeof(*composite) + count * sizeof(*parts));
+    if (!composite)
+        return wfs_fail_memory(error);
+    qsort(parts, count, sizeof(*parts), compare_parts);
+    memcpy(composite->parts, parts, count * sizeof(*parts));
+    composite->decoder = wfs_decoder_new((wfs_extent){.size = spec.size}, WFS_DTYPE_UNKNOWN);
+    composite->decoder.operation = WFS_OP_ASSEMBLE;
+    composite->decoder.operand_count = count;
+    uint64_t end = 0;
+    for (size_t i = 0; i < count && !parts[i].place && parts[i].at == end; i++)
+        end += parts[i].size;
+    composite->is_consecutive = end == spec.size;
+    spec.decoder = &composite->decoder;
+    spec.source_offset = parts->source_offset;
+    return wfs_builder_tensor_in(builder, parts->source, &spec, error);
 }
 
 int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const uint64_t *strides,
@@ -166,7 +190,7 @@ int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const
                                 "more than the limit of %s",
                                 WFS_SLICE_ARGS(spec->name), WFS_SIZE(WFS_MAX_REPEATED));
     builder->repeated += wfs_sub_sat(spec->size, span);
-    if (decoder->extent.deflated_size && span > WFS_MAX_STRIDED_DEFLATED)
+    if (!wfs_extent_is_plain(&decoder->extent) && span > WFS_MAX_STRIDED_DEFLATED)
         return wfs_builder_fail(builder, error,
                                 "tensor %.*s: it is both strided and deflated, and over the limit "
                                 "of %s for that; store it without compression",
@@ -178,7 +202,8 @@ static int compare_tensors(const void *left, const void *right)
 {
     const wfs_manifest_tensor *a = left;
     const wfs_manifest_tensor *b = right;
-    int order = wfs_compare(a->source_offset, b->source_offset);
+    int order = wfs_compare(a->source, b->source);
+    order = order ? order : wfs_compare(a->source_offset, b->source_offset);
     order = order ? order : wfs_compare(a->info.size, b->info.size);
     return order ? order : strcmp(a->info.name, b->info.name);
 }

@@ -15,19 +15,30 @@
  */
 #define WFS_MAX_STRIDED_DEFLATED ((uint64_t)2 << 30)
 
+/* Tensors that are left out for one reason, and have not been told yet. */
+typedef struct wfs_left_out {
+    wfs_text reason;
+    wfs_text names;
+    size_t unnamed; /* those after the last that there was room to name */
+} wfs_left_out;
+
 typedef struct wfs_builder {
     wfs_manifest *manifest;
-    wfs_source *source; /* the file being read, held meanwhile */
-    size_t shard;       /* its place among the checkpoint's files, from 0 */
+    wfs_table companions; /* each one's number among the sources, by the name that it is given */
+    wfs_source *source;   /* the file being read, held meanwhile */
+    size_t shard;         /* its place among the checkpoint's files, from 0 */
     size_t shard_count;
     wfs_table metadata_keys;
     uint64_t repeated; /* towards WFS_MAX_REPEATED */
+    wfs_left_out left_out;
     bool warned_dtypes[WFS_DTYPE_COUNT];
+    uint8_t warned_wholes; /* a bit for each wfs_whole */
 } wfs_builder;
 
 typedef struct wfs_tensor_spec {
     wfs_slice name;
-    bool made_up_name;
+    wfs_naming naming;
+    wfs_whole part_of;
     wfs_dtype dtype;
     wfs_slice dtype_name; /* for WFS_DTYPE_UNKNOWN, which earns a warning */
     bool numpy_dtype;     /* NumPy knows that name */
@@ -39,27 +50,44 @@ typedef struct wfs_tensor_spec {
 } wfs_tensor_spec;
 
 void wfs_builder_clear(wfs_builder *builder);
+/* The number of the source that the file being read calls NAME, or WFS_ABSENT. */
+uint32_t wfs_builder_companion(const wfs_builder *builder, wfs_slice name);
+
 int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_error *error);
+/* The same for one whose bytes are in source number SOURCE. */
+int wfs_builder_tensor_in(wfs_builder *builder, uint32_t source, const wfs_tensor_spec *spec,
+                          wfs_error *error);
 /* The same for a tensor that DECODER makes, or a plain copy if that has no stages. */
 int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_decoder *decoder,
                         wfs_error *error);
 /* Gives DECODER the STRIDES of SPEC, which stay inside its extent, if the limits allow. */
 int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const uint64_t *strides,
                         wfs_decoder *decoder, wfs_error *error);
+/* The same for a tensor of COUNT PARTS that have places in it, and fill it. Sorts them. */
+int wfs_builder_assembled(wfs_builder *builder, wfs_tensor_spec spec, wfs_data *parts, size_t count,
+                          wfs_error *error);
 /* Puts the tensors from number FIRST on in the order of their data. */
 void wfs_builder_sort(wfs_builder *builder, size_t first);
 /* JSON is valid and free of control characters. The first value of a key stays. */
 int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error);
+/* Gives each tensor its file name and its place in the layout. LABEL names the checkpoint. */
+int wfs_manifest_finish(wfs_manifest *manifest, const char *label, wfs_error *error);
+
+/* Notes that the tensor NAME is not served. The reason completes "left out, since ". Those with one
+ * reason are told together, by wfs_builder_tell_left_out at the latest. */
+int wfs_builder_leave_out(wfs_builder *builder, wfs_slice name, wfs_error *error,
+                          const char *reason, ...) __attribute__((format(printf, 4, 5)));
+/* The same for a tensor that is served but is not all there, with WHAT before the names. */
+int wfs_builder_fall_short(wfs_builder *builder, wfs_slice name, const char *what,
+                           wfs_error *error);
+int wfs_builder_tell_left_out(wfs_builder *builder, wfs_error *error);
+
 /* Notes a message, unless it has been said already or very many have. */
 void wfs_manifest_warn(wfs_manifest *manifest, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-
 /* The same about tensor data that is not served, which must not go unsaid for lack of memory. */
 int wfs_manifest_omit(wfs_manifest *manifest, wfs_error *error, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
-
-/* Gives each tensor its file name and its place in the layout. LABEL names the checkpoint. */
-int wfs_manifest_finish(wfs_manifest *manifest, const char *label, wfs_error *error);
 
 /* A warning, an omission and a failure that begin with the path of the file being read. */
 #define wfs_builder_warn(builder, format, ...)                                                     \
@@ -70,6 +98,10 @@ int wfs_manifest_finish(wfs_manifest *manifest, const char *label, wfs_error *er
                       wfs_source_path((builder)->source), ##__VA_ARGS__)
 #define wfs_builder_fail(builder, error, format, ...)                                              \
     wfs_fail((error), EIO, "%s: " format, wfs_source_path((builder)->source), ##__VA_ARGS__)
+
+#define wfs_builder_fail_tensor(builder, name, error, format, ...)                                 \
+    wfs_builder_fail((builder), (error), "tensor %.*s: " format, WFS_SLICE_ARGS(name),             \
+                     ##__VA_ARGS__)
 
 /* The failure for a file that should have EXPECTED bytes but has fewer. */
 int wfs_builder_truncated(const wfs_builder *builder, uint64_t expected, wfs_error *error);

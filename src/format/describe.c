@@ -30,13 +30,15 @@ static void add_tensor(wfs_text *out, const wfs_manifest *manifest, size_t index
         wfs_text_number(out, stored->source_offset);
     wfs_text_puts(out, ", \"layout_offset\": ");
     wfs_text_number(out, stored->info.layout_offset);
+    if (stored->part_of)
+        wfs_text_printf(out, ", \"part_of\": \"%s\"", wfs_whole_name(stored->part_of));
     wfs_text_puts(out, "}");
 }
 
 static void add_files(wfs_text *out, const wfs_fileset *fileset)
 {
     for (size_t i = 0; i < fileset->file_count; i++) {
-        WFS_AUTOFREE char *path = wfs_path_join(fileset->directory, fileset->files[i].name);
+        WFS_AUTOFREE char *path = wfs_path_from(fileset->directory, fileset->files[i].name);
         out->failed |= !path;
         wfs_text_puts(out, i ? ", " : "");
         wfs_text_json_string(out, path);

@@ -2,6 +2,13 @@
 
 #include "base/size.h"
 
+const char *wfs_whole_name(wfs_whole whole)
+{
+    static const char *const names[] = {NULL,     "quantised", "sparse", "nested",
+                                        "masked", "subclass",  "sharded"};
+    return names[whole];
+}
+
 wfs_manifest *wfs_manifest_new(uint64_t version)
 {
     wfs_manifest *manifest = malloc(sizeof(*manifest));
@@ -49,13 +56,89 @@ int wfs_manifest_check_paths(const wfs_manifest *manifest, wfs_error *error)
     return manifest->index ? wfs_source_check_path(manifest->index, error) : 0;
 }
 
+static bool adopt_decoder(const wfs_manifest *manifest, const wfs_data *part, wfs_layout *layout,
+                          wfs_decoder *decoder);
+
+static bool adopt_operand(const wfs_manifest *manifest, const wfs_data *part, wfs_layout *layout,
+                          size_t number)
+{
+    wfs_operand operand = {.size = part->size, .at = part->at};
+    operand.place = part->place ? *part->place : (wfs_strides){1, {part->size}, {1}};
+    uint32_t source;
+    if (!wfs_layout_list_source(layout, manifest->sources[part->source], &source) ||
+        !adopt_decoder(manifest, part, layout, &operand.decoder))
+        return false;
+    operand.source = source;
+    layout->operands[number] = operand;
+    return true;
+}
+
+/* Sets DECODER to one that gives PART in LAYOUT, which gains the operands that this takes. */
+static bool adopt_decoder(const wfs_manifest *manifest, const wfs_data *part, wfs_layout *layout,
+                          wfs_decoder *decoder)
+{
+    wfs_extent plain = {part->source_offset, part->size};
+    *decoder = part->decoder ? *part->decoder : wfs_decoder_new(plain, WFS_DTYPE_UNKNOWN);
+    if (!decoder->operation)
+        return true;
+    if (layout->last_origin == part->decoder) {
+        *decoder = layout->last_composite;
+        return true;
+    }
+    decoder->first_operand = (uint32_t)layout->operand_count;
+    for (size_t i = 0; i < decoder->operand_count; i++)
+        if (!WFS_APPEND(layout->operands, layout->operand_count, (wfs_operand){0}))
+            return false;
+    const wfs_composite *composite = (const wfs_composite *)part->decoder;
+    for (size_t i = 0; i < decoder->operand_count; i++)
+        if (!adopt_operand(manifest, &composite->parts[i], layout, decoder->first_operand + i))
+            return false;
+    layout->last_origin = part->decoder;
+    layout->last_composite = *decoder;
+    return true;
+}
+
+static int place_part(const wfs_manifest *manifest, const wfs_data *part, uint64_t offset,
+                      uint64_t length, wfs_layout *layout, uint64_t at, wfs_error *error);
+
+/* As ranges of their own, so that plain parts take the fast paths. */
+static int place_consecutive(const wfs_manifest *manifest, const wfs_composite *composite,
+                             uint64_t offset, uint64_t length, wfs_layout *layout, uint64_t at,
+                             wfs_error *error)
+{
+    const wfs_data *parts = composite->parts;
+    size_t next =
+        WFS_BISECT(i, composite->decoder.operand_count, parts[i].at + parts[i].size > offset);
+    for (uint64_t done = 0, n; done < length; done += n, next++) {
+        uint64_t skip = offset + done - parts[next].at;
+        n = wfs_min(parts[next].size - skip, length - done);
+        WFS_TRY(place_part(manifest, &parts[next], skip, n, layout, at + done, error));
+    }
+    return 0;
+}
+
+static int place_part(const wfs_manifest *manifest, const wfs_data *part, uint64_t offset,
+                      uint64_t length, wfs_layout *layout, uint64_t at, wfs_error *error)
+{
+    wfs_source *source = manifest->sources[part->source];
+    const wfs_composite *composite = (const wfs_composite *)part->decoder;
+    if (!part->decoder)
+        return wfs_layout_add(layout, at, source, NULL, part->source_offset + offset, length,
+                              error);
+    if (part->decoder->operation && composite->is_consecutive && length)
+        return place_consecutive(manifest, composite, offset, length, layout, at, error);
+    wfs_decoder decoder;
+    return adopt_decoder(manifest, part, layout, &decoder)
+               ? wfs_layout_add(layout, at, source, &decoder, offset, length, error)
+               : wfs_fail_memory(error);
+}
+
 int wfs_manifest_place(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
                        uint64_t offset, uint64_t length, wfs_layout *layout, uint64_t at,
                        wfs_error *error)
 {
-    uint64_t from = stored->decoder ? offset : stored->source_offset + offset;
-    return wfs_layout_add(layout, at, manifest->sources[stored->source], stored->decoder, from,
-                          length, error);
+    wfs_data whole = wfs_data_of(stored);
+    return place_part(manifest, &whole, offset, length, layout, at, error);
 }
 
 uint64_t wfs_widened_size(const wfs_manifest_tensor *stored)
@@ -67,9 +150,12 @@ uint64_t wfs_widened_size(const wfs_manifest_tensor *stored)
 int wfs_manifest_place_widened(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
                                wfs_layout *layout, wfs_error *error)
 {
-    wfs_extent plain = {stored->source_offset, stored->info.size};
-    wfs_decoder decoder =
-        stored->decoder ? *stored->decoder : wfs_decoder_new(plain, stored->dtype);
+    wfs_data whole = wfs_data_of(stored);
+    wfs_decoder decoder;
+    if (!adopt_decoder(manifest, &whole, layout, &decoder))
+        return wfs_fail_memory(error);
+    decoder.dtype = stored->dtype;
+    decoder.unit = wfs_dtype_describe(stored->dtype)->block_bytes;
     decoder.widen = true;
     return wfs_layout_add(layout, layout->length, manifest->sources[stored->source], &decoder, 0,
                           wfs_widened_size(stored), error);

@@ -18,17 +18,66 @@
 
 #define WFS_MAX_DTYPE_NAME 63
 
+/* Where two tensors of a file meet in one name, the later kind gives way. */
+typedef enum wfs_naming {
+    WFS_NAME_GIVEN,
+    WFS_NAME_JOINED, /* from the keys that lead to it */
+    WFS_NAME_INNER,  /* the same, for what lies inside another tensor or is not the format's own */
+} wfs_naming;
+
+/* A tensor that the format's own library shows as one thing may be stored as several. */
+typedef enum wfs_whole {
+    WFS_WHOLE_ITSELF,
+    WFS_WHOLE_QUANTISED,
+    WFS_WHOLE_SPARSE,
+    WFS_WHOLE_NESTED,
+    WFS_WHOLE_MASKED,
+    WFS_WHOLE_SUBCLASS,
+    WFS_WHOLE_SHARDED,
+} wfs_whole;
+
+/* The word for it under meta/; NULL for WFS_WHOLE_ITSELF. */
+const char *wfs_whole_name(wfs_whole whole);
+
 typedef struct wfs_manifest_tensor {
-    wfs_tensor info;            /* as the library shows it */
-    const char *file;           /* its name under tensors/ */
-    const wfs_decoder *decoder; /* NULL for a plain copy */
-    uint64_t source_offset;     /* of a plain copy; else just its place in the order of data */
+    wfs_tensor info;  /* as the library shows it */
+    const char *file; /* its name under tensors/ */
+    /* NULL for a plain copy. One with an operation is the start of a wfs_composite. */
+    const wfs_decoder *decoder;
+    uint64_t source_offset; /* of a plain copy; else just its place in the order of data */
     uint32_t source;
-    uint16_t dtype;        /* a wfs_dtype */
-    bool made_up_name : 1; /* joined from keys, so it gives way if another tensor has that name */
-    bool numpy_dtype : 1;  /* its dtype is NumPy's own name for a type that we have no name for */
+    uint16_t dtype;       /* a wfs_dtype */
+    uint8_t naming : 2;   /* a wfs_naming */
+    uint8_t part_of : 3;  /* a wfs_whole */
+    bool numpy_dtype : 1; /* its dtype is NumPy's own name for a type that we have no name for */
     bool in_subtree : 1;
 } wfs_manifest_tensor;
+
+/* Where some bytes come from: a tensor's, whose members mean the same, or an operand's. */
+typedef struct wfs_data {
+    const wfs_decoder *decoder;
+    uint64_t source_offset;
+    uint32_t source;
+    uint64_t size;
+    uint64_t at;
+    const wfs_strides *place; /* NULL if its bytes follow one another in the whole */
+} wfs_data;
+
+typedef struct wfs_composite {
+    wfs_decoder decoder;
+    bool is_consecutive; /* each part starts where the one before it ends */
+    wfs_data parts[];
+} wfs_composite;
+
+static inline bool wfs_is_composite(const wfs_decoder *decoder)
+{
+    return decoder && decoder->operation;
+}
+
+static inline wfs_data wfs_data_of(const wfs_manifest_tensor *stored)
+{
+    return (wfs_data){stored->decoder, stored->source_offset, stored->source, stored->info.size};
+}
 
 typedef struct wfs_metadatum {
     const char *key;
@@ -41,13 +90,15 @@ typedef struct wfs_manifest {
     const char *format;
     uint64_t version;
     uint64_t layout_size;
-    bool irregular;      /* served, but the format's reference reader would refuse it */
-    bool training_state; /* an optimizer's, by its content */
-    const char *subtree; /* the one key at the top of a pickle that holds the model, or NULL */
+    bool irregular;        /* served, but the format's reference reader would refuse it */
+    bool training_state;   /* an optimizer's, by its content */
+    bool has_lost_tensors; /* some that have a name in the file are left out */
+    const char *subtree;   /* the one key at the top of a pickle that holds the model, or NULL */
     wfs_manifest_tensor *tensors; /* shard by shard, each in the order of its data */
     size_t tensor_count;
-    wfs_source **sources;
+    wfs_source **sources; /* the shards, then their companions */
     size_t source_count;
+    size_t shard_count;
     wfs_source *index; /* or NULL */
     wfs_metadatum *metadata;
     size_t metadata_count;

@@ -4,13 +4,43 @@
 
 #include "base/size.h"
 #include "format/discover/index.h"
+#include "format/discover/missing.h"
 #include "format/names.h"
 #include "format/shards.h"
+
+/* One alone is told when it is opened, with a link's target. */
+static int check_present(const wfs_fileset *fileset, wfs_error *error)
+{
+    WFS_AUTO(wfs_missing) missing = {0};
+    WFS_AUTO(wfs_text) name = {0};
+    for (size_t i = 0; i < fileset->source_count; i++)
+        if (fileset->files[i].error == ENOENT)
+            WFS_TRY(wfs_missing_add(&missing, wfs_slice_of(fileset->files[i].name), error));
+    wfs_text_printf(&name, "%s/%s", fileset->directory, fileset->name);
+    if (missing.count < 2)
+        return 0;
+    WFS_TRY(name.failed ? wfs_fail_memory(error) : 0);
+    wfs_error all;
+    wfs_missing_report(&missing, name.data, &all);
+    for (size_t i = 0; i < fileset->source_count; i++) {
+        wfs_error first;
+        if (fileset->files[i].error == ENOENT && fileset->files[i].is_link &&
+            !wfs_dirent_source(fileset->directory, &fileset->files[i], &first))
+            return wfs_fail(error, EIO, "%s; %s", all.message, first.message);
+    }
+    return wfs_fail_with(error, &all);
+}
 
 static int read_shards(wfs_builder *builder, const wfs_fileset *fileset, wfs_error *error)
 {
     wfs_manifest *manifest = builder->manifest;
-    for (size_t i = 0; i < fileset->shard_count; i++) {
+    WFS_TRY(check_present(fileset, error));
+    manifest->shard_count = fileset->shard_count;
+    for (size_t i = 0; i < fileset->source_count; i++) {
+        const char *name = fileset->files[i].name + fileset->prefix_length;
+        if (i >= fileset->shard_count &&
+            !wfs_table_set(&builder->companions, name, strlen(name), (uint32_t)i))
+            return wfs_fail_memory(error);
         wfs_error cause;
         wfs_source *source = wfs_dirent_source(fileset->directory, &fileset->files[i], &cause);
         if (!source)
@@ -58,9 +88,15 @@ static int note_place(void *context, wfs_slice tensor, const char *shard, wfs_er
                                                                            : wfs_fail_memory(error);
 }
 
+/* Ollama's manifest only names its blobs. */
+static bool places_tensors(const wfs_fileset *fileset)
+{
+    return wfs_fileset_index(fileset) && !fileset->is_secondary;
+}
+
 static int indexed_shard(naming *n, const wfs_tensor *tensor, uint32_t *shard, wfs_error *error)
 {
-    if (n->manifest->index && !n->indexed.count)
+    if (places_tensors(n->fileset) && !n->indexed.count)
         WFS_TRY(wfs_index_read(&n->index, n->manifest->index, note_place, n, error));
     *shard = wfs_table_get(&n->indexed, tensor->name, tensor->name_length);
     return 0;
@@ -121,9 +157,9 @@ static int name_tensor(naming *n, uint32_t index, wfs_error *error)
         wfs_table_add(&manifest->by_name, stored->info.name, stored->info.name_length, index);
     if (other == index)
         return 0;
-    if (manifest->tensors[other].source != stored->source)
+    if (manifest->shard_count > 1 && manifest->tensors[other].source != stored->source)
         return settle_across_shards(n, other, index, error);
-    if (stored->made_up_name)
+    if (stored->naming != WFS_NAME_GIVEN)
         return rename_tensor(manifest, index, error);
     return wfs_fail(error, EIO, "%s: the name %s appears twice", path_of(manifest, stored),
                     stored->info.name);
@@ -179,20 +215,19 @@ static int remove_dropped(wfs_manifest *manifest, wfs_error *error)
 static int settle_names(wfs_manifest *manifest, const wfs_fileset *fileset, wfs_error *error)
 {
     WFS_AUTO(naming) n = {.manifest = manifest, .fileset = fileset};
-    if (fileset->file_count > fileset->shard_count) {
+    if (wfs_fileset_index(fileset)) {
         wfs_error cause;
-        manifest->index =
-            wfs_dirent_source(fileset->directory, &fileset->files[fileset->shard_count], &cause);
+        manifest->index = wfs_dirent_source(fileset->directory, wfs_fileset_index(fileset), &cause);
         if (!manifest->index)
             return wfs_fail_with(error, &cause);
     }
     if (!wfs_table_reserve(&manifest->by_name, manifest->tensor_count))
         return wfs_fail_memory(error);
-    for (int made_up = 0; made_up < 2; made_up++)
+    for (wfs_naming kind = WFS_NAME_GIVEN; kind <= WFS_NAME_INNER; kind++)
         for (uint32_t i = 0; i < manifest->tensor_count; i++)
-            if (manifest->tensors[i].made_up_name == made_up)
+            if (manifest->tensors[i].naming == kind)
                 WFS_TRY(name_tensor(&n, i, error));
-    if (manifest->index)
+    if (places_tensors(fileset))
         WFS_TRY(wfs_index_read(&n.index, manifest->index, check_place, &n, error));
     return n.dropped ? remove_dropped(manifest, error) : 0;
 }

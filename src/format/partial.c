@@ -36,7 +36,7 @@ static bool find_shards(search *s, const wfs_fileset *fileset, const wfs_slice *
         if (!wfs_table_set(&s->wanted, names[i].bytes, names[i].length, (uint32_t)i))
             return false;
     WFS_AUTOPTR(wfs_source) index =
-        wfs_dirent_source(fileset->directory, &fileset->files[fileset->shard_count], &ignored);
+        wfs_dirent_source(fileset->directory, wfs_fileset_index(fileset), &ignored);
     return s->places && index && wfs_index_read(&s->index, index, note_place, s, &ignored) == 0;
 }
 
@@ -60,8 +60,8 @@ wfs_manifest *wfs_fileset_parse_for(const wfs_fileset *fileset, const wfs_slice 
                                     size_t count)
 {
     WFS_AUTO(search) s = {0};
-    if (!count || fileset->problem || fileset->shard_count < 2 ||
-        fileset->file_count == fileset->shard_count || !find_shards(&s, fileset, names, count))
+    if (!count || fileset->problem || fileset->shard_count < 2 || !wfs_fileset_index(fileset) ||
+        fileset->is_secondary || !find_shards(&s, fileset, names, count))
         return NULL;
     wfs_error ignored;
     WFS_AUTOPTR(wfs_fileset) part = needed_shards(&s, fileset);

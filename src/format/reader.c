@@ -1,27 +1,12 @@
 #include "format/reader.h"
 
-#include <string.h>
-
 #include "base/size.h"
 
 /* safetensors comes first: its length field can spell the start of any other format's magic. */
 static const wfs_reader *const readers[] = {
-    &wfs_safetensors_reader,
-    &wfs_gguf_reader,
-    &wfs_torch_reader,
-    &wfs_numpy_reader,
+    &wfs_safetensors_reader, &wfs_gguf_reader,  &wfs_distributed_reader,
+    &wfs_torch_reader,       &wfs_numpy_reader, &wfs_onnx_reader,
 };
-
-int wfs_head_read(wfs_source *source, wfs_head *head, wfs_error *error)
-{
-    head->length = wfs_min(wfs_source_size(source), sizeof(head->bytes));
-    return wfs_source_read(source, 0, head->bytes, head->length, error);
-}
-
-bool wfs_head_starts(const wfs_head *head, const char *magic, size_t length)
-{
-    return head->length >= length && memcmp(head->bytes, magic, length) == 0;
-}
 
 const wfs_reader *wfs_reader_for(const wfs_head *head)
 {
@@ -31,38 +16,8 @@ const wfs_reader *wfs_reader_for(const wfs_head *head)
     return NULL;
 }
 
-static bool opens_with(const wfs_head *head, const char *text)
+wfs_claim wfs_head_claim(const wfs_head *head)
 {
-    size_t at = 0;
-    while (at < head->length && head->bytes[at] && strchr(" \t\r\n\xef\xbb\xbf", head->bytes[at]))
-        at++;
-    return head->length - at >= strlen(text) &&
-           strncasecmp((const char *)head->bytes + at, text, strlen(text)) == 0;
-}
-
-static bool is_zero(const wfs_head *head, size_t from, size_t to)
-{
-    for (size_t at = from; at < wfs_min(to, head->length); at++)
-        if (head->bytes[at])
-            return false;
-    return true;
-}
-
-bool wfs_head_is_blank(const wfs_head *head)
-{
-    return is_zero(head, 0, 64);
-}
-
-const char *wfs_head_diagnose(const wfs_head *head)
-{
-    if (opens_with(head, "version https://git-lfs"))
-        return "a Git LFS pointer, not the weights themselves; run `git lfs pull`";
-    if (opens_with(head, "<!doctype html") || opens_with(head, "<html") ||
-        opens_with(head, "<head"))
-        return "an HTML page, which looks like a failed download; download it again";
-    if (head->length == 0)
-        return "an empty file, which looks like a failed download; download it again";
-    if (wfs_head_is_blank(head))
-        return "its header is all zeros, which looks like a failed download; download it again";
-    return NULL;
+    const wfs_reader *reader = wfs_reader_for(head);
+    return !reader ? WFS_CLAIM_NONE : reader->claims ? reader->claims(head) : WFS_CLAIM_PRIMARY;
 }

@@ -2,30 +2,38 @@
 #pragma once
 
 #include "format/builder.h"
+#include "format/discover/index.h"
+#include "format/io/head.h"
 
-/* The start of a file: all of it, if it is shorter than `bytes`. */
-typedef struct wfs_head {
-    unsigned char bytes[4096];
-    size_t length;
-} wfs_head;
+/* How much a file's content speaks for its being a checkpoint, where its name leaves that open.
+ *
+ * Exports and side files often lie beside a model. So a directory stands for a secondary checkpoint
+ * only if there is no primary one in it or below it. */
+typedef enum wfs_claim {
+    WFS_CLAIM_NONE,
+    WFS_CLAIM_SECONDARY,
+    WFS_CLAIM_PRIMARY,
+} wfs_claim;
 
 typedef struct wfs_reader {
     const char *format;
     bool (*recognises)(const wfs_head *head);
     /* Describes the tensors of builder->source, in the order of their data. */
     int (*read)(wfs_builder *builder, wfs_error *error);
+    /* Of a file that it recognises. NULL if each is primary. */
+    wfs_claim (*claims)(const wfs_head *head);
+    /* Adds the other files that hold its data, which have to be known before it is read, since they
+     * share in its version and its rights. NULL if there never are any. */
+    int (*list_companions)(wfs_source *source, wfs_index *companions, wfs_error *error);
 } wfs_reader;
 
 extern const wfs_reader wfs_safetensors_reader;
 extern const wfs_reader wfs_gguf_reader;
 extern const wfs_reader wfs_torch_reader;
+extern const wfs_reader wfs_distributed_reader;
 extern const wfs_reader wfs_numpy_reader;
+extern const wfs_reader wfs_onnx_reader;
 
-int wfs_head_read(wfs_source *source, wfs_head *head, wfs_error *error);
-bool wfs_head_starts(const wfs_head *head, const char *magic, size_t length);
 /* NULL if no reader recognises the content. */
 const wfs_reader *wfs_reader_for(const wfs_head *head);
-/* What a failed download looks like and what to do about it; NULL if this is not one. */
-const char *wfs_head_diagnose(const wfs_head *head);
-/* Empty, or nothing but zeros. */
-bool wfs_head_is_blank(const wfs_head *head);
+wfs_claim wfs_head_claim(const wfs_head *head);

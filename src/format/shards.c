@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/size.h"
+#include "format/discover/unread.h"
 #include "format/reader.h"
 #include "os/threads.h"
 
@@ -13,25 +14,43 @@
 /* Seconds of waiting for one shard, below which threads would cost more than they save. */
 #define MIN_WAIT 1e-3
 
+/* What the file is, if that is something that weightfs knows and does not read. */
+static const char *unread_format(const wfs_builder *builder, const wfs_head *head)
+{
+    const char *by_content = wfs_unread_by_content(head);
+    return by_content ? by_content
+                      : wfs_unread_by_name(strrchr(wfs_source_path(builder->source), '/') + 1);
+}
+
+static int fail_unrecognised(const wfs_builder *builder, const wfs_head *head, wfs_error *error)
+{
+    const char *cause = wfs_head_diagnose(head);
+    if (cause || (cause = unread_format(builder, head)))
+        return wfs_builder_fail(builder, error, "%s", cause);
+    if (head->length < 10)
+        return wfs_builder_truncated(builder, 10, error);
+    return wfs_builder_fail(
+        builder, error,
+        "not a safetensors, GGUF, PyTorch, ONNX or NumPy file, or its start is damaged");
+}
+
 static int read_held_shard(wfs_builder *builder, wfs_error *error)
 {
     wfs_head head;
     WFS_TRY(wfs_head_read(builder->source, &head, error));
     const wfs_reader *reader = wfs_reader_for(&head);
-    if (!reader && wfs_head_diagnose(&head))
-        return wfs_builder_fail(builder, error, "%s", wfs_head_diagnose(&head));
-    if (!reader && head.length < 10)
-        return wfs_builder_truncated(builder, 10, error);
     if (!reader)
-        return wfs_builder_fail(builder, error,
-                                "not a safetensors, GGUF, PyTorch or NumPy file, or its start is "
-                                "damaged");
+        return fail_unrecognised(builder, &head, error);
     wfs_manifest *manifest = builder->manifest;
     if (manifest->format && manifest->format != reader->format)
         return wfs_builder_fail(builder, error, "it is %s, but the shards before it are %s",
                                 reader->format, manifest->format);
     manifest->format = reader->format;
-    return reader->read(builder, error);
+    int result = reader->read(builder, error);
+    /* Some of those start as a file that weightfs reads does. */
+    if (result == -EIO && unread_format(builder, &head))
+        return wfs_builder_fail(builder, error, "%s", unread_format(builder, &head));
+    return result < 0 ? result : wfs_builder_tell_left_out(builder, error);
 }
 
 static int read_shard(wfs_builder *builder, wfs_source *source, size_t shard, wfs_error *error)
@@ -66,7 +85,7 @@ static void read_parts(void *context)
     for (size_t i; (i = w->next++) < w->count;) {
         wfs_builder *part = &w->parts[i];
         *part =
-            (wfs_builder){.manifest = wfs_manifest_new(0), .shard_count = w->whole->source_count};
+            (wfs_builder){.manifest = wfs_manifest_new(0), .shard_count = w->whole->shard_count};
         if (part->manifest &&
             read_shard(part, w->whole->sources[w->first + i], w->first + i, &ignored) < 0)
             wfs_manifest_unref(WFS_STEAL(part->manifest));
@@ -142,13 +161,13 @@ static bool has_mostly_waited(const effort *before)
 int wfs_shards_read(wfs_builder *builder, wfs_error *error)
 {
     const wfs_manifest *manifest = builder->manifest;
-    builder->shard_count = manifest->source_count;
-    for (size_t shard = 0; shard < manifest->source_count;) {
+    builder->shard_count = manifest->shard_count;
+    for (size_t shard = 0; shard < manifest->shard_count;) {
         effort before = effort_now();
         WFS_TRY(read_shard(builder, manifest->sources[shard], shard, error));
         shard++;
         /* The last is read in turn, since its reader may check the whole. */
-        size_t count = wfs_min(wfs_sub_sat(manifest->source_count, shard + 1), WINDOW);
+        size_t count = wfs_min(wfs_sub_sat(manifest->shard_count, shard + 1), WINDOW);
         if (count > 1 && has_mostly_waited(&before)) {
             WFS_TRY(read_window(builder, shard, count, error));
             shard += count;

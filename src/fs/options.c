@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "format/discover/hub.h"
 
 #define DEFAULT_REFRESH 1
 
@@ -148,7 +149,8 @@ int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *er
         return wfs_fail(error, EINVAL,
                         "give a SOURCE and a MOUNTPOINT, as in `weightfs ./model /mnt/model`; see "
                         "`weightfs --help`");
-    options->source = strdup(argv[optind]);
+    char *cached = wfs_hub_find(argv[optind]);
+    options->source = cached ? cached : strdup(argv[optind]);
     options->mountpoint = strdup(argv[optind + 1]);
     return options->source && options->mountpoint ? 0 : wfs_fail_memory(error);
 }

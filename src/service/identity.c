@@ -7,9 +7,18 @@
 /* Field by field, since its padding may hold anything. */
 static void add_decoder(wfs_text *key, const wfs_decoder *d)
 {
-    uint64_t rest[] = {d->start, d->unit, d->dtype, d->word, d->conjugate, d->negate, d->widen};
+    uint64_t rest[] = {d->start,  d->unit,  d->dtype,     d->word,          d->conjugate,
+                       d->negate, d->widen, d->operation, d->first_operand, d->operand_count};
     wfs_text_add(key, &d->extent, sizeof(d->extent));
     wfs_text_add(key, &d->strides, sizeof(d->strides));
+    wfs_text_add(key, rest, sizeof(rest));
+}
+
+static void add_operand(wfs_text *key, const wfs_operand *operand)
+{
+    uint64_t rest[] = {operand->source, operand->size, operand->at};
+    add_decoder(key, &operand->decoder);
+    wfs_text_add(key, &operand->place, sizeof(operand->place));
     wfs_text_add(key, rest, sizeof(rest));
 }
 
@@ -18,7 +27,7 @@ int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, bool with_
 {
     wfs_text *key = &identity->key;
     uint64_t counts[] = {layout->length, layout->header_length, layout->range_count,
-                         layout->source_count};
+                         layout->source_count, layout->decoder_count};
     wfs_text_add(key, counts, sizeof(counts));
     if (layout->header_length)
         wfs_text_add(key, layout->header, layout->header_length);
@@ -32,6 +41,8 @@ int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, bool with_
     }
     for (size_t i = 0; i < layout->decoder_count; i++)
         add_decoder(key, &layout->decoders[i]);
+    for (size_t i = 0; i < layout->operand_count; i++)
+        add_operand(key, &layout->operands[i]);
     return key->failed ? wfs_fail_memory(error) : 0;
 }
 

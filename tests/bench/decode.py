@@ -25,21 +25,9 @@ import torch
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", Path(__file__).resolve().parents[2] / "build"))
 SIDE = 4096
 RUNS = 9
-TARGETS = {"Q4_K": 5, "Q6_K": 5, "Q8_0": 5, "BF16": 1}
-OTHERS = [
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q2_K",
-    "Q3_K",
-    "Q5_K",
-    "IQ4_NL",
-    "IQ4_XS",
-    "TQ1_0",
-    "TQ2_0",
-    "MXFP4",
-]
+LATTICES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+TARGETS = dict.fromkeys(["Q4_K", "Q6_K", "Q8_0", *LATTICES, "NVFP4"], 5) | {"BF16": 1}
+OTHERS = [kind.name for kind in gguf.quants._type_traits if kind.name not in TARGETS]
 
 
 def ours(path, runs, mode):

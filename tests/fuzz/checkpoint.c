@@ -1,18 +1,21 @@
 /* Opens the input as the file FUZZ_FILE, describes it, and reads from its tensors.
  *
  * Content picks the reader, so the targets for the formats differ only in that name and in their
- * seeds. An index finds two shards beside it. */
+ * seeds. A file that names others finds them beside it. */
+#include <fcntl.h>
 #include <jansson.h>
 #include <string.h>
 #include <weightfs/weightfs.h>
 
 #include "base/cleanup.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "fuzz.h"
 
 /* Zero strides make tensors far larger than their file, so only this much of each end is read. */
 #define WINDOW 4099
 #define MAX_TENSORS 32
+#define SIXTEEN "0123456789abcdef"
 
 static void check_json(wfs_checkpoint *checkpoint)
 {
@@ -67,6 +70,16 @@ static void check_tensors(wfs_checkpoint *checkpoint)
     }
 }
 
+static void copy_seed(const char *name)
+{
+    static char bytes[64 * WFS_KIB];
+    WFS_AUTOFREE char *path = wfs_format("%s/companions/%s", getenv("FUZZ_SEEDS"), name);
+    WFS_AUTOCLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t size = read(fd, bytes, sizeof(bytes));
+    require(size > 0, "FUZZ_SEEDS names the directory that seeds.py wrote");
+    scratch_write(name, bytes, (size_t)size);
+}
+
 static wfs_engine *prepare(void)
 {
     static const char second[] =
@@ -75,6 +88,12 @@ static wfs_engine *prepare(void)
         scratch_write_model("model-00001-of-00002.safetensors");
         scratch_write("model-00002-of-00002.safetensors", second, sizeof(second) - 1);
     }
+    if (strstr(FUZZ_FILE, ".metadata"))
+        copy_seed("__0_0.distcp");
+    if (strstr(FUZZ_FILE, ".onnx"))
+        scratch_write_model("w.data");
+    if (strstr(FUZZ_FILE, "manifests/"))
+        scratch_write_model("blobs/sha256-" SIXTEEN SIXTEEN SIXTEEN SIXTEEN);
     return wfs_engine_new("io=buffered", NULL);
 }
 

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/cleanup.h"
 
@@ -45,6 +46,11 @@ const char *scratch_write(const char *name, const void *data, size_t size)
 {
     static char path[PATH_MAX];
     snprintf(path, sizeof(path), "%s/%s", scratch_directory(), name);
+    for (char *slash = path + strlen(scratch_directory()); (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(path, 0755);
+        *slash = '/';
+    }
     WFS_AUTOCLOSE int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644);
     if (fd < 0 || write(fd, data, size) != (ssize_t)size)
         err(1, "%s", path);

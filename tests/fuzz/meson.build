@@ -2,11 +2,16 @@
 fuzzing = declare_dependency(sources: 'fuzz.c', link_args: '-fsanitize=fuzzer', dependencies: jansson)
 
 foreach target, file : {
+  'distributed': '.metadata',
+  'export': 'model.pt2',
   'gguf': 'model.gguf',
   'index': 'model.safetensors.index.json',
   'numpy': 'model.npz',
+  'ollama': 'manifests/host/library/model/latest',
+  'onnx': 'model.onnx',
   'pickle': 'model.pt',
   'safetensors': 'model.safetensors',
+  'tar': 'model.pth',
   'torch': 'model.pt',
 }
   executable(

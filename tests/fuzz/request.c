@@ -30,6 +30,16 @@ static uint64_t next(input *in)
     return byte < 256 - WFS_COUNT(edges) ? byte : edges[255 - byte];
 }
 
+static wfs_strides next_strides(input *in)
+{
+    wfs_strides strides = {.rank = next(in)};
+    for (size_t i = 0; i < wfs_min(strides.rank, WFS_MAX_STRIDED_RANK); i++) {
+        strides.counts[i] = next(in);
+        strides.steps[i] = next(in);
+    }
+    return strides;
+}
+
 static wfs_decoder next_decoder(input *in)
 {
     wfs_decoder d = {.dtype = (uint16_t)next(in)};
@@ -44,12 +54,31 @@ static wfs_decoder next_decoder(input *in)
     d.extent.file_offset = next(in);
     d.extent.deflated_size = next(in);
     d.start = next(in);
-    d.strides.rank = next(in);
-    for (size_t i = 0; i < wfs_min(d.strides.rank, WFS_MAX_STRIDED_RANK); i++) {
-        d.strides.counts[i] = next(in);
-        d.strides.steps[i] = next(in);
+    d.strides = next_strides(in);
+    if (bits & 8) {
+        d.extent.coding.spelling = (uint32_t)next(in);
+        d.extent.coding.width = (uint16_t)next(in);
+        d.extent.coding.tag = (uint16_t)next(in);
+        d.extent.coding.outer_size = FILE_SIZE - next(in);
+        d.extent.coding.offset = next(in);
+        d.extent.coding.length = FILE_SIZE - next(in);
+    }
+    if (bits & 16) {
+        d.operation = (uint32_t)next(in);
+        d.first_operand = (uint32_t)next(in);
+        d.operand_count = next(in);
     }
     return d;
+}
+
+static wfs_operand next_operand(input *in)
+{
+    wfs_operand operand = {next_decoder(in)};
+    operand.source = next(in);
+    operand.size = next(in);
+    operand.at = next(in);
+    operand.place = next_strides(in);
+    return operand;
 }
 
 static void describe(void *context, wfs_text *json)
@@ -113,6 +142,10 @@ static void converse(int socket, input *in)
         ranges[i].source = (uint32_t)next(in);
         outline.length = ranges[i].offset + ranges[i].length;
     }
+    wfs_operand operands[MAX_PARTS];
+    outline.operand_count = next(in) % MAX_PARTS;
+    for (size_t i = 0; i < outline.operand_count; i++)
+        operands[i] = next_operand(in);
     outline.length += next(in);
     outline.decoder_count = count + next(in);
     outline.range_count = count + next(in);
@@ -126,6 +159,7 @@ static void converse(int socket, input *in)
             "our own user is heard");
     wfs_packet_send(socket, &outline, sizeof(outline), -1);
     bool is_whole = send_source(socket, source, in);
+    wfs_wire_put(socket, operands, outline.operand_count, sizeof(*operands), NULL);
     wfs_packet_send(socket, decoders, count * sizeof(*decoders), -1);
     wfs_packet_send(socket, ranges, count * sizeof(*ranges), -1);
     /* A service that waits for more than it was sent gets a packet that is too long. */

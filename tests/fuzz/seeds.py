@@ -3,6 +3,7 @@
 import argparse
 import collections
 import json
+import pickle
 import sys
 import zipfile
 from pathlib import Path
@@ -11,6 +12,11 @@ import gguf
 import numpy as np
 import safetensors.numpy
 import torch
+from onnx import TensorProto, helper, numpy_helper
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
+from rawfiles import py_dict, py_string
+from writers import cut, write_distributed, write_tar
 
 MATRIX = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -49,6 +55,12 @@ def torch_state():
     matrix = torch.from_numpy(MATRIX)
     views = [matrix.T, matrix[1:, ::2], matrix[0].expand(2, 4), torch.tensor([1j]).conj()]
     weights = collections.OrderedDict(w=torch.nn.Parameter(matrix), h=matrix.bfloat16())
+    weights["w"].scale = np.ma.array(MATRIX.T, mask=MATRIX.T > 3)
+    views += [
+        matrix.to_sparse(),
+        torch.quantize_per_tensor(matrix, 0.5, 1, torch.qint8),
+        matrix.to("meta"),
+    ]
     return {"model": weights, 7: views, "args": argparse.Namespace(rate=0.1), "step": 2**40}
 
 
@@ -58,6 +70,68 @@ def seed_pickle(directory):
         torch.save(
             torch_state(), path, pickle_protocol=protocol, _use_new_zipfile_serialization=False
         )
+
+        plain = {
+            "t": torch.ones(2),
+            "a": np.ones((1, 2, 3)).transpose(1, 0, 2),
+            "m": np.ones(1, "M8[s]"),
+        }
+        (directory / f"plain-{protocol}").write_bytes(pickle.dumps(plain, protocol + protocol // 4))
+
+
+def seed_tar(directory):
+    body = py_dict(w=py_string("3") + b"Q")
+    write_tar(directory / "tar", {1: MATRIX}, [(2, 1, 2, 8)], {3: (2, (2, 2), (1, 2), 1)}, body)
+
+
+def seed_export(directory):
+    torch.export.save(
+        torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)), directory / "m.pt2"
+    )
+
+
+def seed_distributed(directory):
+    matrix = torch.from_numpy(MATRIX)
+    tensors = {
+        "w": (matrix, cut(matrix.shape, [[1], [2]])),
+        "r": (matrix, cut(matrix.shape, [[1], []])),
+    }
+    companions = write_distributed(directory.parent / "companions", tensors, ranks=1)
+    (companions / ".metadata").rename(directory / "metadata")
+
+
+def seed_onnx(directory):
+    raw, external = (
+        numpy_helper.from_array(MATRIX, "raw"),
+        TensorProto(name="x", data_type=1, dims=[2]),
+    )
+    external.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": "w.data", "offset": "4", "length": "8"}.items():
+        external.external_data.add(key=key, value=value)
+    typed = [helper.make_tensor(f"t{code}", code, [3], [1, -2, 3]) for code in (1, 3, 7, 10, 22)]
+    values = {
+        "value_ints": [1, -1],
+        "value_floats": [1.0],
+        "value_int": 1,
+        "sparse_value": helper.make_sparse_tensor(raw, raw, [9]),
+    }
+    nodes = [
+        helper.make_node("Constant", [], [key], **{key: value}) for key, value in values.items()
+    ]
+    branch = helper.make_node(
+        "If", [], ["o"], then_branch=helper.make_graph(nodes, "b", [], [], typed)
+    )
+    model = helper.make_model(helper.make_graph([branch], "g", [], [], [raw, external]))
+    (directory / "model").write_bytes(model.SerializeToString())
+
+
+def seed_ollama(directory):
+    digest = "sha256:" + "0123456789abcdef" * 4
+    layers = [
+        {"mediaType": f"application/vnd.ollama.image.{k}", "digest": digest}
+        for k in ("model", "adapter")
+    ]
+    (directory / "manifest").write_text(json.dumps({"layers": layers}))
 
 
 def seed_torch(directory):
@@ -75,12 +149,13 @@ def seed_numpy(directory):
     arrays = {"c": MATRIX, "f": np.asfortranarray(MATRIX), "big": MATRIX.astype(">c8")}
     for name, array in arrays.items():
         np.save(directory / name, array)
+    arrays["objects"] = {"a": MATRIX}
     np.savez(directory / "stored", **arrays)
     np.savez_compressed(directory / "deflated", **arrays)
 
 
 if __name__ == "__main__":
-    for seed in seed_safetensors, seed_index, seed_gguf, seed_pickle, seed_torch, seed_numpy:
+    for seed in [function for name, function in globals().items() if name.startswith("seed_")]:
         target = Path(sys.argv[1]) / seed.__name__.removeprefix("seed_")
         target.mkdir(parents=True, exist_ok=True)
         seed(target)

@@ -29,3 +29,27 @@ def test_strided_swapped_and_deflated_tensors_arrive_row_major(bench, gpu, tmp_p
             ]
             assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
         assert growth.gpu_copies == by_daemon
+
+
+@pytest.mark.parametrize("options", ["copy=staged", "pin"])
+def test_assembled_and_spelt_tensors_arrive_whole(bench, gpu, tmp_path, options):
+    torch = pytest.importorskip("torch")
+    from writers import cut, write_distributed
+
+    values = torch.randn(701, 1013, generator=torch.manual_seed(0))
+    cuts = {"rows": [[300], []], "blocks": [[300], [1, 500]]}
+    write_distributed(
+        tmp_path / "run", {n: (values, cut(values.shape, e)) for n, e in cuts.items()}
+    )
+    torch.save({"array": values.numpy()}, tmp_path / "arrays.pt")
+    mount = bench.mount(options, source=tmp_path)
+    for top in (mount.path / "tensors", tmp_path):
+        for name in ("run", "arrays.pt"):
+            tensors = mount.meta(tmp_path / name)["tensors"]
+            with (
+                Checkpoint(top / name, options) as checkpoint,
+                cuda.Memory(checkpoint.size) as memory,
+            ):
+                checkpoint.copy_whole(memory.address)
+                parts = [(t["layout_offset"], values.numpy().tobytes()) for t in tensors]
+                assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))

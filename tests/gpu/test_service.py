@@ -14,7 +14,7 @@ from rig.checks import refused
 from rig.library import Checkpoint
 from rig.models import Model
 from rig.mount import eventually, has_ended
-from rig.service import EVICT, PLAIN, STATUS, ask, decoder, request
+from rig.service import EVICT, PLAIN, STATUS, ask, decoder, operand, request
 
 
 def checksum(path):
@@ -212,6 +212,30 @@ def test_another_layout_of_the_same_file_is_another_copy(raw):
     assert raw(ranges=DECODED, decoders=[decoder(16, unit=2, word=2)])[:4] == b"\1\0\3\2"
 
 
+def test_operands_are_assembled_and_checked(raw):
+    def assemble(second, operation=(1, 0, 2)):
+        first = operand(decoder(8), 8, 0, [(4, 4), (2, 1)])
+        whole = decoder(16, operation=operation)
+        return raw(ranges=DECODED, decoders=[whole], operands=[first, second])
+
+    half, columns = decoder(8, offset=8), [(4, 4), (2, 1)]
+    assert assemble(operand(half, 8, 2, columns))[:8] == bytes([0, 1, 8, 9, 2, 3, 10, 11])
+    for unsound in (
+        operand(half, 8, 3, columns),
+        operand(half, 8, 2, columns, source=1),
+        operand(half, 8, 2, [(4, 1), (2, 1)]),
+        operand(half, 8, 2, [(4, 2**63), (2, 1)]),
+        operand(half, 8, 2, [(2, 4), (2, 1)]),
+        operand(decoder(8, offset=9), 8, 2, columns),
+        operand(decoder(8, operation=(1, 1, 1)), 8, 0, [(8, 1)]),
+    ):
+        with refused(errno.EINVAL, "cannot be decoded"):
+            assemble(unsound)
+    for operation in (1, 1, 2), (99, 0, 2):
+        with refused(errno.EINVAL, "cannot be decoded"):
+            assemble(operand(half, 8, 2, columns), operation)
+
+
 def test_every_part_of_a_request_is_checked(raw):
     for code, parts in (
         (errno.EPROTO, {"head": request(protocol=2)}),
@@ -239,6 +263,10 @@ def test_every_part_of_a_request_is_checked(raw):
         decoder(2**40, deflated=16),
         decoder(16, start=17),
         decoder(16, unit=0),
+        decoder(16, coding=(4, 0, 0, 0, 0, 0)),
+        decoder(16, coding=(2, 16, 0, 16, 0, 16)),
+        decoder(16, coding=(1, 1, 0, 16, 1, 16)),
+        decoder(16, coding=(9, 1, 0, 16, 0, 16)),
         decoder(16, unit=4, word=8),
         decoder(16, unit=3, dtype=1),
         decoder(16, dtype=999),

@@ -14,24 +14,7 @@ from oracles import assert_reads_anywhere, load_npy, refusal, tensor_files  # no
 from rawfiles import ARRAY, gguf_count, gguf_file, gguf_header, gguf_pair  # noqa: E402
 
 Type = gguf.GGMLQuantizationType
-DECODED = [
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q8_0",
-    "Q2_K",
-    "Q3_K",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-    "IQ4_NL",
-    "IQ4_XS",
-    "TQ1_0",
-    "TQ2_0",
-    "MXFP4",
-    "BF16",
-]
+DECODED = [kind.name for kind in gguf.quants._type_traits]
 
 
 def random_blocks(name, rows=3, blocks=2):
@@ -73,7 +56,10 @@ def test_every_type_is_served_as_gguf_reads_it(source, mount, alignment):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_random_blocks_dequantise_to_the_bits_that_gguf_gives_at_any_offset(source, mount):
-    tensors = {n: (n, random_blocks(n, 64, 8 if "K" in n or "T" in n else 200)) for n in DECODED}
+    tensors = {
+        n: (n, random_blocks(n, 64, 8 if gguf.GGML_QUANT_SIZES[Type[n]][0] == 256 else 200))
+        for n in DECODED
+    }
     write(source / "m.gguf", tensors)
     mounted = mount(source)
     for name, (_, blocks) in tensors.items():
@@ -86,11 +72,11 @@ def test_random_blocks_dequantise_to_the_bits_that_gguf_gives_at_any_offset(sour
 
 
 def test_a_type_without_a_decoder_is_absent_from_npy_with_a_warning(source, mount):
-    write(source / "m.gguf", {n: (n, random_blocks(n)) for n in ["IQ2_XXS", "Q8_0"]})
+    write(source / "m.gguf", {n: (n, random_blocks(n)) for n in ["Q8_K", "Q8_0"]})
     mounted = mount(source)
     assert os.listdir(mounted / "npy/m.gguf") == ["Q8_0.npy"]
-    assert not (mounted / "npy/m.gguf/IQ2_XXS.npy").exists()
-    assert "IQ2_XXS has no decoder" in mounted.meta("m.gguf")["warnings"][0]
+    assert not (mounted / "npy/m.gguf/Q8_K.npy").exists()
+    assert "Q8_K has no decoder" in mounted.meta("m.gguf")["warnings"][0]
 
 
 def test_a_big_endian_file_is_served_like_its_little_endian_original(source, mount):

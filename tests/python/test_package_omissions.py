@@ -13,23 +13,12 @@ np = need("numpy")
 reference = need("safetensors.torch")
 
 
-def with_attribute(tensor, value):
-    tensor.scale = torch.full((3,), value)
-    return tensor
+def meta(path, value, **options):
+    torch.save({"w": torch.ones(2), "x": torch.empty(int(value), device="meta")}, path, **options)
 
 
-def attribute(path, value, **options):
-    torch.save({"w": with_attribute(torch.ones(2), value)}, path, **options)
-
-
-def parameter(path, value):
-    module = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
-    module[0].weight = with_attribute(torch.nn.Parameter(torch.ones(1, 1)), value)
-    torch.save(module, path)
-
-
-def array(path, value, **options):
-    torch.save({"w": torch.ones(2), "stats": [np.full(3, value)]}, path, **options)
+def records(path, value):
+    torch.save({"w": torch.ones(2), "stats": [np.full(3, value, "f4,f4")]}, path)
 
 
 def two_arrays(path, value):
@@ -45,12 +34,10 @@ def two_saves(path, value):
 
 
 KINDS = {
-    "attribute": (attribute, "w.scale"),
-    "legacy": (lambda p, v: attribute(p, v, _use_new_zipfile_serialization=False), "w.scale"),
-    "parameter": (parameter, "0.weight.scale"),
+    "meta": (meta, "no data: x"),
+    "legacy": (lambda p, v: meta(p, v, _use_new_zipfile_serialization=False), "no data: x"),
     "key": (lambda p, v: torch.save({torch.tensor([v]): torch.ones(2)}, p), "keys"),
-    "array": (array, "stats.0"),
-    "protocol 5": (lambda p, v: array(p, v, pickle_protocol=5), "stats.0"),
+    "records": (records, "stats.0"),
     "two arrays": (two_arrays, "further arrays"),
     "two saves": (two_saves, "second checkpoint"),
 }
@@ -105,6 +92,18 @@ def test_a_conversion_loads_as_safetensors_loads_it(source, mount, content):
     assert_same(weightfs.load(converted), reference.load_file(converted))
     assert_same(weightfs.load(mounted / "aligned/last.ckpt"), weightfs.load(source / "last.ckpt"))
     assert weightfs.status(mounted)["counters"]["errors"] == 0
+
+
+def test_describe_gives_what_meta_holds_for_a_damaged_checkpoint_too(source, mount):
+    meta(source / "a.pt", 2.0)
+    (source / "cut.pt").write_bytes((source / "a.pt").read_bytes()[:300])
+    mounted = mount(source)
+    assert "truncated" in mounted.meta("cut.pt")["error"]
+    for name in ("a.pt", "cut.pt"):
+        for top in (source, mounted / "tensors", mounted / "npy", mounted / "aligned"):
+            assert weightfs.describe(top / name) == mounted.meta(name)
+    with pytest.raises(FileNotFoundError):
+        weightfs.describe(source / "none.pt")
 
 
 def test_every_prefix_is_stripped(source, weightfsctl):

@@ -135,7 +135,7 @@ def test_tensors_are_found_among_foreign_objects_and_named_by_their_path(source,
         "epoch": 3,
         "name": "run",
         "args": argparse.Namespace(lr=0.1, mean=t, big=2**80, seen={1, 2}),
-        "numpy": [np.arange(3), np.float32(1), np.random.default_rng(0)],
+        "numpy": [np.float32(1), np.dtype("f4")],
         "default": collections.defaultdict(list, {7: ForeignList([None, t])}),
         "kinds": (torch.nn.Parameter(t), noted, t.as_subclass(Subclass)),
         "cycle": cycle,
@@ -233,24 +233,6 @@ def test_a_pickle_that_would_create_a_file_creates_nothing(source, mount, tmp_pa
     assert marker.exists()
 
 
-UNSUPPORTED = {
-    "sparse": lambda: torch.eye(2).to_sparse(),
-    "meta": lambda: torch.empty(2, device="meta"),
-}
-
-
-@pytest.mark.parametrize("kind", UNSUPPORTED)
-def test_a_tensor_that_is_not_dense_is_named_as_unsupported(source, weightfsctl, kind):
-    torch.save({"fine": torch.ones(1), "odd": UNSUPPORTED[kind]()}, source / "m.pt")
-    assert f"tensor odd: {kind} tensors are unsupported" in refusal(weightfsctl, source / "m.pt")
-
-
-def test_torchscript_is_named_as_unsupported(source, weightfsctl):
-    module = b"c__torch__\nModule\n)\x81" + py_dict(w=py_tensor()) + b"b"
-    write_torch_zip(source / "m.pt", module, {"constants.pkl": pickle.dumps((), 2)})
-    assert "TorchScript archives are unsupported" in refusal(weightfsctl, source / "m.pt")
-
-
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_truncated_file_is_named_as_such(source, weightfsctl, zipped):
     path = source / "m.pt"
@@ -267,7 +249,7 @@ def doubling(leaf, levels):
 
 
 REFUSED = {
-    "tensor w: quantised tensors are unsupported": lambda: py_dict(
+    "tensor w: its storage, offset, shape or strides are damaged": lambda: py_dict(
         w=py_call("torch._utils", "_rebuild_qtensor", py_storage(kind="QInt8Storage"))
     ),
     "tensor w: its storage 9 is missing": lambda: py_dict(w=py_tensor(storage=py_storage("9"))),

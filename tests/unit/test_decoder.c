@@ -69,8 +69,9 @@ static void strided_swapped_and_deflated_tensors_read_right_anywhere(void **stat
         uint64_t offset = random_below(&seed, size);
         size_t length = 1 + random_below(&seed, size - offset);
         WFS_AUTOFREE unsigned char *got = malloc(length);
-        assert_int_equal(
-            wfs_decoder_read(&decoder, round % 2 ? deflated : plain, offset, got, length, NULL), 0);
+        assert_int_equal(wfs_decoder_read(&decoder, NULL, round % 2 ? deflated : plain, offset, got,
+                                          length, NULL),
+                         0);
         for (uint64_t at = offset; at < offset + length; at++) {
             uint64_t from = decoder.start + (at % decoder.unit ^ flip);
             for (uint64_t i = COUNT(shape), rest = at / decoder.unit; i-- > 0; rest /= shape[i])
@@ -109,7 +110,8 @@ static void dequantising_reads_only_the_blocks_asked_for(void **state)
     wfs_decoder decoder = wfs_decoder_new((wfs_extent){0, 144000}, WFS_DTYPE_Q4_K);
     decoder.widen = true;
     uint64_t before = bytes_read_so_far();
-    assert_int_equal(wfs_decoder_read(&decoder, source, 500 * 1024 - 7, got, sizeof(got), NULL), 0);
+    assert_int_equal(
+        wfs_decoder_read(&decoder, NULL, source, 500 * 1024 - 7, got, sizeof(got), NULL), 0);
     assert_in_range(bytes_read_so_far() - before, 2 * 144, 2 * 144 + 200);
 }
 
@@ -126,8 +128,8 @@ static void read_scattered(void *context)
     char page[4096];
     for (uint64_t i = 0; i < 768; i++)
         s->failures +=
-            wfs_decoder_read(&s->decoder, s->source, (767 + i * 331) % 768 * sizeof(page), page,
-                             sizeof(page), NULL) != 0;
+            wfs_decoder_read(&s->decoder, NULL, s->source, (767 + i * 331) % 768 * sizeof(page),
+                             page, sizeof(page), NULL) != 0;
 }
 
 static void a_tensor_is_decoded_once_in_any_order_and_by_any_number_of_threads(void **state)
@@ -166,7 +168,8 @@ static void scattered_reads_of_a_tensor_larger_than_the_cache_cost_only_themselv
     for (int i = 0; i < READS; i++) {
         unsigned char got[100];
         uint64_t offset = random_below(&seed, (uint64_t)SIDE * SIDE - sizeof(got));
-        assert_int_equal(wfs_decoder_read(&decoder, source, offset, got, sizeof(got), NULL), 0);
+        assert_int_equal(wfs_decoder_read(&decoder, NULL, source, offset, got, sizeof(got), NULL),
+                         0);
         for (uint64_t at = offset; at < offset + sizeof(got); at++)
             assert_int_equal(got[at - offset], stored[at / SIDE + at % SIDE * 3]);
     }
@@ -236,12 +239,13 @@ static void chunks_that_left_the_cache_cost_only_themselves_again(void **state)
     WFS_AUTOFREE unsigned char *stored = random_bytes(&seed, STORED_SIZE);
     WFS_AUTOPTR(wfs_source) source = deflated_source(stored, STORED_SIZE, &extent);
     wfs_decoder decoder = wfs_decoder_new(extent, WFS_DTYPE_U8);
-    assert_int_equal(wfs_decoder_read(&decoder, source, 3 * WFS_MIB, got, sizeof(got), NULL), 0);
+    assert_int_equal(wfs_decoder_read(&decoder, NULL, source, 3 * WFS_MIB, got, sizeof(got), NULL),
+                     0);
     /* Leaves room for the inflater's states and the last two chunks. */
     use_entry((wfs_recipe){source, "", 0, .size = 1, .extra = WFS_CACHE_BUDGET - 3 * WFS_MIB / 2},
               0);
     uint64_t before = bytes_read_so_far();
-    assert_int_equal(wfs_decoder_read(&decoder, source, WFS_MIB, got, sizeof(got), NULL), 0);
+    assert_int_equal(wfs_decoder_read(&decoder, NULL, source, WFS_MIB, got, sizeof(got), NULL), 0);
     assert_memory_equal(got, stored + WFS_MIB, sizeof(got));
     assert_in_range(bytes_read_so_far() - before, WFS_MIB / 2, WFS_MIB * 5 / 4);
 }
@@ -257,7 +261,7 @@ static void a_source_that_changes_fails_the_read(void **state)
     wfs_decoder decoder = wfs_decoder_new(extent, WFS_DTYPE_U8);
     assert_true(wfs_source_hold(source, NULL) >= 0);
     scratch_write("deflated", "short", 5);
-    assert_int_equal(wfs_decoder_read(&decoder, source, 0, got, sizeof(got), &error), -EIO);
+    assert_int_equal(wfs_decoder_read(&decoder, NULL, source, 0, got, sizeof(got), &error), -EIO);
     assert_error(&error, EIO, "changed while it was being read");
     wfs_source_release(source);
 }

@@ -36,16 +36,21 @@ static int follow_location(wfs_location *location, const char *path, wfs_error *
     if (stat(joined, &there) < 0 || there.st_dev != here.st_dev)
         return wfs_fail_unmounted(error, ENOTTY, path);
     location->path = realpath(joined, NULL);
+    location->in_mount = location->path != NULL;
     return location->path ? 0 : wfs_fail(error, errno, "%s: %m", path);
 }
 
 int wfs_location_in_mount(wfs_location *location, const char *path, wfs_error *error)
 {
     wfs_location_clear(location);
-    WFS_TRY(follow_location(location, path, error));
+    int result = follow_location(location, path, error);
+    /* A checkpoint that cannot be read is a directory that cannot be opened. */
+    if (result == -EIO)
+        location->in_mount = (location->path = realpath(path, NULL)) != NULL;
+    WFS_TRY(result);
     WFS_AUTOCLOSE int fd = wfs_mount_open(location->path, error);
     WFS_TRY(fd);
-    int result = wfs_mount_ask(fd, path, WFS_IOC_INFO, &location->info.header, error);
+    result = wfs_mount_ask(fd, path, WFS_IOC_INFO, &location->info.header, error);
     if (result == 0)
         location->fd = wfs_steal_fd(&fd);
     return result == -EINVAL ? 0 : result;
@@ -66,7 +71,7 @@ static int look_at_directory(wfs_location *location, const char *path, wfs_error
     if (!real)
         return wfs_fail(error, errno, "%s: %m", path);
     WFS_AUTO(wfs_catalog) catalog = {0};
-    WFS_TRY(wfs_catalog_read(&catalog, real, &(wfs_scope){0}, error));
+    WFS_TRY(wfs_catalog_read(&catalog, real, &(wfs_scope){.only_primary = true}, error));
     if (catalog.count)
         return take_fileset(location, &catalog, wfs_catalog_choose(&catalog, error), error);
     location->path = WFS_STEAL(real);
@@ -118,8 +123,26 @@ int wfs_location_look(wfs_location *location, const char *path, wfs_error *error
     return result == -ENOTTY ? wfs_location_look_at_files(location, path, error) : result;
 }
 
-bool wfs_is_worth_entering(const wfs_listing *listing, const wfs_dirent *entry)
+char *wfs_location_in_view(const char *real, const char *view)
 {
-    return !entry->error && S_ISDIR(entry->mode) && !wfs_is_hub_blobs(listing, entry->name) &&
-           !wfs_is_hub_absences(entry->name);
+    struct stat own;
+    struct stat above;
+    WFS_AUTOFREE char *top = stat(real, &own) == 0 ? strdup(real) : NULL;
+    if (!top)
+        return NULL;
+    char *slash = top;
+    while ((slash = strchr(slash + 1, '/'))) {
+        *slash = '\0';
+        if (stat(top, &above) == 0 && above.st_dev == own.st_dev)
+            break;
+        *slash = '/';
+    }
+    return wfs_format("%s/%s%s", top, view, slash ? strchrnul(slash + 1, '/') : "");
+}
+
+bool wfs_is_worth_entering(const wfs_catalog *catalog, const wfs_dirent *entry)
+{
+    return !entry->error && S_ISDIR(entry->mode) &&
+           !wfs_is_hub_blobs(&catalog->listing, entry->name) && !wfs_is_hub_absences(entry->name) &&
+           wfs_catalog_find(catalog, entry->name) < 0;
 }

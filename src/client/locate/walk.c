@@ -6,25 +6,21 @@
 #include "client/mount.h"
 #include "format/discover/grouping.h"
 
-typedef struct walk {
-    wfs_visitor visit;
-    void *context;
-} walk;
-
 /* The directories that lead here, by which a cycle of links is recognised. */
 typedef struct trail {
     const char *directory;
     const struct trail *up;
 } trail;
 
-static void walk_path(const walk *self, const char *path, const trail *up);
+static void walk_path(const wfs_visitor *self, const char *path, const trail *up);
 
-static int walk_subdirectories(const walk *self, const wfs_listing *listing, const trail *up,
+static int walk_subdirectories(const wfs_visitor *self, const wfs_catalog *catalog, const trail *up,
                                wfs_error *error)
 {
+    const wfs_listing *listing = &catalog->listing;
     trail here = {listing->directory, up};
     for (size_t i = 0; i < listing->count; i++) {
-        if (!wfs_is_worth_entering(listing, &listing->entries[i]))
+        if (!wfs_is_worth_entering(catalog, &listing->entries[i]))
             continue;
         WFS_AUTOFREE char *path = wfs_path_join(listing->directory, listing->entries[i].name);
         if (!path)
@@ -34,7 +30,7 @@ static int walk_subdirectories(const walk *self, const wfs_listing *listing, con
     return 0;
 }
 
-static int walk_files(const walk *self, const char *real, const trail *up, wfs_error *error)
+static int walk_files(const wfs_visitor *self, const char *real, const trail *up, wfs_error *error)
 {
     WFS_AUTO(wfs_catalog) catalog = {0};
     WFS_TRY(wfs_catalog_read(&catalog, real, &(wfs_scope){0}, error));
@@ -44,31 +40,10 @@ static int walk_files(const walk *self, const char *real, const trail *up, wfs_e
         if (!path || !(location.path = strdup(path)))
             return wfs_fail_memory(error);
         location.fileset = wfs_fileset_ref(catalog.filesets[i]);
-        self->visit(self->context, path, &location, NULL);
+        self->checkpoint(self->context, path, &location, NULL);
     }
-    return walk_subdirectories(self, &catalog.listing, up, error);
-}
-
-/* The top of the file system that holds the real path PATH, as a length of PATH. */
-static size_t top_length(char *path, dev_t device)
-{
-    struct stat status;
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        bool inside = stat(path, &status) == 0 && status.st_dev == device;
-        *slash = '/';
-        if (inside)
-            return (size_t)(slash - path);
-    }
-    return strlen(path);
-}
-
-/* The directory under tensors/ that stands for the real path REAL, in any view of a mount. */
-static char *counterpart(char *real, dev_t device)
-{
-    size_t top = top_length(real, device);
-    return wfs_format("%.*s/tensors%s", (int)top, real,
-                      real[top] ? strchrnul(real + top + 1, '/') : "");
+    self->directory(self->context, real);
+    return walk_subdirectories(self, &catalog, up, error);
 }
 
 /* Whether PATH is a directory of a mount, other than a checkpoint's own under tensors/. */
@@ -82,20 +57,20 @@ static int is_plain_mount_directory(const char *path, bool *plain, wfs_error *er
     return *plain ? 0 : result;
 }
 
-static int visit_one(const walk *self, const char *path, wfs_error *error)
+static int visit_one(const wfs_visitor *self, const char *path, wfs_error *error)
 {
     WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
     WFS_TRY(wfs_location_find(&location, path, error));
-    self->visit(self->context, path, &location, NULL);
+    self->checkpoint(self->context, path, &location, NULL);
     return 0;
 }
 
-static int walk_directory(const walk *self, char *real, dev_t device, const trail *up,
+static int walk_directory(const wfs_visitor *self, const char *real, const trail *up,
                           wfs_error *error)
 {
     bool plain = false;
     int result = is_plain_mount_directory(real, &plain, error);
-    WFS_AUTOFREE char *tensors = plain ? counterpart(real, device) : NULL;
+    WFS_AUTOFREE char *tensors = plain ? wfs_location_in_view(real, "tensors") : NULL;
     if (result == -ENOTTY || (tensors && access(tensors, F_OK) < 0))
         return walk_files(self, real, up, error);
     WFS_TRY(result);
@@ -103,12 +78,16 @@ static int walk_directory(const walk *self, char *real, dev_t device, const trai
         WFS_TRY(is_plain_mount_directory(tensors, &plain, error));
     if (!tensors || !plain)
         return visit_one(self, real, error);
-    WFS_AUTO(wfs_listing) listing = {0};
-    WFS_TRY(wfs_listing_read(&listing, tensors, &(wfs_scope){0}, error));
-    return walk_subdirectories(self, &listing, up, error);
+    WFS_AUTO(wfs_catalog) folder = {0};
+    WFS_TRY(wfs_listing_read(&folder.listing, tensors, &(wfs_scope){0}, error));
+    WFS_TRY(walk_subdirectories(self, &folder, up, error));
+    WFS_AUTOFREE char *mirror = wfs_location_in_view(real, "aligned");
+    if (mirror)
+        self->directory(self->context, mirror);
+    return 0;
 }
 
-static void walk_path(const walk *self, const char *path, const trail *up)
+static void walk_path(const wfs_visitor *self, const char *path, const trail *up)
 {
     struct stat status;
     WFS_AUTOFREE char *real = realpath(path, NULL);
@@ -117,12 +96,12 @@ static void walk_path(const walk *self, const char *path, const trail *up)
         if (wfs_path_within(above->directory, real))
             return;
     wfs_error error;
-    if ((is_directory ? walk_directory(self, real, status.st_dev, up, &error)
-                      : visit_one(self, path, &error)) < 0)
-        self->visit(self->context, path, NULL, &error);
+    if ((is_directory ? walk_directory(self, real, up, &error) : visit_one(self, path, &error)) < 0)
+        self->checkpoint(self->context, path, NULL, &error);
 }
 
-void wfs_location_walk(const char *path, wfs_visitor visit, void *context)
+void wfs_location_walk(const char *path, const wfs_visitor *visitor)
 {
-    walk_path(&(walk){visit, context}, path, NULL);
+    WFS_AUTOFREE char *cached = wfs_hub_find(path);
+    walk_path(visitor, cached ? cached : path, NULL);
 }

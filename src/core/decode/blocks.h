@@ -270,11 +270,34 @@ BLOCK(block_TQ2_0)
     scale(to, q, 256, half_at(b + 64));
 }
 
-/* The levels are E2M1's doubled, to make them integers, so the factor is 2^(e - 128). */
+/* E2M1's, doubled to make them integers, so that each factor is halved. */
+static const int8_t fp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
 BLOCK(block_MXFP4)
 {
-    static const int8_t levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     int8_t q[32];
-    look_up(q, b + 1, levels);
+    look_up(q, b + 1, fp4_levels);
     scale(to, q, 32, from_bits(b[0] < 2 ? 0x200000U << b[0] : (b[0] - 1U) << 23));
+}
+
+/* A sign, an exponent and FRACTION bits, where no pattern is infinite or NaN. */
+INLINE float finite_float8(uint32_t byte, uint32_t fraction, uint32_t bias)
+{
+    uint32_t rest = byte & 0x7f;
+    float value = rest >> fraction ? from_bits((rest << (23 - fraction)) + ((127 - bias) << 23))
+                                   : (float)rest * from_bits((128 - bias - fraction) << 23);
+    return byte & 0x80 ? -value : value;
+}
+
+/* Each factor is an E4M3 without a sign, whose NaN counts as zero. */
+BLOCK(block_NVFP4)
+{
+    for (int g = 0; g < 4; g++) {
+        int8_t q[16];
+        for (int i = 0; i < 8; i++) {
+            q[i] = fp4_levels[b[4 + 8 * g + i] & 15];
+            q[8 + i] = fp4_levels[b[4 + 8 * g + i] >> 4];
+        }
+        scale(to + 16 * g, q, 16, b[g] == 0x7f ? 0 : finite_float8(b[g] & 0x7f, 3, 7) / 2);
+    }
 }

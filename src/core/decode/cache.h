@@ -10,7 +10,7 @@
 /* Holds the largest tensor of most models. Entries that are in use may come on top of it. */
 #define WFS_CACHE_BUDGET (512 * WFS_MIB)
 
-#define WFS_MAX_CACHE_KEY 192
+#define WFS_MAX_CACHE_KEY 224
 
 typedef struct wfs_cache_entry wfs_cache_entry;
 

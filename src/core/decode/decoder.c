@@ -3,8 +3,9 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "core/decode/assemble.h"
+#include "core/decode/extent.h"
 #include "core/decode/gather.h"
-#include "core/decode/inflate.h"
 #include "core/decode/widen.h"
 #include "core/decode/words.h"
 
@@ -24,13 +25,14 @@ static bool changes_values(const wfs_decoder *decoder)
 
 bool wfs_decoder_is_plain(const wfs_decoder *decoder)
 {
-    return !decoder->extent.deflated_size && !decoder->strides.rank && !changes_values(decoder);
+    return !decoder->operation && wfs_extent_is_plain(&decoder->extent) && !decoder->strides.rank &&
+           !changes_values(decoder);
 }
 
-bool wfs_decoder_set_strides(wfs_decoder *decoder, const uint64_t *shape, const uint64_t *strides,
-                             size_t rank)
+bool wfs_strides_merge(wfs_strides *merged, const uint64_t *shape, const uint64_t *strides,
+                       size_t rank)
 {
-    wfs_strides merged = {0};
+    *merged = (wfs_strides){0};
     for (size_t i = 0; i < rank; i++)
         if (shape[i] == 0)
             rank = 0;
@@ -38,15 +40,24 @@ bool wfs_decoder_set_strides(wfs_decoder *decoder, const uint64_t *shape, const 
         if (shape[i] == 1)
             continue;
         uint64_t whole;
-        if (merged.rank && !__builtin_mul_overflow(shape[i], strides[i], &whole) &&
-            merged.steps[merged.rank - 1] == whole)
-            merged.counts[merged.rank - 1] *= shape[i];
-        else if (merged.rank == WFS_MAX_STRIDED_RANK)
+        if (merged->rank && !__builtin_mul_overflow(shape[i], strides[i], &whole) &&
+            merged->steps[merged->rank - 1] == whole)
+            merged->counts[merged->rank - 1] *= shape[i];
+        else if (merged->rank == WFS_MAX_STRIDED_RANK)
             return false;
         else
-            merged.counts[merged.rank++] = shape[i];
-        merged.steps[merged.rank - 1] = strides[i];
+            merged->counts[merged->rank++] = shape[i];
+        merged->steps[merged->rank - 1] = strides[i];
     }
+    return true;
+}
+
+bool wfs_decoder_set_strides(wfs_decoder *decoder, const uint64_t *shape, const uint64_t *strides,
+                             size_t rank)
+{
+    wfs_strides merged;
+    if (!wfs_strides_merge(&merged, shape, strides, rank))
+        return false;
     decoder->strides = merged.rank == 1 && merged.steps[0] == 1 ? (wfs_strides){0} : merged;
     return true;
 }
@@ -83,15 +94,40 @@ static bool has_sound_strides(const wfs_decoder *decoder, uint64_t *size)
     return *size <= INT64_MAX;
 }
 
-bool wfs_decoder_is_sound(const wfs_decoder *decoder, uint64_t file_size, uint64_t from,
-                          uint64_t length)
+static bool has_sound_operands(const wfs_decoder *decoder, const wfs_inputs *inputs)
+{
+    if (decoder->operation != WFS_OP_ASSEMBLE || decoder->start || decoder->strides.rank ||
+        decoder->extent.size > INT64_MAX ||
+        !wfs_within(decoder->first_operand, decoder->operand_count, inputs->operand_count))
+        return false;
+    for (size_t i = 0; i < decoder->operand_count; i++) {
+        const wfs_operand *operand = &inputs->operands[decoder->first_operand + i];
+        if (operand->decoder.operation || !wfs_place_is_sound(operand, decoder->extent.size))
+            return false;
+    }
+    return true;
+}
+
+bool wfs_operands_are_sound(const wfs_inputs *inputs)
+{
+    for (size_t i = 0; i < inputs->operand_count; i++) {
+        const wfs_operand *operand = &inputs->operands[i];
+        if (!wfs_decoder_is_sound(&operand->decoder, inputs, operand->source, 0, operand->size))
+            return false;
+    }
+    return true;
+}
+
+bool wfs_decoder_is_sound(const wfs_decoder *decoder, const wfs_inputs *inputs, uint64_t source,
+                          uint64_t from, uint64_t length)
 {
     const wfs_extent *extent = &decoder->extent;
-    uint64_t stored = extent->deflated_size ? extent->deflated_size : extent->size;
     uint64_t size;
-    if (!wfs_within(extent->file_offset, stored, file_size) || extent->size > INT64_MAX ||
-        extent->size / WFS_MAX_EXPANSION > stored || !has_sound_elements(decoder) ||
-        !has_sound_strides(decoder, &size))
+    if (source >= inputs->source_count ||
+        !(decoder->operation
+              ? has_sound_operands(decoder, inputs)
+              : wfs_extent_is_sound(extent, wfs_source_size(inputs->sources[source]))) ||
+        !has_sound_elements(decoder) || !has_sound_strides(decoder, &size))
         return false;
     uint64_t widened = wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float);
     if (decoder->widen && __builtin_mul_overflow(size / decoder->unit, widened, &size))
@@ -99,38 +135,40 @@ bool wfs_decoder_is_sound(const wfs_decoder *decoder, uint64_t file_size, uint64
     return decoder->unit <= extent->size && wfs_within(from, length, size);
 }
 
-static int read_arranged(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,
-                         size_t length, wfs_error *error)
-{
-    return decoder->strides.rank ? wfs_gather_read(decoder, source, offset, to, length, error)
-                                 : wfs_extent_read(&decoder->extent, source,
-                                                   decoder->start + offset, to, length, error);
-}
-
 typedef struct decoding {
     const wfs_decoder *decoder;
+    const wfs_inputs *inputs;
     wfs_source *source;
-    size_t out_unit;
     uint8_t *stored; /* room for a batch */
     uint8_t *edge;   /* room for one decoded unit, of which only a part is wanted */
 } decoding;
+
+static int read_arranged(const decoding *d, uint64_t offset, void *to, size_t length,
+                         wfs_error *error)
+{
+    const wfs_decoder *decoder = d->decoder;
+    if (decoder->operation)
+        return wfs_assemble_read(decoder, d->inputs, offset, to, length, error);
+    return decoder->strides.rank ? wfs_gather_read(decoder, d->source, offset, to, length, error)
+                                 : wfs_extent_read(&decoder->extent, d->source,
+                                                   decoder->start + offset, to, length, error);
+}
 
 static int decode_units(const decoding *d, uint64_t first, size_t count, uint8_t *to,
                         wfs_error *error)
 {
     const wfs_decoder *decoder = d->decoder;
     uint8_t *stored = decoder->widen ? d->stored : to;
-    WFS_TRY(read_arranged(decoder, d->source, first * decoder->unit, stored, count * decoder->unit,
-                          error));
+    WFS_TRY(read_arranged(d, first * decoder->unit, stored, count * decoder->unit, error));
     wfs_words_adjust(decoder, stored, count);
     if (decoder->widen)
         wfs_widener_for(decoder->dtype)(stored, (wfs_float *)to, count);
     return 0;
 }
 
-static int read_changed(const wfs_decoder *decoder, wfs_source *source, uint64_t offset,
-                        uint8_t *to, size_t length, wfs_error *error)
+static int read_changed(decoding d, uint64_t offset, uint8_t *to, size_t length, wfs_error *error)
 {
+    const wfs_decoder *decoder = d.decoder;
     size_t unit = decoder->widen
                       ? wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float)
                       : decoder->unit;
@@ -138,7 +176,8 @@ static int read_changed(const wfs_decoder *decoder, wfs_source *source, uint64_t
     WFS_AUTOFREE uint8_t *scratch = malloc(batch * decoder->unit + unit);
     if (!scratch)
         return wfs_fail_memory(error);
-    decoding d = {decoder, source, unit, scratch, scratch + batch * decoder->unit};
+    d.stored = scratch;
+    d.edge = scratch + batch * decoder->unit;
     for (size_t n; length; offset += n, to += n, length -= n) {
         size_t skip = offset % unit;
         if (skip || length < unit) {
@@ -153,13 +192,20 @@ static int read_changed(const wfs_decoder *decoder, wfs_source *source, uint64_t
     return 0;
 }
 
-int wfs_decoder_read(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,
-                     size_t length, wfs_error *error)
+int wfs_decoder_read(const wfs_decoder *decoder, const wfs_inputs *inputs, wfs_source *source,
+                     uint64_t offset, void *to, size_t length, wfs_error *error)
 {
+    decoding d = {decoder, inputs, source};
     WFS_TRY(wfs_source_hold(source, error));
-    int result = changes_values(decoder)
-                     ? read_changed(decoder, source, offset, to, length, error)
-                     : read_arranged(decoder, source, offset, to, length, error);
+    int result = changes_values(decoder) ? read_changed(d, offset, to, length, error)
+                                         : read_arranged(&d, offset, to, length, error);
     wfs_source_release(source);
     return result;
+}
+
+int wfs_operand_read(const wfs_operand *operand, const wfs_inputs *inputs, uint64_t offset,
+                     void *to, size_t length, wfs_error *error)
+{
+    return wfs_decoder_read(&operand->decoder, inputs, inputs->sources[operand->source], offset, to,
+                            length, error);
 }

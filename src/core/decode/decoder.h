@@ -1,27 +1,17 @@
 /* How bytes that are not a plain copy of the file are made from it.
  *
- * The stages run in this order, and each is optional: inflate, gather, swap, change signs, widen.
+ * A decoder reads an extent, or does an operation on operands, which are decoders in turn. Then
+ * these stages run in this order, and each is optional: gather, swap, change signs, widen.
  * A decoder is plain data without pointers, so that a layout can be sent to another process. */
 #pragma once
 
 #include <stdint.h>
 
+#include "core/decode/extent.h"
 #include "core/dtype.h"
-#include "core/source.h"
 
 /* Counted after dimensions of 1 are dropped and neighbours that lie in order are merged. */
 #define WFS_MAX_STRIDED_RANK 8
-
-/* Deflate's own ceiling: 258 bytes from two bits. An extent that claims more is lying. */
-#define WFS_MAX_EXPANSION 1032
-
-/* Bytes in a file, stored as they are or as one raw deflate stream. */
-typedef struct wfs_extent {
-    uint64_t file_offset;
-    uint64_t size;          /* once inflated */
-    uint64_t deflated_size; /* 0 if stored */
-    uint64_t crc;           /* of the inflated bytes; 0 if unknown */
-} wfs_extent;
 
 /* Where the elements lie, slowest dimension first. Strides count elements. */
 typedef struct wfs_strides {
@@ -30,17 +20,46 @@ typedef struct wfs_strides {
     uint64_t steps[WFS_MAX_STRIDED_RANK];
 } wfs_strides;
 
+typedef enum wfs_decoder_op {
+    WFS_OP_NONE,
+    WFS_OP_ASSEMBLE, /* each operand has a place in the result */
+} wfs_decoder_op;
+
 typedef struct wfs_decoder {
-    wfs_extent extent;
-    uint64_t start; /* of the first element, in the extent */
+    wfs_extent extent; /* with an operation, just the size of its result */
+    uint64_t start;    /* of the first element, in the extent */
     wfs_strides strides;
     uint32_t unit;  /* bytes in an element, or in a block of them */
     uint16_t dtype; /* a wfs_dtype */
     uint8_t word;   /* the size of the big-endian words to reverse, or 0 */
     bool conjugate : 1;
     bool negate : 1;
-    bool widen : 1; /* to float32 */
+    bool widen : 1;     /* to float32 */
+    uint32_t operation; /* a wfs_decoder_op */
+    uint32_t first_operand;
+    uint64_t operand_count;
 } wfs_decoder;
+
+/* The first SIZE bytes that a decoder gives. */
+typedef struct wfs_operand {
+    wfs_decoder decoder;
+    uint64_t source;
+    uint64_t size;
+    uint64_t at; /* for WFS_OP_ASSEMBLE: the place of its first byte, and of the others, in bytes */
+    wfs_strides place;
+} wfs_operand;
+
+/* What the numbers of sources and operands refer to. */
+typedef struct wfs_inputs {
+    wfs_source *const *sources;
+    size_t source_count;
+    const wfs_operand *operands;
+    size_t operand_count;
+} wfs_inputs;
+
+/* Drops dimensions of 1 and merges neighbours that lie in order. False if too many are left. */
+bool wfs_strides_merge(wfs_strides *merged, const uint64_t *shape, const uint64_t *strides,
+                       size_t rank);
 
 /* A decoder with no stages, for the elements of DTYPE in EXTENT. */
 wfs_decoder wfs_decoder_new(wfs_extent extent, wfs_dtype dtype);
@@ -55,10 +74,15 @@ bool wfs_decoder_set_signs(wfs_decoder *decoder, bool conjugate, bool negate);
 /* Whether `widen` may be set for DTYPE. */
 bool wfs_dtype_widens(wfs_dtype dtype);
 
-/* Whether a decoder from anywhere can safely give LENGTH bytes at FROM, out of FILE_SIZE. */
-bool wfs_decoder_is_sound(const wfs_decoder *decoder, uint64_t file_size, uint64_t from,
-                          uint64_t length);
+/* Whether a decoder from anywhere can safely give LENGTH bytes at FROM, out of source number
+ * SOURCE, if the operands are sound. */
+bool wfs_decoder_is_sound(const wfs_decoder *decoder, const wfs_inputs *inputs, uint64_t source,
+                          uint64_t from, uint64_t length);
+bool wfs_operands_are_sound(const wfs_inputs *inputs);
 
-/* Fills TO with LENGTH bytes from OFFSET in the decoder's output. Safe from several threads. */
-int wfs_decoder_read(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,
-                     size_t length, wfs_error *error);
+/* Fills TO with LENGTH bytes from OFFSET in the decoder's output. Safe from several threads. INPUTS
+ * may be NULL for a decoder without an operation. */
+int wfs_decoder_read(const wfs_decoder *decoder, const wfs_inputs *inputs, wfs_source *source,
+                     uint64_t offset, void *to, size_t length, wfs_error *error);
+int wfs_operand_read(const wfs_operand *operand, const wfs_inputs *inputs, uint64_t offset,
+                     void *to, size_t length, wfs_error *error);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "core/decode/cache.h"
-#include "core/decode/inflate.h"
+#include "core/decode/extent.h"
 
 /* Wide enough that a band of a transposed matrix takes hundreds of bytes from each stored row. */
 #define BAND (16 * WFS_MIB)
@@ -191,7 +191,8 @@ int wfs_gather_read(const wfs_decoder *decoder, wfs_source *source, uint64_t off
     if (!wfs_within(offset, length, total * unit))
         return wfs_fail(error, EINVAL, "%s: %zu bytes at %ju pass the end of a strided tensor",
                         wfs_source_path(source), length, (uintmax_t)offset);
-    bool deflated = decoder->extent.deflated_size != 0;
+    /* Coded bytes cost as deflated ones do. */
+    bool deflated = !wfs_extent_is_plain(&decoder->extent);
     bool overflows = total * unit > WFS_CACHE_BUDGET / (deflated ? 4 : 1);
     uint64_t band = wfs_divide_up(deflated && overflows ? DEFLATED_BAND : BAND, unit);
     band_key key = {decoder->extent, decoder->strides, decoder->start, unit};

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "core/decode/blocks.h"
 #include "core/decode/decoder.h"
+#include "core/decode/lattices.h"
 
 #define RUN(name)                                                                                  \
     INLINE void name(const uint8_t *restrict from, wfs_float *restrict to, size_t count)
@@ -34,15 +34,6 @@ RUN(run_F4)
     }
 }
 
-/* A sign, an exponent and FRACTION bits, where no pattern is infinite or NaN. */
-INLINE float finite_float8(uint32_t byte, uint32_t fraction, uint32_t bias)
-{
-    uint32_t rest = byte & 0x7f;
-    float value = rest >> fraction ? from_bits((rest << (23 - fraction)) + ((127 - bias) << 23))
-                                   : (float)rest * from_bits((128 - bias - fraction) << 23);
-    return byte & 0x80 ? -value : value;
-}
-
 INLINE float value_F8_E5M2(uint32_t byte)
 {
     return from_half(byte << 8);
@@ -71,7 +62,8 @@ INLINE float value_F8_E8M0(uint32_t byte)
 /* clang-format off */
 #define FLOAT8_TYPES(X) X(F8_E5M2) X(F8_E4M3) X(F8_E4M3FNUZ) X(F8_E5M2FNUZ) X(F8_E8M0)
 #define BLOCK_TYPES(X) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K)     \
-                       X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(TQ1_0) X(TQ2_0) X(MXFP4)
+                       X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(TQ1_0) X(TQ2_0) X(MXFP4) X(NVFP4)          \
+                       X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S)
 #define ALL_TYPES(X) X(BF16) X(F16) X(F4) FLOAT8_TYPES(X) BLOCK_TYPES(X)
 /* clang-format on */
 

@@ -27,7 +27,7 @@ static bool unlisted_files_are_current(const wfs_fileset *fileset, const wfs_sco
 {
     WFS_AUTOFREE wfs_dirent *now = NULL;
     size_t count = 0;
-    for (size_t i = 0; i < fileset->shard_count; i++)
+    for (size_t i = 0; i < fileset->source_count; i++)
         if (is_unlisted(&fileset->files[i], scope) && !WFS_APPEND(now, count, fileset->files[i]))
             return false;
     if (!count || wfs_probe_entries(fileset->directory, now, count, scope, NULL) < 0)
@@ -69,14 +69,24 @@ ptrdiff_t wfs_catalog_find(const wfs_catalog *catalog, const char *name)
     return found ? found - catalog->filesets : -ENOENT;
 }
 
+bool wfs_catalog_has_primary(const wfs_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        if (!catalog->filesets[i]->is_secondary)
+            return true;
+    return false;
+}
+
 ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error)
 {
     ptrdiff_t named = wfs_catalog_find(catalog, name);
     if (named >= 0 && wfs_fileset_has_file(catalog->filesets[named], name))
         return named;
-    for (size_t i = 0; i < catalog->count; i++)
-        if (wfs_fileset_has_file(catalog->filesets[i], name))
-            return (ptrdiff_t)i;
+    for (int secondary = 0; secondary < 2; secondary++)
+        for (size_t i = 0; i < catalog->count; i++)
+            if (catalog->filesets[i]->is_secondary == secondary &&
+                wfs_fileset_has_file(catalog->filesets[i], name))
+                return (ptrdiff_t)i;
     char indexed[NAME_MAX + 1];
     bool exists = wfs_listing_find(&catalog->listing, name) != NULL;
     if (named < 0 && exists && wfs_index_name(name, indexed))
@@ -96,44 +106,29 @@ ptrdiff_t wfs_catalog_choose(const wfs_catalog *catalog, wfs_error *error)
                                             "adapter_model.safetensors",
                                             "adapter_model.bin"};
     const char *directory = catalog->listing.directory;
-    if (catalog->count == 0)
-        return wfs_fail(error, ENOENT, "%s: it holds no checkpoint", directory);
     for (size_t i = 0; i < WFS_COUNT(preferred); i++) {
         ptrdiff_t found = wfs_catalog_find(catalog, preferred[i]);
-        if (found >= 0)
+        if (found >= 0 && !catalog->filesets[found]->is_secondary)
             return found;
     }
     WFS_AUTO(wfs_text) names = {0};
+    size_t primaries = 0;
     size_t models = 0;
-    size_t model = 0;
+    size_t chosen = 0;
     for (size_t i = 0; i < catalog->count; i++) {
-        wfs_text_printf(&names, "%s%s", i ? ", " : "", catalog->filesets[i]->name);
-        if (!wfs_is_training_state(catalog->filesets[i]->name)) {
-            models++;
-            model = i;
-        }
+        const wfs_fileset *fileset = catalog->filesets[i];
+        wfs_text_printf(&names, "%s%s", i ? ", " : "", fileset->name);
+        if (fileset->is_secondary)
+            continue;
+        bool is_model = !wfs_is_training_state(fileset->name);
+        chosen = is_model || !primaries ? i : chosen;
+        primaries++;
+        models += is_model;
     }
-    if (models == 1 || catalog->count == 1)
-        return (ptrdiff_t)model;
+    if (!primaries)
+        return wfs_fail(error, ENOENT, "%s: it holds no checkpoint", directory);
+    if (models == 1 || primaries == 1)
+        return (ptrdiff_t)chosen;
     return wfs_fail(error, EINVAL, "%s: it holds several checkpoints; name one of %s", directory,
                     names.failed ? "them" : names.data);
-}
-
-bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name)
-{
-    static const char *const repositories[] = {"models--", "datasets--", "spaces--"};
-    if (strcmp(name, "blobs") != 0)
-        return false;
-    for (size_t i = 0; i < listing->count; i++)
-        for (size_t kind = 0; kind < WFS_COUNT(repositories); kind++)
-            if (wfs_slice_starts(wfs_slice_of(listing->entries[i].name), repositories[kind]))
-                return true;
-    return wfs_listing_find(listing, "snapshots") != NULL;
-}
-
-bool wfs_is_hub_absences(const char *path)
-{
-    const char *found = strstr(path, ".no_exist");
-    const char *after = found ? found + strlen(".no_exist") : NULL;
-    return found && (found == path || found[-1] == '/') && (*after == '\0' || *after == '/');
 }

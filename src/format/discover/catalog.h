@@ -2,11 +2,12 @@
 #pragma once
 
 #include "format/discover/fileset.h"
+#include "format/discover/hub.h"
 
 /* Owns all that it points to. Zero is an empty catalog. */
 typedef struct wfs_catalog {
     wfs_listing listing;
-    wfs_fileset **filesets; /* sorted by name; no name is also a subdirectory's */
+    wfs_fileset **filesets; /* sorted by name; a subdirectory's only if it is that checkpoint */
     size_t count;
     bool provisional; /* some file could not be read, which may pass */
 } wfs_catalog;
@@ -16,15 +17,11 @@ void wfs_catalog_clear(wfs_catalog *catalog);
 bool wfs_catalog_is_current(const wfs_catalog *catalog, const wfs_listing *listing,
                             const wfs_scope *scope);
 
+bool wfs_catalog_has_primary(const wfs_catalog *catalog);
+
 /* These return an index into `filesets`, or a negated errno. */
 ptrdiff_t wfs_catalog_find(const wfs_catalog *catalog, const char *name);
 /* The checkpoint that the file NAME belongs to, or else the one that has that name. */
 ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error);
-/* The directory's one model, chosen as transformers would. -ENOENT if it holds none. */
+/* The directory's one primary model, chosen as transformers would. -ENOENT if it holds none. */
 ptrdiff_t wfs_catalog_choose(const wfs_catalog *catalog, wfs_error *error);
-
-/* The Hugging Face cache's own directories: blobs/, in a repository or beside all of them, which
- * only its links should lead to, and .no_exist/, whose empty files record what a repository lacks.
- */
-bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name);
-bool wfs_is_hub_absences(const char *path);

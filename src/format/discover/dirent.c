@@ -120,13 +120,18 @@ bool wfs_dirent_equal(const wfs_dirent *a, const wfs_dirent *b)
 
 wfs_source *wfs_dirent_source(const char *directory, const wfs_dirent *file, wfs_error *error)
 {
-    WFS_AUTOFREE char *path = wfs_path_join(directory, file->name);
+    WFS_AUTOFREE char *path = wfs_path_from(directory, file->name);
     if (!path)
         return wfs_fail_memory_null(error);
+    char target[PATH_MAX];
+    ssize_t length =
+        file->error == ENOENT && file->is_link ? readlink(path, target, sizeof(target)) : -1;
+    if (length >= 0)
+        return wfs_fail_null(error, EIO,
+                             "%s: a dangling link, whose target %.*s is missing; download it again",
+                             path, (int)length, target);
     if (file->error == ENOENT)
-        return wfs_fail_null(error, EIO, "%s: %s; download it again", path,
-                             file->is_link ? "a dangling link, whose target is missing"
-                                           : "this shard is missing");
+        return wfs_fail_null(error, EIO, "%s: this shard is missing; download it again", path);
     if (file->error == WFS_PENDING)
         return wfs_fail_null(error, WFS_PENDING, "%s: it does not answer", path);
     if (file->error)

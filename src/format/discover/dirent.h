@@ -17,6 +17,7 @@ typedef struct wfs_scope {
     const char *fence;  /* a real path that is never entered: our own mountpoint */
     const char *only;   /* of all the checkpoints, just the one that this file belongs to */
     bool is_head;       /* that file is the checkpoint's index, or it is known to have none */
+    bool only_primary;  /* see wfs_claim */
     wfs_prober *prober; /* see probe.h */
     /* The real path of a directory that other users will see; if set, `guarded` is worked out. */
     const char *shared;

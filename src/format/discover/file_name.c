@@ -5,7 +5,8 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "format/discover/index.h"
+#include "base/text.h"
+#include "format/discover/ollama.h"
 
 const char *wfs_checkpoint_extension(const char *name)
 {
@@ -19,6 +20,58 @@ const char *wfs_checkpoint_extension(const char *name)
         if (strcasecmp(dot, extensions[i]) == 0)
             return dot;
     return NULL;
+}
+
+static const struct secondary_extension {
+    const char *extension;
+    wfs_nomination nomination;
+} secondary_extensions[] = {
+    {".onnx", WFS_NOMINATED_BY_NAME},           {".pt2", WFS_NOMINATED_BY_NAME},
+    {".pth.tar", WFS_NOMINATED_UNLESS_FOREIGN}, {".pt.tar", WFS_NOMINATED_UNLESS_FOREIGN},
+    {".tar", WFS_NOMINATED_BY_CONTENT},         {".pkl", WFS_NOMINATED_BY_CONTENT},
+    {".pickle", WFS_NOMINATED_BY_CONTENT},      {".jit", WFS_NOMINATED_BY_CONTENT},
+    {".ptl", WFS_NOMINATED_BY_CONTENT},         {".torchscript", WFS_NOMINATED_BY_CONTENT},
+    {".bin", WFS_NOMINATED_BY_CONTENT},         {WFS_DISTRIBUTED_HEAD, WFS_NOMINATED_BY_CONTENT},
+};
+
+static const struct secondary_extension *secondary_extension_of(const char *name)
+{
+    size_t length = strlen(name);
+    for (size_t i = 0; strncmp(name, "._", 2) != 0 && i < WFS_COUNT(secondary_extensions); i++) {
+        const char *extension = secondary_extensions[i].extension;
+        if (length >= strlen(extension) &&
+            !strcasecmp(name + length - strlen(extension), extension))
+            return &secondary_extensions[i];
+    }
+    return NULL;
+}
+
+wfs_nomination wfs_secondary_nomination(const char *name)
+{
+    const struct secondary_extension *found = secondary_extension_of(name);
+    return found                      ? found->nomination
+           : wfs_ollama_is_blob(name) ? WFS_NOMINATED_BY_CONTENT
+                                      : WFS_NOT_NOMINATED;
+}
+
+size_t wfs_stem_length(const char *name)
+{
+    const struct secondary_extension *secondary = secondary_extension_of(name);
+    const char *extension = secondary ? secondary->extension : wfs_checkpoint_extension(name);
+    return strlen(name) - (extension ? strlen(extension) : 0);
+}
+
+bool wfs_is_candidate(const char *name)
+{
+    char ignored[NAME_MAX + 1];
+    return wfs_checkpoint_extension(name) || wfs_secondary_nomination(name) ||
+           wfs_index_name(name, ignored);
+}
+
+bool wfs_is_manifest(const char *directory, const char *name)
+{
+    return name[0] != '.' && !strchr(name, '/') && wfs_ollama_has_manifests(directory) &&
+           !wfs_is_candidate(name) && !wfs_has_suffix(name, ".json");
 }
 
 bool wfs_is_named_safetensors(const char *name)

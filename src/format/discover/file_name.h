@@ -6,8 +6,27 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* The extension, with its dot, if NAME nominates a checkpoint; else NULL. */
+/* The file that describes a distributed checkpoint. */
+#define WFS_DISTRIBUTED_HEAD ".metadata"
+
+/* The extension, with its dot, if NAME nominates a primary checkpoint; else NULL. */
 const char *wfs_checkpoint_extension(const char *name);
+
+typedef enum wfs_nomination {
+    WFS_NOT_NOMINATED,
+    WFS_NOMINATED_BY_CONTENT,
+    WFS_NOMINATED_UNLESS_FOREIGN, /* by content, or as a failed download */
+    WFS_NOMINATED_BY_NAME,
+} wfs_nomination;
+
+/* What NAME says for its being a secondary one. */
+wfs_nomination wfs_secondary_nomination(const char *name);
+/* The length of NAME without the extension of either kind. */
+size_t wfs_stem_length(const char *name);
+/* Whether it may be a checkpoint or an index. */
+bool wfs_is_candidate(const char *name);
+/* Whether NAME in the real path DIRECTORY is one of Ollama's manifests. */
+bool wfs_is_manifest(const char *directory, const char *name);
 
 bool wfs_is_named_safetensors(const char *name);
 

@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/size.h"
+#include "base/text.h"
 
 wfs_fileset *wfs_fileset_new(const char *directory, const char *name)
 {
@@ -47,11 +48,25 @@ bool wfs_fileset_add_index(wfs_fileset *fileset, const wfs_dirent *file)
     return copy.name && WFS_APPEND(fileset->files, fileset->file_count, copy);
 }
 
-bool wfs_fileset_add_shard(wfs_fileset *fileset, const wfs_dirent *file)
+bool wfs_fileset_add_companion(wfs_fileset *fileset, const wfs_dirent *file)
 {
     bool added = wfs_fileset_add_index(fileset, file);
+    fileset->source_count = fileset->file_count;
+    return added;
+}
+
+bool wfs_fileset_add_shard(wfs_fileset *fileset, const wfs_dirent *file)
+{
+    bool added = wfs_fileset_add_companion(fileset, file);
     fileset->shard_count = fileset->file_count;
     return added;
+}
+
+bool wfs_fileset_set_warning(wfs_fileset *fileset, const char *name, const char *what)
+{
+    WFS_AUTOFREE char *warning = wfs_format("%s/%s: %s", fileset->directory, name, what);
+    fileset->warning = warning ? wfs_pool_string(&fileset->pool, warning) : NULL;
+    return fileset->warning != NULL;
 }
 
 bool wfs_fileset_set_problem(wfs_fileset *fileset, const wfs_error *problem)
@@ -67,7 +82,7 @@ void wfs_fileset_seal(wfs_fileset *fileset)
     uint64_t version = 0;
     for (size_t i = 0; i < fileset->file_count; i++) {
         const wfs_dirent *file = &fileset->files[i];
-        version = wfs_hash_string(version, file->name);
+        version = wfs_hash_string(version, file->name + fileset->prefix_length);
         version = wfs_hash_number(version, file->stamp.inode);
         version = wfs_hash_number(version, file->stamp.size);
         version = wfs_hash_number(version, (uint64_t)file->stamp.seconds);
@@ -83,9 +98,9 @@ static bool same_text(const char *a, const char *b)
 
 bool wfs_fileset_equal(const wfs_fileset *a, const wfs_fileset *b)
 {
-    if (a->file_count != b->file_count || !same_text(a->name, b->name) ||
-        !same_text(a->directory, b->directory) || !same_text(a->problem, b->problem) ||
-        !same_text(a->warning, b->warning))
+    if (a->file_count != b->file_count || a->is_secondary != b->is_secondary ||
+        !same_text(a->name, b->name) || !same_text(a->directory, b->directory) ||
+        !same_text(a->problem, b->problem) || !same_text(a->warning, b->warning))
         return false;
     for (size_t i = 0; i < a->file_count; i++)
         if (!wfs_dirent_equal(&a->files[i], &b->files[i]))

@@ -9,9 +9,14 @@ typedef struct wfs_fileset {
     wfs_refs refs;
     const char *name;
     const char *directory; /* a real path */
-    wfs_dirent *files;     /* the shards in order, then the index if there is one */
+    /* The shards in order, then the companions that only hold their data, then any index. */
+    wfs_dirent *files;
     size_t file_count;
+    size_t source_count; /* without the index */
     size_t shard_count;
+    bool is_secondary; /* see wfs_claim */
+    /* Of "NAME/" before each file's name, if the checkpoint is the subdirectory NAME; else 0. */
+    size_t prefix_length;
     const char *problem; /* why it cannot be read, if that is known already */
     const char *warning;
     uint64_t version; /* changes when the files do; never 0 */
@@ -28,10 +33,20 @@ WFS_DEFINE_AUTOPTR(wfs_fileset, wfs_fileset_unref)
 
 /* For building one; each returns false when memory runs out. */
 bool wfs_fileset_add_shard(wfs_fileset *fileset, const wfs_dirent *file);
+bool wfs_fileset_add_companion(wfs_fileset *fileset, const wfs_dirent *file);
 bool wfs_fileset_add_index(wfs_fileset *fileset, const wfs_dirent *file);
+/* WHAT is said of its file NAME. */
+bool wfs_fileset_set_warning(wfs_fileset *fileset, const char *name, const char *what);
 /* The first problem stays. */
 bool wfs_fileset_set_problem(wfs_fileset *fileset, const wfs_error *problem);
 void wfs_fileset_seal(wfs_fileset *fileset);
+
+/* NULL if it has none. */
+static inline const wfs_dirent *wfs_fileset_index(const wfs_fileset *fileset)
+{
+    return fileset->file_count > fileset->source_count ? &fileset->files[fileset->source_count]
+                                                       : NULL;
+}
 
 bool wfs_fileset_equal(const wfs_fileset *a, const wfs_fileset *b);
 bool wfs_fileset_has_file(const wfs_fileset *fileset, const char *name);

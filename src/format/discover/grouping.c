@@ -4,21 +4,22 @@
 
 #include "base/size.h"
 #include "format/discover/file_name.h"
-#include "format/discover/probe.h"
+#include "format/discover/missing.h"
+#include "format/discover/secondary.h"
 #include "format/names.h"
 
 typedef enum claim {
     UNCLAIMED,
     BY_INDEX,
     BY_NUMBER,
+    ALONE,
 } claim;
 
 typedef struct grouping {
+    wfs_grouping shared;
     wfs_catalog *catalog;
     const wfs_listing *listing;
-    const wfs_scope *scope;
     claim *claims; /* for each entry of the listing */
-    bool failed;   /* memory ran out */
     /* Indexes that cannot be read, or none of whose shards exist. Each waits to see whether a
      * checkpoint of its name turns up without it. */
     wfs_catalog orphans;
@@ -30,66 +31,26 @@ static void grouping_clear(grouping *g)
     wfs_catalog_clear(&g->orphans);
 }
 
-static wfs_fileset *add_fileset(grouping *g, wfs_catalog *to, const char *name)
-{
-    wfs_fileset *fileset = wfs_fileset_new(g->listing->directory, name);
-    if (fileset && wfs_grow(&to->filesets, to->count, sizeof(wfs_fileset *)))
-        return to->filesets[to->count++] = fileset;
-    wfs_fileset_unref(fileset);
-    return NULL;
-}
-
-static int compare_versions(const void *a, const void *b)
-{
-    return strverscmp(((const wfs_dirent *)a)->name, ((const wfs_dirent *)b)->name);
-}
-
-/* Fills SHARDS in the order of their names. Those in subdirectories are not in the listing. */
-static bool look_for_shards(grouping *g, const wfs_index *index, wfs_dirent *shards, size_t count)
-{
-    size_t unlisted = 0;
-    for (size_t i = 0, back = count; i < count; i++) {
-        const wfs_dirent *listed = wfs_listing_find(g->listing, index->shards[i]);
-        if (listed) {
-            g->claims[listed - g->listing->entries] = BY_INDEX;
-            shards[--back] = *listed;
-        } else {
-            shards[unlisted++].name = index->shards[i];
-        }
-    }
-    if (wfs_probe_entries(g->listing->directory, shards, unlisted, g->scope, NULL) < 0)
-        return false;
-    qsort(shards, count, sizeof(*shards), compare_versions);
-    return true;
-}
-
-/* FILE is an entry of the listing, and is pending from here on if its content is. */
-static const wfs_content_sample *sample_of(grouping *g, const wfs_dirent *file, wfs_probe **probe)
-{
-    *probe = wfs_probe_content(g->listing->directory, file, g->scope);
-    g->failed |= !*probe;
-    if (!*probe)
-        return NULL;
-    const wfs_content_sample *sample = wfs_probe_sample(*probe);
-    g->catalog->provisional |= sample->problem.code && !file->error;
-    if (sample->problem.code == WFS_PENDING)
-        g->catalog->listing.entries[file - g->listing->entries].error = WFS_PENDING;
-    return sample;
-}
-
 static bool group_by_index(grouping *g, const wfs_dirent *file, const char *name)
 {
     WFS_AUTOPTR(wfs_probe) probe = NULL;
-    const wfs_content_sample *sample = sample_of(g, file, &probe);
+    const wfs_content_sample *sample = wfs_grouping_sample(&g->shared, file, &probe);
     bool readable = sample && !sample->problem.code;
     size_t count = readable ? sample->index.shard_count : 0;
     WFS_AUTOFREE wfs_dirent *shards = calloc(count + 1, sizeof(*shards));
-    if (!sample || !shards || !look_for_shards(g, &sample->index, shards, count))
+    WFS_AUTO(wfs_pool) names = {0};
+    if (!sample || !shards ||
+        (count &&
+         !wfs_grouping_look_for(&g->shared, &sample->index, wfs_slice_of(""), &names, shards)))
         return false;
     bool any = false;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        const wfs_dirent *listed = wfs_listing_find(g->listing, shards[i].name);
+        if (listed)
+            g->claims[listed - g->listing->entries] = BY_INDEX;
         any |= shards[i].error != ENOENT || shards[i].is_link;
-    wfs_fileset *fileset = add_fileset(g, any ? g->catalog : &g->orphans, name);
+    }
+    wfs_fileset *fileset = wfs_grouping_add(&g->shared, any ? g->catalog : &g->orphans, name);
     for (size_t i = 0; fileset && i < count; i++)
         if (!wfs_fileset_add_shard(fileset, &shards[i]))
             return false;
@@ -102,11 +63,11 @@ static bool content_nominates(grouping *g, const wfs_dirent *file)
 {
     bool expected = strcasestr(file->name, "model") != NULL;
     WFS_AUTOPTR(wfs_probe) probe = NULL;
-    const wfs_content_sample *sample = sample_of(g, file, &probe);
-    if (!sample || sample->problem.code)
+    const wfs_content_sample *sample = wfs_grouping_sample(&g->shared, file, &probe);
+    if (!sample || (sample->problem.code && !sample->reader))
         return expected || file->error == WFS_PENDING;
     const wfs_head *head = &sample->head;
-    return wfs_reader_for(head) ||
+    return wfs_head_claim(head) == WFS_CLAIM_PRIMARY ||
            (wfs_head_diagnose(head) && (expected || !wfs_head_is_blank(head)));
 }
 
@@ -141,22 +102,27 @@ static int compare_shards(const void *left, const void *right)
     return order ? order : wfs_compare(a->numbering.number, b->numbering.number);
 }
 
-static bool note_missing(wfs_fileset *fileset, const shard *like, uint32_t number)
+/* The numbers from FIRST to LAST should all be in SET. */
+static bool note_missing(wfs_fileset *fileset, const shard *set, size_t count, uint32_t first,
+                         uint32_t last)
 {
-    const char *name = like->file->name;
-    const wfs_numbering *n = &like->numbering;
+    const char *name = set->file->name;
+    const wfs_numbering *n = &set->numbering;
+    WFS_AUTO(wfs_missing) missing = {0};
+    WFS_AUTOFREE char *path = wfs_format("%s/%s", fileset->directory, fileset->name);
     wfs_error problem;
-    wfs_error_set(&problem, EIO, "%s/%.*s-%0*u%s: this shard is missing; download it again",
-                  fileset->directory, (int)n->start, name, n->digits, number,
-                  name + n->start + 1 + n->digits);
-    return wfs_fileset_set_problem(fileset, &problem);
-}
-
-static bool set_warning(wfs_fileset *fileset, const char *name, const char *what)
-{
-    WFS_AUTOFREE char *warning = wfs_format("%s/%s: %s", fileset->directory, name, what);
-    fileset->warning = warning ? wfs_pool_string(&fileset->pool, warning) : NULL;
-    return fileset->warning != NULL;
+    for (size_t next = 0; first <= last; first++) {
+        while (next < count && set[next].numbering.number < first)
+            next++;
+        if (next < count && set[next].numbering.number == first)
+            continue;
+        WFS_AUTOFREE char *absent = wfs_format("%.*s-%0*u%s", (int)n->start, name, n->digits, first,
+                                               name + n->start + 1 + n->digits);
+        if (!absent || wfs_missing_add(&missing, wfs_slice_of(absent), NULL) < 0)
+            return false;
+    }
+    return path && (wfs_missing_report(&missing, path, &problem) == 0 ||
+                    wfs_fileset_set_problem(fileset, &problem));
 }
 
 static bool group_set(grouping *g, const shard *set, size_t count)
@@ -170,7 +136,7 @@ static bool group_set(grouping *g, const shard *set, size_t count)
     }
     if (!nominated)
         return true;
-    wfs_fileset *fileset = add_fileset(g, g->catalog, set->checkpoint);
+    wfs_fileset *fileset = wfs_grouping_add(&g->shared, g->catalog, set->checkpoint);
     if (!fileset)
         return false;
     /* Some writers count from 0: up to the total, or to one short of it. */
@@ -184,10 +150,11 @@ static bool group_set(grouping *g, const shard *set, size_t count)
             return false;
     }
     if (expected == total && from_zero)
-        return set_warning(fileset, set->file->name,
-                           "the shards count from 0 and have no index; if they should end at the "
-                           "total rather than one short of it, the last is missing");
-    return expected > total || note_missing(fileset, set, expected);
+        return wfs_fileset_set_warning(
+            fileset, set->file->name,
+            "the shards count from 0 and have no index; if they should end at the "
+            "total rather than one short of it, the last is missing");
+    return expected > total || note_missing(fileset, set, count, expected, total - from_zero);
 }
 
 static bool group_by_number(grouping *g)
@@ -212,37 +179,72 @@ static bool group_by_number(grouping *g)
     return true;
 }
 
-static bool group_singles(grouping *g)
+/* A file that the user named is taken whatever its name. */
+static bool is_named(const grouping *g, const wfs_dirent *file)
+{
+    const char *only = g->shared.scope->only;
+    return only && strcmp(only, file->name) == 0;
+}
+
+static bool is_free(const grouping *g, size_t entry)
 {
     char ignored[NAME_MAX + 1];
+    const wfs_dirent *file = &g->listing->entries[entry];
+    return g->claims[entry] == UNCLAIMED && !S_ISDIR(file->mode) &&
+           !wfs_index_name(file->name, ignored);
+}
+
+static bool group_singles(grouping *g)
+{
     for (size_t i = 0; i < g->listing->count; i++) {
         const wfs_dirent *file = &g->listing->entries[i];
-        if (g->claims[i] != UNCLAIMED || S_ISDIR(file->mode) || wfs_index_name(file->name, ignored))
+        if (!is_free(g, i) || !is_nominated(g, file))
             continue;
-        /* A file that the user named is taken whatever its name. */
-        bool named = g->scope->only && strcmp(g->scope->only, file->name) == 0;
-        if (!named && !is_nominated(g, file))
-            continue;
-        wfs_fileset *fileset = add_fileset(g, g->catalog, file->name);
+        g->claims[i] = ALONE;
+        wfs_fileset *fileset = wfs_grouping_add(&g->shared, g->catalog, file->name);
         if (!fileset || !wfs_fileset_add_shard(fileset, file))
             return false;
     }
     return true;
 }
 
+static bool is_companion(const wfs_catalog *catalog, const char *name)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        if (wfs_fileset_has_file(catalog->filesets[i], name))
+            return true;
+    return false;
+}
+
+/* A named file comes last, since it may turn out to belong to one of the others. */
+static bool group_secondaries(grouping *g)
+{
+    for (int named = 0; named < 2; named++) {
+        for (size_t i = 0; i < g->listing->count; i++) {
+            const wfs_dirent *file = &g->listing->entries[i];
+            if (is_free(g, i) && is_named(g, file) == named &&
+                !(named && is_companion(g->catalog, file->name)) &&
+                !wfs_group_secondary(&g->shared, file, named))
+                return false;
+        }
+    }
+    return g->shared.scope->only || wfs_group_subdirectories(&g->shared);
+}
+
 static bool adopt_orphan(grouping *g, wfs_fileset *orphan)
 {
     wfs_catalog *catalog = g->catalog;
-    const wfs_dirent *index = &orphan->files[orphan->shard_count];
+    const wfs_dirent *index = wfs_fileset_index(orphan);
     for (size_t i = 0; i < catalog->count; i++) {
         wfs_fileset *heir = catalog->filesets[i];
-        if (strcmp(heir->name, orphan->name) != 0 || heir->file_count > heir->shard_count)
+        if (strcmp(heir->name, orphan->name) != 0 || wfs_fileset_index(heir))
             continue;
         if (!orphan->problem)
-            return set_warning(heir, index->name,
-                               "a stale index, none of whose shards exist; it is ignored");
+            return wfs_fileset_set_warning(
+                heir, index->name, "a stale index, none of whose shards exist; it is ignored");
         if (heir->shard_count == 1)
-            return set_warning(heir, index->name, "an index that cannot be read; it is ignored");
+            return wfs_fileset_set_warning(heir, index->name,
+                                           "an index that cannot be read; it is ignored");
         wfs_error problem;
         wfs_error_set(&problem, EIO, "%s", orphan->problem);
         return wfs_fileset_add_index(heir, index) && wfs_fileset_set_problem(heir, &problem);
@@ -268,7 +270,7 @@ static bool make_names_unique(wfs_catalog *catalog)
         bool is_real = wfs_fileset_has_file(fileset, fileset->name) &&
                        wfs_table_get(&taken, fileset->name, strlen(fileset->name)) == 0 &&
                        !S_ISDIR(wfs_listing_find(&catalog->listing, fileset->name)->mode);
-        if (!is_real) {
+        if (!is_real && !fileset->prefix_length) {
             wfs_text_reset(&name);
             wfs_text_puts(&name, fileset->name);
             wfs_name_fit(&name, NAME_MAX, &taken);
@@ -300,7 +302,7 @@ static bool group(grouping *g)
     for (size_t i = 0; i < g->orphans.count; i++)
         if (!adopt_orphan(g, g->orphans.filesets[i]))
             return false;
-    return make_names_unique(g->catalog);
+    return (g->shared.scope->only_primary || group_secondaries(g)) && make_names_unique(g->catalog);
 }
 
 static void keep_only(wfs_catalog *catalog, const char *name)
@@ -320,9 +322,9 @@ int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scop
     *listing = (wfs_listing){0};
     if (!scope->only && wfs_is_hub_absences(catalog->listing.directory))
         return 0;
-    WFS_AUTO(grouping) g = {catalog, &catalog->listing, scope};
+    WFS_AUTO(grouping) g = {{catalog, &catalog->listing, scope}, catalog, &catalog->listing};
     g.claims = calloc(catalog->listing.count + 1, sizeof(claim));
-    if (!g.claims || !group(&g) || g.failed)
+    if (!g.claims || !group(&g) || g.shared.failed)
         return wfs_fail_memory(error);
     if (catalog->count)
         qsort(catalog->filesets, catalog->count, sizeof(wfs_fileset *), compare_filesets);

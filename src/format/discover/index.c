@@ -3,9 +3,11 @@
 #include <limits.h>
 #include <string.h>
 
+#include "base/path.h"
 #include "base/size.h"
+#include "format/builder.h"
+#include "format/io/head.h"
 #include "format/io/json_scan.h"
-#include "format/reader.h"
 
 /* About 130 bytes for each of WFS_MAX_TENSORS. */
 #define MAX_INDEX (256 * WFS_MIB)
@@ -33,19 +35,30 @@ static bool stays_inside(wfs_slice path)
     return true;
 }
 
-static int find_shard(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
-                      wfs_error *error)
+int wfs_index_check_name(wfs_slice name, const char *path, wfs_error *error)
 {
-    while (name.length > 2 && memcmp(name.bytes, "./", 2) == 0)
-        name = (wfs_slice){name.bytes + 2, name.length - 2};
+    if (stays_inside(name))
+        return 0;
+    return wfs_fail(error, EIO,
+                    "%s: the shard \"%.*s\" is refused: a checkpoint may only name files in or "
+                    "below its own directory",
+                    path, WFS_SLICE_ARGS(name));
+}
+
+int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
+                  wfs_error *error)
+{
+    name = wfs_path_undotted(name);
+    WFS_TRY(wfs_index_check_name(name, path, error));
+    return wfs_index_add_trusted(index, name, path, shard, error);
+}
+
+int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
+                          wfs_error *error)
+{
     *shard = wfs_table_get(&index->by_shard, name.bytes, name.length);
     if (*shard != WFS_ABSENT)
         return 0;
-    if (!stays_inside(name))
-        return wfs_fail(error, EIO,
-                        "%s: the shard \"%.*s\" is refused: an index may only name files in or "
-                        "below its own directory",
-                        path, WFS_SLICE_ARGS(name));
     if (index->shard_count == WFS_MAX_SHARDS)
         return wfs_fail(error, EIO, "%s: more shards than the limit of %d", path, WFS_MAX_SHARDS);
     *shard = (uint32_t)index->shard_count;
@@ -79,7 +92,7 @@ static int read_weight_map(wfs_index *index, wfs_scanner *scanner, const char *p
         if (!count || file.length != last.length ||
             memcmp(file.bytes, last.bytes, file.length) != 0) {
             uint32_t shard;
-            WFS_TRY(find_shard(index, file, path, &shard, error));
+            WFS_TRY(wfs_index_add(index, file, path, &shard, error));
             last = wfs_slice_of(index->shards[shard]);
         }
         if (v.visit)
@@ -116,8 +129,8 @@ static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, visit
     return 0;
 }
 
-int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit, void *context,
-                   wfs_error *error)
+int wfs_json_file_read(wfs_source *source, const char *what, uint64_t limit, char **text,
+                       wfs_slice *content, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     uint64_t size = wfs_source_size(source);
@@ -126,17 +139,24 @@ int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit
     if (wfs_head_diagnose(&head))
         return wfs_fail(error, EIO, "%s: %s", path, wfs_head_diagnose(&head));
     if (memchr(head.bytes, '\0', wfs_min(head.length, 4)))
-        return wfs_fail(error, EIO, "%s: the index looks like UTF-16; save it as UTF-8", path);
-    if (size > MAX_INDEX)
-        return wfs_fail(error, EIO, "%s: an index of %s is over the limit of %s", path,
-                        WFS_SIZE(size), WFS_SIZE(MAX_INDEX));
-
-    WFS_AUTOFREE char *text = malloc(size);
-    if (!text)
+        return wfs_fail(error, EIO, "%s: %s that looks like UTF-16; save it as UTF-8", path, what);
+    if (size > limit)
+        return wfs_fail(error, EIO, "%s: %s of %s is over the limit of %s", path, what,
+                        WFS_SIZE(size), WFS_SIZE(limit));
+    if (!(*text = malloc(size)))
         return wfs_fail_memory(error);
-    WFS_TRY(wfs_source_read(source, 0, text, size, error));
-    wfs_scanner scanner = wfs_scan(text, size);
-    if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0)
-        scanner.at += 3;
-    return parse(index, &scanner, path, (visitor){visit, context}, error);
+    size_t mark = wfs_head_starts(&head, "\xef\xbb\xbf", 3) ? 3 : 0;
+    *content = (wfs_slice){*text + mark, size - mark};
+    return wfs_source_read(source, 0, *text, size, error);
+}
+
+int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit, void *context,
+                   wfs_error *error)
+{
+    WFS_AUTOFREE char *text = NULL;
+    wfs_slice content;
+    WFS_TRY(wfs_json_file_read(source, "an index", MAX_INDEX, &text, &content, error));
+    wfs_scanner scanner = wfs_scan(text, wfs_source_size(source));
+    scanner.at = content.bytes;
+    return parse(index, &scanner, wfs_source_path(source), (visitor){visit, context}, error);
 }

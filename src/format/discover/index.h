@@ -13,6 +13,7 @@ typedef struct wfs_index {
     char **shards; /* relative paths, each once */
     size_t shard_count;
     wfs_table by_shard;
+    const char *warning; /* or NULL */
     wfs_pool pool;
 } wfs_index;
 
@@ -24,3 +25,17 @@ void wfs_index_clear(wfs_index *index);
 /* VISIT may be NULL. An index may be read again, for another visitor. */
 int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit, void *context,
                    wfs_error *error);
+
+/* Fails unless the file PATH may name NAME: in or below its own directory. */
+int wfs_index_check_name(wfs_slice name, const char *path, wfs_error *error);
+/* Sets SHARD to the number of NAME, which is checked and added if it is new. */
+int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
+                  wfs_error *error);
+/* The same for a name that weightfs has made itself. */
+int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
+                          wfs_error *error);
+
+/* Reads a file of JSON as users save it into TEXT, which the caller frees, and points CONTENT past
+ * any BOM. WHAT it is goes into messages, as in "an index". */
+int wfs_json_file_read(wfs_source *source, const char *what, uint64_t limit, char **text,
+                       wfs_slice *content, wfs_error *error);

@@ -5,6 +5,8 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "format/discover/file_name.h"
+#include "format/discover/ollama.h"
+#include "format/discover/siblings.h"
 #include "os/errand.h"
 
 /* A late answer is used for a second, and for this many times as long as it took. It has to outlast
@@ -56,16 +58,51 @@ void wfs_probe_unref(wfs_probe *probe)
     free(probe);
 }
 
-static void take_sample(const wfs_probe *probe)
+/* Whether the subdirectory that the file lies in shows nothing else under tensors/. */
+static bool is_alone(const wfs_probe *probe, const char *path)
+{
+    WFS_AUTOFREE char *directory = strndup(path, strlen(path) - strlen(WFS_DISTRIBUTED_HEAD));
+    WFS_AUTO(wfs_text) names = {0};
+    if (!directory || wfs_names_read(directory, &names, NULL) < 0)
+        return false;
+    for (const char *name = names.data; name < names.data + names.length;
+         name += strlen(name) + 1) {
+        if (strcmp(name, WFS_DISTRIBUTED_HEAD) == 0 ||
+            wfs_table_key(&probe->sample->index.by_shard, name, strlen(name)))
+            continue;
+        WFS_AUTOFREE char *beside =
+            wfs_format("%.*s/%s", (int)strcspn(probe->file.name, "/"), probe->file.name, name);
+        if (!beside || wfs_is_candidate(name) ||
+            S_ISDIR(wfs_dirent_look(probe->directory, beside, &probe->scope, NULL).mode))
+            return false;
+    }
+    return true;
+}
+
+static int read_content(const wfs_probe *probe, wfs_source *source, wfs_error *error)
 {
     wfs_content_sample *sample = probe->sample;
+    const char *name = probe->file.name;
     char ignored[NAME_MAX + 1];
-    WFS_AUTOPTR(wfs_source) source =
-        wfs_dirent_source(probe->directory, &probe->file, &sample->problem);
-    if (source && (wfs_index_name(probe->file.name, ignored)
-                       ? wfs_index_read(&sample->index, source, NULL, NULL, &sample->problem)
-                       : wfs_head_read(source, &sample->head, &sample->problem)) == 0)
-        sample->problem.code = 0;
+    if (wfs_index_name(name, ignored))
+        return wfs_index_read(&sample->index, source, NULL, NULL, error);
+    if (wfs_is_manifest(probe->directory, name))
+        return wfs_ollama_read(&sample->index, source, error);
+    WFS_TRY(wfs_head_read(source, &sample->head, error));
+    sample->reader = wfs_reader_for(&sample->head);
+    if (sample->reader && sample->reader->list_companions)
+        WFS_TRY(sample->reader->list_companions(source, &sample->index, error));
+    sample->is_alone = sample->reader == &wfs_distributed_reader && strchr(name, '/') &&
+                       is_alone(probe, wfs_source_path(source));
+    return 0;
+}
+
+static void take_sample(const wfs_probe *probe)
+{
+    wfs_error *problem = &probe->sample->problem;
+    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(probe->directory, &probe->file, problem);
+    if (source && read_content(probe, source, problem) == 0)
+        problem->code = 0;
 }
 
 static void run(void *item)

@@ -30,8 +30,12 @@ int wfs_probe_entries(const char *directory, wfs_dirent *entries, size_t count,
 /* As much of a file as it takes to group it. */
 typedef struct wfs_content_sample {
     wfs_error problem; /* its code is 0 if the file could be read, and may be WFS_PENDING */
-    wfs_index index;   /* without tensors, if its name is an index's */
-    wfs_head head;     /* otherwise */
+    wfs_index index;   /* the files that it names */
+    /* The rest is not for an index. */
+    wfs_head head;
+    const wfs_reader *reader;
+    bool
+        is_alone; /* it heads a distributed checkpoint, in a subdirectory that holds nothing else */
 } wfs_content_sample;
 
 /* Reads FILE, which has been looked at. NULL when memory runs out. */

@@ -109,6 +109,8 @@ int wfs_names_related(const char *directory, const char *file, bool is_head, wfs
     const char *own = is_index || is_shard ? set : file;
     add_name(names, file);
     add_name(names, own);
+    if (wfs_has_suffix(file, ".distcp"))
+        add_name(names, WFS_DISTRIBUTED_HEAD);
 
     WFS_AUTO(wfs_text) groupers = {0};
     int result = is_head && !is_shard ? 0 : read_groupers(directory, &groupers, error);

@@ -7,8 +7,13 @@
  * A function that fails returns false and sets `problem`; after that, every function fails. */
 #pragma once
 
+#include <jansson.h>
+
+#include "base/cleanup.h"
 #include "base/slice.h"
 #include "base/text.h"
+
+WFS_DEFINE_AUTOPTR(json_t, json_decref)
 
 #define WFS_JSON_MAX_DEPTH 128
 

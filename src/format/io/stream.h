@@ -2,7 +2,24 @@
 #pragma once
 
 #include "base/size.h"
-#include "core/source.h"
+#include "core/decode/extent.h"
+
+/* A stretch of an extent, such as a file inside a file. */
+typedef struct wfs_region {
+    wfs_extent extent;
+    uint64_t start;
+    uint64_t size;
+} wfs_region;
+
+static inline wfs_region wfs_region_of(wfs_extent extent)
+{
+    return (wfs_region){extent, 0, extent.size};
+}
+
+static inline wfs_region wfs_region_of_file(const wfs_source *source)
+{
+    return wfs_region_of((wfs_extent){.size = wfs_source_size(source)});
+}
 
 typedef struct wfs_window {
     uint64_t start;

@@ -27,6 +27,9 @@
 typedef struct archive {
     const wfs_builder *builder;
     wfs_stream stream;
+    uint64_t base; /* of the archive in the file; all other offsets count from there */
+    uint64_t size;
+    uint64_t at;
     unzFile file;
     wfs_error failure; /* of a read, which minizip would report as damage */
     uint64_t name_bytes;
@@ -51,21 +54,23 @@ static voidpf io_open(voidpf context, const void *path, int mode)
 static uLong io_read(voidpf context, voidpf handle, void *to, uLong size)
 {
     archive *a = context;
-    size = wfs_min(size, wfs_stream_left(&a->stream));
+    size = wfs_min(size, wfs_sub_sat(a->size, a->at));
+    a->stream.at = a->base + a->at;
+    a->at += size;
     return a->failure.code || wfs_stream_read(&a->stream, to, size, &a->failure) < 0 ? 0 : size;
 }
 
 static ZPOS64_T io_tell(voidpf context, voidpf handle)
 {
-    return ((archive *)context)->stream.at;
+    return ((archive *)context)->at;
 }
 
 static long io_seek(voidpf context, voidpf handle, ZPOS64_T offset, int origin)
 {
-    wfs_stream *stream = &((archive *)context)->stream;
-    stream->at = offset + (origin == ZLIB_FILEFUNC_SEEK_CUR   ? stream->at
-                           : origin == ZLIB_FILEFUNC_SEEK_END ? wfs_source_size(stream->source)
-                                                              : 0);
+    archive *a = context;
+    a->at = offset + (origin == ZLIB_FILEFUNC_SEEK_CUR   ? a->at
+                      : origin == ZLIB_FILEFUNC_SEEK_END ? a->size
+                                                         : 0);
     return 0;
 }
 
@@ -102,7 +107,7 @@ typedef struct wide_fields {
 
 static bool read_at(archive *a, uint64_t offset, void *to, size_t length)
 {
-    a->stream.at = offset;
+    a->at = offset;
     return io_read(a, a, to, length) == length;
 }
 
@@ -164,11 +169,11 @@ static int locate(archive *a, const unz_file_info64 *info, wfs_extent *extent, w
         return fail_member(a, error, "%ju bytes cannot expand to %ju; the limit is %d times",
                            (uintmax_t)f.stored_size, (uintmax_t)f.size,
                            deflated ? WFS_MAX_EXPANSION : 1);
-    if (!wfs_within(offset, f.stored_size, wfs_source_size(a->stream.source)))
+    if (!wfs_within(offset, f.stored_size, a->size))
         return fail_member(a, error, "truncated: its %ju bytes at %ju pass the end, at %ju",
-                           (uintmax_t)f.stored_size, (uintmax_t)offset,
-                           (uintmax_t)wfs_source_size(a->stream.source));
-    *extent = (wfs_extent){offset, f.size, deflated ? f.stored_size : 0, deflated ? info->crc : 0};
+                           (uintmax_t)f.stored_size, (uintmax_t)offset, (uintmax_t)a->size);
+    *extent = (wfs_extent){a->base + offset, f.size, deflated ? f.stored_size : 0,
+                           deflated ? info->crc : 0};
     return 0;
 }
 
@@ -198,31 +203,34 @@ static int add_member(wfs_zip *zip, archive *a, wfs_error *error)
 }
 
 /* minizip is content with the zip64 records that come before this one, the last to be written. */
-static bool has_end_record(archive *a)
+static bool has_end_record(archive *a, size_t within)
 {
-    uint64_t size = wfs_source_size(a->stream.source);
-    size_t length = wfs_min(size, sizeof(a->name));
-    return read_at(a, size - length, a->name, length) &&
+    size_t length = wfs_min(a->size, within);
+    return read_at(a, a->size - length, a->name, length) &&
            memmem(a->name, wfs_sub_sat(length, END_RECORD - strlen(END_MAGIC)), END_MAGIC,
                   strlen(END_MAGIC));
 }
 
-int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_error *error)
+int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs_error *error)
 {
-    WFS_AUTOPTR(archive) a = calloc(1, sizeof(*a));
+    WFS_AUTOPTR(archive) a = malloc(sizeof(*a));
     if (!a)
         return wfs_fail_memory(error);
+    memset(a, 0, offsetof(archive, name));
     a->builder = builder;
-    a->stream = (wfs_stream){builder->source, WINDOW};
+    a->stream = (wfs_stream){builder->source, wfs_min(WINDOW, where.size + 1)};
+    a->base = where.file_offset;
+    a->size = where.size;
     zlib_filefunc64_def io = {io_open, io_read, NULL, io_tell, io_seek, io_close, io_failed, a};
     unz_global_info64 whole;
-    a->file = has_end_record(a) ? unzOpen2_64("", &io) : NULL;
+    bool is_ended = has_end_record(a, WFS_KIB) || has_end_record(a, sizeof(a->name));
+    a->file = is_ended ? unzOpen2_64("", &io) : NULL;
     if (!a->file || unzGetGlobalInfo64(a->file, &whole) != UNZ_OK)
         return fail_archive(a, error,
                             "truncated: a zip directory is expected at its end, but its %ju bytes "
                             "have none; wait if it is still being written, or else download it "
                             "again",
-                            (uintmax_t)wfs_source_size(builder->source));
+                            (uintmax_t)a->size);
     if (whole.number_entry > MAX_MEMBERS)
         return fail_archive(a, error, "more zip members than the limit of %d", MAX_MEMBERS);
     for (uint64_t i = 0; i < whole.number_entry; i++) {

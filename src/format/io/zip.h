@@ -17,8 +17,8 @@ typedef struct wfs_zip {
 } wfs_zip;
 
 void wfs_zip_clear(wfs_zip *zip);
-/* Lists builder->source. Every extent lies inside the file. */
-int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_error *error);
+/* Lists the archive that is the plain extent WHERE of builder->source. Every member lies in it. */
+int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs_error *error);
 const wfs_zip_member *wfs_zip_find(const wfs_zip *zip, const char *name, size_t length);
 
 /* Whether HEAD starts an archive, and if so as much of its first member's name as HEAD has. */

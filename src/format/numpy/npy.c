@@ -5,8 +5,6 @@
 
 #include "base/size.h"
 
-#include "base/size.h"
-
 static const char *const codes[WFS_DTYPE_COUNT] = {
     [WFS_DTYPE_BOOL] = "b1", [WFS_DTYPE_U8] = "u1",    [WFS_DTYPE_I8] = "i1",
     [WFS_DTYPE_U16] = "u2",  [WFS_DTYPE_I16] = "i2",   [WFS_DTYPE_U32] = "u4",
@@ -89,7 +87,7 @@ bool wfs_npy_parse(wfs_slice text, wfs_npy_header *header)
         SHAPE = 4
     };
     unsigned seen = 0;
-    *header = (wfs_npy_header){0};
+    *header = (wfs_npy_header){.descr = {"", 0}};
     if (!accept(&text, "{"))
         return false;
     while (!accept(&text, "}")) {

@@ -1,12 +1,13 @@
 /* Reads NumPy's files: an .npy is a header and one array, and an .npz is a zip of those. */
-#include <ctype.h>
 #include <string.h>
 
-#include "core/decode/inflate.h"
+#include "core/decode/extent.h"
 #include "format/builder.h"
 #include "format/io/stream.h"
 #include "format/io/zip.h"
+#include "format/numpy/descr.h"
 #include "format/numpy/npy.h"
+#include "format/pytorch/containers.h"
 
 #define SUFFIX ".npy"
 #define EMPTY_ZIP "PK\5\6"
@@ -18,20 +19,19 @@
 #define USUAL_HEADER 256
 /* What a hostile archive's headers may cost in all: a usual one for each of the most tensors. */
 #define MAX_HEADER_BYTES ((uint64_t)WFS_MAX_TENSORS * 128)
-#define MAX_ELEMENT WFS_MIB
 
 typedef struct array {
     wfs_builder *builder;
     wfs_slice name;
     wfs_extent extent;
     bool is_member;
+    wfs_walk_cost *cost;
     uint64_t data_start;
     wfs_npy_header header;
 } array;
 
-#define fail_array(a, error, format, ...)                                                          \
-    wfs_builder_fail((a)->builder, (error), "tensor %.*s: " format, WFS_SLICE_ARGS((a)->name),     \
-                     ##__VA_ARGS__)
+#define fail_array(a, error, ...)                                                                  \
+    wfs_builder_fail_tensor((a)->builder, (a)->name, (error), __VA_ARGS__)
 
 static int require(const array *a, uint64_t size, wfs_error *error)
 {
@@ -70,61 +70,22 @@ static int read_header(array *a, wfs_text *text, wfs_error *error)
         WFS_TRY(read_start(a, text, a->data_start, error));
     if (!wfs_npy_parse((wfs_slice){text->data + PREAMBLE + field, length}, &a->header))
         return fail_array(a, error, "its header is damaged");
-    if (a->header.structured)
-        return fail_array(a, error, "structured arrays are unsupported");
     if (a->header.rank > WFS_MAX_RANK)
         return fail_array(a, error, "more dimensions than the limit of %d", WFS_MAX_RANK);
     return 0;
 }
 
-/* Sizes a type that NumPy has and we have no name for: opaque bytes, strings, times, long doubles.
- * CODE is a letter, a count, and for a time its unit in brackets. */
-static bool size_other_type(wfs_slice code, bool big_endian, wfs_decoder *decoder)
+/* The array is a pickle, and what is wanted are the arrays and tensors inside it. */
+static int read_objects(const array *a, wfs_error *error)
 {
-    if (code.length < 2 || code.length > 16 || !code.bytes[0] || !strchr("VSUMmfc", code.bytes[0]))
-        return false;
-    char kind = code.bytes[0];
-    uint64_t count = 0;
-    size_t at = 1;
-    for (; at < code.length && isdigit((unsigned char)code.bytes[at]); at++)
-        count = count * 10 + (uint64_t)(code.bytes[at] - '0');
-    for (; at < code.length; at++) {
-        char c = code.bytes[at];
-        if (tolower(kind) != 'm' || !(isalnum((unsigned char)c) || c == '[' || c == ']'))
-            return false;
-    }
-    uint64_t unit = kind == 'U' ? count * 4 : count;
-    uint64_t word = kind == 'V' || kind == 'S' ? 1
-                    : kind == 'U'              ? 4
-                    : kind == 'c'              ? unit / 2
-                                               : unit;
-    if (unit > MAX_ELEMENT || !word || word > 16 || unit % word)
-        return false;
-    decoder->unit = (uint32_t)unit;
-    decoder->word = big_endian && word > 1 ? (uint8_t)word : 0;
-    return true;
-}
-
-static int choose_dtype(const array *a, wfs_tensor_spec *spec, wfs_decoder *decoder,
-                        wfs_error *error)
-{
-    wfs_slice code = a->header.descr;
-    bool big_endian = code.length && code.bytes[0] == '>';
-    if (code.length && code.bytes[0] && strchr("<>|=", code.bytes[0]))
-        code = (wfs_slice){code.bytes + 1, code.length - 1};
-    if (code.length && code.bytes[0] == 'O')
-        return fail_array(a, error, "object arrays are unsupported");
-    spec->dtype = wfs_npy_dtype(code);
-    spec->dtype_name = code;
-    /* ml_dtypes writes float8_e5m2 as "f1", which NumPy itself cannot read. */
-    spec->numpy_dtype = !spec->dtype && !wfs_slice_is(code, "f1");
-    *decoder = wfs_decoder_new(a->extent, spec->dtype);
-    decoder->start = a->data_start;
-    if (spec->dtype ? big_endian && !wfs_decoder_set_big_endian(decoder)
-                    : !size_other_type(code, big_endian, decoder))
-        return fail_array(a, error, "the dtype %.*s is unsupported",
-                          WFS_SLICE_ARGS(a->header.descr));
-    return 0;
+    wfs_region region = {a->extent, a->data_start, a->extent.size - a->data_start};
+    wfs_torch torch = {a->builder, .cost = a->cost,
+                       .prefix = a->is_member ? a->name : (wfs_slice){0}};
+    size_t found;
+    WFS_TRY(wfs_torch_read_pickle(&torch, &region, &found, error));
+    return found ? 0
+                 : wfs_builder_leave_out(a->builder, a->name, error,
+                                         "it holds Python objects, and no array");
 }
 
 static int read_array(array *a, wfs_error *error)
@@ -134,7 +95,12 @@ static int read_array(array *a, wfs_error *error)
     const wfs_npy_header *header = &a->header;
     wfs_tensor_spec spec = {.name = a->name, .shape = header->shape, .rank = header->rank};
     wfs_decoder decoder;
-    WFS_TRY(choose_dtype(a, &spec, &decoder, error));
+    if (wfs_slice_is(header->descr, "|O") || wfs_slice_starts(header->descr, "|O8"))
+        return read_objects(a, error);
+    if (header->structured || !wfs_npy_choose_dtype(header->descr, &spec, &decoder))
+        return wfs_builder_leave_out(a->builder, a->name, error, WFS_NPY_NO_SUCH_DTYPE);
+    decoder.extent = a->extent;
+    decoder.start = a->data_start;
     uint64_t elements;
     if (!wfs_shape_elements(spec.shape, spec.rank, &elements) ||
         __builtin_mul_overflow(elements, decoder.unit, &spec.size) ||
@@ -149,8 +115,7 @@ static int read_array(array *a, wfs_error *error)
                                  (uintmax_t)(a->extent.size - a->data_start - spec.size)));
 
     uint64_t strides[WFS_MAX_RANK];
-    for (size_t i = 0; i < spec.rank; i++)
-        strides[i] = i ? strides[i - 1] * spec.shape[i - 1] : 1;
+    wfs_shape_strides(spec.shape, spec.rank, true, strides);
     if (header->fortran_order)
         WFS_TRY(wfs_builder_strides(a->builder, &spec, strides, &decoder, error));
     return wfs_builder_decoded(a->builder, spec, &decoder, error);
@@ -159,7 +124,8 @@ static int read_array(array *a, wfs_error *error)
 static int read_archive(wfs_builder *builder, wfs_error *error)
 {
     WFS_AUTO(wfs_zip) zip = {0};
-    WFS_TRY(wfs_zip_read(&zip, builder, error));
+    WFS_TRY(wfs_zip_read(&zip, builder, wfs_region_of_file(builder->source).extent, error));
+    wfs_walk_cost cost = {0};
     uint64_t header_bytes = 0;
     for (size_t i = 0; i < zip.count; i++) {
         const wfs_zip_member *member = &zip.members[i];
@@ -171,7 +137,8 @@ static int read_archive(wfs_builder *builder, wfs_error *error)
         array a = {builder,
                    {member->name.bytes, member->name.length - strlen(SUFFIX)},
                    member->extent,
-                   true};
+                   true,
+                   &cost};
         WFS_TRY(read_array(&a, error));
         header_bytes += a.data_start;
         if (header_bytes > MAX_HEADER_BYTES)
@@ -201,7 +168,10 @@ static int read_file(wfs_builder *builder, wfs_error *error)
     WFS_TRY(wfs_head_read(builder->source, &head, error));
     if (wfs_head_starts(&head, EMPTY_ZIP, strlen(EMPTY_ZIP)))
         return 0;
-    array a = {builder, wfs_slice_of("tensor"), {.size = wfs_source_size(builder->source)}};
+    array a = {builder,
+               wfs_slice_of("tensor"),
+               {.size = wfs_source_size(builder->source)},
+               .cost = &(wfs_walk_cost){{0}}};
     return is_npy(&head) ? read_array(&a, error) : read_archive(builder, error);
 }
 

@@ -2,7 +2,8 @@
  *
  * It counts by looking at every node, whatever leads to it. The search for names is only a help to
  * the reader, and may give up. */
-#include "format/pytorch/torch.h"
+#include "format/pytorch/array.h"
+#include "format/pytorch/walk.h"
 
 #define MAX_NAMES 8
 #define MAX_DEPTH 256
@@ -11,7 +12,6 @@
 
 typedef struct search {
     const wfs_pickle *pickle;
-    bool (*is_wanted)(const wfs_pickle *pickle, wfs_value value);
     wfs_text path;
     wfs_text names;
     size_t named;
@@ -23,22 +23,35 @@ static void search_clear(search *s)
     wfs_text_clear(&s->names);
 }
 
-static bool is_unserved_storage(const wfs_pickle *pickle, wfs_value value)
+bool wfs_torch_is_module_table(wfs_slice key)
 {
-    wfs_torch_storage storage;
-    return wfs_py_kind(pickle, value) == WFS_PY_PERSISTENT &&
-           !wfs_py_node(pickle, value)->is_served && wfs_torch_storage_of(pickle, value, &storage);
+    return wfs_slice_is(key, "_modules") || wfs_slice_is(key, "_parameters") ||
+           wfs_slice_is(key, "_buffers");
 }
 
-/* An array pickles as one of two calls, and a masked array as a third. */
-static bool is_numpy_array(const wfs_pickle *pickle, wfs_value value)
+static void dismiss(const wfs_pickle *pickle, wfs_value value, size_t depth)
 {
-    wfs_value callable = wfs_py_part(pickle, value, WFS_PY_OBJECT, WFS_PY_CALLABLE);
-    wfs_slice module = wfs_py_string(pickle, wfs_py_part(pickle, callable, WFS_PY_GLOBAL, 0));
-    wfs_slice name = wfs_py_string(pickle, wfs_py_part(pickle, callable, WFS_PY_GLOBAL, 1));
-    return wfs_slice_starts(module, "numpy") &&
-           (wfs_slice_is(name, "_reconstruct") || wfs_slice_is(name, "_frombuffer") ||
-            wfs_slice_is(name, "_mareconstruct"));
+    wfs_pickle_node *node = wfs_py_node(pickle, value);
+    if (!node || node->is_served || depth > MAX_DEPTH)
+        return;
+    node->is_served = true;
+    for (wfs_py_items i = wfs_py_iterate(pickle, value); wfs_py_next(&i);)
+        dismiss(pickle, i.value, depth + 1);
+    for (size_t part = WFS_PY_ARGUMENTS; part <= WFS_PY_STATE; part++)
+        dismiss(pickle, wfs_py_part(pickle, value, WFS_PY_OBJECT, part), depth + 1);
+}
+
+void wfs_torch_dismiss(const wfs_pickle *pickle, wfs_value value)
+{
+    dismiss(pickle, value, 0);
+}
+
+static bool is_unserved(const wfs_pickle *pickle, wfs_value value)
+{
+    const wfs_pickle_node *node = wfs_py_node(pickle, value);
+    wfs_pickled_array array;
+    return node->kind >= WFS_PY_PERSISTENT && !node->is_served &&
+           (wfs_torch_is_storage(pickle, value) || wfs_pickled_array_of(pickle, value, &array));
 }
 
 static void visit(search *s, wfs_value value, size_t depth, bool by_position);
@@ -70,7 +83,7 @@ static void visit(search *s, wfs_value value, size_t depth, bool by_position)
     if (!node || node->marks || depth > MAX_DEPTH || s->named == MAX_NAMES)
         return;
     node->marks = 1;
-    if (s->is_wanted(s->pickle, value) && s->path.length) {
+    if (is_unserved(s->pickle, value) && s->path.length) {
         wfs_text_puts(&s->names, s->named++ ? ", " : ": ");
         wfs_text_printable(&s->names, s->path.data, s->path.length);
         return;
@@ -80,29 +93,22 @@ static void visit(search *s, wfs_value value, size_t depth, bool by_position)
         visit(s, wfs_py_part(s->pickle, value, WFS_PY_OBJECT, part), depth + 1, false);
 }
 
-static int report(const wfs_torch *torch, bool (*is_wanted)(const wfs_pickle *, wfs_value),
-                  const char *what, wfs_error *error)
+int wfs_torch_report_omissions(const wfs_torch *torch, wfs_error *error)
 {
     const wfs_pickle *pickle = torch->pickle;
     size_t count = 0;
     for (size_t i = 0; i < pickle->node_count; i++) {
-        count += is_wanted(pickle, (wfs_value)(i << 1));
+        count += is_unserved(pickle, (wfs_value)(i << 1));
         pickle->nodes[i].marks = 0;
     }
     if (!count)
         return 0;
-    WFS_AUTO(search) s = {.pickle = pickle, .is_wanted = is_wanted};
+    WFS_AUTO(search) s = {.pickle = pickle};
     visit(&s, pickle->root, 0, true);
     wfs_text_puts(&s.names, s.named && s.named < count ? ", ..." : "");
     if (s.names.failed)
         return wfs_fail_memory(error);
-    return wfs_builder_omit(torch->builder, error, "%s are left out (%zu)%s", what, count,
-                            s.names.data);
-}
-
-int wfs_torch_report_omissions(const wfs_torch *torch, wfs_error *error)
-{
-    WFS_TRY(report(torch, is_unserved_storage,
-                   "tensors that are attributes of other tensors, or keys,", error));
-    return report(torch, is_numpy_array, "NumPy arrays in a pickle", error);
+    return wfs_builder_omit(torch->builder, error,
+                            "tensors that no name leads to, such as keys, are left out (%zu)%s",
+                            count, s.names.data);
 }

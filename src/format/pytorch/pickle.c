@@ -4,12 +4,16 @@
 
 #include "base/cleanup.h"
 #include "base/text.h"
-#include "format/io/stream.h"
 
 /* A tensor takes about 32 instructions and 300 bytes of graph. */
 #define MAX_INSTRUCTIONS 64000000
 #define MAX_MEMORY (512 * WFS_MIB)
+/* One that describes a distributed checkpoint takes this many times as much for each. */
+#define ROOMY 4
 #define NEWEST_PROTOCOL 5
+/* Longer bytes are an array's, and are passed over. Python 2 has one type for text too. */
+#define MAX_KEPT_BYTES 255
+#define MAX_KEPT_OLD_STRING 4096
 /* Picklers number the memo in order, leaving few gaps; a wild number must not size the table. */
 #define SPARE_SLOTS 65536
 
@@ -19,8 +23,9 @@
 
 typedef struct machine {
     wfs_pickle *pickle;
-    size_t at;
-    size_t length;
+    wfs_pickle_input *input;
+    uint64_t start;
+    uint64_t allowance; /* times the usual limits */
     wfs_words stack;
     wfs_words marks; /* heights of the stack */
     wfs_words memo;
@@ -36,9 +41,12 @@ static void machine_clear(machine *m)
     free(m->memo.at);
 }
 
+#define fail(m, ...) wfs_builder_fail((m)->input->builder, (m)->error, __VA_ARGS__)
+
 static int fail_damaged(const machine *m, const char *why)
 {
-    return wfs_fail(m->error, EIO, "the pickle is damaged before its byte %zu: %s", m->at, why);
+    return fail(m, "the pickle is damaged before its byte %ju: %s",
+                (uintmax_t)(m->input->at - m->start), why);
 }
 
 /* Grows by a quarter, so that the limit on memory is met by what is used rather than reserved. */
@@ -48,9 +56,9 @@ static int reserve(machine *m, void *array, size_t *capacity, uint64_t wanted, s
         return 0;
     wanted += wanted / 4 + 64;
     m->memory += (wanted - *capacity) * item_size;
-    if (m->memory > MAX_MEMORY)
-        return wfs_fail(m->error, EIO, "the pickle expands past the limit of %s",
-                        WFS_SIZE(MAX_MEMORY));
+    if (m->memory > MAX_MEMORY * m->allowance)
+        return fail(m, "the pickle expands past the limit of %s",
+                    WFS_SIZE(MAX_MEMORY * m->allowance));
     void *grown = realloc(*(void **)array, wanted * item_size);
     if (!grown)
         return wfs_fail_memory(m->error);
@@ -74,15 +82,9 @@ static int push_node(machine *m, wfs_pickle_node node)
     return append(m, &m->stack, (wfs_value)(p->node_count++ << 1));
 }
 
-static int take(machine *m, uint64_t length, const char **bytes)
+static int take(machine *m, size_t length, const char **bytes)
 {
-    if (length > m->length - m->at) {
-        m->pickle->end = m->at + wfs_min(length, INT64_MAX);
-        return wfs_fail(m->error, ENODATA, "the pickle is truncated");
-    }
-    *bytes = m->pickle->text + m->at;
-    m->at += length;
-    return 0;
+    return wfs_pickle_take(m->input, length, bytes, m->error);
 }
 
 static int take_number(machine *m, size_t size, uint64_t *number)
@@ -108,13 +110,19 @@ static int pop_mark(machine *m, size_t *count)
     return 0;
 }
 
+static int push_opaque(machine *m, uint64_t skipped)
+{
+    WFS_TRY(wfs_pickle_pass(m->input, skipped, NULL, m->error));
+    return push_node(m, (wfs_pickle_node){WFS_PY_OPAQUE});
+}
+
 /* A little-endian integer in two's complement, or an unsigned one. */
 static int push_integer(machine *m, uint64_t size, bool is_signed)
 {
     const char *bytes;
-    WFS_TRY(take(m, size, &bytes));
     if (size > sizeof(int64_t))
-        return push_node(m, (wfs_pickle_node){WFS_PY_OPAQUE});
+        return push_opaque(m, size);
+    WFS_TRY(take(m, size, &bytes));
     uint64_t bits = wfs_number_at(bytes, size, false);
     if (is_signed && size && size < sizeof(bits) && bits >> (size * 8 - 1))
         bits |= UINT64_MAX << (size * 8);
@@ -138,26 +146,64 @@ static int push_float(machine *m)
     return push_node(m, (wfs_pickle_node){WFS_PY_FLOAT, .integer = (int64_t)bits});
 }
 
-static int push_text(machine *m, uint64_t length, size_t terminator)
+/* Points ROOM at LENGTH more bytes of the text. */
+static int extend_text(machine *m, uint64_t length, char **room)
 {
-    const char *bytes;
-    wfs_pickle_node node = {WFS_PY_STRING, .string = {(uint32_t)m->at, (uint32_t)length}};
-    WFS_TRY(take(m, length + terminator, &bytes));
-    return push_node(m, node);
+    wfs_pickle *p = m->pickle;
+    WFS_TRY(reserve(m, &p->text, &p->text_capacity, p->text_length + length, 1));
+    *room = p->text + p->text_length;
+    p->text_length += length;
+    return 0;
 }
 
-static int push_string(machine *m, size_t field)
+static int add_text(machine *m, const void *bytes, size_t length)
+{
+    char *room;
+    WFS_TRY(extend_text(m, length, &room));
+    memcpy(room, bytes, length);
+    return 0;
+}
+
+/* Protocol 2 has no bytes, and writes them as a string that this function is called on. */
+static bool follows_encode(const machine *m)
+{
+    wfs_value top = m->stack.count ? m->stack.at[m->stack.count - 1] : 0;
+    return wfs_py_kind(m->pickle, top) == WFS_PY_GLOBAL &&
+           wfs_slice_is(wfs_py_name(m->pickle, top), "encode");
+}
+
+#define TEXT UINT64_MAX
+
+/* KEPT is the length up to which it is no blob, or TEXT. */
+static int push_string(machine *m, size_t field, uint64_t kept)
 {
     uint64_t length;
     WFS_TRY(take_number(m, field, &length));
-    return push_text(m, length, 0);
+    WFS_TRY(wfs_pickle_require(m->input, length, m->error));
+    WFS_TRY(add_text(m, &m->input->at, sizeof(m->input->at)));
+    wfs_pickle_node node = {WFS_PY_BLOB, .string.offset = (uint32_t)m->pickle->text_length};
+    char *room = NULL;
+    if (length > kept || (kept == TEXT && length > MAX_KEPT_BYTES && follows_encode(m))) {
+        WFS_TRY(add_text(m, &length, sizeof(length)));
+    } else {
+        WFS_TRY(extend_text(m, length, &room));
+        node.kind = WFS_PY_STRING;
+        node.string.length = (uint32_t)length;
+    }
+    WFS_TRY(wfs_pickle_pass(m->input, length, room, m->error));
+    return push_node(m, node);
 }
 
 static int push_line(machine *m)
 {
-    const char *start = m->pickle->text + m->at;
-    const char *end = memchr(start, '\n', m->length - m->at);
-    return push_text(m, end ? (size_t)(end - start) : m->length - m->at, 1);
+    WFS_TRY(add_text(m, &m->input->at, sizeof(m->input->at)));
+    wfs_pickle_node node = {WFS_PY_STRING, .string.offset = (uint32_t)m->pickle->text_length};
+    for (const char *next;; node.string.length++) {
+        WFS_TRY(take(m, 1, &next));
+        if (*next == '\n')
+            return push_node(m, node);
+        WFS_TRY(add_text(m, next, 1));
+    }
 }
 
 /* Replaces the top COUNT values with a node whose parts are the first KEPT of them. */
@@ -263,7 +309,7 @@ static int remember(machine *m, size_t field)
     if (field)
         WFS_TRY(take_number(m, field, &slot));
     WFS_TRY(require(m, 1));
-    if (slot > m->at + SPARE_SLOTS)
+    if (slot > m->input->at - m->start + SPARE_SLOTS)
         return fail_damaged(m, "it numbers a value past the limit for a pickle of its size");
     WFS_TRY(reserve(m, &m->memo.at, &m->memo.capacity, slot + 1, sizeof(wfs_value)));
     while (m->memo.count <= slot)
@@ -293,15 +339,8 @@ static int check_protocol(machine *m)
     uint64_t protocol;
     WFS_TRY(take_number(m, 1, &protocol));
     if (protocol > NEWEST_PROTOCOL)
-        return wfs_fail(m->error, EIO, "pickle protocol %ju is unsupported", (uintmax_t)protocol);
+        return fail(m, "pickle protocol %ju is unsupported", (uintmax_t)protocol);
     return 0;
-}
-
-static int push_opaque(machine *m, size_t skipped)
-{
-    const char *bytes;
-    WFS_TRY(take(m, skipped, &bytes));
-    return push_node(m, (wfs_pickle_node){WFS_PY_OPAQUE});
 }
 
 /* Python 2 writes an int past 32 bits as a line of digits, in every protocol. */
@@ -339,9 +378,12 @@ static int step(machine *m, uint8_t opcode)
     case 0x8a: return push_long(m, 1);                          /* LONG1 */
     case 0x8b: return push_long(m, 4);                          /* LONG4 */
     case 'G': return push_float(m);                             /* BINFLOAT */
-    case 'U': case 'C': case 0x8c: return push_string(m, 1);    /* strings and bytes, by length */
-    case 'T': case 'B': case 'X': return push_string(m, 4);
-    case 0x8d: case 0x8e: case 0x96: return push_string(m, 8);
+    case 'U': case 'C': case 0x8c: return push_string(m, 1, TEXT); /* short strings and bytes */
+    case 'T': return push_string(m, 4, MAX_KEPT_OLD_STRING);    /* BINSTRING */
+    case 'X': return push_string(m, 4, TEXT);                   /* BINUNICODE */
+    case 0x8d: return push_string(m, 8, TEXT);
+    case 'B': return push_string(m, 4, MAX_KEPT_BYTES);         /* BINBYTES */
+    case 0x8e: case 0x96: return push_string(m, 8, MAX_KEPT_BYTES);
     case ')': case ']': case 0x8f: return push_container(m, WFS_PY_SEQUENCE, 0);
     case 0x85: case 0x86: case 0x87: return push_container(m, WFS_PY_SEQUENCE, opcode - 0x84U);
     case 't': case 'l': case 0x91: return push_container(m, WFS_PY_SEQUENCE, MARKED);
@@ -381,24 +423,22 @@ static int prepare(machine *m)
     return append(m, &m->pickle->cells, 0);
 }
 
-int wfs_pickle_load(wfs_pickle *pickle, wfs_slice text, size_t start, wfs_error *error)
+int wfs_pickle_load(wfs_pickle *pickle, wfs_pickle_input *input, wfs_error *error)
 {
-    _Static_assert(WFS_MAX_PICKLE <= UINT32_MAX, "offsets into the text have 32 bits");
+    _Static_assert(MAX_MEMORY * ROOMY <= UINT32_MAX, "offsets into the text have 32 bits");
     wfs_pickle_clear(pickle);
-    pickle->text = text.bytes;
-    WFS_AUTO(machine) m = {pickle, start, wfs_min(text.length, WFS_MAX_PICKLE), .error = error};
+    WFS_AUTO(machine) m = {pickle, input, input->at, input->is_roomy ? ROOMY : 1, .error = error};
     WFS_TRY(prepare(&m));
-    for (size_t i = 0; i < MAX_INSTRUCTIONS; i++) {
+    while (input->instructions++ < MAX_INSTRUCTIONS * m.allowance) {
         const char *opcode;
         WFS_TRY(take(&m, 1, &opcode));
         if (*opcode == '.') {
             WFS_TRY(require(&m, 1));
             pickle->root = m.stack.at[m.stack.count - 1];
-            pickle->end = m.at;
             return 0;
         }
         WFS_TRY(step(&m, (uint8_t)*opcode));
     }
-    return wfs_fail(error, EIO, "the pickle has more instructions than the limit of %d",
-                    MAX_INSTRUCTIONS);
+    return fail(&m, "the pickle has more instructions than the limit of %ju",
+                (uintmax_t)(MAX_INSTRUCTIONS * m.allowance));
 }

@@ -1,8 +1,12 @@
 /* Looks at the values of a loaded pickle. Any value may be asked any question. */
 #include "format/pytorch/pickle_values.h"
 
+/* More attributes than any object has whose members are asked for. */
+#define MAX_MEMBERS 64
+
 void wfs_pickle_clear(wfs_pickle *pickle)
 {
+    free(pickle->text);
     free(pickle->nodes);
     free(pickle->cells.at);
     *pickle = (wfs_pickle){0};
@@ -77,4 +81,83 @@ size_t wfs_py_unpack(const wfs_pickle *pickle, wfs_value sequence, wfs_value *it
     for (size_t i = count; i < room; i++)
         items[i] = 0;
     return count;
+}
+
+bool wfs_py_place(const wfs_pickle *pickle, wfs_value value, uint64_t *offset, uint64_t *length)
+{
+    wfs_kind kind = wfs_py_kind(pickle, value);
+    if (kind != WFS_PY_STRING && kind != WFS_PY_BLOB)
+        return false;
+    const wfs_pickle_node *node = &pickle->nodes[value >> 1];
+    const char *text = pickle->text + node->string.offset;
+    memcpy(offset, text - sizeof(*offset), sizeof(*offset));
+    *length = node->string.length;
+    if (kind == WFS_PY_BLOB)
+        memcpy(length, text, sizeof(*length));
+    return true;
+}
+
+static wfs_slice part_of_name(const wfs_pickle *pickle, wfs_value value, size_t part)
+{
+    if (wfs_py_kind(pickle, value) == WFS_PY_OBJECT)
+        value = wfs_py_part(pickle, value, WFS_PY_OBJECT, WFS_PY_CALLABLE);
+    return wfs_py_string(pickle, wfs_py_part(pickle, value, WFS_PY_GLOBAL, part));
+}
+
+wfs_slice wfs_py_module(const wfs_pickle *pickle, wfs_value value)
+{
+    return part_of_name(pickle, value, 0);
+}
+
+wfs_slice wfs_py_name(const wfs_pickle *pickle, wfs_value value)
+{
+    return part_of_name(pickle, value, 1);
+}
+
+size_t wfs_py_arguments(const wfs_pickle *pickle, wfs_value object, wfs_value *items, size_t room)
+{
+    return wfs_py_unpack(pickle, wfs_py_part(pickle, object, WFS_PY_OBJECT, WFS_PY_ARGUMENTS),
+                         items, room);
+}
+
+wfs_value wfs_py_member(const wfs_pickle *pickle, wfs_value holder, const char *key)
+{
+    if (wfs_py_kind(pickle, holder) == WFS_PY_OBJECT)
+        holder = wfs_py_part(pickle, holder, WFS_PY_OBJECT, WFS_PY_STATE);
+    /* An object with slots has a pair for a state: its dict, and those. */
+    wfs_value dicts[2] = {holder};
+    if (wfs_py_kind(pickle, holder) == WFS_PY_SEQUENCE)
+        wfs_py_unpack(pickle, holder, dicts, WFS_COUNT(dicts));
+    for (size_t d = 0; d < WFS_COUNT(dicts); d++) {
+        wfs_py_items i = wfs_py_iterate(pickle, dicts[d]);
+        for (int seen = 0; seen < MAX_MEMBERS && wfs_py_next(&i); seen++)
+            if (wfs_slice_is(wfs_py_string(pickle, i.key), key))
+                return i.value;
+    }
+    return 0;
+}
+
+bool wfs_py_count(const wfs_pickle *pickle, wfs_value value, uint64_t *count)
+{
+    int64_t integer;
+    if (!wfs_py_integer(pickle, value, &integer) || integer < 0)
+        return false;
+    *count = (uint64_t)integer;
+    return true;
+}
+
+int wfs_py_counts(const wfs_pickle *pickle, wfs_value tuple, uint64_t *counts, int room)
+{
+    if (wfs_slice_is(wfs_py_name(pickle, tuple), "Size"))
+        wfs_py_arguments(pickle, tuple, &tuple, 1);
+    if (wfs_py_kind(pickle, tuple) != WFS_PY_SEQUENCE)
+        return -1;
+    int length = 0;
+    for (wfs_py_items i = wfs_py_iterate(pickle, tuple); wfs_py_next(&i); length++) {
+        if (length == room)
+            return length + 1;
+        if (!wfs_py_count(pickle, i.value, &counts[length]))
+            return -1;
+    }
+    return length;
 }

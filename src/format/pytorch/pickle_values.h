@@ -1,7 +1,8 @@
 /* A pickle as data. Nothing in it is imported or called: a call becomes a node that records the
  * callable and its arguments, and takes whatever state and items the pickle then gives it.
  *
- * The nodes form a graph, which may have cycles. Strings point into the text, which is borrowed. */
+ * The nodes form a graph, which may have cycles. A pickle owns its strings, except long runs of
+ * bytes, such as an array's, of which it knows only the place. */
 #pragma once
 
 #include "base/error.h"
@@ -18,6 +19,7 @@ typedef enum wfs_kind {
     WFS_PY_INT,
     WFS_PY_FLOAT,
     WFS_PY_STRING,   /* or bytes */
+    WFS_PY_BLOB,     /* bytes that were passed over */
     WFS_PY_OPAQUE,   /* an integer past 64 bits, or an out-of-band buffer */
     WFS_PY_SEQUENCE, /* a tuple, a list or a set */
     WFS_PY_DICT,
@@ -35,11 +37,12 @@ enum {
 typedef struct wfs_pickle_node {
     uint8_t kind;
     uint8_t marks;  /* for whoever walks the graph; starts as 0 */
-    bool is_served; /* for the same: this storage has become a tensor */
+    bool is_served; /* for the same: its data has become a tensor, or has been accounted for */
     uint32_t parts; /* in `cells` */
     union {
         int64_t integer;
         double real;
+        /* In `text`, after its place in the input. A blob has only its length there. */
         struct {
             uint32_t offset;
             uint32_t length;
@@ -60,13 +63,14 @@ typedef struct wfs_words {
 
 /* Zero is an empty pickle. */
 typedef struct wfs_pickle {
-    const char *text;
+    char *text;
+    size_t text_length;
+    size_t text_capacity;
     wfs_pickle_node *nodes;
     size_t node_count;
     size_t node_capacity;
     wfs_words cells;
     wfs_value root;
-    size_t end; /* in the text, just past STOP */
 } wfs_pickle;
 
 void wfs_pickle_clear(wfs_pickle *pickle);
@@ -84,6 +88,21 @@ bool wfs_py_integer(const wfs_pickle *pickle, wfs_value value, int64_t *integer)
 bool wfs_py_is_true(const wfs_pickle *pickle, wfs_value value);
 wfs_slice wfs_py_string(const wfs_pickle *pickle, wfs_value value);
 wfs_value wfs_py_part(const wfs_pickle *pickle, wfs_value value, wfs_kind kind, size_t part);
+
+/* Where the bytes of a string or a blob lie in the input. */
+bool wfs_py_place(const wfs_pickle *pickle, wfs_value value, uint64_t *offset, uint64_t *length);
+/* The module and the name of a global, or of the one that an object was made by. */
+wfs_slice wfs_py_module(const wfs_pickle *pickle, wfs_value value);
+wfs_slice wfs_py_name(const wfs_pickle *pickle, wfs_value value);
+/* Unpacks the arguments of an object, as wfs_py_unpack does. */
+size_t wfs_py_arguments(const wfs_pickle *pickle, wfs_value object, wfs_value *items, size_t room);
+/* The value of KEY in a dict, or in an object's state. Only the first few keys are looked at. */
+wfs_value wfs_py_member(const wfs_pickle *pickle, wfs_value holder, const char *key);
+/* False unless it is an integer and not negative. */
+bool wfs_py_count(const wfs_pickle *pickle, wfs_value value, uint64_t *count);
+/* The length of a tuple or a torch.Size of counts, ROOM + 1 if it is longer, or -1 if it is none.
+ */
+int wfs_py_counts(const wfs_pickle *pickle, wfs_value tuple, uint64_t *counts, int room);
 
 /* Steps through the items of a sequence, a dict or an object. */
 typedef struct wfs_py_items {

@@ -1,328 +1,389 @@
-/* Resolves one of a pickle's calls to torch._utils._rebuild_* into a tensor's place in the file. */
+/* The ways in which torch pickles a tensor. Each is a call to one of torch._utils._rebuild_*, which
+ * is read and never made. A tensor that is stored as several is served as those. */
+#include <stdio.h>
 
-#include "format/pytorch/torch.h"
+#include "format/pytorch/array.h"
+#include "format/pytorch/walk.h"
 
 /* A parameter of a subclass is three calls deep; a pickle may make the chain a cycle. */
 #define MAX_WRAPPERS 8
 
-typedef struct torch_type {
-    const char *name;    /* torch.NAME */
-    const char *storage; /* torch.STORAGE, where it has a class of its own */
-    wfs_dtype dtype;
-    uint32_t unit; /* for those that we have no dtype for */
-} torch_type;
+/* The call that makes a tensor, without those that only wrap it. */
+typedef struct call {
+    wfs_value value; /* None where a wrapper names the function and its arguments apart */
+    wfs_slice name;
+    wfs_value arguments;
+    wfs_slice subclass;
+    wfs_slice dtype;                    /* that an array is cast to */
+    wfs_value states[MAX_WRAPPERS + 1]; /* each holds attributes */
+    size_t state_count;
+} call;
 
-static const torch_type types[] = {
-    {"float32", "FloatStorage", WFS_DTYPE_F32},
-    {"bfloat16", "BFloat16Storage", WFS_DTYPE_BF16},
-    {"float16", "HalfStorage", WFS_DTYPE_F16},
-    {"float64", "DoubleStorage", WFS_DTYPE_F64},
-    {"int64", "LongStorage", WFS_DTYPE_I64},
-    {"int32", "IntStorage", WFS_DTYPE_I32},
-    {"int16", "ShortStorage", WFS_DTYPE_I16},
-    {"int8", "CharStorage", WFS_DTYPE_I8},
-    {"uint8", "ByteStorage", WFS_DTYPE_U8},
-    {"uint8", "UntypedStorage", WFS_DTYPE_U8},
-    {"bool", "BoolStorage", WFS_DTYPE_BOOL},
-    {"complex64", "ComplexFloatStorage", WFS_DTYPE_C64},
-    {"complex128", "ComplexDoubleStorage", WFS_DTYPE_C128},
-    {"uint16", NULL, WFS_DTYPE_U16},
-    {"uint32", NULL, WFS_DTYPE_U32},
-    {"uint64", NULL, WFS_DTYPE_U64},
-    {"float8_e4m3fn", NULL, WFS_DTYPE_F8_E4M3},
-    {"float8_e5m2", NULL, WFS_DTYPE_F8_E5M2},
-    {"float8_e4m3fnuz", NULL, WFS_DTYPE_F8_E4M3FNUZ},
-    {"float8_e5m2fnuz", NULL, WFS_DTYPE_F8_E5M2FNUZ},
-    {"float8_e8m0fnu", NULL, WFS_DTYPE_F8_E8M0},
-    {"float4_e2m1fn_x2", NULL, WFS_DTYPE_F4},
-    {"complex32", NULL, WFS_DTYPE_UNKNOWN, 4},
-    {"bits16", NULL, WFS_DTYPE_UNKNOWN, 2},
-    {"bits8", NULL, WFS_DTYPE_UNKNOWN, 1},
-};
-
-/* A tensor as torch describes it. */
-typedef struct view {
-    wfs_torch_storage storage;
-    wfs_dtype dtype;
-    wfs_slice dtype_name;
-    uint32_t unit;
-    uint64_t offset;
-    uint64_t shape[WFS_MAX_RANK];
-    uint64_t strides[WFS_MAX_RANK];
-    size_t rank;
-    bool conjugate;
-    bool negate;
-} view;
-
-#define fail_tensor(torch, spec, error, format, ...)                                               \
-    wfs_builder_fail((torch)->builder, (error), "tensor %.*s: " format,                            \
-                     WFS_SLICE_ARGS((spec)->name), ##__VA_ARGS__)
-
-/* The name of a global in torch or one of its modules, cut to fit a dtype's; else empty. */
-static wfs_slice torch_name(const wfs_pickle *pickle, wfs_value global)
+static wfs_value state_of(const wfs_pickle *pickle, wfs_value value)
 {
-    wfs_slice module = wfs_py_string(pickle, wfs_py_part(pickle, global, WFS_PY_GLOBAL, 0));
-    bool ours = wfs_slice_is(module, "torch") || wfs_slice_starts(module, "torch.");
-    wfs_slice name =
-        wfs_py_string(pickle, ours ? wfs_py_part(pickle, global, WFS_PY_GLOBAL, 1) : 0);
-    return (wfs_slice){name.bytes, wfs_min(name.length, WFS_MAX_DTYPE_NAME)};
+    return wfs_py_part(pickle, value, WFS_PY_OBJECT, WFS_PY_STATE);
 }
 
-static uint32_t find_type(wfs_slice name, bool by_storage, wfs_dtype *dtype)
+static wfs_value first_of(const wfs_pickle *pickle, wfs_value sequence)
 {
-    for (const torch_type *type = types; type < types + WFS_COUNT(types); type++) {
-        const char *known = by_storage ? type->storage : type->name;
-        if (known && wfs_slice_is(name, known)) {
-            *dtype = type->dtype;
-            return type->dtype ? wfs_dtype_describe(type->dtype)->block_bytes : type->unit;
-        }
-    }
-    *dtype = WFS_DTYPE_UNKNOWN;
-    return 0;
+    wfs_value first;
+    wfs_py_unpack(pickle, sequence, &first, 1);
+    return first;
 }
 
-static bool read_count(const wfs_pickle *pickle, wfs_value value, uint64_t *count)
+/* Before 0.4, torch pickled these as it does any class. */
+static bool is_old_variable(wfs_slice name)
 {
-    int64_t integer;
-    if (!wfs_py_integer(pickle, value, &integer) || integer < 0)
-        return false;
-    *count = (uint64_t)integer;
-    return true;
+    return wfs_slice_is(name, "Parameter") || wfs_slice_is(name, "Variable");
 }
 
-bool wfs_torch_storage_of(const wfs_pickle *pickle, wfs_value value, wfs_torch_storage *storage)
+static bool is_old_tensor(const wfs_pickle *pickle, wfs_value value)
 {
-    enum {
-        TAG,
-        CLASS,
-        KEY,
-        DEVICE,
-        COUNT,
-        VIEW,
-        FIELDS
-    };
-    wfs_value id[FIELDS];
-    wfs_value part[3]; /* key, offset, count */
-    wfs_py_unpack(pickle, wfs_py_part(pickle, value, WFS_PY_PERSISTENT, 0), id, FIELDS);
-    if (!wfs_slice_is(wfs_py_string(pickle, id[TAG]), "storage"))
-        return false;
-    *storage = (wfs_torch_storage){.key = wfs_py_string(pickle, id[KEY]),
-                                   .class_name = torch_name(pickle, id[CLASS])};
-    storage->unit = find_type(storage->class_name, true, &storage->dtype);
-    storage->quantised = wfs_slice_starts(storage->class_name, "Q");
-    if (!read_count(pickle, id[COUNT], &storage->whole_count))
-        return false;
-    storage->count = storage->whole_count;
-    if (wfs_py_unpack(pickle, id[VIEW], part, WFS_COUNT(part)))
-        return read_count(pickle, part[1], &storage->view_offset) &&
-               read_count(pickle, part[2], &storage->count);
-    return true;
+    return wfs_slice_ends(wfs_torch_name(pickle, value), "Tensor") &&
+           wfs_torch_is_storage(pickle, first_of(pickle, state_of(pickle, value)));
 }
 
-static wfs_slice called_name(const wfs_pickle *pickle, wfs_value value)
+static bool is_in_tar(const wfs_torch *torch, wfs_value value)
 {
-    return torch_name(pickle, wfs_py_part(pickle, value, WFS_PY_OBJECT, WFS_PY_CALLABLE));
+    wfs_value key = wfs_py_part(torch->pickle, value, WFS_PY_PERSISTENT, 0);
+    return torch->find_view && wfs_py_kind(torch->pickle, key) == WFS_PY_STRING;
 }
 
-bool wfs_torch_is_tensor(const wfs_pickle *pickle, wfs_value value)
+bool wfs_torch_is_tensor(const wfs_torch *torch, wfs_value value)
 {
-    wfs_torch_storage storage;
-    wfs_slice name = called_name(pickle, value);
-    return wfs_slice_starts(name, "_rebuild_") || wfs_slice_is(name, "_load_from_bytes") ||
-           wfs_torch_storage_of(pickle, value, &storage);
+    const wfs_pickle *pickle = torch->pickle;
+    if (wfs_py_kind(pickle, value) != WFS_PY_OBJECT)
+        return is_in_tar(torch, value) || wfs_torch_is_storage(pickle, value);
+    wfs_slice name = wfs_torch_name(pickle, value);
+    wfs_pickled_array array;
+    if (!name.length)
+        return wfs_pickled_array_of(pickle, value, &array) &&
+               wfs_py_kind(pickle, array.data) != WFS_PY_SEQUENCE;
+    return wfs_slice_starts(name, "_rebuild_") || wfs_torch_is_storage(pickle, value) ||
+           is_old_variable(name) || is_old_tensor(pickle, value) ||
+           wfs_slice_is(name, "ShardedTensor");
 }
 
-/* Looks through the calls that only wrap a tensor. Returns the name of the one that makes it. */
-static wfs_slice unwrap(const wfs_pickle *pickle, wfs_value call, wfs_value *arguments)
+static void enter(const wfs_pickle *pickle, wfs_value value, call *c)
 {
-    wfs_slice name = called_name(pickle, call);
-    *arguments = wfs_py_part(pickle, call, WFS_PY_OBJECT, WFS_PY_ARGUMENTS);
+    c->value = value;
+    c->name = wfs_torch_name(pickle, value);
+    c->arguments = wfs_py_part(pickle, value, WFS_PY_OBJECT, WFS_PY_ARGUMENTS);
+}
+
+static call unwrap(const wfs_pickle *pickle, wfs_value value)
+{
+    call c = {.subclass = wfs_torch_name(pickle, value), .dtype = {"", 0}};
+    enter(pickle, value, &c);
+    if (wfs_slice_starts(c.name, "_rebuild_") || wfs_slice_is(c.name, "ShardedTensor"))
+        c.states[c.state_count++] = state_of(pickle, value);
     for (int depth = 0; depth < MAX_WRAPPERS; depth++) {
-        wfs_value given[3];
-        wfs_py_unpack(pickle, *arguments, given, WFS_COUNT(given));
-        if (wfs_slice_starts(name, "_rebuild_from_type")) {
-            name = torch_name(pickle, given[0]);
-            *arguments = given[2];
-        } else if (wfs_slice_starts(name, "_rebuild_parameter") ||
-                   wfs_slice_is(name, "_rebuild_device_tensor_from_cpu_tensor")) {
-            name = called_name(pickle, given[0]);
-            *arguments = wfs_py_part(pickle, given[0], WFS_PY_OBJECT, WFS_PY_ARGUMENTS);
+        wfs_value given[4];
+        wfs_py_unpack(pickle, c.arguments, given, WFS_COUNT(given));
+        if (wfs_slice_starts(c.name, "_rebuild_from_type")) {
+            c.value = 0;
+            c.name = wfs_torch_name(pickle, given[0]);
+            c.subclass = wfs_torch_name(pickle, given[1]);
+            c.arguments = given[2];
+            c.states[c.state_count++] = given[3];
+        } else if (wfs_slice_starts(c.name, "_rebuild_parameter")) {
+            c.states[c.state_count++] = given[3];
+            enter(pickle, given[0], &c);
+        } else if (wfs_slice_starts(c.name, "_rebuild_device_tensor_from") ||
+                   wfs_slice_is(c.name, "_rebuild_xla_tensor")) {
+            c.dtype = wfs_torch_name(pickle, given[1]);
+            enter(pickle, given[0], &c);
+        } else if (is_old_variable(c.name)) {
+            wfs_value data = first_of(pickle, state_of(pickle, c.value));
+            enter(pickle, data ? data : given[0], &c);
         } else {
             break;
         }
     }
-    return name;
+    return c;
 }
 
-/* The count of a tuple of counts, WFS_MAX_RANK + 1 if it is longer, or -1 if it is none. */
-static int read_counts(const wfs_pickle *pickle, wfs_value tuple, uint64_t counts[WFS_MAX_RANK])
+/* Sets VIEW to what a storage or a key in a tar stands for. */
+static int view_whole(const wfs_walk *w, wfs_value value, wfs_slice name, wfs_torch_view *view)
 {
-    /* torch.Size pickles as a call. */
-    if (wfs_slice_is(called_name(pickle, tuple), "Size"))
-        wfs_py_unpack(pickle, wfs_py_part(pickle, tuple, WFS_PY_OBJECT, WFS_PY_ARGUMENTS), &tuple,
-                      1);
-    if (wfs_py_kind(pickle, tuple) != WFS_PY_SEQUENCE)
-        return -1;
-    int rank = 0;
-    for (wfs_py_items i = wfs_py_iterate(pickle, tuple); wfs_py_next(&i); rank++) {
-        if (rank == WFS_MAX_RANK)
-            return rank + 1;
-        if (!read_count(pickle, i.value, &counts[rank]))
-            return -1;
-    }
-    return rank;
+    const wfs_torch *torch = w->torch;
+    if (wfs_torch_is_storage(w->pickle, value))
+        return wfs_torch_view_storage(torch, value, name, view, w->error);
+    if (!is_in_tar(torch, value))
+        return wfs_builder_fail_tensor(torch->builder, name, w->error,
+                                       "its storage, offset, shape or strides are damaged");
+    wfs_value key = wfs_py_part(w->pickle, value, WFS_PY_PERSISTENT, 0);
+    return torch->find_view(torch->container, wfs_py_string(w->pickle, key), view, w->error);
 }
 
-/* torch knows two flags, so a longer dict is not looked through. */
-static void read_flags(const wfs_pickle *pickle, wfs_value metadata, view *v)
-{
-    wfs_py_items i = wfs_py_iterate(pickle, metadata);
-    for (int seen = 0; seen < 8 && wfs_py_next(&i); seen++) {
-        wfs_slice key = wfs_py_string(pickle, i.key);
-        v->conjugate |= wfs_slice_is(key, "conj") && wfs_py_is_true(pickle, i.value);
-        v->negate |= wfs_slice_is(key, "neg") && wfs_py_is_true(pickle, i.value);
-    }
-}
+enum {
+    STORAGE,
+    OFFSET,
+    SHAPE,
+    STRIDES,
+    FIFTH,
+    HOOKS,
+    SEVENTH,
+    EIGHTH,
+    ARGUMENTS
+};
 
-static int fail_unsupported(const wfs_torch *torch, const wfs_tensor_spec *spec, wfs_slice name,
-                            wfs_error *error)
+static int read_view(wfs_walk *w, const call *c, wfs_slice name, wfs_torch_view *view)
 {
-    const char *kind = wfs_slice_starts(name, "_rebuild_sparse")    ? "sparse"
-                       : wfs_slice_starts(name, "_rebuild_qtensor") ? "quantised"
-                       : wfs_slice_starts(name, "_rebuild_meta")    ? "meta"
-                       : wfs_slice_starts(name, "_rebuild_nested")  ? "nested"
-                                                                    : NULL;
-    if (kind)
-        return fail_tensor(torch, spec, error, "%s tensors are unsupported", kind);
-    return fail_tensor(torch, spec, error, "tensors made by %.*s are unsupported",
-                       WFS_SLICE_ARGS(name.length ? name : wfs_slice_of("foreign code")));
-}
-
-static int read_call(const wfs_torch *torch, wfs_value call, const wfs_tensor_spec *spec, view *v,
-                     wfs_error *error)
-{
-    enum {
-        STORAGE,
-        OFFSET,
-        SHAPE,
-        STRIDES,
-        GRAD,
-        HOOKS,
-        SEVENTH,
-        EIGHTH,
-        ARGUMENTS
-    };
-    const wfs_pickle *pickle = torch->pickle;
-    wfs_value arguments;
+    const wfs_pickle *pickle = w->pickle;
     wfs_value given[ARGUMENTS];
-    wfs_slice name = unwrap(pickle, call, &arguments);
-    bool has_dtype = wfs_slice_is(name, "_rebuild_tensor_v3");
-    if (!has_dtype && !wfs_slice_is(name, "_rebuild_tensor_v2") &&
-        !wfs_slice_is(name, "_rebuild_tensor"))
-        return fail_unsupported(torch, spec, name, error);
-    wfs_py_unpack(pickle, arguments, given, ARGUMENTS);
-    int rank = read_counts(pickle, given[SHAPE], v->shape);
+    wfs_py_unpack(pickle, c->arguments, given, ARGUMENTS);
+    WFS_TRY(view_whole(w, given[STORAGE], name, view));
+    /* Several elements share a byte, and torch does not say how its rows are padded. */
+    if (wfs_slice_is(view->type.name, "QUInt4x2Storage") ||
+        wfs_slice_is(view->type.name, "QUInt2x4Storage"))
+        return 0;
+    int rank = wfs_py_counts(pickle, given[SHAPE], view->shape, WFS_MAX_RANK);
     if (rank > WFS_MAX_RANK)
-        return fail_tensor(torch, spec, error, "more dimensions than the limit of %d",
-                           WFS_MAX_RANK);
-    if (!wfs_torch_storage_of(pickle, given[STORAGE], &v->storage) || rank < 0 ||
-        !read_count(pickle, given[OFFSET], &v->offset) ||
-        read_counts(pickle, given[STRIDES], v->strides) != rank)
-        return fail_tensor(torch, spec, error, "its storage, offset, shape or strides are damaged");
-    wfs_py_node(pickle, given[STORAGE])->is_served = true;
-    v->rank = (size_t)rank;
-    v->dtype_name = has_dtype ? torch_name(pickle, given[SEVENTH]) : v->storage.class_name;
-    v->unit = find_type(v->dtype_name, !has_dtype, &v->dtype);
-    read_flags(pickle, given[has_dtype ? EIGHTH : SEVENTH], v);
+        return wfs_builder_fail_tensor(w->torch->builder, name, w->error,
+                                       "more dimensions than the limit of %d", WFS_MAX_RANK);
+    uint64_t offset;
+    if (rank < 0 || !wfs_py_count(pickle, given[OFFSET], &offset) ||
+        wfs_py_counts(pickle, given[STRIDES], view->strides, WFS_MAX_RANK) != rank)
+        return wfs_builder_fail_tensor(w->torch->builder, name, w->error,
+                                       "its storage, offset, shape or strides are damaged");
+    view->offset += offset;
+    view->rank = (size_t)rank;
+    bool has_dtype = wfs_slice_is(c->name, "_rebuild_tensor_v3");
+    if (has_dtype)
+        view->type = wfs_torch_dtype(wfs_torch_name(pickle, given[SEVENTH]));
+    wfs_value flags = given[has_dtype ? EIGHTH : SEVENTH];
+    view->conjugate = wfs_py_is_true(pickle, wfs_py_member(pickle, flags, "conj"));
+    view->negate = wfs_py_is_true(pickle, wfs_py_member(pickle, flags, "neg"));
+    return wfs_walk_take_steps(w, 2 * view->rank);
+}
+
+static int add_dense(wfs_walk *w, const call *c, bool is_view)
+{
+    wfs_tensor_spec spec;
+    wfs_torch_view view;
+    WFS_TRY(wfs_walk_count(w, &spec));
+    if (w->counting)
+        return 0;
+    WFS_TRY(is_view ? read_view(w, c, spec.name, &view)
+                    : view_whole(w, c->value, spec.name, &view));
+    return wfs_torch_add_view(w->torch->builder, &view, spec, w->error);
+}
+
+static int add_array_part(wfs_walk *w, const wfs_pickled_array *array, wfs_array_part part)
+{
+    wfs_tensor_spec spec;
+    WFS_TRY(wfs_walk_count(w, &spec));
+    spec.naming = WFS_NAME_INNER;
+    WFS_TRY(wfs_walk_take_steps(w, 8));
+    return w->counting ? 0 : wfs_pickled_array_add(w->torch, array, part, spec, w->error);
+}
+
+static int add_array(wfs_walk *w, const call *c, const wfs_pickled_array *array)
+{
+    wfs_py_node(w->pickle, c->value)->is_served = true;
+    if (array->mask)
+        w->part_of = WFS_WHOLE_MASKED;
+    bool is_bf16 = wfs_slice_is(c->dtype, "bfloat16");
+    WFS_TRY(add_array_part(w, array, is_bf16 ? WFS_ARRAY_AS_BF16 : WFS_ARRAY_VALUES));
+    wfs_walk_mark mark = wfs_walk_push(w, "mask");
+    WFS_TRY(array->mask ? add_array_part(w, array, WFS_ARRAY_MASK) : 0);
+    wfs_walk_pop(w, mark);
     return 0;
 }
 
-/* The elements from the storage's start to the end of the last one that the view touches. */
-static bool measure_reach(const view *v, uint64_t *reach)
+static int leave_out(wfs_walk *w, const call *c, const char *reason, wfs_slice more)
 {
-    bool overflow = __builtin_add_overflow(v->offset, v->storage.view_offset, reach) ||
-                    __builtin_add_overflow(*reach, 1, reach);
-    for (size_t i = 0; i < v->rank; i++) {
-        uint64_t length;
-        overflow |= __builtin_mul_overflow(v->shape[i] - 1, v->strides[i], &length) ||
-                    __builtin_add_overflow(*reach, length, reach);
-    }
-    return !overflow;
-}
-
-/* Sets the size of SPEC and the start of DECODER. */
-static int place(const wfs_torch *torch, view *v, wfs_tensor_spec *spec, wfs_decoder *decoder,
-                 wfs_error *error)
-{
-    uint64_t stored = decoder->extent.size;
-    uint64_t elements;
-    uint64_t reach = 0;
-    if (!wfs_shape_elements(v->shape, v->rank, &elements) ||
-        (elements && !measure_reach(v, &reach)))
-        return fail_tensor(torch, spec, error, "its shape or strides overflow");
-    if (!elements)
+    wfs_tensor_spec spec;
+    WFS_TRY(wfs_walk_count(w, &spec));
+    if (w->counting)
         return 0;
-    /* A dtype that we do not know shows its size only in a tensor that is its whole storage. */
-    if (!v->unit && reach == elements && stored % elements == 0 && stored / elements <= 16)
-        v->unit = (uint32_t)(stored / elements);
-    if (!v->unit)
-        return fail_tensor(torch, spec, error, "a view of the unknown dtype %.*s is unsupported",
-                           WFS_SLICE_ARGS(v->dtype_name));
-    if (reach > stored / v->unit)
-        return fail_tensor(torch, spec, error,
-                           "it needs %ju elements of storage %.*s, which has %ju", (uintmax_t)reach,
-                           WFS_SLICE_ARGS(v->storage.key), (uintmax_t)(stored / v->unit));
-    if (__builtin_mul_overflow(elements, v->unit, &spec->size))
-        return fail_tensor(torch, spec, error, "its size overflows");
-    decoder->unit = v->unit;
-    decoder->start = (v->offset + v->storage.view_offset) * v->unit;
-    if ((torch->big_endian && !wfs_decoder_set_big_endian(decoder)) ||
-        !wfs_decoder_set_signs(decoder, v->conjugate, v->negate))
-        return fail_tensor(torch, spec, error, "big-endian or negated %.*s is unsupported",
-                           WFS_SLICE_ARGS(v->dtype_name));
-    return wfs_builder_strides(torch->builder, spec, v->strides, decoder, error);
+    wfs_torch_dismiss(w->pickle, c->arguments);
+    w->torch->builder->manifest->has_lost_tensors = true;
+    return wfs_builder_leave_out(w->torch->builder, spec.name, w->error, "%s%.*s", reason,
+                                 WFS_SLICE_ARGS(more));
 }
 
-static void warn_of_conversion(wfs_builder *builder, const wfs_tensor_spec *spec)
+/* What it takes to put the parts together again, as metadata under the tensor's name. */
+static int add_fact(wfs_walk *w, const char *segment, wfs_value value)
 {
-    if (wfs_dtype_in_safetensors(spec->dtype) || builder->warned_dtypes[spec->dtype])
-        return;
-    builder->warned_dtypes[spec->dtype] = true;
-    wfs_builder_warn(
-        builder, "a converted file leaves out tensors such as %.*s, whose dtype that format lacks",
-        WFS_SLICE_ARGS(spec->name));
+    uint64_t counts[WFS_MAX_RANK];
+    WFS_AUTO(wfs_text) json = {0};
+    int rank = wfs_py_counts(w->pickle, value, counts, WFS_MAX_RANK);
+    if (wfs_py_count(w->pickle, value, counts))
+        wfs_text_number(&json, counts[0]);
+    else if (rank >= 0 && rank <= WFS_MAX_RANK)
+        wfs_text_shape(&json, counts, (size_t)rank);
+    if (w->counting || !json.length)
+        return json.failed ? wfs_fail_memory(w->error) : 0;
+    wfs_walk_mark mark = wfs_walk_push(w, segment);
+    WFS_TRY(w->name.failed || json.failed
+                ? wfs_fail_memory(w->error)
+                : wfs_builder_metadata(w->torch->builder, (wfs_slice){w->name.data, w->name.length},
+                                       json.data, w->error));
+    wfs_walk_pop(w, mark);
+    return 0;
 }
 
-int wfs_torch_add_tensor(const wfs_torch *torch, wfs_value value, wfs_tensor_spec spec,
-                         wfs_error *error)
+/* A scale or a zero point: a tensor with one for each channel, or a number for them all. */
+static int add_parameter(wfs_walk *w, const call *c, const char *segment, wfs_value value)
 {
-    view v = {0};
-    if (wfs_torch_storage_of(torch->pickle, value, &v.storage))
-        v = (view){v.storage,
-                   v.storage.dtype,
-                   v.storage.class_name,
-                   v.storage.unit,
-                   .shape = {v.storage.count},
-                   .strides = {1},
-                   .rank = 1};
-    else
-        WFS_TRY(read_call(torch, value, &spec, &v, error));
-    wfs_py_node(torch->pickle, value)->is_served = true;
-    const wfs_extent *extent = torch->find_storage(torch->container, v.storage.key);
-    if (!extent)
-        return fail_tensor(torch, &spec, error, "its storage %.*s is missing",
-                           WFS_SLICE_ARGS(v.storage.key));
-    spec.dtype = v.dtype;
-    spec.dtype_name = v.dtype_name;
-    spec.shape = v.shape;
-    spec.rank = v.rank;
-    wfs_decoder decoder = wfs_decoder_new(*extent, v.dtype);
-    WFS_TRY(place(torch, &v, &spec, &decoder, error));
-    /* torch counts a pair of F4 as one element; safetensors, whose names we use, as two. */
-    if (v.dtype == WFS_DTYPE_F4) {
-        v.shape[v.rank ? v.rank - 1 : 0] = v.rank ? v.shape[v.rank - 1] * 2 : 2;
-        spec.rank += !v.rank;
+    if (wfs_torch_is_tensor(w->torch, value))
+        return wfs_walk_below(w, segment, value);
+    wfs_walk_mark mark = wfs_walk_push(w, segment);
+    int64_t bits = 0;
+    bool is_float = wfs_py_kind(w->pickle, value) == WFS_PY_FLOAT;
+    if (is_float || wfs_py_integer(w->pickle, value, &bits)) {
+        wfs_tensor_spec spec;
+        WFS_TRY(wfs_walk_count(w, &spec));
+        spec.dtype = is_float ? WFS_DTYPE_F64 : WFS_DTYPE_I64;
+        spec.size = sizeof(bits);
+        const wfs_manifest *manifest = w->torch->builder->manifest;
+        if (manifest->tensor_count)
+            spec.source_offset = manifest->tensors[manifest->tensor_count - 1].source_offset;
+        bits = is_float ? wfs_py_node(w->pickle, value)->integer : bits;
+        wfs_decoder decoder =
+            wfs_decoder_new(wfs_extent_constant((uint64_t)bits, sizeof(bits)), spec.dtype);
+        WFS_TRY(w->counting ? 0 : wfs_builder_decoded(w->torch->builder, spec, &decoder, w->error));
+    } else {
+        WFS_TRY(leave_out(w, c, "it is stored as a list of numbers", (wfs_slice){"", 0}));
     }
-    warn_of_conversion(torch->builder, &spec);
-    return wfs_builder_decoded(torch->builder, spec, &decoder, error);
+    wfs_walk_pop(w, mark);
+    return 0;
+}
+
+static int add_quantised(wfs_walk *w, const call *c, const wfs_value *given)
+{
+    wfs_value scheme[4]; /* its name, the scale, the zero point, the axis */
+    wfs_py_unpack(w->pickle, given[FIFTH], scheme, WFS_COUNT(scheme));
+    w->part_of = WFS_WHOLE_QUANTISED;
+    WFS_TRY(add_dense(w, c, true));
+    WFS_TRY(add_parameter(w, c, "scale", scheme[1]));
+    WFS_TRY(add_parameter(w, c, "zero_point", scheme[2]));
+    return add_fact(w, "axis", scheme[3]);
+}
+
+/* SEGMENTS ends with NULL. */
+static int add_parts(wfs_walk *w, wfs_whole whole, const char *const *segments,
+                     const wfs_value *parts)
+{
+    w->part_of = whole;
+    for (size_t i = 0; segments[i]; i++) {
+        if (!wfs_torch_is_tensor(w->torch, parts[i]))
+            return wfs_builder_fail(w->torch->builder, w->error, "tensor %s: its %s are damaged",
+                                    w->name.failed ? "" : w->name.data, segments[i]);
+        WFS_TRY(wfs_walk_below(w, segments[i], parts[i]));
+    }
+    return 0;
+}
+
+static int add_sparse(wfs_walk *w, const wfs_value *given)
+{
+    static const char *const listed[] = {"indices", "values", NULL};
+    static const char *const by_rows[] = {"crow_indices", "col_indices", "values", NULL};
+    static const char *const by_columns[] = {"ccol_indices", "row_indices", "values", NULL};
+    wfs_value parts[4];
+    wfs_value name;
+    wfs_py_unpack(w->pickle, given[1], parts, WFS_COUNT(parts));
+    wfs_py_arguments(w->pickle, given[0], &name, 1);
+    wfs_slice layout = name ? wfs_py_string(w->pickle, name) : wfs_py_name(w->pickle, given[0]);
+    bool is_listed = wfs_slice_ends(layout, "coo");
+    WFS_TRY(add_parts(w, WFS_WHOLE_SPARSE,
+                      is_listed                     ? listed
+                      : wfs_slice_ends(layout, "c") ? by_columns
+                                                    : by_rows,
+                      parts));
+    return add_fact(w, "shape", parts[is_listed ? 2 : 3]);
+}
+
+/* PIECES is a DTensor's one local tensor, or the list of a ShardedTensor's local shards. */
+static int add_pieces(wfs_walk *w, const call *c, wfs_value pieces)
+{
+    wfs_value two[2];
+    size_t count = wfs_py_unpack(w->pickle, pieces, two, WFS_COUNT(two));
+    size_t found = w->found;
+    size_t position = 0;
+    w->part_of = WFS_WHOLE_SHARDED;
+    if (wfs_torch_is_tensor(w->torch, pieces))
+        WFS_TRY(wfs_walk_below(w, NULL, pieces));
+    for (wfs_py_items i = wfs_py_iterate(w->pickle, count ? pieces : 0); wfs_py_next(&i);) {
+        char number[24];
+        snprintf(number, sizeof(number), "%zu", position++);
+        WFS_TRY(wfs_walk_take_steps(w, 8));
+        WFS_TRY(wfs_walk_below(w, count > 1 ? number : NULL,
+                               wfs_py_member(w->pickle, i.value, "tensor")));
+    }
+    if (w->found == found)
+        return leave_out(w, c, "this rank has no piece of it", (wfs_slice){"", 0});
+    if (w->counting)
+        return 0;
+    return wfs_builder_fall_short(w->torch->builder, (wfs_slice){w->name.data, w->name.length},
+                                  "only this rank's piece is in the file, and is served, of",
+                                  w->error);
+}
+
+/* A subclass without a storage of its own: its attributes are its data. */
+static int add_wrapper(wfs_walk *w, call *c)
+{
+    wfs_value state = c->state_count ? c->states[--c->state_count] : 0;
+    if (wfs_slice_is(c->subclass, "ShardedTensor"))
+        return add_pieces(w, c, first_of(w->pickle, state));
+    if (wfs_slice_is(c->subclass, "DTensor")) {
+        /* Its mesh holds a tensor of ranks. */
+        wfs_torch_dismiss(w->pickle, wfs_py_member(w->pickle, state, "_spec"));
+        return add_pieces(w, c, wfs_py_member(w->pickle, state, "_local_tensor"));
+    }
+    size_t found = w->found;
+    w->part_of = WFS_WHOLE_SUBCLASS;
+    WFS_TRY(wfs_walk_state(w, state));
+    if (w->found > found)
+        return 0;
+    if (wfs_slice_is(c->name, "_rebuild_wrapper_subclass"))
+        return leave_out(w, c, "it holds no data", (wfs_slice){"", 0});
+    return leave_out(w, c, "it is made by ",
+                     c->name.length ? c->name : wfs_slice_of("foreign code"));
+}
+
+static int add_tensor(wfs_walk *w, call *c)
+{
+    static const char *const nested[] = {"buffer", "sizes", "strides", "storage_offsets", NULL};
+    wfs_pickled_array array;
+    if (wfs_slice_is(c->name, "_rebuild_tensor_v2") ||
+        wfs_slice_is(c->name, "_rebuild_tensor_v3") || wfs_slice_is(c->name, "_rebuild_tensor"))
+        return add_dense(w, c, true);
+    if (is_old_tensor(w->pickle, c->value)) {
+        c->arguments = state_of(w->pickle, c->value);
+        return add_dense(w, c, true);
+    }
+    if (is_in_tar(w->torch, c->value) || wfs_torch_is_storage(w->pickle, c->value))
+        return add_dense(w, c, false);
+    if (wfs_pickled_array_of(w->pickle, c->value, &array))
+        return add_array(w, c, &array);
+    wfs_value given[ARGUMENTS];
+    wfs_py_unpack(w->pickle, c->arguments, given, ARGUMENTS);
+    if (wfs_slice_is(c->name, "_rebuild_qtensor"))
+        return add_quantised(w, c, given);
+    if (wfs_slice_starts(c->name, "_rebuild_sparse"))
+        return add_sparse(w, given);
+    if (wfs_slice_is(c->name, "_rebuild_nested_tensor"))
+        return add_parts(w, WFS_WHOLE_NESTED, nested, given);
+    if (wfs_slice_starts(c->name, "_rebuild_meta"))
+        return leave_out(w, c, "a meta tensor has no data", (wfs_slice){"", 0});
+    return add_wrapper(w, c);
+}
+
+int wfs_walk_tensor(wfs_walk *w, wfs_value value, bool with_attributes)
+{
+    call c = unwrap(w->pickle, value);
+    wfs_whole part_of = w->part_of;
+    bool in_attribute = w->in_attribute;
+    wfs_walk_mark mark = wfs_walk_push(w, w->segments ? NULL : "tensor");
+    WFS_TRY(add_tensor(w, &c));
+    w->part_of = part_of;
+    w->in_attribute = true;
+    for (size_t i = 0; with_attributes && i < c.state_count; i++)
+        WFS_TRY(wfs_walk_state(w, c.states[i]));
+    w->in_attribute = in_attribute;
+    wfs_walk_pop(w, mark);
+    return 0;
 }

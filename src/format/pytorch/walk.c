@@ -1,6 +1,6 @@
-/* Finds the tensors in a pickle, and names each by the keys and positions that lead to it. */
+#include "format/pytorch/walk.h"
 
-#include "format/pytorch/torch.h"
+#include "format/pytorch/array.h"
 
 /* A module pickled whole nests three levels for each of its own. */
 #define MAX_DEPTH 256
@@ -13,31 +13,12 @@
 
 enum {
     ON_PATH = 1,
-    BARREN = 2
+    BARREN = 2,
+    /* Attributes may lead from each tensor to all the others, so they enter nothing twice. */
+    SEEN_AS_ATTRIBUTE = 4,
 };
 
-typedef struct walk {
-    const wfs_torch *torch;
-    const wfs_pickle *pickle;
-    size_t found;  /* tensors, with those of earlier shards */
-    bool counting; /* the first pass builds no tensor, so that too many are refused cheaply */
-    wfs_text name;
-    size_t segments;
-    bool plain_key; /* the name is one string key at the top, and so is nobody's invention */
-    size_t depth;
-    uint64_t steps;
-    uint64_t name_bytes;
-    size_t notes;
-    /* The entries at the top that are named as a model's weights usually are, and hold tensors. */
-    size_t subtrees;
-    const char *subtree;
-    size_t subtree_first;
-    size_t subtree_end;
-    bool optimizer;
-    wfs_error *error;
-} walk;
-
-static void walk_clear(walk *w)
+static void wfs_walk_clear(wfs_walk *w)
 {
     wfs_text_clear(&w->name);
 }
@@ -62,11 +43,31 @@ static bool add_scalar(wfs_text *text, const wfs_pickle *pickle, wfs_value value
     return kind <= WFS_PY_FLOAT;
 }
 
+wfs_walk_mark wfs_walk_push(wfs_walk *w, const char *segment)
+{
+    wfs_walk_mark mark = {w->name.length, w->segments};
+    if (segment) {
+        wfs_text_add(&w->name, ".", w->segments++ > 0);
+        wfs_text_puts(&w->name, segment);
+        w->plain_key = false;
+    }
+    return mark;
+}
+
+void wfs_walk_pop(wfs_walk *w, wfs_walk_mark mark)
+{
+    w->name.length = mark.length;
+    wfs_text_extend(&w->name, 0);
+    w->segments = mark.segments;
+    w->plain_key = false;
+}
+
 /* A key that is neither a string nor a scalar is replaced by its position. */
-static void add_segment(walk *w, const wfs_py_items *item, uint64_t position)
+static void add_segment(wfs_walk *w, const wfs_py_items *item, uint64_t position)
 {
     wfs_slice key = wfs_py_string(w->pickle, item->key);
-    w->plain_key = w->depth == 1 && wfs_py_kind(w->pickle, item->key) == WFS_PY_STRING;
+    w->plain_key =
+        w->depth == 1 && !w->segments && wfs_py_kind(w->pickle, item->key) == WFS_PY_STRING;
     wfs_text_add(&w->name, ".", w->segments++ > 0);
     if (wfs_py_kind(w->pickle, item->key) == WFS_PY_STRING)
         wfs_text_add(&w->name, key.bytes, wfs_min(key.length, WFS_MAX_NAME + 1));
@@ -74,16 +75,15 @@ static void add_segment(walk *w, const wfs_py_items *item, uint64_t position)
         wfs_text_number(&w->name, position);
 }
 
-static int add_note(walk *w, const wfs_py_items *item)
+static int add_note(wfs_walk *w, wfs_slice key, wfs_value value)
 {
     WFS_AUTO(wfs_text) json = {0};
-    wfs_slice key = wfs_py_string(w->pickle, item->key);
-    wfs_slice string = wfs_py_string(w->pickle, item->value);
+    wfs_slice string = wfs_py_string(w->pickle, value);
     if (!key.length || key.length + string.length > MAX_NOTE || w->notes == MAX_NOTES)
         return 0;
-    if (wfs_py_kind(w->pickle, item->value) == WFS_PY_STRING)
+    if (wfs_py_kind(w->pickle, value) == WFS_PY_STRING)
         wfs_text_json(&json, string.bytes, string.length);
-    else if (!add_scalar(&json, w->pickle, item->value, true))
+    else if (!add_scalar(&json, w->pickle, value, true))
         return 0;
     w->notes++;
     return json.failed ? wfs_fail_memory(w->error)
@@ -91,70 +91,61 @@ static int add_note(walk *w, const wfs_py_items *item)
 }
 
 /* Looks at an entry at the top, whose tensors are those from FIRST on. */
-static int note_top_entry(walk *w, const wfs_py_items *item, size_t first)
+static int note_top_entry(wfs_walk *w, const wfs_py_items *item, size_t first)
 {
     static const char *const subtrees[] = {"state_dict", "model", "module"};
     wfs_slice key = wfs_py_string(w->pickle, item->key);
+    size_t end = w->torch->builder->manifest->tensor_count;
     w->optimizer |= wfs_slice_is(key, "param_groups");
     for (size_t i = 0; i < WFS_COUNT(subtrees); i++) {
-        if (wfs_slice_is(key, subtrees[i]) && w->found > first &&
-            !wfs_torch_is_tensor(w->pickle, item->value)) {
+        if (wfs_slice_is(key, subtrees[i]) && end > first &&
+            !wfs_torch_is_tensor(w->torch, item->value)) {
             w->subtrees++;
             w->subtree = subtrees[i];
             w->subtree_first = first;
-            w->subtree_end = w->found;
+            w->subtree_end = end;
         }
     }
-    return add_note(w, item);
+    return add_note(w, key, item->value);
 }
 
-static int visit(walk *w, wfs_value value, bool is_state);
+static int visit(wfs_walk *w, wfs_value value, bool is_state);
 
-static bool may_hold_tensors(const walk *w, wfs_value value)
+static bool may_hold_tensors(const wfs_walk *w, wfs_value value)
 {
     wfs_kind kind = wfs_py_kind(w->pickle, value);
     return kind >= WFS_PY_SEQUENCE && kind != WFS_PY_GLOBAL &&
-           !wfs_py_node(w->pickle, value)->marks;
+           !(wfs_py_node(w->pickle, value)->marks & (ON_PATH | BARREN));
 }
 
-bool wfs_torch_is_module_table(wfs_slice key)
+int wfs_walk_take_steps(wfs_walk *w, uint64_t count)
 {
-    return wfs_slice_is(key, "_modules") || wfs_slice_is(key, "_parameters") ||
-           wfs_slice_is(key, "_buffers");
-}
-
-static int take_steps(walk *w, uint64_t count)
-{
-    w->steps += count;
-    if (w->steps > MAX_STEPS)
+    if ((w->torch->cost->steps[w->counting] += count) > MAX_STEPS)
         return wfs_builder_fail(w->torch->builder, w->error,
                                 "the pickle expands past the limit of %d values", MAX_STEPS);
     return 0;
 }
 
-static int visit_item(walk *w, const wfs_py_items *item, uint64_t position, bool is_state)
+static int visit_item(wfs_walk *w, const wfs_py_items *item, uint64_t position, bool is_state)
 {
-    size_t length = w->name.length;
-    size_t segments = w->segments;
-    size_t first = w->found;
-    WFS_TRY(take_steps(w, 1));
+    size_t first = w->torch->builder->manifest->tensor_count;
+    WFS_TRY(wfs_walk_take_steps(w, 1));
     if (may_hold_tensors(w, item->value)) {
+        wfs_walk_mark mark = wfs_walk_push(w, NULL);
         if (!is_state || !wfs_torch_is_module_table(wfs_py_string(w->pickle, item->key)))
             add_segment(w, item, position);
         /* Copying a long key, or printing a float, costs many steps' worth of time. */
         bool is_float = wfs_py_kind(w->pickle, item->key) == WFS_PY_FLOAT;
-        WFS_TRY(take_steps(w, (w->name.length - length) / 64 + (is_float ? 64 : 0)));
+        WFS_TRY(wfs_walk_take_steps(w, (w->name.length - mark.length) / 64 + (is_float ? 64 : 0)));
         WFS_TRY(visit(w, item->value, false));
-        w->name.length = length;
-        w->segments = segments;
-        w->plain_key = false;
+        wfs_walk_pop(w, mark);
     }
-    return w->counting && segments == 0 && !is_state && w->depth == 1
+    return !w->counting && !w->segments && !is_state && w->depth == 1
                ? note_top_entry(w, item, first)
                : 0;
 }
 
-static int visit_items(walk *w, wfs_value container, bool is_state)
+static int visit_items(wfs_walk *w, wfs_value container, bool is_state)
 {
     uint64_t position = 0;
     for (wfs_py_items i = wfs_py_iterate(w->pickle, container); wfs_py_next(&i); position++)
@@ -163,7 +154,7 @@ static int visit_items(walk *w, wfs_value container, bool is_state)
 }
 
 /* Python 2 gives an OrderedDict its items as an argument: a list of pairs. */
-static int visit_pairs(walk *w, wfs_value list)
+static int visit_pairs(wfs_walk *w, wfs_value list)
 {
     uint64_t position = 0;
     for (wfs_py_items i = wfs_py_iterate(w->pickle, list); wfs_py_next(&i); position++) {
@@ -175,63 +166,112 @@ static int visit_pairs(walk *w, wfs_value list)
     return 0;
 }
 
-static int visit_object(walk *w, wfs_value object)
+static int visit_below(wfs_walk *w, const char *segment, wfs_value value, bool is_state)
 {
-    const wfs_pickle *pickle = w->pickle;
-    wfs_value callable = wfs_py_part(pickle, object, WFS_PY_OBJECT, WFS_PY_CALLABLE);
-    wfs_value arguments = wfs_py_part(pickle, object, WFS_PY_OBJECT, WFS_PY_ARGUMENTS);
-    wfs_slice class_name = wfs_py_string(pickle, wfs_py_part(pickle, callable, WFS_PY_GLOBAL, 1));
-    wfs_value only;
-    wfs_py_unpack(pickle, arguments, &only, 1);
-    WFS_TRY(wfs_slice_is(class_name, "OrderedDict") ? visit_pairs(w, only)
-                                                    : visit_items(w, arguments, false));
-    WFS_TRY(visit_items(w, object, false));
-    wfs_value state = wfs_py_part(pickle, object, WFS_PY_OBJECT, WFS_PY_STATE);
-    return may_hold_tensors(w, state) ? visit(w, state, true) : 0;
-}
-
-static int add_tensor(walk *w, wfs_value value)
-{
-    w->name_bytes += w->name.length;
-    if (w->name.failed)
-        return wfs_fail_memory(w->error);
-    if (w->name_bytes > MAX_NAME_BYTES)
-        return wfs_builder_fail(w->torch->builder, w->error,
-                                "the tensors' names expand past the limit of %s",
-                                WFS_SIZE(MAX_NAME_BYTES));
-    if (w->found++ == WFS_MAX_TENSORS)
-        return wfs_builder_fail(w->torch->builder, w->error, "more tensors than the limit of %d",
-                                WFS_MAX_TENSORS);
-    if (w->counting)
+    WFS_TRY(wfs_walk_take_steps(w, 1));
+    if (!may_hold_tensors(w, value))
         return 0;
-    wfs_tensor_spec spec = {.name = {w->name.data, w->name.length}, .made_up_name = !w->plain_key};
-    if (!w->segments)
-        spec.name = wfs_slice_of("tensor");
-    WFS_TRY(wfs_torch_add_tensor(w->torch, value, spec, w->error));
-    /* Its shape and its strides were walked too. */
-    return take_steps(w, 2 * w->torch->builder->manifest->tensors[w->found - 1].info.rank);
-}
-
-/* What is on the path is not entered again, which ends cycles; nor is what held no tensor. */
-static int visit(walk *w, wfs_value value, bool is_state)
-{
-    if (wfs_torch_is_tensor(w->pickle, value))
-        return add_tensor(w, value);
-    if (w->depth == MAX_DEPTH)
-        return wfs_builder_fail(w->torch->builder, w->error,
-                                "the pickle nests deeper than the limit of %d", MAX_DEPTH);
-    wfs_pickle_node *node = wfs_py_node(w->pickle, value);
-    size_t first = w->found;
-    node->marks = ON_PATH;
-    w->plain_key = false;
-    w->depth++;
-    WFS_TRY(node->kind == WFS_PY_OBJECT ? visit_object(w, value) : visit_items(w, value, is_state));
-    w->depth--;
-    node->marks = w->found > first ? 0 : BARREN;
+    wfs_walk_mark mark = wfs_walk_push(w, segment);
+    WFS_TRY(visit(w, value, is_state));
+    wfs_walk_pop(w, mark);
     return 0;
 }
 
-static void mark_subtree(const walk *w)
+int wfs_walk_below(wfs_walk *w, const char *segment, wfs_value value)
+{
+    return visit_below(w, segment, value, false);
+}
+
+int wfs_walk_state(wfs_walk *w, wfs_value state)
+{
+    /* With slots, it is a pair: the dict, and those. */
+    wfs_value dicts[3];
+    if (wfs_py_unpack(w->pickle, state, dicts, WFS_COUNT(dicts)) != 2 ||
+        wfs_py_kind(w->pickle, dicts[1]) != WFS_PY_DICT)
+        return visit_items(w, state, true);
+    WFS_TRY(visit_items(w, dicts[0], true));
+    return visit_items(w, dicts[1], true);
+}
+
+/* Some calls only carry a value, and add nothing to the names that a state_dict has. */
+static int visit_arguments(wfs_walk *w, wfs_value object)
+{
+    wfs_slice name = wfs_py_name(w->pickle, object);
+    wfs_value first;
+    wfs_py_arguments(w->pickle, object, &first, 1);
+    if (wfs_slice_is(name, "OrderedDict"))
+        return visit_pairs(w, first);
+    if (wfs_slice_is(name, "OptimizedModule"))
+        return wfs_walk_below(w, "_orig_mod", first);
+    if (wfs_slice_is(name, "reduce_graph_module") || wfs_slice_is(name, "deserialize_graphmodule"))
+        return visit_below(w, NULL, first, true);
+    if (wfs_slice_is(wfs_py_module(w->pickle, object), "torch.jit._pickle"))
+        return wfs_walk_below(w, NULL, first);
+    return visit_items(w, wfs_py_part(w->pickle, object, WFS_PY_OBJECT, WFS_PY_ARGUMENTS), false);
+}
+
+static int visit_object(wfs_walk *w, wfs_value object)
+{
+    wfs_pickled_array array;
+    if (wfs_pickled_array_of(w->pickle, object, &array)) {
+        /* np.save makes an array of no dimensions around whatever is not one. */
+        wfs_value only;
+        wfs_py_node(w->pickle, object)->is_served = true;
+        if (wfs_py_unpack(w->pickle, array.shape, &only, 1))
+            return visit_items(w, array.data, false);
+        wfs_py_unpack(w->pickle, array.data, &only, 1);
+        return wfs_walk_below(w, NULL, only);
+    }
+    WFS_TRY(visit_arguments(w, object));
+    WFS_TRY(visit_items(w, object, false));
+    return visit_below(w, NULL, wfs_py_part(w->pickle, object, WFS_PY_OBJECT, WFS_PY_STATE), true);
+}
+
+int wfs_walk_count(wfs_walk *w, wfs_tensor_spec *spec)
+{
+    const wfs_builder *builder = w->torch->builder;
+    if (w->name.failed)
+        return wfs_fail_memory(w->error);
+    if ((w->torch->cost->name_bytes[w->counting] += w->name.length) > MAX_NAME_BYTES)
+        return wfs_builder_fail(builder, w->error, "the tensors' names expand past the limit of %s",
+                                WFS_SIZE(MAX_NAME_BYTES));
+    if (w->found++ + (w->counting ? builder->manifest->tensor_count : 0) == WFS_MAX_TENSORS)
+        return wfs_builder_fail(builder, w->error, "more tensors than the limit of %d",
+                                WFS_MAX_TENSORS);
+    *spec = (wfs_tensor_spec){.name = {w->name.data, w->name.length},
+                              .naming = w->plain_key                    ? WFS_NAME_GIVEN
+                                        : w->in_attribute || w->part_of ? WFS_NAME_INNER
+                                                                        : WFS_NAME_JOINED,
+                              .part_of = w->part_of};
+    return 0;
+}
+
+/* What is on the path is not entered again, which ends cycles; nor is what held no tensor. */
+static int visit(wfs_walk *w, wfs_value value, bool is_state)
+{
+    wfs_pickle_node *node = wfs_py_node(w->pickle, value);
+    bool is_tensor = wfs_torch_is_tensor(w->torch, value);
+    bool is_spent =
+        w->in_attribute && (node->marks & SEEN_AS_ATTRIBUTE || w->depth >= MAX_DEPTH / 2);
+    if (is_spent && !is_tensor)
+        return 0;
+    if (w->depth >= MAX_DEPTH + (is_tensor ? MAX_DEPTH : 0))
+        return wfs_builder_fail(w->torch->builder, w->error,
+                                "the pickle nests deeper than the limit of %d", MAX_DEPTH);
+    size_t first = w->found;
+    node->marks |= ON_PATH | (w->in_attribute ? SEEN_AS_ATTRIBUTE : 0);
+    w->plain_key &= is_tensor;
+    w->depth++;
+    WFS_TRY(is_tensor                     ? wfs_walk_tensor(w, value, !is_spent)
+            : node->kind == WFS_PY_OBJECT ? visit_object(w, value)
+                                          : visit_items(w, value, is_state));
+    w->depth--;
+    node->marks &= ~ON_PATH;
+    node->marks |= w->found == first && !w->in_attribute ? BARREN : 0;
+    return 0;
+}
+
+static void mark_subtree(const wfs_walk *w)
 {
     wfs_builder *builder = w->torch->builder;
     builder->manifest->subtree = w->subtree;
@@ -243,23 +283,28 @@ static void mark_subtree(const walk *w)
                      w->subtree_end - w->subtree_first, w->subtree);
 }
 
-static int visit_root(walk *w)
+static int visit_root(wfs_walk *w)
 {
     for (size_t i = 0; i < w->pickle->node_count; i++)
         w->pickle->nodes[i].marks = 0;
-    w->found = w->torch->builder->manifest->tensor_count;
-    wfs_text_puts(&w->name, "");
-    return may_hold_tensors(w, w->pickle->root) ? visit(w, w->pickle->root, false) : 0;
+    wfs_slice prefix = w->torch->prefix;
+    wfs_text_add(&w->name, prefix.bytes ? prefix.bytes : "", prefix.length);
+    w->segments = prefix.bytes != NULL;
+    if (!w->counting)
+        WFS_TRY(add_note(w, prefix, w->pickle->root));
+    return wfs_walk_below(w, NULL, w->pickle->root);
 }
 
-int wfs_torch_walk(const wfs_torch *torch, wfs_error *error)
+int wfs_torch_walk(const wfs_torch *torch, size_t *found, wfs_error *error)
 {
-    WFS_AUTO(walk) first = {torch, torch->pickle, .counting = true, .error = error};
-    WFS_AUTO(walk) second = {torch, torch->pickle, .error = error};
-    WFS_TRY(visit_root(&first));
-    WFS_TRY(visit_root(&second));
-    if (first.subtrees == 1 && torch->builder->shard_count == 1)
-        mark_subtree(&first);
-    torch->builder->manifest->training_state |= first.optimizer && !first.subtrees;
+    WFS_AUTO(wfs_walk) counting = {torch, torch->pickle, error, .counting = true};
+    WFS_AUTO(wfs_walk) w = {torch, torch->pickle, error};
+    WFS_TRY(visit_root(&counting));
+    WFS_TRY(visit_root(&w));
+    if (w.subtrees == 1 && torch->builder->shard_count == 1)
+        mark_subtree(&w);
+    torch->builder->manifest->training_state |= w.optimizer && !w.subtrees;
+    if (found)
+        *found = w.found;
     return wfs_torch_report_omissions(torch, error);
 }

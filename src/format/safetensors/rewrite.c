@@ -10,7 +10,8 @@
 
 static bool is_pickle(const wfs_manifest *manifest)
 {
-    return manifest->format == wfs_torch_reader.format;
+    return manifest->format == wfs_torch_reader.format ||
+           manifest->format == wfs_distributed_reader.format;
 }
 
 bool wfs_rewrite_is_needed(const wfs_manifest *manifest)
@@ -37,13 +38,19 @@ static bool is_written(const wfs_manifest *manifest, const wfs_manifest_tensor *
             !wfs_slice_is(written_name(manifest, stored), METADATA_KEY));
 }
 
+/* A loader that prefers the conversion must not get a tensor's parts in its place, or nothing. */
 bool wfs_is_convertible(const wfs_manifest *manifest)
 {
-    for (size_t i = 0;
-         is_pickle(manifest) && !manifest->training_state && i < manifest->tensor_count; i++)
-        if (is_written(manifest, &manifest->tensors[i]))
-            return true;
-    return false;
+    if (!is_pickle(manifest) || manifest->training_state || manifest->has_lost_tensors)
+        return false;
+    bool any = false;
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *stored = &manifest->tensors[i];
+        if (is_written(manifest, stored) && stored->part_of && stored->part_of != WFS_WHOLE_MASKED)
+            return false;
+        any |= is_written(manifest, stored);
+    }
+    return any;
 }
 
 bool wfs_converts_whole(const wfs_manifest *manifest)
@@ -128,9 +135,11 @@ static int set_header(const wfs_manifest *manifest, const wfs_manifest_tensor **
     return 0;
 }
 
-/* Tensors lie shard by shard. */
+/* Tensors lie shard by shard, and those in companions belong to the last. */
 static size_t first_of_shard(const wfs_manifest *manifest, size_t shard)
 {
+    if (shard == manifest->shard_count)
+        return manifest->tensor_count;
     return WFS_BISECT(i, manifest->tensor_count, manifest->tensors[i].source >= shard);
 }
 

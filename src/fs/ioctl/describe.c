@@ -81,7 +81,7 @@ static int name_checkpoint(const wfs_node *node, wfs_text *out, wfs_error *error
     WFS_AUTOPTR(wfs_snapshot) snapshot = NULL;
     WFS_TRY(wfs_folder_snapshot(node->folder, &snapshot, NULL, error));
     const wfs_catalog *catalog = &snapshot->catalog;
-    if (!parsed && catalog->count == 0)
+    if (!parsed && !wfs_catalog_has_primary(catalog))
         return 0;
     ptrdiff_t found = parsed ? wfs_catalog_owner(catalog, parsed->fileset->files[0].name, error)
                              : wfs_catalog_choose(catalog, error);

@@ -36,7 +36,7 @@ static wfs_dirent combine(const wfs_mount *mount, const wfs_fileset *fileset)
 
 static wfs_dirent origin_of(const wfs_node *node)
 {
-    if (node->kind == WFS_NODE_TENSOR)
+    if (node->kind == WFS_NODE_TENSOR && node->source != WFS_ABSENT)
         return node->content.parsed->fileset->files[node->source];
     if (node->content.parsed)
         return combine(node->folder->mount, node->content.parsed->fileset);

@@ -34,9 +34,7 @@ static bool is_subdirectory(const wfs_folder *folder, const wfs_listing *listing
 {
     const wfs_mount *mount = folder->mount;
     /* A pending link may be a directory, unless it is named as a file of a checkpoint. */
-    char ignored[NAME_MAX + 1];
-    bool may_be = entry->error == WFS_PENDING && !entry->mode &&
-                  !wfs_checkpoint_extension(entry->name) && !wfs_index_name(entry->name, ignored);
+    bool may_be = entry->error == WFS_PENDING && !entry->mode && !wfs_is_candidate(entry->name);
     if (!(S_ISDIR(entry->mode) || may_be) || mount->file[0] ||
         wfs_is_hub_blobs(listing, entry->name))
         return false;
@@ -145,9 +143,12 @@ int wfs_folder_snapshot(wfs_folder *folder, wfs_snapshot **snapshot, double *exp
 static int list_view(const wfs_snapshot *s, const wfs_view *view, wfs_entries *entries,
                      wfs_error *error)
 {
-    for (size_t i = 0; i < s->subdirectory_count; i++)
-        if (view->mirrors || !wfs_is_hub_absences(s->subdirectories[i]->name))
+    for (size_t i = 0; i < s->subdirectory_count; i++) {
+        const char *name = s->subdirectories[i]->name;
+        if (view->mirrors ||
+            (!wfs_is_hub_absences(name) && wfs_catalog_find(&s->catalog, name) < 0))
             WFS_TRY(wfs_entries_add_subdirectory(entries, s->subdirectories[i], error));
+    }
     return view->list(&(wfs_dir_scan){s->mount, &s->catalog, s->parsed}, entries, error);
 }
 

@@ -25,7 +25,7 @@ typedef struct wfs_node {
     const wfs_view *view;
     wfs_folder *folder; /* itself, or the one that it lies in */
     wfs_content content;
-    uint32_t source;             /* of a tensor: which of the checkpoint's files holds it */
+    uint32_t source;             /* of a tensor: the one file that holds it, or WFS_ABSENT */
     _Atomic int64_t size;        /* -1 until a file has been measured */
     struct wfs_backing *backing; /* or NULL; only while the file is open */
 } wfs_node;

@@ -22,9 +22,7 @@ static converted_name stem_of(const wfs_fileset *fileset)
 {
     converted_name stem;
     const char *name = strcmp(fileset->name, STANDARD_PICKLE) ? fileset->name : STANDARD_STEM;
-    const char *extension = wfs_checkpoint_extension(name);
-    snprintf(stem.text, sizeof(stem.text), "%.*s", extension ? (int)(extension - name) : NAME_MAX,
-             name);
+    snprintf(stem.text, sizeof(stem.text), "%.*s", (int)wfs_stem_length(name), name);
     return stem;
 }
 
@@ -102,11 +100,12 @@ typedef enum verdict {
 static verdict judge(wfs_parsed *parsed, double *patience)
 {
     const wfs_fileset *fileset = parsed->fileset;
-    if (wfs_is_training_state(fileset->name))
+    if (wfs_is_training_state(fileset->name) || fileset->prefix_length)
         return STAYS;
     if (wfs_fileset_is_pending(fileset) || (!parsed->reader && parsed->is_on_errand))
         return UNDECIDED;
-    if (fileset->problem || parsed->reader != &wfs_torch_reader)
+    if (fileset->problem ||
+        (parsed->reader != &wfs_torch_reader && parsed->reader != &wfs_distributed_reader))
         return STAYS;
     if (!wfs_parsed_try_parse(parsed, patience))
         return UNDECIDED;
@@ -117,7 +116,7 @@ static verdict judge(wfs_parsed *parsed, double *patience)
 static int add_files(wfs_entries *entries, wfs_parsed *parsed, wfs_error *error)
 {
     const wfs_fileset *fileset = parsed->fileset;
-    if (fileset->file_count == 1)
+    if (fileset->shard_count == 1 && !wfs_fileset_index(fileset))
         return wfs_entries_add(entries, stem_of(fileset).text, SUFFIX,
                                (wfs_content){&converted_shard, parsed}, error);
     if (!names_are_free(entries, fileset)) {
@@ -149,14 +148,19 @@ static int add_converted(wfs_entries *entries, wfs_parsed *parsed, double *patie
 int wfs_list_converted(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error)
 {
     double patience = WFS_PATIENCE;
+    /* Loaders glob for what they load, so a secondary checkpoint is never added to a primary one.
+     */
+    bool secondary = !wfs_catalog_has_primary(scan->catalog);
     for (size_t i = 0; i < scan->catalog->count; i++)
-        if (wfs_parsed_try_sniff(scan->parsed[i], &patience) &&
+        if (scan->parsed[i]->fileset->is_secondary == secondary &&
+            wfs_parsed_try_sniff(scan->parsed[i], &patience) &&
             scan->parsed[i]->reader == &wfs_safetensors_reader)
             return 0;
     ptrdiff_t standard = wfs_catalog_find(scan->catalog, STANDARD_PICKLE);
-    if (standard >= 0)
+    if (standard >= 0 && scan->parsed[standard]->fileset->is_secondary == secondary)
         return add_converted(entries, scan->parsed[standard], &patience, error);
     for (size_t i = 0; i < scan->catalog->count; i++)
-        WFS_TRY(add_converted(entries, scan->parsed[i], &patience, error));
+        if (scan->parsed[i]->fileset->is_secondary == secondary)
+            WFS_TRY(add_converted(entries, scan->parsed[i], &patience, error));
     return 0;
 }

@@ -133,6 +133,16 @@ PyObject *wfs_py_describe(PyObject *module, PyObject *arguments)
     return json ? wfs_py_text(json, strlen(json)) : wfs_py_raise(&error);
 }
 
+PyObject *wfs_py_describe_path(PyObject *module, PyObject *arguments)
+{
+    const char *path;
+    if (!PyArg_ParseTuple(arguments, "y", &path))
+        return NULL;
+    wfs_error error;
+    WFS_AUTOFREE char *json = WFS_UNLOCKED(wfs_describe_path(path, &error));
+    return json ? wfs_py_text(json, strlen(json)) : wfs_py_raise(&error);
+}
+
 PyObject *wfs_py_origins(PyObject *module, PyObject *arguments)
 {
     wfs_checkpoint *checkpoint;

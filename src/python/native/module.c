@@ -72,6 +72,7 @@ static const PyMethodDef functions[] = {
     {"allocate", wfs_py_allocate, METH_VARARGS},
     {"attach", wfs_py_attach, METH_VARARGS},
     {"describe", wfs_py_describe, METH_VARARGS},
+    {"describe_path", wfs_py_describe_path, METH_VARARGS},
     {"engine", wfs_py_engine, METH_VARARGS},
     {"entries", wfs_py_entries, METH_VARARGS},
     {"evict", evict, METH_VARARGS},

@@ -4,8 +4,18 @@ Importing this package imports no framework.
 """
 
 from ._attach import attach, evict, status
+from ._checkpoint import describe
 from ._loading import iterate, load
 from ._native import VERSION as __version__
 from ._pretrained import from_pretrained
 
-__all__ = ["__version__", "attach", "evict", "from_pretrained", "iterate", "load", "status"]
+__all__ = [
+    "__version__",
+    "attach",
+    "describe",
+    "evict",
+    "from_pretrained",
+    "iterate",
+    "load",
+    "status",
+]

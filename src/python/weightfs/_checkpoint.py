@@ -34,6 +34,16 @@ def _encode(names: Iterable[object]) -> Iterator[bytes]:
                 yield name.encode(errors="surrogateescape")
 
 
+def describe(path: Path) -> dict[str, Any]:
+    """What a mount shows under meta/ for the checkpoint at PATH, without reading any tensor.
+
+    If the checkpoint is damaged, the member "error" says how.
+    """
+    encoded = os.fsencode(path)
+    document: dict[str, Any] = json.loads(interruptibly(lambda: _native.describe_path(encoded)))
+    return document
+
+
 class Checkpoint:
     def __init__(
         self, path: Path, options: str = "", to_copy: Collection[str] | None = None

@@ -119,6 +119,8 @@ def _stand_in(
     checkpoint: Checkpoint, near: Path, names: Names, arguments: dict[str, Any]
 ) -> Iterator[ModelPath]:
     meta = checkpoint.meta()
+    if meta["format"] == "onnx":
+        raise ValueError(f"{checkpoint.location}: an ONNX model's tensors are not the library's")
     # A mount of one file shows nothing beside it.
     places = (near, Path(meta["files"][-1]).parent)
     home = next((place for place in places if (place / "config.json").is_file()), None)
@@ -151,7 +153,7 @@ def _stand_in(
 def _open(path: Path) -> Checkpoint | None:
     """None for what may be a Hub id. A name that no file has can still be that of some shards."""
     try:
-        return Checkpoint(path)
+        return Checkpoint(path.absolute())  # so that an id is left to the library
     except FileNotFoundError:
         if path.exists() or path.is_absolute():
             raise

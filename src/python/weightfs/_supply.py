@@ -85,9 +85,19 @@ def _is_same(stored: Any, entry: Entry) -> bool:
     return (
         type(stored) in (torch.Tensor, torch.nn.Parameter)
         and not stored.is_meta
+        and stored.layout == torch.strided
         and (str(stored.dtype), stored.shape) == (f"torch.{DTYPES[entry.dtype].name}", entry.shape)
         and stored.is_contiguous()
     )
+
+
+def _attribute(item: tuple[str, Any]) -> str | None:
+    """Names an attribute of a pickled tensor that is more than a plain value."""
+    name, stored = item
+    for key, value in getattr(stored, "__dict__", {}).items():
+        if not isinstance(value, str | int | float | None):
+            return f"{name} has the attribute {key}"
+    return None
 
 
 class Supply:
@@ -129,6 +139,12 @@ class Supply:
         """All tensors of a file that the library cannot read."""
         checkpoint = self.open(file)
         checkpoint.warn()
+        for tensor in checkpoint.meta()["tensors"]:
+            if "part_of" in tensor:
+                raise ValueError(
+                    f"{checkpoint.location}: {tensor['name']} is only a part of a "
+                    f"{tensor['part_of']} tensor; give the file its library's usual name"
+                )
         return Loader(checkpoint, choose("torch", "cpu"), Alone()).map(checkpoint.select(), False)
 
     def offer(self, file: str, tensors: Mapping[str, Any]) -> None:
@@ -139,10 +155,11 @@ class Supply:
             if self.shared:
                 raise
             return
-        # A name might then stand for another shard's tensor, or for one with attributes.
-        if checkpoint.omissions and not self.stands_in(file):
+        # A name might then stand for another shard's tensor, or a tensor would lose its attributes.
+        obstacles = [*checkpoint.omissions, *filter(None, map(_attribute, tensors.items()))]
+        if obstacles and not self.stands_in(file):
             if self.shared:
-                raise ValueError(f"it cannot be shared: {checkpoint.omissions[0]}")
+                raise ValueError(f"it cannot be shared: {obstacles[0]}")
             if os.path.splitext(file)[1] != os.path.splitext(checkpoint.location)[1]:
                 checkpoint.warn()  # FILE is a pickle's conversion, which lacks them too
             return

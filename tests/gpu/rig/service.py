@@ -63,17 +63,27 @@ def request(ask=ATTACH, protocol=1, flags=0, device=1, name=b"/raw"):
     return struct.pack("<6I16xQ4352s", protocol, ask, flags, 0, device, 0, 0, name)
 
 
-def decoder(
-    size, offset=0, deflated=0, start=0, strides=(), rank=None, unit=1, dtype=0, word=0, bits=0
-):
+def _strides(strides, rank=None):
     counts, steps = ([pair[i] for pair in strides] + [0] * (8 - len(strides)) for i in (0, 1))
-    rank = len(strides) if rank is None else rank
-    return struct.pack(
-        "<22QIHBB", offset, size, deflated, 0, start, rank, *counts, *steps, unit, dtype, word, bits
-    )
+    return struct.pack("<17Q", len(strides) if rank is None else rank, *counts, *steps)
 
 
-def ask(path, head, fd=None, ranges=(), decoders=(), length=None, stamp=None):
+def decoder(
+    size, offset=0, deflated=0, start=0, strides=(), rank=None, unit=1, dtype=0, word=0, bits=0,
+    coding=(0, 0, 0, 0, 0, 0), operation=(0, 0, 0),
+):  # fmt: skip
+    """CODING is (spelling, width, tag, outer size, offset, length), and OPERATION is (which, the
+    first operand, their count)."""
+    extent = struct.pack("<4QIHH3QQ", offset, size, deflated, 0, *coding, start)
+    rest = struct.pack("<IHBBIIQ", unit, dtype, word, bits, *operation)
+    return extent + _strides(strides, rank) + rest
+
+
+def operand(decoded, size, at, place, source=0):
+    return decoded + struct.pack("<3Q", source, size, at) + _strides(place)
+
+
+def ask(path, head, fd=None, ranges=(), decoders=(), length=None, stamp=None, operands=()):
     """Sends a request whose layout has one source, and ranges of (offset, length, from, source,
     decoder). Returns the copy's bytes, or raises the refusal."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
@@ -84,17 +94,18 @@ def ask(path, head, fd=None, ranges=(), decoders=(), length=None, stamp=None):
             raise OSError(code, message.rstrip(b"\0").decode())
         length = sum(ranges[-1][:2]) if length is None and ranges else length or 0
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the reason follows
-            _send_layout(connection, fd, ranges, decoders, length, stamp)
+            _send_layout(connection, fd, ranges, decoders, operands, length, stamp)
         return _await_copy(connection, length)
 
 
-def _send_layout(connection, fd, ranges, decoders, length, stamp):
-    connection.send(struct.pack("<4Q", length, 1, len(decoders), len(ranges)))
+def _send_layout(connection, fd, ranges, decoders, operands, length, stamp):
+    connection.send(struct.pack("<5Q", length, 1, len(decoders), len(ranges), len(operands)))
     status = stamp or os.fstat(fd)
     times = divmod(status.st_mtime_ns, 10**9)
     header = struct.pack("<3Q2qQ", status.st_dev, status.st_ino, status.st_size, *times, 4)
     socket.send_fds(connection, [header], [] if fd is None else [fd])
-    for packet in b"/raw", b"".join(decoders), b"".join(struct.pack("<3Q2I", *r) for r in ranges):
+    packed = [struct.pack("<3Q2I", *r) for r in ranges]
+    for packet in map(b"".join, ([b"/raw"], operands, decoders, packed)):
         if packet:
             connection.send(packet)
 

@@ -1,11 +1,12 @@
-/* A deflate stream can only be read from its start. So it is cut into chunks, and the inflater's
- * state is kept at the start of each: a chunk that has left the cache costs just itself again. */
-#include "core/decode/inflate.h"
+/* Deflated and coded bytes can only be read from their start. So they are cut into chunks, and a
+ * cursor is kept at the start of each: a chunk that has left the cache costs just itself again. */
+#include "core/decode/extent.h"
 
 #include <string.h>
 #include <zlib.h>
 
 #include "core/decode/cache.h"
+#include "core/decode/spelling.h"
 
 /* zlib's state and its 32 KiB window. */
 #define CURSOR_COST (42 * WFS_KIB)
@@ -20,7 +21,7 @@
 #define CURSORS_PART UINT64_MAX
 
 typedef struct cursor {
-    z_stream stream;
+    z_stream stream; /* unused for a coding */
     uint64_t consumed;
     uint64_t produced;
     uint64_t crc;
@@ -46,13 +47,15 @@ static void cursor_free(cursor *c)
 WFS_DEFINE_AUTOPTR(cursor, cursor_free)
 
 /* A copy of FROM, or a cursor at the start if that is NULL. */
-static cursor *cursor_new(cursor *from)
+static cursor *cursor_new(const wfs_extent *extent, cursor *from)
 {
     WFS_AUTOFREE cursor *c = calloc(1, sizeof(*c));
     if (!c)
         return NULL;
     if (from)
         *c = *from;
+    if (extent->coding.spelling)
+        return WFS_STEAL(c);
     int result = from ? inflateCopy(&c->stream, &from->stream) : inflateInit2(&c->stream, -15);
     return result == Z_OK ? WFS_STEAL(c) : NULL;
 }
@@ -60,12 +63,40 @@ static cursor *cursor_new(cursor *from)
 static int fail_damaged(const wfs_extent *extent, wfs_source *source, const char *why,
                         wfs_error *error)
 {
-    return wfs_fail(error, EIO, "%s: the deflated data at byte %ju is damaged: %s",
-                    wfs_source_path(source), (uintmax_t)extent->file_offset, why);
+    uint64_t at = extent->file_offset + (extent->deflated_size ? 0 : extent->coding.offset);
+    return wfs_fail(error, EIO, "%s: the %s data at byte %ju is damaged: %s",
+                    wfs_source_path(source), extent->deflated_size ? "deflated" : "encoded",
+                    (uintmax_t)at, why);
 }
 
-static int advance(cursor *c, const wfs_extent *extent, wfs_source *source, uint8_t *to,
-                   size_t length, wfs_error *error)
+static int advance_coded(cursor *c, const wfs_extent *extent, wfs_source *source, uint8_t *to,
+                         size_t length, wfs_error *error)
+{
+    const wfs_coding *coding = &extent->coding;
+    wfs_extent outer = {extent->file_offset, coding->outer_size, extent->deflated_size,
+                        extent->crc};
+    size_t room = wfs_min(length * WFS_MAX_SPELT, INPUT_SIZE);
+    WFS_AUTOFREE uint8_t *input = malloc(room);
+    if (!input)
+        return wfs_fail_memory(error);
+    for (size_t done = 0; done < length;) {
+        size_t offered = wfs_min(room, coding->length - c->consumed);
+        WFS_TRY(
+            wfs_extent_read(&outer, source, coding->offset + c->consumed, input, offered, error));
+        wfs_unspelt step = wfs_unspell(coding, input, offered, to + done, length - done);
+        if (!step.produced)
+            return fail_damaged(extent, source, "a value is missing or invalid", error);
+        c->consumed += step.consumed;
+        done += step.produced;
+    }
+    c->produced += length;
+    if (c->produced == extent->size && c->consumed < coding->length)
+        return fail_damaged(extent, source, "it has more values than its shape", error);
+    return 0;
+}
+
+static int advance_deflated(cursor *c, const wfs_extent *extent, wfs_source *source, uint8_t *to,
+                            size_t length, wfs_error *error)
 {
     size_t room = wfs_min(INPUT_FOR(length), INPUT_SIZE);
     WFS_AUTOFREE uint8_t *input = malloc(room);
@@ -94,6 +125,13 @@ static int advance(cursor *c, const wfs_extent *extent, wfs_source *source, uint
     return 0;
 }
 
+static int advance(cursor *c, const wfs_extent *extent, wfs_source *source, uint8_t *to,
+                   size_t length, wfs_error *error)
+{
+    return extent->coding.spelling ? advance_coded(c, extent, source, to, length, error)
+                                   : advance_deflated(c, extent, source, to, length, error);
+}
+
 static uint64_t chunk_size(const wfs_extent *extent)
 {
     return wfs_round_up(wfs_divide_up(extent->size, MAX_CHUNKS), MIN_CHUNK);
@@ -112,10 +150,10 @@ static void clear_cursors(void *bytes)
         cursor_free(all->at[i]);
 }
 
-/* Inflates a chunk whose cursor is set, and sets the next one's. */
-static int inflate_chunk(const chunk *c, cursors *all, void *to, wfs_error *error)
+/* Decodes a chunk whose cursor is set, and sets the next one's. */
+static int decode_chunk(const chunk *c, cursors *all, void *to, wfs_error *error)
 {
-    WFS_AUTOPTR(cursor) moving = cursor_new(all->at[c->number]);
+    WFS_AUTOPTR(cursor) moving = cursor_new(c->extent, all->at[c->number]);
     if (!moving)
         return wfs_fail_memory(error);
     WFS_TRY(advance(moving, c->extent, c->source, to, chunk_length(c), error));
@@ -129,7 +167,7 @@ static int inflate_chunk(const chunk *c, cursors *all, void *to, wfs_error *erro
 static int get_chunk(chunk *c, wfs_cache_entry **entry, wfs_error *error);
 
 /* Passes over an earlier chunk, leaving it in the cache. If it was there already, its cursor has
- * been dropped since, and it is inflated again. */
+ * been dropped since, and it is decoded again. */
 static int pass_chunk(chunk *c, cursors *all, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_cache_entry) entry = NULL;
@@ -137,7 +175,7 @@ static int pass_chunk(chunk *c, cursors *all, wfs_error *error)
     if (all->at[c->number + 1])
         return 0;
     WFS_AUTOFREE void *scratch = malloc(chunk_length(c));
-    return scratch ? inflate_chunk(c, all, scratch, error) : wfs_fail_memory(error);
+    return scratch ? decode_chunk(c, all, scratch, error) : wfs_fail_memory(error);
 }
 
 static int fill_chunk(void *context, void *bytes, wfs_error *error)
@@ -155,7 +193,7 @@ static int fill_chunk(void *context, void *bytes, wfs_error *error)
     for (chunk earlier = {c->extent, c->source, 0}; earlier.number < c->number; earlier.number++)
         if (!all->at[earlier.number + 1])
             WFS_TRY(pass_chunk(&earlier, all, error));
-    return inflate_chunk(c, all, bytes, error);
+    return decode_chunk(c, all, bytes, error);
 }
 
 static int get_chunk(chunk *c, wfs_cache_entry **entry, wfs_error *error)
@@ -171,8 +209,12 @@ int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offse
     if (!wfs_within(offset, length, extent->size))
         return wfs_fail(error, EINVAL, "%s: %zu bytes at %ju pass the end of a tensor's data",
                         wfs_source_path(source), length, (uintmax_t)offset);
-    if (!extent->deflated_size)
+    if (wfs_extent_is_plain(extent))
         return wfs_source_read(source, extent->file_offset + offset, to, length, error);
+    if (extent->coding.spelling == WFS_SPELT_NOWHERE) {
+        memcpy(to, (const char *)&extent->coding.offset + offset, length);
+        return 0;
+    }
     uint64_t size = chunk_size(extent);
     for (size_t done = 0, n; done < length; done += n) {
         chunk c = {extent, source, (offset + done) / size};
@@ -188,8 +230,38 @@ int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offse
 int wfs_extent_read_start(const wfs_extent *extent, wfs_source *source, void *to, size_t length,
                           wfs_error *error)
 {
-    if (!extent->deflated_size || length > extent->size)
+    if (wfs_extent_is_plain(extent) || extent->coding.spelling == WFS_SPELT_NOWHERE ||
+        length > extent->size)
         return wfs_extent_read(extent, source, 0, to, length, error);
-    WFS_AUTOPTR(cursor) c = cursor_new(NULL);
+    WFS_AUTOPTR(cursor) c = cursor_new(extent, NULL);
     return c ? advance(c, extent, source, to, length, error) : wfs_fail_memory(error);
+}
+
+wfs_extent wfs_extent_coded(wfs_extent outer, wfs_coding coding, uint64_t size)
+{
+    outer.coding = coding;
+    outer.coding.outer_size = outer.size;
+    outer.size = size;
+    return outer;
+}
+
+wfs_extent wfs_extent_constant(uint64_t value, uint64_t size)
+{
+    return (wfs_extent){.size = size, .coding = {WFS_SPELT_NOWHERE, .offset = value}};
+}
+
+bool wfs_extent_is_sound(const wfs_extent *extent, uint64_t file_size)
+{
+    const wfs_coding *coding = &extent->coding;
+    if (coding->spelling >= WFS_SPELT_NOWHERE)
+        return coding->spelling == WFS_SPELT_NOWHERE && extent->size <= sizeof(coding->offset);
+    uint64_t outer = coding->spelling ? coding->outer_size : extent->size;
+    uint64_t stored = extent->deflated_size ? extent->deflated_size : outer;
+    if (!wfs_within(extent->file_offset, stored, file_size) || extent->size > INT64_MAX ||
+        outer / WFS_MAX_EXPANSION > stored)
+        return false;
+    return !coding->spelling ||
+           (coding->width && sizeof(uint64_t) % coding->width == 0 &&
+            extent->size % coding->width == 0 && extent->size / coding->width <= coding->length &&
+            wfs_within(coding->offset, coding->length, outer));
 }

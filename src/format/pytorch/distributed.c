@@ -1,0 +1,347 @@
+/* The checkpoints of torch.distributed.checkpoint. The pickle .metadata cuts each tensor into
+ * chunks, and places each chunk, as a file of torch.save's, inside one of the .distcp files. */
+#include "format/discover/missing.h"
+#include "format/discover/siblings.h"
+#include "format/pytorch/containers.h"
+
+#define SUFFIX ".distcp"
+/* About 2,000 tensors on 4,096 ranks. */
+#define MAX_CHUNKS 8000000
+/* A prime, for sums that come out equal only if chunks fill a tensor. */
+#define MODULUS (((uint64_t)1 << 61) - 1)
+
+/* Where a chunk, or a value that is no tensor, is stored. */
+typedef struct item {
+    uint32_t source;
+    bool is_read;
+    uint64_t offset;
+    uint64_t length;
+} item;
+
+typedef struct checkpoint {
+    wfs_builder *builder;
+    wfs_pickle pickle;
+    item *items;
+    size_t item_count;
+    wfs_table by_key; /* a name, a NUL, and a chunk's offsets */
+    wfs_text key;
+    wfs_pool pool;
+    wfs_walk_cost cost;
+    size_t chunks;
+    wfs_data *parts; /* of the present tensor */
+    size_t part_count;
+    wfs_source *held; /* the file of the latest item */
+} checkpoint;
+
+static void checkpoint_clear(checkpoint *c)
+{
+    if (c->held)
+        wfs_source_release(c->held);
+    wfs_pickle_clear(&c->pickle);
+    free(c->items);
+    wfs_table_clear(&c->by_key);
+    wfs_text_clear(&c->key);
+    wfs_pool_clear(&c->pool);
+    free(c->parts);
+}
+
+static bool recognises(const wfs_head *head)
+{
+    static const char module[] = "torch.distributed.checkpoint.metadata";
+    /* It is the first thing that the pickle names. Other pickles may hold its classes further on.
+     */
+    return wfs_head_starts(head, "\x80", 1) &&
+           memmem(head->bytes, wfs_min(head->length, sizeof(module) + 16), module, strlen(module));
+}
+
+/* By their names, since reading .metadata takes long. Reading it then tells which are missing. */
+static int list_companions(wfs_source *source, wfs_index *index, wfs_error *error)
+{
+    const char *path = wfs_source_path(source);
+    WFS_AUTOFREE char *directory = strndup(path, (size_t)(strrchr(path, '/') + 1 - path));
+    WFS_AUTO(wfs_text) names = {0};
+    WFS_TRY(directory ? wfs_names_read(directory, &names, error) : wfs_fail_memory(error));
+    uint32_t ignored;
+    for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
+        if (wfs_has_suffix(names.data + at, SUFFIX) && names.data[at] != '.')
+            WFS_TRY(wfs_index_add(index, wfs_slice_of(names.data + at), path, &ignored, error));
+    return 0;
+}
+
+static bool set_key(checkpoint *c, wfs_slice name, const uint64_t *offsets, int rank)
+{
+    wfs_text_reset(&c->key);
+    wfs_text_add(&c->key, name.bytes, wfs_min(name.length, WFS_MAX_NAME + 1));
+    wfs_text_add(&c->key, "", 1);
+    wfs_text_add(&c->key, offsets,
+                 wfs_min(rank < 0 ? 0 : (size_t)rank, WFS_MAX_RANK) * sizeof(*offsets));
+    return !c->key.failed;
+}
+
+static int add_item(checkpoint *c, const wfs_py_items *pair, wfs_missing *missing, wfs_error *error)
+{
+    const wfs_pickle *p = &c->pickle;
+    wfs_slice name = wfs_py_string(p, wfs_py_member(p, pair->key, "fqn"));
+    wfs_slice file = wfs_py_string(p, wfs_py_member(p, pair->value, "relative_path"));
+    item it = {.source = wfs_builder_companion(c->builder, file)};
+    if (!wfs_py_count(p, wfs_py_member(p, pair->value, "offset"), &it.offset) ||
+        !wfs_py_count(p, wfs_py_member(p, pair->value, "length"), &it.length) || !file.length)
+        return wfs_builder_fail_tensor(c->builder, name, error, "its place is damaged");
+    if (wfs_py_member(p, pair->value, "transform_descriptors"))
+        return wfs_builder_fail_tensor(c->builder, name, error,
+                                       "it is compressed by an extension, which weightfs does not "
+                                       "read; save the checkpoint without that");
+    if (it.source == WFS_ABSENT) {
+        WFS_TRY(wfs_index_check_name(file, wfs_source_path(c->builder->source), error));
+        return wfs_missing_add(missing, file, error);
+    }
+    uint64_t offsets[WFS_MAX_RANK];
+    int rank = wfs_py_counts(p, wfs_py_member(p, pair->key, "offset"), offsets, WFS_MAX_RANK);
+    const char *key = set_key(c, name, offsets, rank)
+                          ? wfs_pool_copy(&c->pool, c->key.data, c->key.length)
+                          : NULL;
+    if (!key || !wfs_table_set(&c->by_key, key, c->key.length, (uint32_t)c->item_count) ||
+        !WFS_APPEND(c->items, c->item_count, it))
+        return wfs_fail_memory(error);
+    /* A pickle may repeat one long name millions of times. */
+    if ((c->cost.name_bytes[0] += name.length) > WFS_GIB)
+        return wfs_builder_fail(c->builder, error, "the chunks' names are over the limit of %s",
+                                WFS_SIZE(WFS_GIB));
+    return 0;
+}
+
+static int read_items(checkpoint *c, wfs_error *error)
+{
+    const wfs_pickle *p = &c->pickle;
+    WFS_AUTO(wfs_missing) missing = {0};
+    for (wfs_py_items i = wfs_py_iterate(p, wfs_py_member(p, p->root, "storage_data"));
+         wfs_py_next(&i);)
+        WFS_TRY(add_item(c, &i, &missing, error));
+    return wfs_missing_report(&missing, wfs_source_path(c->builder->source), error);
+}
+
+static int hold(checkpoint *c, wfs_source *source, wfs_error *error)
+{
+    if (c->held == source)
+        return 0;
+    WFS_TRY(wfs_source_hold(source, error));
+    if (c->held)
+        wfs_source_release(c->held);
+    c->held = source;
+    return 0;
+}
+
+/* Gives the builder the tensors of one item, under NAME. */
+static int read_item(checkpoint *c, wfs_slice name, const uint64_t *offsets, int rank,
+                     wfs_error *error)
+{
+    wfs_builder *builder = c->builder;
+    if (!set_key(c, name, offsets, rank))
+        return wfs_fail_memory(error);
+    uint32_t found = wfs_table_get(&c->by_key, c->key.data, c->key.length);
+    if (found == WFS_ABSENT)
+        return wfs_builder_fail_tensor(builder, name, error, "a chunk of it has no place");
+    if (c->chunks++ == MAX_CHUNKS)
+        return wfs_builder_fail(builder, error, "more chunks than the limit of %d", MAX_CHUNKS);
+    item *it = &c->items[found];
+    if (it->is_read)
+        return wfs_builder_fail_tensor(builder, name, error, "a chunk of it is listed twice");
+    it->is_read = true;
+    wfs_source *metadata = builder->source;
+    WFS_TRY(hold(c, builder->manifest->sources[it->source], error));
+    builder->source = c->held;
+    builder->shard = it->source;
+    /* There may be more chunks than one pickle may have tensors, so a sound one costs nothing. */
+    for (size_t pass = 0; pass < 2; pass++) {
+        c->cost.steps[pass] = wfs_sub_sat(c->cost.steps[pass], 4 * WFS_MAX_RANK);
+        c->cost.name_bytes[pass] = wfs_sub_sat(c->cost.name_bytes[pass], name.length);
+    }
+    int result = wfs_within(it->offset, it->length, wfs_source_size(c->held))
+                     ? wfs_torch_read_saved(&(wfs_torch){builder, .cost = &c->cost, .prefix = name},
+                                            (wfs_extent){it->offset, it->length}, error)
+                     : wfs_builder_truncated(builder, it->offset + it->length, error);
+    builder->source = metadata;
+    builder->shard = 0;
+    return result;
+}
+
+typedef struct box {
+    uint64_t offsets[WFS_MAX_RANK];
+    uint64_t sizes[WFS_MAX_RANK];
+} box;
+
+/* The boxes that fill a whole, and no others, have signatures that add up to its own: the terms of
+ * the corners at which they meet cancel. */
+static uint64_t signature(const box *b, size_t rank)
+{
+    uint64_t product = 1;
+    for (size_t i = 0; i < rank; i++) {
+        uint64_t start = wfs_hash_number(i, b->offsets[i]) % MODULUS;
+        uint64_t end = wfs_hash_number(i, b->offsets[i] + b->sizes[i]) % MODULUS;
+        product = (uint64_t)((unsigned __int128)product * (end + MODULUS - start) % MODULUS);
+    }
+    return product;
+}
+
+static bool read_box(const wfs_pickle *p, wfs_value chunk, const box *whole, int rank, box *b)
+{
+    if (wfs_py_counts(p, wfs_py_member(p, chunk, "offsets"), b->offsets, WFS_MAX_RANK) != rank ||
+        wfs_py_counts(p, wfs_py_member(p, chunk, "sizes"), b->sizes, WFS_MAX_RANK) != rank)
+        return false;
+    for (int i = 0; i < rank; i++)
+        if (!b->sizes[i])
+            return true;
+    for (int i = 0; i < rank; i++)
+        if (!wfs_within(b->offsets[i], b->sizes[i], whole->sizes[i]))
+            return false;
+    return true;
+}
+
+/* False if it has too many dimensions, or memory runs out. */
+static bool place_part(wfs_pool *pool, const box *whole, const box *b, size_t rank, uint64_t unit,
+                       wfs_data *part)
+{
+    uint64_t counts[WFS_MAX_RANK + 1];
+    uint64_t steps[WFS_MAX_RANK + 1];
+    wfs_shape_strides(whole->sizes, rank, false, steps);
+    for (size_t i = 0; i < rank; i++) {
+        counts[i] = b->sizes[i];
+        steps[i] *= unit;
+        part->at += b->offsets[i] * steps[i];
+    }
+    counts[rank] = unit;
+    steps[rank] = 1;
+    wfs_strides place;
+    if (!wfs_strides_merge(&place, counts, steps, rank + 1))
+        return false;
+    if (!place.rank || (place.rank == 1 && place.steps[0] == 1))
+        return true;
+    if (place.steps[place.rank - 1] != 1) {
+        if (place.rank == WFS_MAX_STRIDED_RANK)
+            return false;
+        place.counts[place.rank] = place.steps[place.rank] = 1;
+        place.rank++;
+    }
+    return (part->place = wfs_pool_copy(pool, &place, sizeof(place))) != NULL;
+}
+
+/* Takes the tensor that the chunk's item added back from the builder, as a part. */
+static int read_chunk(checkpoint *c, const wfs_tensor_spec *spec, const box *whole, const box *b,
+                      uint64_t elements, uint64_t *unit, wfs_error *error)
+{
+    wfs_manifest *manifest = c->builder->manifest;
+    size_t before = manifest->tensor_count;
+    WFS_TRY(read_item(c, spec->name, b->offsets, (int)spec->rank, error));
+    const wfs_manifest_tensor *stored =
+        manifest->tensor_count > before ? &manifest->tensors[before] : NULL;
+    /* F4 has a longer last dimension here than in torch. */
+    size_t compared = spec->dtype == WFS_DTYPE_F4 ? wfs_sub_sat(spec->rank, 1) : spec->rank;
+    if (stored && !*unit)
+        *unit = stored->info.size / elements;
+    if (!stored || stored->dtype != spec->dtype || stored->part_of || !*unit ||
+        stored->info.size / *unit != elements || stored->info.size % *unit ||
+        stored->info.rank < spec->rank ||
+        memcmp(stored->info.shape, b->sizes, compared * sizeof(uint64_t)) != 0)
+        return wfs_builder_fail_tensor(c->builder, spec->name, error,
+                                       "a chunk of it has another dtype or shape than it should");
+    wfs_data part = wfs_data_of(stored);
+    manifest->tensor_count = before;
+    if (!place_part(&manifest->pool, whole, b, spec->rank, *unit, &part))
+        return wfs_builder_fail_tensor(c->builder, spec->name, error,
+                                       "it is cut along more dimensions than the limit of %d",
+                                       WFS_MAX_STRIDED_RANK - 1);
+    return WFS_APPEND(c->parts, c->part_count, part) ? 0 : wfs_fail_memory(error);
+}
+
+static wfs_torch_type type_of(const wfs_pickle *p, wfs_value description)
+{
+    wfs_value properties = wfs_py_member(p, description, "properties");
+    wfs_value dtype = wfs_py_member(p, properties, "dtype");
+    if (!dtype)
+        wfs_py_unpack(p, wfs_py_part(p, properties, WFS_PY_OBJECT, WFS_PY_STATE), &dtype, 1);
+    return wfs_torch_dtype(wfs_torch_name(p, dtype));
+}
+
+static int add_tensor(checkpoint *c, wfs_tensor_spec spec, box *whole, wfs_error *error)
+{
+    wfs_builder *builder = c->builder;
+    if (spec.dtype == WFS_DTYPE_F4) {
+        whole->sizes[spec.rank ? spec.rank - 1 : 0] =
+            spec.rank ? whole->sizes[spec.rank - 1] * 2 : 2;
+        spec.rank += !spec.rank;
+    }
+    if (c->part_count > 1)
+        return wfs_builder_assembled(builder, spec, c->parts, c->part_count, error);
+    if (!c->part_count)
+        return wfs_builder_tensor(builder, &spec, error);
+    spec.decoder = c->parts->decoder;
+    spec.source_offset = c->parts->source_offset;
+    return wfs_builder_tensor_in(builder, c->parts->source, &spec, error);
+}
+
+static int read_tensor(checkpoint *c, wfs_slice name, wfs_value description, wfs_error *error)
+{
+    const wfs_pickle *p = &c->pickle;
+    box whole = {0};
+    uint64_t elements;
+    int rank = wfs_py_counts(p, wfs_py_member(p, description, "size"), whole.sizes, WFS_MAX_RANK);
+    if (rank < 0 || rank > WFS_MAX_RANK ||
+        !wfs_shape_elements(whole.sizes, (size_t)rank, &elements))
+        return wfs_builder_fail_tensor(c->builder, name, error, "its shape is damaged");
+    wfs_torch_type type = type_of(p, description);
+    wfs_tensor_spec spec = {.name = name,
+                            .dtype = type.dtype,
+                            .dtype_name = type.name,
+                            .shape = whole.sizes,
+                            .rank = (size_t)rank};
+    uint64_t unit = type.unit;
+    uint64_t sum = 0;
+    c->part_count = 0;
+    free(WFS_STEAL(c->parts));
+    for (wfs_py_items i = wfs_py_iterate(p, wfs_py_member(p, description, "chunks"));
+         wfs_py_next(&i);) {
+        box b;
+        uint64_t count;
+        if (!read_box(p, i.value, &whole, rank, &b) ||
+            !wfs_shape_elements(b.sizes, spec.rank, &count))
+            return wfs_builder_fail_tensor(c->builder, name, error, "a chunk lies outside it");
+        sum = (sum + signature(&b, spec.rank)) % MODULUS;
+        if (count)
+            WFS_TRY(read_chunk(c, &spec, &whole, &b, count, &unit, error));
+        else if (c->chunks++ == MAX_CHUNKS)
+            return wfs_builder_fail(c->builder, error, "more chunks than the limit of %d",
+                                    MAX_CHUNKS);
+    }
+    if (sum != signature(&whole, spec.rank))
+        return wfs_builder_fail_tensor(c->builder, name, error,
+                                       "its chunks overlap, or do not fill it");
+    if (__builtin_mul_overflow(elements, unit, &spec.size))
+        return wfs_builder_fail_tensor(c->builder, name, error, "its size overflows");
+    return add_tensor(c, spec, &whole, error);
+}
+
+static int read_file(wfs_builder *builder, wfs_error *error)
+{
+    WFS_AUTO(checkpoint) c = {builder};
+    wfs_region file = wfs_region_of_file(builder->source);
+    WFS_AUTO(wfs_pickle_input) input = wfs_pickle_input_of(builder, &file);
+    input.is_roomy = true;
+    WFS_TRY(wfs_pickle_load(&c.pickle, &input, error));
+    WFS_TRY(read_items(&c, error));
+    const wfs_pickle *p = &c.pickle;
+    wfs_value entries = wfs_py_member(p, p->root, "state_dict_metadata");
+    if (!entries)
+        return wfs_builder_fail(builder, error, "it has no table of tensors");
+    c.cost = (wfs_walk_cost){0};
+    for (wfs_py_items i = wfs_py_iterate(p, entries); wfs_py_next(&i);) {
+        wfs_slice name = wfs_py_string(p, i.key);
+        WFS_TRY(wfs_slice_is(wfs_py_name(p, i.value), "BytesStorageMetadata")
+                    ? read_item(&c, name, NULL, -1, error)
+                    : read_tensor(&c, name, i.value, error));
+    }
+    wfs_builder_sort(builder, 0);
+    return 0;
+}
+
+const wfs_reader wfs_distributed_reader = {"pytorch-distributed", recognises, read_file,
+                                           .list_companions = list_companions};
