@@ -12,8 +12,8 @@ weightfs - mount model weights, with every tensor as a file
 
 # DESCRIPTION
 
-*weightfs* mounts _SOURCE_ read-only. _SOURCE_ is a directory tree of safetensors, GGUF, PyTorch or
-NumPy checkpoints, a Hugging Face cache, or one checkpoint. Every tensor becomes a file that starts
+*weightfs* mounts _SOURCE_ read-only. _SOURCE_ is a directory tree of safetensors, GGUF, PyTorch,
+ONNX or NumPy checkpoints, a Hugging Face cache, the id of a model in that, or one checkpoint. Every tensor becomes a file that starts
 on a page boundary; an ioctl copies it to a GPU, or keeps its whole checkpoint resident for
 processes to share. *weightfs*(5) describes the tree and the ioctls.
 

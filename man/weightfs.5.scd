@@ -22,7 +22,7 @@ _DIR_ is the path below the source. Links appear as their targets; cycles, the m
 Hugging Face cache's _blobs_ are left out.
 
 _CHECKPOINT_ is the file's name. Shards form one checkpoint, named without _-00001-of-00004_ or
-_.index.json_. Where such a name meets a real one, it ends in _~HASH_ (16 hex digits).
+_.index.json_. A distributed checkpoint has its directory's name. Where such a name meets a real one, it ends in _~HASH_ (16 hex digits).
 
 _NAME_ is the tensor's name, with %XX for %, /, control bytes and a leading . or -. The empty name
 is %. A name over 251 bytes is cut between characters and ends in _~HASH_.
@@ -45,7 +45,8 @@ fails with EIO.
 A document has *format*, *version*, *files*, *metadata*, *warnings*, *error* and *tensors*. Each
 tensor has *index*, *name*, *file* (its _NAME_), *dtype*, *shape*, *size*, *source*,
 *source_offset* (null unless it is a plain copy) and *layout_offset* (its place in a copy of the
-whole checkpoint). *version* changes when the sources do.
+whole checkpoint), and *part_of* if it is one of several that a quantised, sparse, nested, masked,
+subclass or sharded tensor is stored as. *version* changes when the sources do.
 
 # IOCTLS
 

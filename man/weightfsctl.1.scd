@@ -13,7 +13,7 @@ weightfsctl - list, check, compare and load checkpoints, and speed up programs t
 # DESCRIPTION
 
 A _PATH_ is a checkpoint file, an index, or a directory that holds one model, inside a *weightfs*(1)
-mount or outside. Among several checkpoints _model.safetensors_ is chosen, as transformers would;
+mount or outside; or, unless a file has that name, the id of a model in the Hugging Face cache. Among several checkpoints _model.safetensors_ is chosen, as transformers would;
 where there is no such favourite, the command fails and lists them.
 
 A mount keeps the resident copies of the paths inside it. Any other path, or none, means the user's
@@ -27,6 +27,13 @@ own service, which *load* starts if need be.
 
 *ls* _PATH_
 	List the tensors with their dtypes, sizes and shapes.
+
+*cat* _PATH_ _NAME_
+	Write a tensor's bytes, or on a terminal its values as NumPy prints them.
+
+*stats* _PATH_ [_PATTERN_]
+	For each tensor whose name matches, show the least and greatest value, the mean, the deviation,
+	the counts of zeros, NaN and infinities, and a histogram.
 
 *check* _PATH_
 	Read every byte of every checkpoint at or below _PATH_, and print the warnings and errors.
@@ -59,7 +66,17 @@ own service, which *load* starts if need be.
 	For *evict*: every copy that no process holds. _PATH_ may then be left out.
 
 *--values*
-	For *check*: also fail on NaN or infinity.
+	For *cat*: print the values, on no terminal too. For *check*: also fail on NaN or infinity.
+
+*--npy*
+	For *cat*: write an .npy file.
+
+*--tree*
+	For *ls*: show a tree of the names' parts, with repeated layers folded and sizes summed.
+
+*--hashes*
+	For *check*: also compare each blob of a Hugging Face cache or an Ollama store with the SHA-256
+	in its name.
 
 *--strip-prefix* _PREFIX_
 	For *diff*: drop _PREFIX_ from the names that start with it. It may be given several times.
@@ -86,6 +103,9 @@ own service, which *load* starts if need be.
 	The socket, or its directory, of the user's service; or of a mount, where a container has that
 	at another path. The service's default is in _$XDG_RUNTIME_DIR/weightfs_,
 	_/run/user/UID/weightfs_, _/run/weightfs_ for root, or _/tmp/weightfs-UID_.
+
+*HF_HUB_CACHE*, *HF_HOME*, *XDG_CACHE_HOME*
+	Where the Hugging Face cache is, as for its own library.
 
 *WEIGHTFS_VERBOSE*
 	Unless it is empty or 0, any program that uses weightfs says which paths each copy to a GPU

@@ -1,6 +1,7 @@
 #include "ctl/moments.h"
 
 #include <math.h>
+#include <stdbool.h>
 
 /* Sums that do not wait for one another. */
 #define LANES 4
