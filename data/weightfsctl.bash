@@ -3,7 +3,7 @@
 _weightfsctl() {
     local choices=
     if ((COMP_CWORD == 1)); then
-        choices="bench cat check diff evict load ls run stats status --help --version"
+        choices="bench cat check diff evict export load ls run stats status --help --version"
     elif [[ ${COMP_WORDS[1]} == run ]]; then
         ((COMP_CWORD > 2)) || choices=--verbose
     elif [[ $3 == --device ]]; then
@@ -13,7 +13,9 @@ _weightfsctl() {
         bench) choices="--cold --device --runs -o" ;;
         cat) choices="--npy --values" ;;
         check) choices="--hashes --values -o" ;;
-        diff) choices="--strip-prefix" ;;
+        diff) choices="--raw --strip-prefix" ;;
+        export) choices="--force --shard-size" ;;
+        stats) choices="--raw" ;;
         evict) choices="--all --device" ;;
         load) choices="--device" ;;
         ls) choices="--tree" ;;

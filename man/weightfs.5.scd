@@ -2,7 +2,7 @@ weightfs(5)
 
 # NAME
 
-weightfs - the tree and the ioctls of a weightfs mount
+weightfs - the tree and the ioctls of a weightfs mount, and derived checkpoints
 
 # THE TREE
 
@@ -13,7 +13,8 @@ _npy/DIR/CHECKPOINT/NAME.npy_
 	Its values as NumPy can read them, with the data at byte 4096.
 
 _aligned/DIR/..._
-	The source again, with safetensors files realigned, and pickles also as safetensors.
+	The source again, with safetensors files realigned, pickles also as safetensors, and derived
+	checkpoints as real files.
 
 _meta/DIR/CHECKPOINT.json_
 	What the checkpoint holds, or why it cannot be read.
@@ -22,7 +23,7 @@ _DIR_ is the path below the source. Links appear as their targets; cycles, the m
 Hugging Face cache's _blobs_ are left out.
 
 _CHECKPOINT_ is the file's name. Shards form one checkpoint, named without _-00001-of-00004_ or
-_.index.json_. A distributed checkpoint has its directory's name. Where such a name meets a real one, it ends in _~HASH_ (16 hex digits).
+_.index.json_, and a derived one without _.derive.json_. A distributed checkpoint has its directory's name. Where such a name meets a real one, it ends in _~HASH_ (16 hex digits).
 
 _NAME_ is the tensor's name, with %XX for %, /, control bytes and a leading . or -. The empty name
 is %. A name over 251 bytes is cut between characters and ends in _~HASH_.
@@ -47,6 +48,64 @@ tensor has *index*, *name*, *file* (its _NAME_), *dtype*, *shape*, *size*, *sour
 *source_offset* (null unless it is a plain copy) and *layout_offset* (its place in a copy of the
 whole checkpoint), and *part_of* if it is one of several that a quantised, sparse, nested, masked,
 subclass or sharded tensor is stored as. *version* changes when the sources do.
+
+# DERIVED CHECKPOINTS
+
+A file _X.derive.json_ is the checkpoint _X_, in a mount or outside. If _X_ ends in _.safetensors_,
+_.sft_ or _.gguf_, _aligned_ has a file _X_ of that format in its place.
+
+The file is a JSON object with two keys: *version*, which is 1, and *steps*, a list of at least
+one. An unknown or repeated key is an error. Later releases read version 1 as it is specified here.
+
+```
+{"version": 1, "steps": [
+  {"add": "../base"},
+  {"rename": "model.*", "to": "*"}]}
+```
+
+The steps apply in order, to a checkpoint that starts empty.
+
+*{"add":* _PATH_*, "match":* _PATTERN_*}*
+	Takes the tensors of a checkpoint of any format: all of them if there is no *match*. Each
+	replaces any of the same name. _PATH_ is a file, the name of a set of shards or of a derived
+	checkpoint, or a directory that holds one model, relative to the real directory of this file.
+	Metadata comes with the first *add* and with each that has no *match*, and a key that is set
+	already stays.
+
+*{"drop":* _PATTERN_*}*
+	Removes tensors.
+
+*{"rename":* _PATTERN_*, "to":* _NAME_*}*
+	Renames all that match at once. Each \* of _NAME_ stands for what the \* in the same position
+	matched. Two tensors of one name are an error.
+
+*{"dequantize":* _PATTERN_*, "to":* _DTYPE_*}*
+	Decodes ggml's block types, and applies and then drops scales that are separate tensors: FP8,
+	MXFP4, NVFP4, MLX, GPTQ and AWQ. The pattern may match the name before or after. Tensors that
+	are not quantised stay as they are. A scheme that is in doubt is an error.
+
+*{"cast":* _PATTERN_*, "to":* _DTYPE_*}*
+	Rounds floats to the nearest, ties to even. F8_E4M3 saturates. Integers stay as they are; block
+	and complex types are an error.
+
+*{"metadata":* _OBJECT_*}*
+	Sets each key, or removes it if its value is null. In safetensors, a value that is no string
+	becomes its JSON text. In GGUF, a key keeps its type, and a value that does not fit is an error.
+	A new key is a string, a bool, a FLOAT32, the first of UINT32, INT32 and INT64 that fits, or an
+	array of one type, whose integers are signed.
+
+A _PATTERN_ matches whole names, in their letter case: \*, ?, [a-c], [!a-c], and a backslash before
+a character for itself. Each \* takes as much as it can, the first one first. A pattern that
+matches nothing is an error. A _DTYPE_ is F64, F32, F16, BF16, F8_E4M3, F8_E5M2, F8_E4M3FNUZ or
+F8_E5M2FNUZ, in any case, or torch's name for one.
+
+The *version* in _meta_ changes with this file, with any file that is added, and with a _config.json_ or
+_quantize_config.json_ that *dequantize* may read. Only those who can read all of them can read the
+checkpoint. In a mount, _PATH_ leaves the source only by links that the source holds.
+
+The limits are 16 MiB and 4096 steps in a file; 8 files, one from another, with 2048 *add* steps in
+all; 1024 bytes and 16 stars in a pattern; 16 conversions of a tensor; 1,048,576 scales in a row; and
+100,000,000 for the steps times the tensors.
 
 # IOCTLS
 

@@ -2,7 +2,7 @@ weightfsctl(1)
 
 # NAME
 
-weightfsctl - list, check, compare and load checkpoints, and speed up programs that load them
+weightfsctl - list, check, compare, export and load checkpoints, and speed up programs that load them
 
 # SYNOPSIS
 
@@ -42,6 +42,10 @@ own service, which *load* starts if need be.
 	Compare two checkpoints by value, worst tensor first. Tensor data that is not served cannot be
 	compared, and is a fault unless the files are the same byte for byte.
 
+*export* _PATH_ _OUT_
+	Write the checkpoint as a safetensors or GGUF file, as the name _OUT_ says. Nothing appears
+	until all is written. *weightfs*(5) says how to edit a checkpoint on the way.
+
 *bench* _PATH_
 	Load the checkpoint onto a device, verify it, and print its speed beside the link's.
 
@@ -80,6 +84,16 @@ own service, which *load* starts if need be.
 
 *--strip-prefix* _PREFIX_
 	For *diff*: drop _PREFIX_ from the names that start with it. It may be given several times.
+
+*--raw*
+	For *diff* and *stats*: do not apply scales that are separate tensors.
+
+*--shard-size* _SIZE_
+	For *export*: write files with at most _SIZE_ of tensors each, such as 5G. A larger tensor has
+	a file to itself.
+
+*--force*
+	For *export*: replace files that exist, other than those that the checkpoint is read from.
 
 *--runs* _N_
 	For *bench*: how many loads to time after the first. The default is 5.

@@ -1,6 +1,7 @@
 base_library = static_library(
   'base',
   'error.c',
+  'glob.c',
   'hash.c',
   'path.c',
   'pool.c',

@@ -17,6 +17,12 @@ char *wfs_path_from(const char *directory, const char *name)
     return wfs_format("%.*s/%s", (int)length, directory, name);
 }
 
+char *wfs_path_parent(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return strndup(path, slash > path ? (size_t)(slash - path) : 1);
+}
+
 wfs_slice wfs_path_undotted(wfs_slice name)
 {
     while (name.length > 2 && wfs_slice_starts(name, "./"))

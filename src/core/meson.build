@@ -2,8 +2,10 @@
 # differently from the reference.
 widen_library = static_library(
   'widen',
+  'decode/narrow.c',
+  'decode/scale.c',
   'decode/widen.c',
-  c_args: '-ffp-contract=off',
+  c_args: ['-ffp-contract=off', '-fno-trapping-math'],
   dependencies: includes,
   kwargs: internal,
   override_options: ['optimization=3'],

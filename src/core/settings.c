@@ -55,7 +55,7 @@ int wfs_option_flag(const char *option, const char *value, bool *flag, wfs_error
     return *value ? wfs_fail(error, EINVAL, "%s: this option takes no value", option) : 0;
 }
 
-static int parse_size(const char *option, const char *value, uint64_t *size, wfs_error *error)
+int wfs_option_size(const char *option, const char *value, uint64_t *size, wfs_error *error)
 {
     static const char units[] = "KMGT";
     long double number;
@@ -101,9 +101,9 @@ int wfs_settings_apply(wfs_settings *settings, const char *option, wfs_error *er
 {
     const char *value;
     if ((value = wfs_option_value(option, "gpu_limit")))
-        return parse_size(option, value, &settings->gpu_limit, error);
+        return wfs_option_size(option, value, &settings->gpu_limit, error);
     if ((value = wfs_option_value(option, "host_limit")))
-        return parse_size(option, value, &settings->host_limit, error);
+        return wfs_option_size(option, value, &settings->host_limit, error);
     if ((value = wfs_option_value(option, "keep")))
         return wfs_option_seconds(option, value, &settings->keep, error);
     if ((value = wfs_option_value(option, "pin")))
@@ -124,7 +124,7 @@ int wfs_settings_apply(wfs_settings *settings, const char *option, wfs_error *er
 
 static int parse_chunk(const char *option, const char *value, uint64_t *size, wfs_error *error)
 {
-    WFS_TRY(parse_size(option, value, size, error));
+    WFS_TRY(wfs_option_size(option, value, size, error));
     if (*size % (64 * WFS_KIB) || *size > WFS_GIB)
         return wfs_fail(error, EINVAL, "%s: give a multiple of 64K, up to 1G", option);
     return 0;

@@ -54,3 +54,4 @@ const char *wfs_option_value(const char *option, const char *name);
 /* Parses VALUE, blaming OPTION. */
 int wfs_option_seconds(const char *option, const char *value, double *seconds, wfs_error *error);
 int wfs_option_flag(const char *option, const char *value, bool *flag, wfs_error *error);
+int wfs_option_size(const char *option, const char *value, uint64_t *size, wfs_error *error);

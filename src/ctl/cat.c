@@ -16,14 +16,12 @@ static void show_progress(wfs_bar *bar, uint64_t done, uint64_t total)
 static int print_layout(wfs_layout *layout, wfs_error *error)
 {
     WFS_AUTO(wfs_bar) bar = {0};
-    WFS_AUTO(wfs_text) out = {0};
-    WFS_TRY(wfs_layout_hold(layout, error));
+    WFS_AUTOFREE char *bytes = aligned_alloc(WFS_KIB, WINDOW);
+    WFS_TRY(bytes ? wfs_layout_hold(layout, error) : wfs_fail_memory(error));
     for (uint64_t at = 0; at < layout->length; at += WINDOW) {
         size_t length = wfs_min(layout->length - at, WINDOW);
-        char *bytes = wfs_text_extend(&out, length);
-        WFS_TRY(bytes ? wfs_read_ranges(layout, at, bytes, length, NULL, error)
-                      : wfs_fail_memory(error));
-        WFS_TRY(wfs_print(&out, error));
+        WFS_TRY(wfs_read_ranges(layout, at, bytes, length, NULL, error));
+        WFS_TRY(wfs_print(&(wfs_text){.data = bytes, .length = length}, error));
         show_progress(&bar, at, layout->length);
     }
     return 0;

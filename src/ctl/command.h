@@ -20,11 +20,14 @@ typedef struct wfs_arguments {
     const char **prefixes; /* ends with NULL */
     wfs_engine *engine;    /* made from -o */
     char **command;        /* of `run`; ends with NULL */
+    uint64_t shard_size;   /* 0 for one file */
     unsigned runs;
     bool json;
     bool all;
     bool cold;
+    bool force;
     bool hashes;
+    bool raw;
     bool npy;
     bool tree;
     bool values;
@@ -49,6 +52,7 @@ int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_check(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_export(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_run(const wfs_arguments *arguments, wfs_error *error);

@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "ctl/command.h"
 #include "ctl/compare.h"
 #include "ctl/output.h"
+#include "ctl/subject.h"
 
 static const char *const verdicts[] = {
     [WFS_ONLY_IN_A] = "only_in_a",       [WFS_ONLY_IN_B] = "only_in_b", [WFS_OTHER_SHAPE] = "shape",
@@ -31,23 +31,13 @@ static void add_error_json(wfs_text *out, const char *key, const wfs_difference 
         wfs_text_puts(out, "null");
 }
 
-static void add_warnings_json(wfs_text *out, const wfs_manifest *const manifests[2])
-{
-    const char *separator = "";
-    for (size_t side = 0; side < 2; side++) {
-        for (size_t i = 0; i < manifests[side]->omission_count; i++, separator = ", ") {
-            wfs_text_puts(out, separator);
-            wfs_text_json_string(out, manifests[side]->omissions[i]);
-        }
-    }
-}
-
-static void add_json(wfs_text *out, const wfs_comparison *comparison,
-                     const wfs_manifest *const manifests[2], bool complete)
+static void add_json(wfs_text *out, const wfs_comparison *comparison, const wfs_subject *a,
+                     const wfs_subject *b, bool complete)
 {
     wfs_text_printf(out, "{\"equal\": %zu, \"complete\": %s, \"warnings\": [", comparison->equal,
                     complete ? "true" : "false");
-    add_warnings_json(out, manifests);
+    wfs_subject_warn(a, out);
+    wfs_subject_warn(b, out);
     wfs_text_puts(out, "], \"differences\": [");
     for (size_t i = 0; i < comparison->count; i++) {
         const wfs_difference *d = &comparison->differences[i];
@@ -126,10 +116,9 @@ static int compare_files(wfs_source *const files[2], bool *same, wfs_error *erro
 /* What is not served cannot be compared, so it is known to be equal only if the files are. A
  * manifest made from a mount's tensor files has no format, and its sources say nothing of the rest.
  */
-static int check_complete(const wfs_manifest *const manifests[2], bool *complete, wfs_error *error)
+static int check_complete(const wfs_manifest *a, const wfs_manifest *b, bool *complete,
+                          wfs_error *error)
 {
-    const wfs_manifest *a = manifests[0];
-    const wfs_manifest *b = manifests[1];
     *complete = !a->omission_count && !b->omission_count;
     if (*complete || !a->format || !b->format || a->source_count != b->source_count)
         return 0;
@@ -141,22 +130,22 @@ static int check_complete(const wfs_manifest *const manifests[2], bool *complete
 
 int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
 {
-    WFS_AUTOPTR(wfs_checkpoint) a = NULL;
-    WFS_AUTOPTR(wfs_checkpoint) b = NULL;
-    const wfs_manifest *manifests[2];
-    WFS_TRY(wfs_open_readable(arguments, 0, &a, &manifests[0], error));
-    WFS_TRY(wfs_open_readable(arguments, 1, &b, &manifests[1], error));
+    WFS_AUTO(wfs_subject) a = {0};
+    WFS_AUTO(wfs_subject) b = {0};
+    WFS_TRY(wfs_subject_open(&a, arguments, 0, error));
+    WFS_TRY(wfs_subject_open(&b, arguments, 1, error));
+    const wfs_manifest *manifests[2] = {a.shown, b.shown};
 
     WFS_AUTO(wfs_comparison) comparison = {0};
     WFS_AUTO(wfs_text) out = {0};
     bool complete;
     WFS_TRY(wfs_compare_manifests(&comparison, manifests, arguments->prefixes, error));
-    WFS_TRY(check_complete(manifests, &complete, error));
+    WFS_TRY(check_complete(a.stored, b.stored, &complete, error));
     if (arguments->json) {
-        add_json(&out, &comparison, manifests, complete);
+        add_json(&out, &comparison, &a, &b, complete);
     } else {
-        wfs_print_omissions(a);
-        wfs_print_omissions(b);
+        wfs_subject_warn(&a, NULL);
+        wfs_subject_warn(&b, NULL);
         add_text(&out, &comparison);
         wfs_text_puts(&out, complete ? "" : "What is left out was not compared, and may differ.\n");
     }

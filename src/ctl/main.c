@@ -18,6 +18,7 @@ static const char usage[] =
     "  stats PATH [GLOB]  show each tensor's range, mean, deviation, zeros, NaN and histogram\n"
     "  check PATH         read every byte of every checkpoint at or below PATH\n"
     "  diff PATH PATH     compare two checkpoints by value, worst tensor first\n"
+    "  export PATH OUT    write a checkpoint as a .safetensors or .gguf file\n"
     "  bench PATH         load a checkpoint, verify it, and print its speed beside the link's\n"
     "  status [PATH]      show a service's counters, memory and resident copies\n"
     "  load PATH          make a checkpoint resident, and keep it until it is evicted\n"
@@ -33,6 +34,9 @@ static const char usage[] =
     "  --values         cat: print the values; check: also fail on NaN or infinity\n"
     "  --hashes         check: also compare each blob of a cache with the SHA-256 in its name\n"
     "  --strip-prefix P diff: drop P from the names that start with it; may be repeated\n"
+    "  --raw            diff, stats: leave scales that are separate tensors unapplied\n"
+    "  --shard-size N   export: start another file where the tensors pass N, as in 5G\n"
+    "  --force          export: replace files that exist\n"
     "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
     "  --all            evict: every copy that no process holds; PATH may be left out\n"
     "  --runs N         bench: how many loads to time after the first (default 5)\n"
@@ -46,21 +50,15 @@ static const char usage[] =
     "program's.\n";
 
 static const struct option long_options[] = {
-    {"all", no_argument, NULL, 'a'},
-    {"cold", no_argument, NULL, 'c'},
-    {"device", required_argument, NULL, 'd'},
-    {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},
-    {"options", required_argument, NULL, 'o'},
-    {"runs", required_argument, NULL, 'r'},
-    {"strip-prefix", required_argument, NULL, 's'},
-    {"values", no_argument, NULL, 'f'},
-    {"verbose", no_argument, NULL, 'v'},
-    {"version", no_argument, NULL, 'V'},
-    {"hashes", no_argument, NULL, 'H'},
-    {"npy", no_argument, NULL, 'n'},
-    {"tree", no_argument, NULL, 't'},
-    {0},
+    {"all", no_argument, NULL, 'a'},          {"cold", no_argument, NULL, 'c'},
+    {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},         {"options", required_argument, NULL, 'o'},
+    {"runs", required_argument, NULL, 'r'},   {"strip-prefix", required_argument, NULL, 's'},
+    {"values", no_argument, NULL, 'f'},       {"verbose", no_argument, NULL, 'v'},
+    {"version", no_argument, NULL, 'V'},      {"force", no_argument, NULL, 'F'},
+    {"raw", no_argument, NULL, 'R'},          {"shard-size", required_argument, NULL, 'S'},
+    {"hashes", no_argument, NULL, 'H'},       {"npy", no_argument, NULL, 'n'},
+    {"tree", no_argument, NULL, 't'},         {0},
 };
 
 typedef struct command {
@@ -76,12 +74,13 @@ static const command commands[] = {
     {"bench", wfs_command_bench, 1, 1, "one path", "cdjor"},
     {"cat", wfs_command_cat, 2, 2, "a path and a tensor's name", "fjn"},
     {"check", wfs_command_check, 1, 1, "one path", "fHjo"},
-    {"diff", wfs_command_diff, 2, 2, "two paths", "js"},
+    {"diff", wfs_command_diff, 2, 2, "two paths", "jRs"},
     {"evict", wfs_command_evict, 1, 1, "one path", "adj"},
+    {"export", wfs_command_export, 2, 2, "a path and a file to write", "FjS"},
     {"load", wfs_command_load, 1, 1, "one path", "dj"},
     {"ls", wfs_command_ls, 1, 1, "one path", "jt"},
     {"run", wfs_command_run, 1, INT_MAX, "a program", "v"},
-    {"stats", wfs_command_stats, 1, 2, "a path and at most one pattern", "j"},
+    {"stats", wfs_command_stats, 1, 2, "a path and at most one pattern", "jR"},
     {"status", wfs_command_status, 0, 1, "one path", "j"},
 };
 
@@ -107,6 +106,12 @@ static int parse_runs(const char *text, unsigned *runs, wfs_error *error)
         return wfs_fail(error, EINVAL, "--runs %s: give a number from 1 to %d", text, MAX_RUNS);
     *runs = (unsigned)number;
     return 0;
+}
+
+static int parse_shard_size(const char *text, uint64_t *size, wfs_error *error)
+{
+    WFS_TRY(wfs_option_size("--shard-size", text, size, error));
+    return *size ? 0 : wfs_fail(error, EINVAL, "--shard-size %s: give a size above 0", text);
 }
 
 static int parse_options(invocation *self, int argc, char **argv, wfs_error *error)
@@ -136,6 +141,8 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
             wfs_text_printf(&self->options, "%s,", optarg);
         if (letter == 's')
             *prefix++ = optarg;
+        if (letter == 'S')
+            WFS_TRY(parse_shard_size(optarg, &arguments->shard_size, error));
         if (letter == 'r')
             WFS_TRY(parse_runs(optarg, &arguments->runs, error));
     }
@@ -143,6 +150,8 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
         argv[--optind] = argv[1];
     arguments->all = self->given['a'];
     arguments->cold = self->given['c'];
+    arguments->force = self->given['F'];
+    arguments->raw = self->given['R'];
     arguments->hashes = self->given['H'];
     arguments->npy = self->given['n'];
     arguments->tree = self->given['t'];

@@ -1,13 +1,14 @@
 /* weightfsctl stats: the range, the moments and the oddities of each tensor's values. */
-#include <fnmatch.h>
 #include <math.h>
 
-#include "ctl/command.h"
+#include "base/glob.h"
 #include "ctl/output.h"
+#include "ctl/subject.h"
 #include "ctl/summary.h"
 
 typedef struct listing {
     const wfs_arguments *arguments;
+    wfs_glob glob;
     wfs_text out;
     size_t count;
 } listing;
@@ -20,8 +21,10 @@ static void listing_clear(listing *self)
 /* A name with brackets in it matches itself too. */
 static bool is_wanted(const void *context, const wfs_tensor *tensor)
 {
-    const char *pattern = ((const listing *)context)->arguments->paths[1];
-    return !pattern || strcmp(pattern, tensor->name) == 0 || fnmatch(pattern, tensor->name, 0) == 0;
+    const listing *self = context;
+    const char *pattern = self->arguments->paths[1];
+    wfs_slice name = {tensor->name, tensor->name_length};
+    return !pattern || wfs_slice_is(name, pattern) || wfs_glob_match(&self->glob, name, NULL);
 }
 
 static const char *const figure_names[] = {"min", "max", "mean", "std"};
@@ -105,24 +108,20 @@ static int take(void *context, const wfs_manifest_tensor *stored, const wfs_summ
 
 int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error)
 {
-    WFS_AUTOPTR(wfs_checkpoint) checkpoint = NULL;
-    const wfs_manifest *manifest;
-    WFS_TRY(wfs_open_readable(arguments, 0, &checkpoint, &manifest, error));
+    WFS_AUTO(wfs_subject) subject = {0};
     WFS_AUTO(listing) self = {arguments};
-    if (arguments->json) {
-        wfs_text_puts(&self.out, "{\"warnings\": [");
-        for (size_t i = 0; i < manifest->omission_count; i++) {
-            wfs_text_puts(&self.out, i ? ", " : "");
-            wfs_text_json_string(&self.out, manifest->omissions[i]);
-        }
-        wfs_text_puts(&self.out, "], \"tensors\": [");
-    } else {
-        wfs_print_omissions(checkpoint);
-    }
-    WFS_TRY(wfs_summarise(&(wfs_summary_request){manifest, is_wanted, take, &self, true}, error));
+    if (arguments->paths[1] && !wfs_glob_parse(&self.glob, wfs_slice_of(arguments->paths[1])))
+        return wfs_fail(error, EINVAL, "%s: more stars than the limit of %d", arguments->paths[1],
+                        WFS_MAX_STARS);
+    WFS_TRY(wfs_subject_open(&subject, arguments, 0, error));
+    wfs_text_puts(&self.out, arguments->json ? "{\"warnings\": [" : "");
+    wfs_subject_warn(&subject, arguments->json ? &self.out : NULL);
+    wfs_text_puts(&self.out, arguments->json ? "], \"tensors\": [" : "");
+    WFS_TRY(
+        wfs_summarise(&(wfs_summary_request){subject.shown, is_wanted, take, &self, true}, error));
     if (!self.count && arguments->paths[1])
-        return wfs_fail(error, ENOENT, "%s: no tensor's name matches %s", checkpoint->location.path,
-                        arguments->paths[1]);
+        return wfs_fail(error, ENOENT, "%s: no tensor's name matches %s",
+                        subject.checkpoint->location.path, arguments->paths[1]);
     wfs_text_puts(&self.out, arguments->json ? "\n]}\n" : "");
     return wfs_print(&self.out, error);
 }

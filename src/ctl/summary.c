@@ -6,10 +6,9 @@
 #include <string.h>
 
 #include "core/decode/widen.h"
+#include "ctl/jobs.h"
 #include "ctl/moments.h"
-#include "ctl/output.h"
 #include "ctl/values.h"
-#include "os/threads.h"
 
 /* Numbers in a piece. */
 #define PIECE (128 * (uint64_t)WFS_VALUES_WINDOW)
@@ -41,12 +40,8 @@ typedef struct batch {
     piece *pieces;
     size_t piece_count;
     bool is_binning;
-    atomic_size_t next;
-    uint64_t total;
-    pthread_mutex_t lock; /* guards the rest, and the subjects while threads run */
-    uint64_t done;
-    wfs_bar bar;
-    wfs_error failure;
+    wfs_jobs jobs;
+    pthread_mutex_t lock; /* guards the subjects' counts */
 } batch;
 
 static void empty(batch *b)
@@ -55,7 +50,7 @@ static void empty(batch *b)
         free(b->subjects[--b->subject_count].occurrences);
     free(WFS_STEAL(b->pieces));
     b->piece_count = 0;
-    wfs_bar_clear(&b->bar);
+    wfs_jobs_clear(&b->jobs);
 }
 
 static void batch_free(batch *b)
@@ -113,9 +108,16 @@ static int count_codes(batch *b, const piece *p, wfs_error *error)
     return add_counts(b, p->subject, counts) ? finish_counted(p->subject, error) : 0;
 }
 
-static int read_piece(batch *b, piece *p, wfs_values *values, wfs_error *error)
+static int read_piece(void *context, uint64_t number, void *scratch, uint64_t *share,
+                      wfs_error *error)
 {
+    batch *b = context;
+    wfs_values *values = scratch;
+    piece *p = &b->pieces[number];
     const subject *s = p->subject;
+    *share = b->is_binning
+                 ? 0
+                 : s->stored->info.size / wfs_divide_up(wfs_values_count(s->stored), PIECE);
     if (b->is_binning && (s->occurrences || !wfs_has_values(s->stored)))
         return 0;
     if (s->occurrences)
@@ -134,42 +136,19 @@ static int read_piece(batch *b, piece *p, wfs_values *values, wfs_error *error)
     return 0;
 }
 
-static void work(void *context)
+static void clear_values(void *values)
 {
-    batch *b = context;
-    WFS_AUTO(wfs_values) values = {0};
-    wfs_error error;
-    for (size_t i; (i = b->next++) < b->piece_count;) {
-        piece *p = &b->pieces[i];
-        int result = read_piece(b, p, &values, &error);
-        uint64_t count = wfs_values_count(p->subject->stored);
-        WFS_LOCK(&b->lock);
-        if (result < 0) {
-            b->failure = error;
-            b->next = b->piece_count;
-        }
-        b->done += b->is_binning ? 0 : p->subject->stored->info.size / wfs_divide_up(count, PIECE);
-        if (count >= PIECE)
-            wfs_bar_draw(&b->bar, b->done, b->total);
-    }
+    wfs_values_clear(values);
 }
 
 static int read_pieces(batch *b, bool is_binning, wfs_error *error)
 {
-    wfs_thread_group group = {0};
-    wfs_numa unplaced = {0};
     b->is_binning = is_binning;
-    b->next = 0;
-    size_t helpers = wfs_sub_sat(wfs_min(wfs_processors_find().count, b->piece_count), 1);
-    wfs_thread_group_start(&group, helpers, &unplaced, work, b, NULL);
-    work(b);
-    wfs_thread_group_clear(&group);
-    return b->failure.code ? wfs_fail_with(error, &b->failure) : 0;
+    return wfs_jobs_run(&b->jobs, b->piece_count, error);
 }
 
 static int finish(batch *b, wfs_error *error)
 {
-    wfs_bar_draw(&b->bar, b->done, b->total);
     WFS_TRY(read_pieces(b, false, error));
     for (size_t i = 0; i < b->piece_count; i++)
         wfs_summary_merge(&b->pieces[i].subject->summary, &b->pieces[i].summary);
@@ -178,7 +157,7 @@ static int finish(batch *b, wfs_error *error)
     for (size_t i = 0; i < b->piece_count * WFS_BINS; i++)
         b->pieces[i / WFS_BINS].subject->summary.bins[i % WFS_BINS] +=
             b->pieces[i / WFS_BINS].summary.bins[i % WFS_BINS];
-    wfs_bar_clear(&b->bar);
+    wfs_jobs_clear(&b->jobs);
     for (const subject *s = b->subjects; s < b->subjects + b->subject_count; s++)
         WFS_TRY(b->request->take(b->request->context, s->stored,
                                  wfs_has_values(s->stored) ? &s->summary : NULL, error));
@@ -213,9 +192,10 @@ int wfs_summarise(const wfs_summary_request *request, wfs_error *error)
     if (!b)
         return wfs_fail_memory(error);
     b->request = request;
+    b->jobs = (wfs_jobs){read_piece, b, sizeof(wfs_values), clear_values};
     pthread_mutex_init(&b->lock, NULL);
     for (size_t i = 0; i < manifest->tensor_count; i++)
-        b->total += is_wanted(request, i) ? manifest->tensors[i].info.size : 0;
+        b->jobs.total += is_wanted(request, i) ? manifest->tensors[i].info.size : 0;
     uint64_t bytes = 0;
     for (size_t i = 0; i < manifest->tensor_count; i++) {
         if (!is_wanted(request, i))

@@ -220,21 +220,49 @@ void wfs_builder_sort(wfs_builder *builder, size_t first)
               sizeof(wfs_manifest_tensor), compare_tensors);
 }
 
-int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error)
+wfs_metadatum *wfs_builder_find_metadatum(const wfs_builder *builder, wfs_slice key)
+{
+    uint32_t found = wfs_table_get(&builder->metadata_keys, key.bytes, key.length);
+    return found == WFS_ABSENT ? NULL : &builder->manifest->metadata[found];
+}
+
+int wfs_builder_metadatum(wfs_builder *builder, wfs_metadatum datum, wfs_error *error)
 {
     wfs_manifest *manifest = builder->manifest;
-    if (wfs_table_get(&builder->metadata_keys, key.bytes, key.length) != WFS_ABSENT)
+    if (wfs_builder_find_metadatum(builder, (wfs_slice){datum.key, datum.key_length}))
         return 0;
     if (manifest->metadata_count == WFS_MAX_METADATA)
         return wfs_builder_fail(builder, error, "more metadata keys than the limit of %d",
                                 WFS_MAX_METADATA);
-    wfs_metadatum datum = {wfs_pool_copy(&manifest->pool, key.bytes, key.length), key.length,
-                           wfs_pool_string(&manifest->pool, json)};
+    datum.key = wfs_pool_copy(&manifest->pool, datum.key, datum.key_length);
+    datum.json = wfs_pool_string(&manifest->pool, datum.json);
     if (!datum.key || !datum.json ||
-        !wfs_table_set(&builder->metadata_keys, datum.key, key.length, 0) ||
+        !wfs_table_set(&builder->metadata_keys, datum.key, datum.key_length,
+                       (uint32_t)manifest->metadata_count) ||
         !WFS_APPEND(manifest->metadata, manifest->metadata_count, datum))
         return wfs_fail_memory(error);
     return 0;
+}
+
+int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error)
+{
+    return wfs_builder_metadatum(builder, (wfs_metadatum){key.bytes, key.length, json}, error);
+}
+
+void wfs_builder_remove_metadatum(wfs_builder *builder, wfs_metadatum *datum)
+{
+    wfs_table_remove(&builder->metadata_keys, datum->key, datum->key_length);
+    datum->json = NULL;
+}
+
+void wfs_builder_close_metadata(wfs_builder *builder)
+{
+    wfs_manifest *manifest = builder->manifest;
+    size_t count = manifest->metadata_count;
+    manifest->metadata_count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (manifest->metadata[i].json)
+            manifest->metadata[manifest->metadata_count++] = manifest->metadata[i];
 }
 
 /* Leaves a name that is too long without a file name, unless MAY_CUT. */

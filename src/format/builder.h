@@ -24,12 +24,13 @@ typedef struct wfs_left_out {
 
 typedef struct wfs_builder {
     wfs_manifest *manifest;
+    const struct wfs_fileset *fileset; /* NULL for a shard that is read ahead */
     wfs_table companions; /* each one's number among the sources, by the name that it is given */
     wfs_source *source;   /* the file being read, held meanwhile */
     size_t shard;         /* its place among the checkpoint's files, from 0 */
     size_t shard_count;
-    wfs_table metadata_keys;
-    uint64_t repeated; /* towards WFS_MAX_REPEATED */
+    wfs_table metadata_keys; /* each one's number */
+    uint64_t repeated;       /* towards WFS_MAX_REPEATED */
     wfs_left_out left_out;
     bool warned_dtypes[WFS_DTYPE_COUNT];
     uint8_t warned_wholes; /* a bit for each wfs_whole */
@@ -70,6 +71,12 @@ int wfs_builder_assembled(wfs_builder *builder, wfs_tensor_spec spec, wfs_data *
 void wfs_builder_sort(wfs_builder *builder, size_t first);
 /* JSON is valid and free of control characters. The first value of a key stays. */
 int wfs_builder_metadata(wfs_builder *builder, wfs_slice key, const char *json, wfs_error *error);
+int wfs_builder_metadatum(wfs_builder *builder, wfs_metadatum datum, wfs_error *error);
+/* NULL if there is none. */
+wfs_metadatum *wfs_builder_find_metadatum(const wfs_builder *builder, wfs_slice key);
+/* Leaves a gap, until wfs_builder_close_metadata, after which none may be added. */
+void wfs_builder_remove_metadatum(wfs_builder *builder, wfs_metadatum *datum);
+void wfs_builder_close_metadata(wfs_builder *builder);
 /* Gives each tensor its file name and its place in the layout. LABEL names the checkpoint. */
 int wfs_manifest_finish(wfs_manifest *manifest, const char *label, wfs_error *error);
 

@@ -79,10 +79,21 @@ static inline wfs_data wfs_data_of(const wfs_manifest_tensor *stored)
     return (wfs_data){stored->decoder, stored->source_offset, stored->source, stored->info.size};
 }
 
+/* A value's type in the GGUF that it is from, and where that has the type and then the value. */
+typedef struct wfs_typed_value {
+    bool is_typed;
+    uint8_t type;
+    uint8_t element; /* of an array */
+    uint32_t source;
+    uint32_t offset;
+    uint32_t length; /* 0 if those bytes are not this value as a little-endian file has it */
+} wfs_typed_value;
+
 typedef struct wfs_metadatum {
     const char *key;
     size_t key_length;
     const char *json; /* the value, as valid JSON without control characters */
+    wfs_typed_value typed;
 } wfs_metadatum;
 
 typedef struct wfs_manifest {
@@ -90,8 +101,9 @@ typedef struct wfs_manifest {
     const char *format;
     uint64_t version;
     uint64_t layout_size;
-    bool irregular;        /* served, but the format's reference reader would refuse it */
-    bool training_state;   /* an optimizer's, by its content */
+    bool irregular;      /* served, but the format's reference reader would refuse it */
+    bool training_state; /* an optimizer's, by its content */
+    bool is_derived;
     bool has_lost_tensors; /* some that have a name in the file are left out */
     const char *subtree;   /* the one key at the top of a pickle that holds the model, or NULL */
     wfs_manifest_tensor *tensors; /* shard by shard, each in the order of its data */

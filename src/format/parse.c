@@ -35,6 +35,7 @@ static int read_shards(wfs_builder *builder, const wfs_fileset *fileset, wfs_err
 {
     wfs_manifest *manifest = builder->manifest;
     WFS_TRY(check_present(fileset, error));
+    builder->fileset = fileset;
     manifest->shard_count = fileset->shard_count;
     for (size_t i = 0; i < fileset->source_count; i++) {
         const char *name = fileset->files[i].name + fileset->prefix_length;
@@ -234,6 +235,8 @@ static int settle_names(wfs_manifest *manifest, const wfs_fileset *fileset, wfs_
 
 wfs_manifest *wfs_fileset_parse(const wfs_fileset *fileset, wfs_error *error)
 {
+    wfs_error unwanted;
+    error = error ? error : &unwanted;
     if (fileset->problem)
         return wfs_fail_null(error, EIO, "%s", fileset->problem);
     WFS_AUTO(wfs_builder) builder = {.manifest = wfs_manifest_new(fileset->version)};

@@ -1,6 +1,7 @@
 #include "format/reader.h"
 
 #include "base/size.h"
+#include "format/discover/file_name.h"
 
 /* safetensors comes first: its length field can spell the start of any other format's magic. */
 static const wfs_reader *const readers[] = {
@@ -14,6 +15,13 @@ const wfs_reader *wfs_reader_for(const wfs_head *head)
         if (readers[i]->recognises(head))
             return readers[i];
     return NULL;
+}
+
+const wfs_reader *wfs_reader_of(const char *path, const wfs_head *head)
+{
+    char ignored[NAME_MAX + 1];
+    return wfs_derivation_name(strrchr(path, '/') + 1, ignored) ? &wfs_derived_reader
+                                                                : wfs_reader_for(head);
 }
 
 wfs_claim wfs_head_claim(const wfs_head *head)

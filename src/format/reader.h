@@ -17,23 +17,27 @@ typedef enum wfs_claim {
 
 typedef struct wfs_reader {
     const char *format;
-    bool (*recognises)(const wfs_head *head);
+    bool (*recognises)(const wfs_head *head); /* NULL for the one that is known by its name */
     /* Describes the tensors of builder->source, in the order of their data. */
     int (*read)(wfs_builder *builder, wfs_error *error);
     /* Of a file that it recognises. NULL if each is primary. */
     wfs_claim (*claims)(const wfs_head *head);
     /* Adds the other files that hold its data, which have to be known before it is read, since they
      * share in its version and its rights. NULL if there never are any. */
-    int (*list_companions)(wfs_source *source, wfs_index *companions, wfs_error *error);
+    int (*list_companions)(wfs_source *source, const wfs_scope *scope, wfs_index *companions,
+                           wfs_error *error);
 } wfs_reader;
 
 extern const wfs_reader wfs_safetensors_reader;
 extern const wfs_reader wfs_gguf_reader;
 extern const wfs_reader wfs_torch_reader;
 extern const wfs_reader wfs_distributed_reader;
+extern const wfs_reader wfs_derived_reader;
 extern const wfs_reader wfs_numpy_reader;
 extern const wfs_reader wfs_onnx_reader;
 
 /* NULL if no reader recognises the content. */
 const wfs_reader *wfs_reader_for(const wfs_head *head);
+/* The same for the file PATH, which a derivation is known by. */
+const wfs_reader *wfs_reader_of(const char *path, const wfs_head *head);
 wfs_claim wfs_head_claim(const wfs_head *head);

@@ -38,7 +38,7 @@ static int read_held_shard(wfs_builder *builder, wfs_error *error)
 {
     wfs_head head;
     WFS_TRY(wfs_head_read(builder->source, &head, error));
-    const wfs_reader *reader = wfs_reader_for(&head);
+    const wfs_reader *reader = wfs_reader_of(wfs_source_path(builder->source), &head);
     if (!reader)
         return fail_unrecognised(builder, &head, error);
     wfs_manifest *manifest = builder->manifest;
@@ -108,11 +108,8 @@ static int merge(wfs_builder *builder, wfs_builder *part, wfs_error *error)
     wfs_manifest *manifest = part->manifest;
     builder->source = part->source;
     whole->training_state |= manifest->training_state;
-    for (size_t i = 0; i < manifest->metadata_count; i++) {
-        const wfs_metadatum *datum = &manifest->metadata[i];
-        WFS_TRY(wfs_builder_metadata(builder, (wfs_slice){datum->key, datum->key_length},
-                                     datum->json, error));
-    }
+    for (size_t i = 0; i < manifest->metadata_count; i++)
+        WFS_TRY(wfs_builder_metadatum(builder, manifest->metadata[i], error));
     wfs_pool_absorb(&whole->pool, &manifest->pool);
     for (size_t i = 0; i < manifest->tensor_count; i++)
         if (!WFS_APPEND(whole->tensors, whole->tensor_count, manifest->tensors[i]))

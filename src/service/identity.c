@@ -10,6 +10,7 @@ static void add_decoder(wfs_text *key, const wfs_decoder *d)
     uint64_t rest[] = {d->start,  d->unit,  d->dtype,     d->word,          d->conjugate,
                        d->negate, d->widen, d->operation, d->first_operand, d->operand_count};
     wfs_text_add(key, &d->extent, sizeof(d->extent));
+    wfs_text_add(key, &d->scaling, sizeof(d->scaling));
     wfs_text_add(key, &d->strides, sizeof(d->strides));
     wfs_text_add(key, rest, sizeof(rest));
 }

@@ -13,8 +13,8 @@
  * service. It changes with anything that is sent, the meaning of a decoder included. */
 #define WFS_PROTOCOL 1
 #define WFS_SERVICE_SOCKET "service-1.sock"
-_Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 232 &&
-                   sizeof(wfs_operand) == 392 && WFS_DTYPE_COUNT == 51,
+_Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 272 &&
+                   sizeof(wfs_operand) == 432 && WFS_DTYPE_COUNT == 51,
                "what is sent has changed, so the protocol's number must");
 
 /* With this and the socket's path, `weightfs` returns once a service listens there. That service

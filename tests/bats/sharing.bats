@@ -105,6 +105,23 @@ closed_to() {
     closed_to $BOB m.safetensors private/part.safetensors
 }
 
+@test "a derivation lends no rights" {
+    checkpoint src/private/m.safetensors w
+    checkpoint src/secret.safetensors w
+    chmod 700 src/private
+    chmod 600 src/secret.safetensors
+    local name path
+    for name in a:private b:private/m.safetensors c:secret.safetensors d:c.safetensors \
+        e:private/../open.safetensors f:open.safetensors g:open.safetensors; do
+        path=src/${name%:*}.safetensors.derive.json
+        echo '{"version": 1, "steps": [{"add": "'"${name#*:}"'"}]}' >"$path"
+    done
+    chmod 600 src/f.safetensors.derive.json
+    share
+    as $BOB cat mnt/aligned/g.safetensors >/dev/null
+    for name in a b c d e f; do closed_to $BOB $name.safetensors; done
+}
+
 @test "a closed directory above SOURCE counts for links only" {
     mkdir -m 700 home
     mv src home/src

@@ -90,6 +90,11 @@ static wfs_engine *prepare(void)
     }
     if (strstr(FUZZ_FILE, ".metadata"))
         copy_seed("__0_0.distcp");
+    if (strstr(FUZZ_FILE, ".derive.")) {
+        copy_seed("quantised.safetensors");
+        copy_seed("typed.gguf");
+        copy_seed("config.json");
+    }
     if (strstr(FUZZ_FILE, ".onnx"))
         scratch_write_model("w.data");
     if (strstr(FUZZ_FILE, "manifests/"))

@@ -2,6 +2,7 @@
 fuzzing = declare_dependency(sources: 'fuzz.c', link_args: '-fsanitize=fuzzer', dependencies: jansson)
 
 foreach target, file : {
+  'derived': 'edit.gguf.derive.json',
   'distributed': '.metadata',
   'export': 'model.pt2',
   'gguf': 'model.gguf',

@@ -67,6 +67,15 @@ static wfs_decoder next_decoder(input *in)
         d.operation = (uint32_t)next(in);
         d.first_operand = (uint32_t)next(in);
         d.operand_count = next(in);
+        uint64_t *sizes[] = {&d.scaling.rows, &d.scaling.columns, &d.scaling.block_rows,
+                             &d.scaling.block_columns};
+        uint8_t *kinds[] = {&d.scaling.packing, &d.scaling.bits, &d.scaling.adjustment,
+                            &d.scaling.has_groups};
+        for (size_t i = 0; i < WFS_COUNT(sizes); i++) {
+            *sizes[i] = 1 + next(in);
+            *kinds[i] = (uint8_t)next(in);
+        }
+        d.scaling.rounding = (uint32_t)(WFS_DTYPE_F32 ^ next(in));
     }
     return d;
 }

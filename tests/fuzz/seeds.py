@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import safetensors.numpy
+import safetensors.torch
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
@@ -98,6 +99,40 @@ def seed_distributed(directory):
     }
     companions = write_distributed(directory.parent / "companions", tensors, ranks=1)
     (companions / ".metadata").rename(directory / "metadata")
+
+
+def seed_derived(directory):
+    companions = directory.parent / "companions"
+    companions.mkdir(exist_ok=True)
+    words, halves = torch.arange(64, dtype=torch.int32).reshape(8, 8), torch.ones(8, 8).half()
+    tensors = {
+        "f.weight": halves.to(torch.float8_e4m3fn),
+        "f.weight_scale": halves[:2, :4],
+        "g.qweight": words,
+        "g.qzeros": words[:2, :1],
+        "g.scales": halves[:2],
+        "m.weight": words.view(torch.uint32),
+        "m.scales": halves[:, :2],
+        "m.biases": halves[:, :2],
+        "x_blocks": words.view(torch.uint8).reshape(2, 4, 2, 16),
+        "x_scales": words.to(torch.uint8)[:2].reshape(2, 4, 2),
+    }
+    tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, companions / "quantised.safetensors")
+    config = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}}
+    (companions / "config.json").write_text(json.dumps(config))
+    seed_gguf(companions)
+    (companions / "LITTLE").rename(companions / "typed.gguf")
+    steps = [
+        {"add": "typed.gguf"},
+        {"add": "./quantised.safetensors", "match": "[!y]*"},
+        {"rename": "f.*e*", "to": "h.*e*"},
+        {"dequantize": "*", "to": "BF16"},
+        {"cast": "?.weight", "to": "F16"},
+        {"drop": "pl\\ain"},
+        {"metadata": {"tokens": ["x"], "nested": [[4]], "scale": 2, "flag": None, "n": 1.5}},
+    ]
+    (directory / "steps").write_text(json.dumps({"version": 1, "steps": steps}))
 
 
 def seed_onnx(directory):

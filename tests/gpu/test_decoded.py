@@ -1,5 +1,7 @@
 """Tensors that are not a plain copy of their file reach the GPU decoded, on every path."""
 
+import zlib
+
 import numpy as np
 import pytest
 from rig import cuda
@@ -53,3 +55,31 @@ def test_assembled_and_spelt_tensors_arrive_whole(bench, gpu, tmp_path, options)
                 checkpoint.copy_whole(memory.address)
                 parts = [(t["layout_offset"], values.numpy().tobytes()) for t in tensors]
                 assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
+
+
+@pytest.mark.parametrize("options", ["copy=staged", "pin"])
+def test_a_derived_checkpoint_is_loaded_and_attached(bench, service, gpu, tmp_path, options):
+    torch = pytest.importorskip("torch")
+    from derivations import derived
+
+    values = torch.randn(768, 1024, generator=torch.manual_seed(0))
+    fp8, scales = values.to(torch.float8_e4m3fn), values[:6, :8]
+    tensors = {"kept": values, "cast": -values, "w": fp8, "w_scale_inv": scales}
+    derived(tmp_path, tensors, {"dequantize": "*", "to": "F16"}, {"cast": "cast", "to": "F16"})
+    scaled = fp8.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    expected = {"kept": values, "cast": -values.half(), "w": scaled.half()}
+    mount = bench.mount(options, source=tmp_path)
+    parts = [
+        (t["layout_offset"], expected[t["name"]].numpy().tobytes())
+        for t in mount.meta(tmp_path / "out.safetensors")["tensors"]
+    ]
+    for top in (mount.path / "tensors", tmp_path):
+        with (
+            Checkpoint(top / "out.safetensors", options) as checkpoint,
+            cuda.Memory(checkpoint.size) as memory,
+        ):
+            checkpoint.copy_whole(memory.address)
+            assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
+            client = bench.client(gpu.name)
+            client.call("attach", top / "out.safetensors", gpu.name)
+            assert client.call("checksum") == zlib.crc32(memory.read())

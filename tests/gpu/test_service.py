@@ -14,7 +14,7 @@ from rig.checks import refused
 from rig.library import Checkpoint
 from rig.models import Model
 from rig.mount import eventually, has_ended
-from rig.service import EVICT, PLAIN, STATUS, ask, decoder, operand, request
+from rig.service import CAST, EVICT, F32, PLAIN, SCALE, STATUS, ask, decoder, operand, request
 
 
 def checksum(path):
@@ -234,6 +234,29 @@ def test_operands_are_assembled_and_checked(raw):
     for operation in (1, 1, 2), (99, 0, 2):
         with refused(errno.EINVAL, "cannot be decoded"):
             assemble(operand(half, 8, 2, columns), operation)
+
+
+def test_casts_and_scalings_are_checked(raw):
+    def convert(operation, *operands, scaling=(1, 2, 1, 2, 0, 0, 0, 0, F32), dtype=F32):
+        whole = decoder(8, unit=4, dtype=dtype, operation=operation, scaling=scaling)
+        return raw(ranges=[(0, 8, 0, 0, 0)], decoders=[whole], operands=operands)
+
+    floats, short = (operand(decoder(size), size, 0, []) for size in (8, 4))
+    assert convert((CAST, 0, 1), floats) == bytes(range(8))
+    assert convert((SCALE, 0, 2), floats, short) == bytes(8)  # the products are too small
+    itself = operand(decoder(8, unit=4, dtype=F32, operation=(CAST, 0, 1)), 8, 0, [])
+    for unsound in (
+        lambda: convert((CAST, 0, 1), short),
+        lambda: convert((CAST, 0, 1), floats, dtype=0),
+        lambda: convert((CAST, 0, 1), itself),
+        lambda: convert((SCALE, 0, 1), floats),
+        lambda: convert((SCALE, 0, 2), floats, short, scaling=(1, 2, 1, 0, 0, 0, 0, 0, F32)),
+        lambda: convert((SCALE, 0, 2), floats, short, scaling=(1, 2, 1, 2, 1, 9, 0, 0, F32)),
+    ):
+        with refused(errno.EINVAL, "cannot be decoded"):
+            unsound()
+    with refused(errno.EIO, "too short"):
+        convert((SCALE, 0, 2), short, short)
 
 
 def test_every_part_of_a_request_is_checked(raw):

@@ -8,6 +8,7 @@ import pytest
 
 gguf = pytest.importorskip("gguf")
 import numpy as np  # noqa: E402
+from derivations import derive  # noqa: E402
 from oracles import load_npy  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
@@ -95,3 +96,17 @@ def test_a_quantised_model_dequantises_as_gguf_does_and_runs_from_aligned(
     assert (status["counters"]["reads"] == 0) == status["read_path"].startswith("passthrough")
     assert "Paris" in answer
     assert answer == run("llama-simple", "-m", source / "m.gguf", *prompt)
+
+
+def test_a_replaced_chat_template_is_used_from_aligned_and_from_exported_splits(
+    unquantised, source, mount, weightfsctl, tmp_path
+):
+    (source / "m.gguf").symlink_to(unquantised)
+    template = "{% for m in messages %}The capital of {{ m.content }} is{% endfor %}"
+    steps = {"add": "m.gguf"}, {"metadata": {"tokenizer.chat_template": template}}
+    weightfsctl(
+        "export", "--shard-size", "200M", derive(source / "e.gguf", *steps), tmp_path / "s.gguf"
+    )
+    chat = ["--jinja", "--conversation", "--single-turn", "--temp", "0", "-n", "3", "-p", "France"]
+    for path in mount(source) / "aligned/e.gguf", tmp_path / "s-00001-of-00002.gguf":
+        assert "The capital of France is Paris" in run("llama-completion", "-m", path, *chat)

@@ -61,7 +61,10 @@ def test_stats_agree_with_numpy(source, mount, weightfsctl):
             arrays[f"{np.dtype(dtype)}.{size}"] = array.astype(dtype)
     path = write(source / "m.safetensors", arrays)
     text = weightfsctl("stats", path, "--json").stdout
-    assert weightfsctl("stats", mount(source), "--json").stdout == text
+    mounted = mount(source)
+    assert weightfsctl("stats", mounted, "--json").stdout == text.replace(
+        str(source), f"{mounted}/tensors"
+    )
     found = {tensor["name"]: tensor for tensor in json.loads(text)["tensors"]}
     assert found.pop("odd")["zeros"] is None
     assert found.keys() == arrays.keys()

@@ -1,4 +1,4 @@
-/* One block of each of ggml's quantised types, as float32. Only widen.c includes this.
+/* One block of each of ggml's quantised types, as float32. Only the conversions include it.
  *
  * Each unpacks small integers and then scales them. The order of the multiplications is the one
  * that the gguf package uses, so the results agree with it in every bit. */
@@ -11,6 +11,14 @@
 /* Inlined, so that it is compiled for the instruction set of whichever function it lands in. */
 #define INLINE static inline __attribute__((always_inline))
 #define BLOCK(name) INLINE void name(const uint8_t *restrict b, wfs_float *restrict to)
+
+#ifdef __x86_64__
+#define VECTOR_TARGET __attribute__((target("avx2,f16c")))
+#define HAS_VECTOR_TARGET __builtin_cpu_supports("avx2")
+#else
+#define VECTOR_TARGET
+#define HAS_VECTOR_TARGET false
+#endif
 
 /* A loop that the compiler unrolls first is no longer one that it can vectorise. */
 #ifdef __clang__

@@ -6,7 +6,8 @@
 #include "core/decode/assemble.h"
 #include "core/decode/extent.h"
 #include "core/decode/gather.h"
-#include "core/decode/widen.h"
+#include "core/decode/narrow.h"
+#include "core/decode/scale.h"
 #include "core/decode/words.h"
 
 /* Stored bytes decoded at a time: they stay in the L2 cache between the read and the conversion. */
@@ -20,7 +21,8 @@ wfs_decoder wfs_decoder_new(wfs_extent extent, wfs_dtype dtype)
 
 static bool changes_values(const wfs_decoder *decoder)
 {
-    return decoder->word || decoder->conjugate || decoder->negate || decoder->widen;
+    return decoder->word || decoder->conjugate || decoder->negate || decoder->widen ||
+           decoder->operation > WFS_OP_ASSEMBLE;
 }
 
 bool wfs_decoder_is_plain(const wfs_decoder *decoder)
@@ -94,12 +96,45 @@ static bool has_sound_strides(const wfs_decoder *decoder, uint64_t *size)
     return *size <= INT64_MAX;
 }
 
-static bool has_sound_operands(const wfs_decoder *decoder, const wfs_inputs *inputs)
+/* Also ends a cycle, and keeps the work for a byte in proportion to the count of operands. */
+static bool is_shallow(const wfs_decoder *decoder, const wfs_inputs *inputs, size_t depth,
+                       bool is_scaled)
 {
-    if (decoder->operation != WFS_OP_ASSEMBLE || decoder->start || decoder->strides.rank ||
-        decoder->extent.size > INT64_MAX ||
+    if (!decoder->operation)
+        return true;
+    bool scales = decoder->operation == WFS_OP_SCALE;
+    if (depth == WFS_MAX_OPERATIONS || (scales && is_scaled) ||
         !wfs_within(decoder->first_operand, decoder->operand_count, inputs->operand_count))
         return false;
+    if (decoder->operation == WFS_OP_ASSEMBLE)
+        return true;
+    if (decoder->operand_count > (scales ? WFS_MAX_SCALE_OPERANDS : 1))
+        return false;
+    for (size_t i = 0; i < decoder->operand_count; i++)
+        if (!is_shallow(&inputs->operands[decoder->first_operand + i].decoder, inputs, depth + 1,
+                        is_scaled || scales))
+            return false;
+    return true;
+}
+
+static size_t cast_from(const wfs_decoder *decoder)
+{
+    return decoder->operation == WFS_OP_CAST_DOUBLES ? sizeof(double) : sizeof(float);
+}
+
+static bool has_sound_operands(const wfs_decoder *decoder, const wfs_inputs *inputs)
+{
+    if (decoder->operation > WFS_OP_SCALE || decoder->start || decoder->strides.rank ||
+        decoder->extent.size > INT64_MAX || !is_shallow(decoder, inputs, 0, false))
+        return false;
+    if (decoder->operation != WFS_OP_ASSEMBLE && decoder->extent.size % decoder->unit)
+        return false;
+    if (decoder->operation == WFS_OP_SCALE)
+        return wfs_scaling_is_sound(decoder);
+    if (decoder->operation != WFS_OP_ASSEMBLE)
+        return decoder->operand_count == 1 && wfs_narrower_for(decoder->dtype) &&
+               decoder->extent.size / decoder->unit <=
+                   inputs->operands[decoder->first_operand].size / cast_from(decoder);
     for (size_t i = 0; i < decoder->operand_count; i++) {
         const wfs_operand *operand = &inputs->operands[decoder->first_operand + i];
         if (operand->decoder.operation || !wfs_place_is_sound(operand, decoder->extent.size))
@@ -123,11 +158,11 @@ bool wfs_decoder_is_sound(const wfs_decoder *decoder, const wfs_inputs *inputs, 
 {
     const wfs_extent *extent = &decoder->extent;
     uint64_t size;
-    if (source >= inputs->source_count ||
+    if (source >= inputs->source_count || !has_sound_elements(decoder) ||
         !(decoder->operation
               ? has_sound_operands(decoder, inputs)
               : wfs_extent_is_sound(extent, wfs_source_size(inputs->sources[source]))) ||
-        !has_sound_elements(decoder) || !has_sound_strides(decoder, &size))
+        !has_sound_strides(decoder, &size))
         return false;
     uint64_t widened = wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float);
     if (decoder->widen && __builtin_mul_overflow(size / decoder->unit, widened, &size))
@@ -143,10 +178,55 @@ typedef struct decoding {
     uint8_t *edge;   /* room for one decoded unit, of which only a part is wanted */
 } decoding;
 
+wfs_dtype wfs_operand_defer_widening(wfs_operand *operand)
+{
+    wfs_decoder *decoder = &operand->decoder;
+    if (!decoder->widen || wfs_dtype_describe(decoder->dtype)->block_elements > 1)
+        return WFS_DTYPE_F32;
+    decoder->widen = false;
+    operand->size = operand->size / sizeof(float) * decoder->unit;
+    return decoder->dtype;
+}
+
+static int read_cast(const decoding *d, uint64_t first, size_t count, uint8_t *to, wfs_error *error)
+{
+    const wfs_decoder *decoder = d->decoder;
+    wfs_operand operand = d->inputs->operands[decoder->first_operand];
+    wfs_dtype dtype =
+        decoder->operation == WFS_OP_CAST ? wfs_operand_defer_widening(&operand) : WFS_DTYPE_F64;
+    size_t unit = wfs_dtype_describe(dtype)->block_bytes;
+    size_t batch = wfs_min(count, BATCH / unit);
+    wfs_widener widen = wfs_widener_for(dtype);
+    wfs_narrower narrow = wfs_narrower_for(decoder->dtype);
+    _Alignas(64) float floats[WFS_STRETCH];
+    WFS_AUTOFREE uint8_t *stored = malloc(batch * unit);
+    if (!stored)
+        return wfs_fail_memory(error);
+    for (size_t n; count; first += n, count -= n, to += n * decoder->unit) {
+        n = wfs_min(count, batch);
+        WFS_TRY(wfs_operand_read(&operand, d->inputs, first * unit, stored, n * unit, error));
+        if (dtype == WFS_DTYPE_F64)
+            wfs_doubles_shorten(stored, n, decoder->dtype == WFS_DTYPE_F32);
+        if (!widen)
+            narrow((const wfs_float *)stored, to, n);
+        for (size_t at = 0; widen && at < n; at += WFS_STRETCH) {
+            widen(stored + at * unit, floats, wfs_min(n - at, WFS_STRETCH));
+            narrow(floats, to + at * decoder->unit, wfs_min(n - at, WFS_STRETCH));
+        }
+    }
+    return 0;
+}
+
+/* A cast or a scaling is asked only for whole elements. */
 static int read_arranged(const decoding *d, uint64_t offset, void *to, size_t length,
                          wfs_error *error)
 {
     const wfs_decoder *decoder = d->decoder;
+    if (decoder->operation == WFS_OP_SCALE)
+        return wfs_scale_read(decoder, d->inputs, offset / decoder->unit, length / decoder->unit,
+                              to, error);
+    if (decoder->operation > WFS_OP_ASSEMBLE)
+        return read_cast(d, offset / decoder->unit, length / decoder->unit, to, error);
     if (decoder->operation)
         return wfs_assemble_read(decoder, d->inputs, offset, to, length, error);
     return decoder->strides.rank ? wfs_gather_read(decoder, d->source, offset, to, length, error)
@@ -172,12 +252,16 @@ static int read_changed(decoding d, uint64_t offset, uint8_t *to, size_t length,
     size_t unit = decoder->widen
                       ? wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float)
                       : decoder->unit;
-    size_t batch = wfs_max(wfs_min(BATCH / decoder->unit, length / unit), 1);
-    WFS_AUTOFREE uint8_t *scratch = malloc(batch * decoder->unit + unit);
+    /* An operation makes batches of its own. */
+    size_t most =
+        decoder->operation > WFS_OP_ASSEMBLE && !decoder->widen ? length : BATCH / decoder->unit;
+    size_t batch = wfs_max(wfs_min(most, length / unit), 1);
+    size_t room = decoder->widen ? batch * decoder->unit : 0;
+    WFS_AUTOFREE uint8_t *scratch = malloc(room + unit);
     if (!scratch)
         return wfs_fail_memory(error);
     d.stored = scratch;
-    d.edge = scratch + batch * decoder->unit;
+    d.edge = scratch + room;
     for (size_t n; length; offset += n, to += n, length -= n) {
         size_t skip = offset % unit;
         if (skip || length < unit) {

@@ -22,8 +22,55 @@ typedef struct wfs_strides {
 
 typedef enum wfs_decoder_op {
     WFS_OP_NONE,
-    WFS_OP_ASSEMBLE, /* each operand has a place in the result */
+    WFS_OP_ASSEMBLE,     /* each operand has a place in the result */
+    WFS_OP_CAST,         /* one operand of float32, to the decoder's dtype */
+    WFS_OP_CAST_DOUBLES, /* the same of float64 */
+    WFS_OP_SCALE,        /* by way of float32; no operand has this in it again */
 } wfs_decoder_op;
+
+/* Of operations on the results of others. */
+#define WFS_MAX_OPERATIONS 16
+/* Scales in one row. */
+#define WFS_MAX_GROUPS 1048576
+
+/* The operands of WFS_OP_SCALE, of which the last two may be missing. */
+enum {
+    WFS_SCALE_VALUES,
+    WFS_SCALE_SCALES, /* float32: a row for each block of rows */
+    WFS_SCALE_ADJUSTMENT,
+    WFS_SCALE_GROUPS, /* int32: which scale each column takes, where it is not that of its block */
+    WFS_MAX_SCALE_OPERANDS,
+};
+
+typedef enum wfs_packing {
+    WFS_PACKED_NOT,        /* float32 */
+    WFS_PACKED_ALONG,      /* a stream of unsigned fields, lowest bits first */
+    WFS_PACKED_AWQ,        /* each word has a field of 4 bits for each of eight rows */
+    WFS_PACKED_FP4_ACROSS, /* each byte has an E2M1 for each of two rows */
+} wfs_packing;
+
+typedef enum wfs_adjustment {
+    WFS_ADJUST_NOTHING,
+    /* Zero points, before the product: words as WFS_PACKED_AWQ has, in the order of the values'. */
+    WFS_ADJUST_SUBTRACT,
+    WFS_ADJUST_SUBTRACT_NEXT, /* each stored less one */
+    WFS_ADJUST_ADD,           /* biases, after the product: laid out as the scales */
+    WFS_ADJUST_MULTIPLY,      /* one float32, which each scale is multiplied by first */
+    WFS_ADJUST_DIVIDE,
+} wfs_adjustment;
+
+/* The result is a run of matrices, cut into blocks that share a scale. It has no padding. */
+typedef struct wfs_scaling {
+    uint64_t rows;
+    uint64_t columns;
+    uint64_t block_rows;
+    uint64_t block_columns;
+    uint8_t packing;    /* a wfs_packing */
+    uint8_t bits;       /* of a field */
+    uint8_t adjustment; /* a wfs_adjustment */
+    uint8_t has_groups;
+    uint32_t rounding; /* the wfs_dtype that each product and sum is rounded to */
+} wfs_scaling;
 
 typedef struct wfs_decoder {
     wfs_extent extent; /* with an operation, just the size of its result */
@@ -38,6 +85,7 @@ typedef struct wfs_decoder {
     uint32_t operation; /* a wfs_decoder_op */
     uint32_t first_operand;
     uint64_t operand_count;
+    wfs_scaling scaling;
 } wfs_decoder;
 
 /* The first SIZE bytes that a decoder gives. */
@@ -84,5 +132,8 @@ bool wfs_operands_are_sound(const wfs_inputs *inputs);
  * may be NULL for a decoder without an operation. */
 int wfs_decoder_read(const wfs_decoder *decoder, const wfs_inputs *inputs, wfs_source *source,
                      uint64_t offset, void *to, size_t length, wfs_error *error);
+/* Takes the widening off an operand of floats, for one who does that a stretch at a time. Returns
+ * the dtype that it gives then, which is F32 if it is left as it is. */
+wfs_dtype wfs_operand_defer_widening(wfs_operand *operand);
 int wfs_operand_read(const wfs_operand *operand, const wfs_inputs *inputs, uint64_t offset,
                      void *to, size_t length, wfs_error *error);

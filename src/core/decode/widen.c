@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "core/decode/by_hand.h"
 #include "core/decode/decoder.h"
 #include "core/decode/lattices.h"
 
@@ -17,20 +18,24 @@ RUN(run_BF16)
     }
 }
 
+/* A NaN comes out quiet, as it does of the processor's own conversion. */
 RUN(run_F16)
 {
-    for (size_t i = 0; i < count; i++)
-        to[i] = half_at(from + 2 * i);
+    for (size_t i = 0; i < count; i++) {
+        uint32_t half = from[2 * i] | (uint32_t)from[2 * i + 1] << 8;
+        to[i] = from_half((half & 0x7fff) > 0x7c00 ? half | 0x200 : half);
+    }
 }
+
+const float wfs_fp4_values[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                  -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 
 /* The first element is in the low bits. */
 RUN(run_F4)
 {
-    static const float values[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                     -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
     for (size_t i = 0; i < count; i++) {
-        to[2 * i] = values[from[i] & 15];
-        to[2 * i + 1] = values[from[i] >> 4];
+        to[2 * i] = wfs_fp4_values[from[i] & 15];
+        to[2 * i + 1] = wfs_fp4_values[from[i] >> 4];
     }
 }
 
@@ -67,16 +72,13 @@ INLINE float value_F8_E8M0(uint32_t byte)
 #define ALL_TYPES(X) X(BF16) X(F16) X(F4) FLOAT8_TYPES(X) BLOCK_TYPES(X)
 /* clang-format on */
 
-#define RUN_BY_TABLE(name)                                                                         \
+#define RUN_BY_BYTE(name)                                                                          \
     RUN(run_##name)                                                                                \
     {                                                                                              \
-        float values[256];                                                                         \
-        for (uint32_t byte = 0; byte < 256; byte++)                                                \
-            values[byte] = value_##name(byte);                                                     \
         for (size_t i = 0; i < count; i++)                                                         \
-            to[i] = values[from[i]];                                                               \
+            to[i] = value_##name(from[i]);                                                         \
     }
-FLOAT8_TYPES(RUN_BY_TABLE)
+FLOAT8_TYPES(RUN_BY_BYTE)
 
 #define RUN_BY_BLOCK(name)                                                                         \
     RUN(run_##name)                                                                                \
@@ -87,14 +89,6 @@ FLOAT8_TYPES(RUN_BY_TABLE)
     }
 BLOCK_TYPES(RUN_BY_BLOCK)
 
-#ifdef __x86_64__
-#define VECTOR_TARGET __attribute__((target("avx2")))
-#define HAS_VECTOR_TARGET __builtin_cpu_supports("avx2")
-#else
-#define VECTOR_TARGET
-#define HAS_VECTOR_TARGET false
-#endif
-
 #define COMPILE_TWICE(name)                                                                        \
     static void baseline_##name(const uint8_t *restrict from, wfs_float *restrict to, size_t n)    \
     {                                                                                              \
@@ -103,7 +97,11 @@ BLOCK_TYPES(RUN_BY_BLOCK)
     VECTOR_TARGET static void vector_##name(const uint8_t *restrict from, wfs_float *restrict to,  \
                                             size_t n)                                              \
     {                                                                                              \
-        run_##name(from, to, n);                                                                   \
+        size_t done = WFS_DTYPE_##name == WFS_DTYPE_F16       ? widen_halves(from, to, n)          \
+                      : WFS_DTYPE_##name == WFS_DTYPE_F8_E4M3 ? widen_e4m3(from, to, n)            \
+                                                              : 0;                                 \
+        run_##name(from + done * (WFS_DTYPE_##name == WFS_DTYPE_F16 ? 2 : 1), to + done,           \
+                   n - done);                                                                      \
     }
 ALL_TYPES(COMPILE_TWICE)
 

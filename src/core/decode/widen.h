@@ -9,6 +9,9 @@
 /* A read may start at any byte of the output, which puts the floats after it at any address. */
 typedef float wfs_float __attribute__((aligned(1), may_alias));
 
+/* Those of E2M1. */
+extern const float wfs_fp4_values[16];
+
 /* Converts COUNT elements, or blocks. */
 typedef void (*wfs_widener)(const uint8_t *restrict from, wfs_float *restrict to, size_t count);
 

@@ -23,20 +23,26 @@ static bool is_unlisted(const wfs_dirent *file, const wfs_scope *scope)
     return scope->only || strchr(file->name, '/');
 }
 
-static bool unlisted_files_are_current(const wfs_fileset *fileset, const wfs_scope *scope)
+static bool are_current(const char *directory, const wfs_dirent *entries, size_t total,
+                        const wfs_scope *scope)
 {
     WFS_AUTOFREE wfs_dirent *now = NULL;
     size_t count = 0;
-    for (size_t i = 0; i < fileset->source_count; i++)
-        if (is_unlisted(&fileset->files[i], scope) && !WFS_APPEND(now, count, fileset->files[i]))
+    for (size_t i = 0; i < total; i++)
+        if (is_unlisted(&entries[i], scope) && !WFS_APPEND(now, count, entries[i]))
             return false;
-    if (!count || wfs_probe_entries(fileset->directory, now, count, scope, NULL) < 0)
+    if (!count || wfs_probe_entries(directory, now, count, scope, NULL) < 0)
         return !count;
     for (size_t i = 0, next = 0; next < count; i++)
-        if (is_unlisted(&fileset->files[i], scope) &&
-            !wfs_dirent_equal(&fileset->files[i], &now[next++]))
+        if (is_unlisted(&entries[i], scope) && !wfs_dirent_equal(&entries[i], &now[next++]))
             return false;
     return true;
+}
+
+static bool unlisted_files_are_current(const wfs_fileset *fileset, const wfs_scope *scope)
+{
+    return are_current(fileset->directory, fileset->files, fileset->source_count, scope) &&
+           are_current(fileset->directory, fileset->directories, fileset->directory_count, scope);
 }
 
 bool wfs_catalog_is_current(const wfs_catalog *catalog, const wfs_listing *listing,
@@ -80,13 +86,14 @@ bool wfs_catalog_has_primary(const wfs_catalog *catalog)
 ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error)
 {
     ptrdiff_t named = wfs_catalog_find(catalog, name);
-    if (named >= 0 && wfs_fileset_has_file(catalog->filesets[named], name))
+    if (named >= 0 && wfs_fileset_owns_file(catalog->filesets[named], name))
         return named;
-    for (int secondary = 0; secondary < 2; secondary++)
-        for (size_t i = 0; i < catalog->count; i++)
-            if (catalog->filesets[i]->is_secondary == secondary &&
-                wfs_fileset_has_file(catalog->filesets[i], name))
-                return (ptrdiff_t)i;
+    for (size_t i = 0; i < catalog->count; i++)
+        if (wfs_fileset_owns_file(catalog->filesets[i], name))
+            return (ptrdiff_t)i;
+    for (size_t i = 0; i < catalog->count; i++)
+        if (!catalog->filesets[i]->is_derived && wfs_fileset_has_file(catalog->filesets[i], name))
+            return (ptrdiff_t)i;
     char indexed[NAME_MAX + 1];
     bool exists = wfs_listing_find(&catalog->listing, name) != NULL;
     if (named < 0 && exists && wfs_index_name(name, indexed))

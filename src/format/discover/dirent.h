@@ -21,6 +21,12 @@ typedef struct wfs_scope {
     wfs_prober *prober; /* see probe.h */
     /* The real path of a directory that other users will see; if set, `guarded` is worked out. */
     const char *shared;
+    /* In a mount: the real path of SOURCE, which a derivation may not leave, and the directory's
+     * path below that, with a slash after each name. */
+    const char *top;
+    const char *folder;
+    const struct wfs_trail
+        *trail; /* the derivations that led here. Only `only` is then followed. */
 } wfs_scope;
 
 typedef struct wfs_dirent {

@@ -65,7 +65,7 @@ bool wfs_is_candidate(const char *name)
 {
     char ignored[NAME_MAX + 1];
     return wfs_checkpoint_extension(name) || wfs_secondary_nomination(name) ||
-           wfs_index_name(name, ignored);
+           wfs_index_name(name, ignored) || wfs_derivation_name(name, ignored);
 }
 
 bool wfs_is_manifest(const char *directory, const char *name)
@@ -80,10 +80,23 @@ bool wfs_is_named_safetensors(const char *name)
     return extension && (!strcasecmp(extension, ".safetensors") || !strcasecmp(extension, ".sft"));
 }
 
+bool wfs_derivation_name(const char *name, char checkpoint[NAME_MAX + 1])
+{
+    static const char suffix[] = ".derive.json";
+    size_t stem = wfs_sub_sat(strlen(name), strlen(suffix));
+    /* "." and ".." can name nothing. */
+    if (stem <= strspn(name, ".") || stem > NAME_MAX || strcasecmp(name + stem, suffix) != 0 ||
+        strncmp(name, "._", 2) == 0)
+        return false;
+    *(char *)mempcpy(checkpoint, name, stem) = '\0';
+    return true;
+}
+
 bool wfs_index_name(const char *name, char checkpoint[NAME_MAX + 1])
 {
     size_t length = strlen(name);
-    if (length > NAME_MAX || length < 5 || strcasecmp(name + length - 5, ".json") != 0)
+    if (wfs_derivation_name(name, checkpoint) || length > NAME_MAX || length < 5 ||
+        strcasecmp(name + length - 5, ".json") != 0)
         return false;
     for (const char *at = name; (at = strcasestr(at, ".index.")); at++) {
         char stem[NAME_MAX + 1];

@@ -23,7 +23,7 @@ typedef enum wfs_nomination {
 wfs_nomination wfs_secondary_nomination(const char *name);
 /* The length of NAME without the extension of either kind. */
 size_t wfs_stem_length(const char *name);
-/* Whether it may be a checkpoint or an index. */
+/* Whether it may be a checkpoint, an index or a derivation. */
 bool wfs_is_candidate(const char *name);
 /* Whether NAME in the real path DIRECTORY is one of Ollama's manifests. */
 bool wfs_is_manifest(const char *directory, const char *name);
@@ -33,6 +33,9 @@ bool wfs_is_named_safetensors(const char *name);
 /* Whether NAME is an index, and if so its checkpoint's name: "model.safetensors.index.fp16.json"
  * gives "model.fp16.safetensors". */
 bool wfs_index_name(const char *name, char checkpoint[NAME_MAX + 1]);
+
+/* The same for a derivation: "model.gguf.derive.json" gives "model.gguf". */
+bool wfs_derivation_name(const char *name, char checkpoint[NAME_MAX + 1]);
 
 /* The "-00001-of-00004" in a name. */
 typedef struct wfs_numbering {

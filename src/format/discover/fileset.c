@@ -36,6 +36,10 @@ void wfs_fileset_unref(wfs_fileset *fileset)
 {
     if (!fileset || !wfs_refs_drop(&fileset->refs))
         return;
+    for (size_t i = 0; i < fileset->member_count; i++)
+        wfs_fileset_unref(fileset->members[i]);
+    free(fileset->members);
+    free(fileset->directories);
     free(fileset->files);
     wfs_pool_clear(&fileset->pool);
     free(fileset);
@@ -99,6 +103,7 @@ static bool same_text(const char *a, const char *b)
 bool wfs_fileset_equal(const wfs_fileset *a, const wfs_fileset *b)
 {
     if (a->file_count != b->file_count || a->is_secondary != b->is_secondary ||
+        a->is_derived != b->is_derived || wfs_fileset_is_guarded(a) != wfs_fileset_is_guarded(b) ||
         !same_text(a->name, b->name) || !same_text(a->directory, b->directory) ||
         !same_text(a->problem, b->problem) || !same_text(a->warning, b->warning))
         return false;
@@ -112,6 +117,23 @@ bool wfs_fileset_has_file(const wfs_fileset *fileset, const char *name)
 {
     for (size_t i = 0; i < fileset->file_count; i++)
         if (strcmp(fileset->files[i].name, name) == 0)
+            return true;
+    return false;
+}
+
+bool wfs_fileset_owns_file(const wfs_fileset *fileset, const char *name)
+{
+    for (size_t i = 0; i < fileset->file_count; i++)
+        if ((i < fileset->shard_count || i >= fileset->source_count) &&
+            strcmp(fileset->files[i].name, name) == 0)
+            return true;
+    return false;
+}
+
+bool wfs_fileset_is_guarded(const wfs_fileset *fileset)
+{
+    for (size_t i = 0; i < fileset->directory_count; i++)
+        if (fileset->directories[i].guarded)
             return true;
     return false;
 }

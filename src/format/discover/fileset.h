@@ -3,7 +3,8 @@
  * Immutable once its catalog is built, reference-counted, and the owner of all it points to. */
 #pragma once
 
-#include "format/discover/listing.h"
+#include "base/pool.h"
+#include "format/discover/dirent.h"
 
 typedef struct wfs_fileset {
     wfs_refs refs;
@@ -17,6 +18,12 @@ typedef struct wfs_fileset {
     bool is_secondary; /* see wfs_claim */
     /* Of "NAME/" before each file's name, if the checkpoint is the subdirectory NAME; else 0. */
     size_t prefix_length;
+    /* A derivation is the one shard, and its companions are the files of all that it adds. */
+    bool is_derived;
+    struct wfs_fileset **members; /* for each `add` */
+    size_t member_count;
+    wfs_dirent *directories; /* that those were found in */
+    size_t directory_count;
     const char *problem; /* why it cannot be read, if that is known already */
     const char *warning;
     uint64_t version; /* changes when the files do; never 0 */
@@ -50,5 +57,9 @@ static inline const wfs_dirent *wfs_fileset_index(const wfs_fileset *fileset)
 
 bool wfs_fileset_equal(const wfs_fileset *a, const wfs_fileset *b);
 bool wfs_fileset_has_file(const wfs_fileset *fileset, const char *name);
+/* The same, but not if it is only a companion. */
+bool wfs_fileset_owns_file(const wfs_fileset *fileset, const char *name);
+/* Whether it tells of a directory that not everyone may look into. */
+bool wfs_fileset_is_guarded(const wfs_fileset *fileset);
 /* Whether one of its files has not answered yet, so that nothing about it is certain. */
 bool wfs_fileset_is_pending(const wfs_fileset *fileset);

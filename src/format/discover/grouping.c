@@ -4,8 +4,8 @@
 
 #include "base/size.h"
 #include "format/discover/file_name.h"
+#include "format/discover/heads.h"
 #include "format/discover/missing.h"
-#include "format/discover/secondary.h"
 #include "format/names.h"
 
 typedef enum claim {
@@ -208,10 +208,24 @@ static bool group_singles(grouping *g)
     return true;
 }
 
+static bool group_derivations(grouping *g)
+{
+    char name[NAME_MAX + 1];
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (!is_free(g, i) || !wfs_derivation_name(file->name, name))
+            continue;
+        g->claims[i] = ALONE;
+        if (!wfs_group_derived(&g->shared, file, name))
+            return false;
+    }
+    return true;
+}
+
 static bool is_companion(const wfs_catalog *catalog, const char *name)
 {
     for (size_t i = 0; i < catalog->count; i++)
-        if (wfs_fileset_has_file(catalog->filesets[i], name))
+        if (!catalog->filesets[i]->is_derived && wfs_fileset_has_file(catalog->filesets[i], name))
             return true;
     return false;
 }
@@ -267,7 +281,7 @@ static bool make_names_unique(wfs_catalog *catalog)
     }
     for (size_t i = 0; i < catalog->count; i++) {
         wfs_fileset *fileset = catalog->filesets[i];
-        bool is_real = wfs_fileset_has_file(fileset, fileset->name) &&
+        bool is_real = wfs_fileset_owns_file(fileset, fileset->name) &&
                        wfs_table_get(&taken, fileset->name, strlen(fileset->name)) == 0 &&
                        !S_ISDIR(wfs_listing_find(&catalog->listing, fileset->name)->mode);
         if (!is_real && !fileset->prefix_length) {
@@ -302,7 +316,8 @@ static bool group(grouping *g)
     for (size_t i = 0; i < g->orphans.count; i++)
         if (!adopt_orphan(g, g->orphans.filesets[i]))
             return false;
-    return (g->shared.scope->only_primary || group_secondaries(g)) && make_names_unique(g->catalog);
+    return group_derivations(g) && (g->shared.scope->only_primary || group_secondaries(g)) &&
+           make_names_unique(g->catalog);
 }
 
 static void keep_only(wfs_catalog *catalog, const char *name)

@@ -4,7 +4,8 @@
 #include "base/hash.h"
 #include "base/pool.h"
 #include "base/slice.h"
-#include "core/source.h"
+#include "format/discover/fileset.h"
+#include "format/io/json_scan.h"
 
 #define WFS_MAX_SHARDS 100000
 
@@ -14,6 +15,11 @@ typedef struct wfs_index {
     size_t shard_count;
     wfs_table by_shard;
     const char *warning; /* or NULL */
+    /* Of a derivation: see wfs_fileset. */
+    wfs_fileset **members;
+    size_t member_count;
+    const char **directories;
+    size_t directory_count;
     wfs_pool pool;
 } wfs_index;
 
@@ -35,7 +41,6 @@ int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, uint32_t *
 int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
                           wfs_error *error);
 
-/* Reads a file of JSON as users save it into TEXT, which the caller frees, and points CONTENT past
- * any BOM. WHAT it is goes into messages, as in "an index". */
-int wfs_json_file_read(wfs_source *source, const char *what, uint64_t limit, char **text,
-                       wfs_slice *content, wfs_error *error);
+/* Parses a file of JSON as users save it. WHAT it is goes into messages, as in "a manifest". */
+int wfs_json_file_load(wfs_source *source, const char *what, uint64_t limit, size_t flags,
+                       json_t **root, wfs_error *error);

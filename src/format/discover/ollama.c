@@ -49,13 +49,8 @@ static int add_layer(wfs_index *index, const json_t *layer, const char *path, wf
 int wfs_ollama_read(wfs_index *index, wfs_source *manifest, wfs_error *error)
 {
     const char *path = wfs_source_path(manifest);
-    WFS_AUTOFREE char *text = NULL;
-    wfs_slice content;
-    WFS_TRY(wfs_json_file_read(manifest, "a manifest", MAX_MANIFEST, &text, &content, error));
-    json_error_t problem;
-    WFS_AUTOPTR(json_t) root = json_loadb(content.bytes, content.length, 0, &problem);
-    if (!root)
-        return wfs_fail(error, EIO, "%s: the manifest is not valid: %s", path, problem.text);
+    WFS_AUTOPTR(json_t) root = NULL;
+    WFS_TRY(wfs_json_file_load(manifest, "a manifest", MAX_MANIFEST, 0, &root, error));
     WFS_AUTO(wfs_text) others = {0};
     const json_t *layers = json_object_get(root, "layers");
     for (size_t i = 0; i < json_array_size(layers); i++)

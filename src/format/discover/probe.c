@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/path.h"
 #include "base/size.h"
 #include "format/discover/file_name.h"
 #include "format/discover/ollama.h"
@@ -25,20 +26,34 @@ struct wfs_probe {
     char strings[];
 };
 
+static size_t size_of(const char *string)
+{
+    return string ? strlen(string) + 1 : 0;
+}
+
+static const char *keep(char **room, const char *string)
+{
+    const char *copy = string ? memcpy(*room, string, size_of(string)) : NULL;
+    *room += size_of(string);
+    return copy;
+}
+
+/* A scope with a trail has no prober, so that outlasts the probe's run. */
 static wfs_probe *probe_new(const char *directory, const wfs_dirent *file, const wfs_scope *scope)
 {
-    const char *shared = scope->shared ? scope->shared : "";
     wfs_probe *probe =
-        malloc(sizeof(*probe) + strlen(directory) + strlen(file->name) + strlen(shared) + 3);
+        malloc(sizeof(*probe) + size_of(directory) + size_of(file->name) + size_of(scope->shared) +
+               size_of(scope->top) + size_of(scope->folder));
     if (!probe)
         return NULL;
     *probe = (wfs_probe){
-        .refs = 1, .directory = probe->strings, .scope.fence = scope->fence, .file = *file};
-    char *name = stpcpy(probe->strings, directory) + 1;
-    char *shared_copy = stpcpy(name, file->name) + 1;
-    memcpy(shared_copy, shared, strlen(shared) + 1);
-    probe->file.name = name;
-    probe->scope.shared = scope->shared ? shared_copy : NULL;
+        .refs = 1, .scope = {.fence = scope->fence, .trail = scope->trail}, .file = *file};
+    char *room = probe->strings;
+    probe->directory = keep(&room, directory);
+    probe->file.name = keep(&room, file->name);
+    probe->scope.shared = keep(&room, scope->shared);
+    probe->scope.top = keep(&room, scope->top);
+    probe->scope.folder = keep(&room, scope->folder);
     return probe;
 }
 
@@ -61,7 +76,7 @@ void wfs_probe_unref(wfs_probe *probe)
 /* Whether the subdirectory that the file lies in shows nothing else under tensors/. */
 static bool is_alone(const wfs_probe *probe, const char *path)
 {
-    WFS_AUTOFREE char *directory = strndup(path, strlen(path) - strlen(WFS_DISTRIBUTED_HEAD));
+    WFS_AUTOFREE char *directory = wfs_path_parent(path);
     WFS_AUTO(wfs_text) names = {0};
     if (!directory || wfs_names_read(directory, &names, NULL) < 0)
         return false;
@@ -89,9 +104,9 @@ static int read_content(const wfs_probe *probe, wfs_source *source, wfs_error *e
     if (wfs_is_manifest(probe->directory, name))
         return wfs_ollama_read(&sample->index, source, error);
     WFS_TRY(wfs_head_read(source, &sample->head, error));
-    sample->reader = wfs_reader_for(&sample->head);
+    sample->reader = wfs_reader_of(wfs_source_path(source), &sample->head);
     if (sample->reader && sample->reader->list_companions)
-        WFS_TRY(sample->reader->list_companions(source, &sample->index, error));
+        WFS_TRY(sample->reader->list_companions(source, &probe->scope, &sample->index, error));
     sample->is_alone = sample->reader == &wfs_distributed_reader && strchr(name, '/') &&
                        is_alone(probe, wfs_source_path(source));
     return 0;

@@ -104,7 +104,9 @@ int wfs_names_related(const char *directory, const char *file, bool is_head, wfs
 {
     char set[NAME_MAX + 1];
     wfs_numbering ignored;
-    bool is_index = wfs_index_name(file, set);
+    bool is_derivation = wfs_derivation_name(file, set);
+    bool is_index = is_derivation || wfs_index_name(file, set);
+    is_head |= is_derivation;
     bool is_shard = !is_index && wfs_shard_name(file, &ignored, set);
     const char *own = is_index || is_shard ? set : file;
     add_name(names, file);

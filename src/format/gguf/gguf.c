@@ -6,25 +6,8 @@
 
 #include "format/reader.h"
 
-#define MAGIC "GGUF"
-#define USUAL_ALIGNMENT 32
 /* Headers are read from end to end, and a vocabulary makes them megabytes long. */
 #define WINDOW (256 * WFS_KIB)
-
-static const uint8_t ggml_types[] = {
-    [0] = WFS_DTYPE_F32,     [1] = WFS_DTYPE_F16,      [2] = WFS_DTYPE_Q4_0,
-    [3] = WFS_DTYPE_Q4_1,    [6] = WFS_DTYPE_Q5_0,     [7] = WFS_DTYPE_Q5_1,
-    [8] = WFS_DTYPE_Q8_0,    [9] = WFS_DTYPE_Q8_1,     [10] = WFS_DTYPE_Q2_K,
-    [11] = WFS_DTYPE_Q3_K,   [12] = WFS_DTYPE_Q4_K,    [13] = WFS_DTYPE_Q5_K,
-    [14] = WFS_DTYPE_Q6_K,   [15] = WFS_DTYPE_Q8_K,    [16] = WFS_DTYPE_IQ2_XXS,
-    [17] = WFS_DTYPE_IQ2_XS, [18] = WFS_DTYPE_IQ3_XXS, [19] = WFS_DTYPE_IQ1_S,
-    [20] = WFS_DTYPE_IQ4_NL, [21] = WFS_DTYPE_IQ3_S,   [22] = WFS_DTYPE_IQ2_S,
-    [23] = WFS_DTYPE_IQ4_XS, [24] = WFS_DTYPE_I8,      [25] = WFS_DTYPE_I16,
-    [26] = WFS_DTYPE_I32,    [27] = WFS_DTYPE_I64,     [28] = WFS_DTYPE_F64,
-    [29] = WFS_DTYPE_IQ1_M,  [30] = WFS_DTYPE_BF16,    [34] = WFS_DTYPE_TQ1_0,
-    [35] = WFS_DTYPE_TQ2_0,  [39] = WFS_DTYPE_MXFP4,   [40] = WFS_DTYPE_NVFP4,
-    [41] = WFS_DTYPE_Q1_0,   [42] = WFS_DTYPE_Q2_0,
-};
 
 /* The first id that ggml's forks have given to types of their own. */
 #define FIRST_CONTESTED_TYPE 31
@@ -63,18 +46,18 @@ static void wfs_gguf_clear(wfs_gguf *gguf)
 
 static bool recognises(const wfs_head *head)
 {
-    return wfs_head_starts(head, MAGIC, strlen(MAGIC));
+    return wfs_head_starts(head, WFS_GGUF_MAGIC, strlen(WFS_GGUF_MAGIC));
 }
 
 static wfs_dtype dtype_of(const entry *e)
 {
-    return e->type < WFS_COUNT(ggml_types) ? ggml_types[e->type] : WFS_DTYPE_UNKNOWN;
+    return e->type < WFS_COUNT(wfs_ggml_types) ? wfs_ggml_types[e->type] : WFS_DTYPE_UNKNOWN;
 }
 
 static int read_version(wfs_gguf *gguf, wfs_error *error)
 {
     uint64_t version;
-    gguf->stream.at = strlen(MAGIC);
+    gguf->stream.at = strlen(WFS_GGUF_MAGIC);
     WFS_TRY(wfs_gguf_number(gguf, 4, &version, error));
     gguf->big_endian = version && !(version & 0xffff);
     if (gguf->big_endian)
@@ -154,7 +137,7 @@ static uint64_t room_of(const wfs_gguf *gguf, const table *t, const entry *e)
  * tensor's room says nothing, since the file may be truncated or have trailing bytes. */
 static uint64_t find_foreign_types(const wfs_gguf *gguf, const table *t)
 {
-    _Static_assert(WFS_COUNT(ggml_types) <= 64, "a bit for each type");
+    _Static_assert(WFS_COUNT(wfs_ggml_types) <= 64, "a bit for each type");
     uint64_t foreign = 0;
     for (const entry *e = t->entries; t->count && e + 1 < t->entries + t->count; e++) {
         uint64_t room = room_of(gguf, t, e);
@@ -173,7 +156,7 @@ static int add_entry(wfs_gguf *gguf, const table *t, const entry *e, wfs_dtype d
     uint64_t size = dtype ? e->size : is_empty(e) ? 0 : room;
     bool last = e + 1 == t->entries + t->count;
     if (!dtype)
-        snprintf(type_name, sizeof(type_name), "GGML_TYPE_%u", e->type);
+        snprintf(type_name, sizeof(type_name), WFS_GGUF_UNKNOWN_TYPE "%u", e->type);
     if (!is_empty(e) && (size > room || !size))
         return last ? wfs_builder_truncated(gguf->builder,
                                             t->data_start + e->offset + wfs_max(size, 1), error)
@@ -260,7 +243,7 @@ static int read_file(wfs_builder *builder, wfs_error *error)
                                 WFS_MAX_TENSORS);
     WFS_TRY(wfs_gguf_metadata(&gguf, pairs, error));
     if (gguf.alignment == WFS_GGUF_UNSET)
-        gguf.alignment = USUAL_ALIGNMENT;
+        gguf.alignment = WFS_GGUF_USUAL_ALIGNMENT;
     if (gguf.alignment == 0 || gguf.alignment > INT32_MAX)
         return wfs_builder_fail(builder, error, "general.alignment cannot be %ju",
                                 (uintmax_t)gguf.alignment);

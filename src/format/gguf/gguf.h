@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format/builder.h"
+#include "format/gguf/types.h"
 #include "format/io/stream.h"
 
 #define WFS_GGUF_UNSET UINT64_MAX

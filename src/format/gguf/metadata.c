@@ -11,26 +11,6 @@
 #define MAX_FLOAT_BYTES 4000000
 #define DEEPEST_ARRAY 16
 
-typedef enum value_type {
-    U8,
-    I8,
-    U16,
-    I16,
-    U32,
-    I32,
-    F32,
-    BOOL,
-    STRING,
-    ARRAY,
-    U64,
-    I64,
-    F64,
-    VALUE_TYPES,
-} value_type;
-
-/* The least that a value takes in the file. */
-static const uint8_t value_sizes[VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
-
 static int require(const wfs_gguf *gguf, uint64_t length, wfs_error *error)
 {
     if (!wfs_within(gguf->stream.at, length, MAX_HEADER))
@@ -70,20 +50,20 @@ int wfs_gguf_name(wfs_gguf *gguf, wfs_text *to, wfs_error *error)
     return read_string(gguf, WFS_MAX_NAME, to, error);
 }
 
-static void add_scalar(wfs_text *json, value_type type, uint64_t bits)
+static void add_scalar(wfs_text *json, wfs_gguf_type type, uint64_t bits)
 {
-    uint64_t sign = (uint64_t)1 << (value_sizes[type] * 8 - 1);
-    if (type == F32) {
+    uint64_t sign = (uint64_t)1 << (wfs_gguf_sizes[type] * 8 - 1);
+    if (type == WFS_GGUF_F32) {
         float value;
         memcpy(&value, &(uint32_t){(uint32_t)bits}, sizeof(value));
         wfs_text_real(json, value, true);
-    } else if (type == F64) {
+    } else if (type == WFS_GGUF_F64) {
         double value;
         memcpy(&value, &bits, sizeof(value));
         wfs_text_real(json, value, false);
-    } else if (type == BOOL) {
+    } else if (type == WFS_GGUF_BOOL) {
         wfs_text_puts(json, bits ? "true" : "false");
-    } else if ((type == I8 || type == I16 || type == I32 || type == I64) && bits & sign) {
+    } else if (wfs_gguf_is_signed(type) && bits & sign) {
         wfs_text_puts(json, "-");
         wfs_text_number(json, sign - (bits ^ sign));
     } else {
@@ -97,6 +77,7 @@ typedef struct pair {
     wfs_text json;
     uint64_t json_before; /* the length of the earlier pairs' */
     uint64_t integer;     /* the value if it is one, or WFS_GGUF_UNSET */
+    uint8_t element;      /* its type, if the value is an array */
 } pair;
 
 static void pair_clear(pair *p)
@@ -112,11 +93,12 @@ static void pair_clear(pair *p)
 static int read_type(pair *p, uint64_t *type, wfs_error *error)
 {
     WFS_TRY(wfs_gguf_number(p->gguf, 4, type, error));
-    return *type < VALUE_TYPES ? 0
-                               : fail_pair(p, error, "the type %ju is unknown", (uintmax_t)*type);
+    return *type < WFS_GGUF_TYPES
+               ? 0
+               : fail_pair(p, error, "the type %ju is unknown", (uintmax_t)*type);
 }
 
-static int read_value(pair *p, value_type type, int depth, wfs_error *error);
+static int read_value(pair *p, wfs_gguf_type type, int depth, wfs_error *error);
 
 static int read_array(pair *p, int depth, wfs_error *error)
 {
@@ -126,37 +108,39 @@ static int read_array(pair *p, int depth, wfs_error *error)
         return fail_pair(p, error, "arrays nest deeper than the limit of %d", DEEPEST_ARRAY);
     WFS_TRY(read_type(p, &type, error));
     WFS_TRY(wfs_gguf_number(p->gguf, 8, &count, error));
+    p->element = depth ? p->element : (uint8_t)type;
     if (!wfs_within(p->gguf->values, count, MAX_VALUES))
         return fail_pair(p, error, "more values in arrays than the limit of %d", MAX_VALUES);
     p->gguf->values += count;
-    WFS_TRY(require(p->gguf, count * value_sizes[type], error));
+    WFS_TRY(require(p->gguf, count * wfs_gguf_sizes[type], error));
     wfs_text_puts(&p->json, "[");
     for (uint64_t i = 0; i < count; i++) {
         wfs_text_add(&p->json, ",", i > 0);
-        WFS_TRY(read_value(p, (value_type)type, depth + 1, error));
+        WFS_TRY(read_value(p, (wfs_gguf_type)type, depth + 1, error));
     }
     wfs_text_puts(&p->json, "]");
     return 0;
 }
 
-static int read_value(pair *p, value_type type, int depth, wfs_error *error)
+static int read_value(pair *p, wfs_gguf_type type, int depth, wfs_error *error)
 {
     wfs_gguf *gguf = p->gguf;
-    if (type == ARRAY)
+    if (type == WFS_GGUF_ARRAY)
         return read_array(p, depth, error);
-    if (type == STRING) {
+    if (type == WFS_GGUF_STRING) {
         /* A byte can take six in JSON. */
         WFS_TRY(read_string(gguf, MAX_JSON / 4, &gguf->string, error));
         wfs_text_json(&p->json, gguf->string.data, gguf->string.length);
     } else {
         uint64_t bits;
-        gguf->float_bytes += type == F32 || type == F64 ? value_sizes[type] : 0;
+        gguf->float_bytes +=
+            type == WFS_GGUF_F32 || type == WFS_GGUF_F64 ? wfs_gguf_sizes[type] : 0;
         if (gguf->float_bytes > MAX_FLOAT_BYTES)
             return fail_pair(p, error, "more bytes of floats than the limit of %d",
                              MAX_FLOAT_BYTES);
-        WFS_TRY(wfs_gguf_number(gguf, value_sizes[type], &bits, error));
+        WFS_TRY(wfs_gguf_number(gguf, wfs_gguf_sizes[type], &bits, error));
         add_scalar(&p->json, type, bits);
-        if (depth == 0 && type != F32 && type != F64 && type != BOOL)
+        if (depth == 0 && type != WFS_GGUF_F32 && type != WFS_GGUF_F64 && type != WFS_GGUF_BOOL)
             p->integer = bits;
     }
     if (p->json_before + p->json.length > MAX_JSON)
@@ -194,14 +178,22 @@ int wfs_gguf_metadata(wfs_gguf *gguf, uint64_t count, wfs_error *error)
         p.integer = WFS_GGUF_UNSET;
         wfs_text_reset(&p.json);
         WFS_TRY(wfs_gguf_name(gguf, &p.key, error));
+        uint64_t start = gguf->stream.at;
         WFS_TRY(read_type(&p, &type, error));
-        WFS_TRY(read_value(&p, (value_type)type, 0, error));
+        WFS_TRY(read_value(&p, (wfs_gguf_type)type, 0, error));
         if (p.json.failed)
             return wfs_fail_memory(error);
         wfs_slice key = {p.key.data, p.key.length};
         WFS_TRY(note_setting(&p, key, error));
         size_t known = gguf->builder->manifest->metadata_count;
-        WFS_TRY(wfs_builder_metadata(gguf->builder, key, p.json.data, error));
+        wfs_typed_value typed = {true,
+                                 (uint8_t)type,
+                                 p.element,
+                                 (uint32_t)gguf->builder->shard,
+                                 (uint32_t)start,
+                                 gguf->big_endian ? 0 : (uint32_t)(gguf->stream.at - start)};
+        WFS_TRY(wfs_builder_metadatum(
+            gguf->builder, (wfs_metadatum){key.bytes, key.length, p.json.data, typed}, error));
         if (gguf->builder->shard == 0 && gguf->builder->manifest->metadata_count == known)
             wfs_builder_warn(gguf->builder, "the metadata key %.*s is repeated; the first stays",
                              WFS_SLICE_ARGS(key));

@@ -271,7 +271,8 @@ static int read_model(wfs_builder *builder, wfs_index *companions, wfs_error *er
     return onnx.file.result;
 }
 
-static int list_companions(wfs_source *source, wfs_index *companions, wfs_error *error)
+static int list_companions(wfs_source *source, const wfs_scope *scope, wfs_index *companions,
+                           wfs_error *error)
 {
     WFS_TRY(wfs_source_hold(source, error));
     int result = read_model(&(wfs_builder){.source = source}, companions, error);

@@ -1,5 +1,6 @@
 /* The checkpoints of torch.distributed.checkpoint. The pickle .metadata cuts each tensor into
  * chunks, and places each chunk, as a file of torch.save's, inside one of the .distcp files. */
+#include "base/path.h"
 #include "format/discover/missing.h"
 #include "format/discover/siblings.h"
 #include "format/pytorch/containers.h"
@@ -55,10 +56,11 @@ static bool recognises(const wfs_head *head)
 }
 
 /* By their names, since reading .metadata takes long. Reading it then tells which are missing. */
-static int list_companions(wfs_source *source, wfs_index *index, wfs_error *error)
+static int list_companions(wfs_source *source, const wfs_scope *scope, wfs_index *index,
+                           wfs_error *error)
 {
     const char *path = wfs_source_path(source);
-    WFS_AUTOFREE char *directory = strndup(path, (size_t)(strrchr(path, '/') + 1 - path));
+    WFS_AUTOFREE char *directory = wfs_path_parent(path);
     WFS_AUTO(wfs_text) names = {0};
     WFS_TRY(directory ? wfs_names_read(directory, &names, error) : wfs_fail_memory(error));
     uint32_t ignored;

@@ -4,9 +4,12 @@
 
 #include "base/size.h"
 #include "format/reader.h"
+#include "format/writer.h"
 
 #define LENGTH_FIELD 8
 #define METADATA_KEY "__metadata__"
+/* The reference reader's. */
+#define MAX_HEADER 100000000
 
 static bool is_pickle(const wfs_manifest *manifest)
 {
@@ -78,16 +81,24 @@ static int compare_tensors(const void *left, const void *right)
     return order ? order : (a > b) - (a < b);
 }
 
-/* The reference reader takes only strings, and transformers wants to be told the format. */
-static void add_metadata(wfs_text *out, const wfs_manifest *manifest)
+static bool has_format(const wfs_manifest *manifest)
 {
-    if (is_pickle(manifest)) {
-        wfs_text_puts(out, "\"" METADATA_KEY "\":{\"format\":\"pt\"}");
-        return;
-    }
-    for (size_t i = 0; i < manifest->metadata_count; i++) {
+    for (size_t i = 0; i < manifest->metadata_count; i++)
+        if (strcmp(manifest->metadata[i].key, "format") == 0)
+            return true;
+    return manifest->is_derived || manifest->format == wfs_safetensors_reader.format;
+}
+
+/* The reference reader takes only strings, and transformers wants to be told the format. */
+static void add_metadata(wfs_text *out, const wfs_manifest *manifest, bool converts)
+{
+    size_t count = converts ? 0 : manifest->metadata_count;
+    bool adds_format = converts || !has_format(manifest);
+    if (adds_format)
+        wfs_text_puts(out, "\"" METADATA_KEY "\":{\"format\":\"pt\"");
+    for (size_t i = 0; i < count; i++) {
         const wfs_metadatum *datum = &manifest->metadata[i];
-        wfs_text_puts(out, i ? "," : "\"" METADATA_KEY "\":{");
+        wfs_text_puts(out, i || adds_format ? "," : "\"" METADATA_KEY "\":{");
         wfs_text_json(out, datum->key, datum->key_length);
         wfs_text_puts(out, ":");
         if (datum->json[0] == '"')
@@ -95,13 +106,19 @@ static void add_metadata(wfs_text *out, const wfs_manifest *manifest)
         else
             wfs_text_json_string(out, datum->json);
     }
-    wfs_text_add(out, "}", manifest->metadata_count > 0);
+    wfs_text_add(out, "}", count || adds_format);
 }
 
-static void add_entry(wfs_text *out, const wfs_manifest *manifest,
-                      const wfs_manifest_tensor *stored, uint64_t offset)
+static wfs_slice name_in_file(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
+                              bool converts)
 {
-    wfs_slice name = written_name(manifest, stored);
+    return converts ? written_name(manifest, stored)
+                    : (wfs_slice){stored->info.name, stored->info.name_length};
+}
+
+static void add_entry(wfs_text *out, wfs_slice name, const wfs_manifest_tensor *stored,
+                      uint64_t offset)
+{
     wfs_text_add(out, ",", out->length > LENGTH_FIELD + 1);
     wfs_text_json(out, name.bytes, name.length);
     wfs_text_puts(out, ":{\"dtype\":");
@@ -114,15 +131,15 @@ static void add_entry(wfs_text *out, const wfs_manifest *manifest,
 }
 
 static int set_header(const wfs_manifest *manifest, const wfs_manifest_tensor **tensors,
-                      size_t count, wfs_layout *layout, wfs_error *error)
+                      size_t count, bool converts, wfs_layout *layout, wfs_error *error)
 {
     WFS_AUTO(wfs_text) header = {0};
     wfs_text_extend(&header, LENGTH_FIELD);
     wfs_text_puts(&header, "{");
-    add_metadata(&header, manifest);
+    add_metadata(&header, manifest, converts);
     uint64_t offset = 0;
     for (size_t i = 0; i < count; offset += tensors[i++]->info.size)
-        add_entry(&header, manifest, tensors[i], offset);
+        add_entry(&header, name_in_file(manifest, tensors[i], converts), tensors[i], offset);
     wfs_text_puts(&header, "}");
     size_t length = wfs_round_up(header.length, WFS_REWRITE_ALIGNMENT);
     wfs_text_printf(&header, "%*s", (int)(length - header.length), "");
@@ -143,42 +160,90 @@ static size_t first_of_shard(const wfs_manifest *manifest, size_t shard)
     return WFS_BISECT(i, manifest->tensor_count, manifest->tensors[i].source >= shard);
 }
 
-int wfs_rewrite_layout(const wfs_manifest *manifest, size_t shard, wfs_layout *layout,
-                       wfs_error *error)
+/* One that CONVERTS a pickle has only what a loader expects of it. */
+static int write_span(const wfs_manifest *manifest, wfs_span span, bool converts,
+                      wfs_layout *layout, wfs_error *error)
 {
-    size_t first = first_of_shard(manifest, shard);
-    size_t room = first_of_shard(manifest, shard + 1) - first;
-    WFS_AUTOFREE const wfs_manifest_tensor **tensors = calloc(room ? room : 1, sizeof(*tensors));
+    WFS_AUTOFREE const wfs_manifest_tensor **tensors = calloc(span.count + 1, sizeof(*tensors));
     if (!tensors)
         return wfs_fail_memory(error);
     size_t count = 0;
-    for (size_t i = first; i < first + room; i++)
-        if (is_written(manifest, &manifest->tensors[i]))
+    for (size_t i = span.first; i < span.first + span.count; i++)
+        if (!converts || is_written(manifest, &manifest->tensors[i]))
             tensors[count++] = &manifest->tensors[i];
     qsort(tensors, count, sizeof(*tensors), compare_tensors);
-    WFS_TRY(set_header(manifest, tensors, count, layout, error));
+    WFS_TRY(set_header(manifest, tensors, count, converts, layout, error));
     for (size_t i = 0; i < count; i++)
         WFS_TRY(wfs_manifest_place(manifest, tensors[i], 0, tensors[i]->info.size, layout,
                                    layout->length, error));
     return 0;
 }
 
-void wfs_rewrite_index(wfs_text *out, const wfs_manifest *manifest, const char *const *names)
+static wfs_span span_of_shard(const wfs_manifest *manifest, size_t shard)
+{
+    size_t first = first_of_shard(manifest, shard);
+    return (wfs_span){first, first_of_shard(manifest, shard + 1) - first, shard,
+                      manifest->shard_count};
+}
+
+int wfs_rewrite_layout(const wfs_manifest *manifest, size_t shard, wfs_layout *layout,
+                       wfs_error *error)
+{
+    return write_span(manifest, span_of_shard(manifest, shard), is_pickle(manifest), layout, error);
+}
+
+/* Without SPANS it is of a conversion, whose files are the manifest's shards. */
+static void write_index(wfs_text *out, const wfs_manifest *manifest, const wfs_span *spans,
+                        const char *const *names)
 {
     uint64_t total = 0;
     const char *separator = "\n    ";
     wfs_text_puts(out, "{\n  \"weight_map\": {");
-    for (size_t i = 0; i < manifest->tensor_count; i++) {
+    for (size_t i = 0, file = 0; i < manifest->tensor_count; i++) {
         const wfs_manifest_tensor *stored = &manifest->tensors[i];
-        if (!is_written(manifest, stored))
+        file = spans ? file + (i == spans[file].first + spans[file].count) : stored->source;
+        if (!spans && !is_written(manifest, stored))
             continue;
-        wfs_slice name = written_name(manifest, stored);
+        wfs_slice name = name_in_file(manifest, stored, !spans);
         wfs_text_puts(out, separator);
         wfs_text_json(out, name.bytes, name.length);
         wfs_text_puts(out, ": ");
-        wfs_text_json_string(out, names[stored->source]);
+        wfs_text_json_string(out, names[file]);
         separator = ",\n    ";
         total += stored->info.size;
     }
     wfs_text_printf(out, "\n  },\n  \"metadata\": {\"total_size\": %ju}\n}\n", (uintmax_t)total);
 }
+
+void wfs_rewrite_index(wfs_text *out, const wfs_manifest *manifest, const char *const *names)
+{
+    write_index(out, manifest, NULL, names);
+}
+
+static bool has_dtype(const wfs_manifest_tensor *stored)
+{
+    return wfs_dtype_in_safetensors(stored->dtype);
+}
+
+static const char *refuses_name(wfs_slice name)
+{
+    for (size_t at = 0, n; at < name.length; at += n)
+        if (!(n = wfs_utf8_length(name.bytes + at, name.length - at)))
+            return "its name is not UTF-8, which safetensors needs; rename it";
+    return wfs_slice_is(name, METADATA_KEY) ? "safetensors keeps that name for itself; rename it"
+                                            : NULL;
+}
+
+static int write_layout(const wfs_manifest *manifest, wfs_span span, wfs_layout *layout,
+                        wfs_error *error)
+{
+    WFS_TRY(write_span(manifest, span, false, layout, error));
+    if (layout->header_length - LENGTH_FIELD <= MAX_HEADER)
+        return 0;
+    return wfs_fail(error, EIO,
+                    "%s: as one safetensors file, its header would be over the limit of %d bytes",
+                    wfs_source_path(manifest->sources[0]), MAX_HEADER);
+}
+
+const wfs_writer wfs_safetensors_writer = {"safetensors", has_dtype,    refuses_name,
+                                           NULL,          write_layout, write_index};

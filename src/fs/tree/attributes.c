@@ -30,6 +30,7 @@ static wfs_dirent combine(const wfs_mount *mount, const wfs_fileset *fileset)
         if (is_newer(&file->stamp, &all.stamp))
             all.stamp = file->stamp;
     }
+    all.guarded |= wfs_fileset_is_guarded(fileset);
     all.guarded |= mount->options->shared && owners_differ && (all.mode & 0444) != 0444;
     return all;
 }

@@ -51,6 +51,7 @@ static bool is_subdirectory(const wfs_folder *folder, const wfs_listing *listing
 static wfs_scope scope_of(const wfs_mount *mount, const char *top_real)
 {
     return (wfs_scope){.fence = mount->top.fence,
+                       .top = top_real,
                        .only = mount->file[0] ? mount->file : NULL,
                        .shared = mount->options->shared ? top_real : NULL};
 }
@@ -94,6 +95,7 @@ static int scan(wfs_folder *folder, wfs_error *error)
         WFS_TRY(wfs_top_resolve(&folder->mount->top, top, error));
     wfs_scope scope = scope_of(folder->mount, folder->parent ? folder->top_real : top);
     scope.prober = &folder->prober;
+    scope.folder = folder->path;
     wfs_prober_begin(scope.prober);
     WFS_TRY(wfs_listing_read(&listing, folder->parent ? folder->real : top, &scope, error));
     /* Below the top, another directory in this one's place is another folder, with its own mode. */

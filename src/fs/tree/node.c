@@ -182,7 +182,9 @@ int wfs_directory_enter(const wfs_directory *directory, size_t position, wfs_nod
         wanted.content =
             (wfs_content){wanted.view->tensor_ops, parent->content.parsed, (uint32_t)position};
         const wfs_manifest_tensor *stored = &directory->manifest->tensors[position];
-        wanted.source = wfs_is_composite(stored->decoder) ? WFS_ABSENT : stored->source;
+        wanted.source = wfs_is_composite(stored->decoder) || directory->manifest->is_derived
+                            ? WFS_ABSENT
+                            : stored->source;
         wanted.size = (int64_t)wanted.content.ops->size(&wanted.content, stored);
     } else if (directory->entries) {
         const wfs_entry *entry = &directory->entries->entries[position];

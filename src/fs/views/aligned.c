@@ -1,6 +1,8 @@
-/* aligned/: SOURCE again, with safetensors realigned where they need it, and converted pickles. */
+/* aligned/: SOURCE again, with safetensors realigned where they need it, converted pickles, and the
+ * files that derivations describe. */
 #include "format/discover/file_name.h"
 #include "format/safetensors/rewrite.h"
+#include "format/writer.h"
 #include "fs/views/converted.h"
 
 static uint64_t size_unchanged(const wfs_content *content, const wfs_manifest_tensor *stored)
@@ -36,12 +38,42 @@ static int build_realigned(const wfs_content *content, wfs_layout *layout, wfs_e
 
 static const wfs_file_ops realigned = {build_realigned};
 
+static int build_derived(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_manifest) manifest = NULL;
+    WFS_TRY(wfs_parsed_manifest(content->parsed, &manifest, error));
+    const wfs_writer *writer = wfs_writer_for_derivation(content->parsed->fileset->files->name);
+    return writer->layout(manifest, (wfs_span){.count = manifest->tensor_count, .total = 1}, layout,
+                          error);
+}
+
+static const wfs_file_ops derived = {build_derived};
+
+/* One that has a mistake is listed too, or a loader would quietly take other weights. */
+static int list_derived(const wfs_dir_scan *scan, wfs_entries *entries, bool *any_safetensors,
+                        wfs_error *error)
+{
+    for (size_t i = 0; i < scan->catalog->count; i++) {
+        const wfs_fileset *fileset = scan->catalog->filesets[i];
+        const wfs_writer *writer =
+            fileset->is_derived ? wfs_writer_for_derivation(fileset->files->name) : NULL;
+        if (writer)
+            WFS_TRY(wfs_entries_add(entries, fileset->name, "",
+                                    (wfs_content){&derived, scan->parsed[i]}, error));
+        *any_safetensors |= writer == &wfs_safetensors_writer;
+    }
+    return 0;
+}
+
 static bool is_shown(const wfs_dir_scan *scan, const wfs_entries *entries, const wfs_dirent *file)
 {
     const wfs_catalog *catalog = scan->catalog;
     bool may_be_file =
         file->error == WFS_PENDING &&
         wfs_table_get(&entries->by_name, file->name, strlen(file->name)) == WFS_ABSENT;
+    /* A copy of the directory would otherwise hold the same checkpoint twice. */
+    if (wfs_writer_for_derivation(file->name))
+        return false;
     return (S_ISREG(file->mode) || may_be_file) &&
            (!scan->mount->file[0] ||
             (catalog->count && wfs_fileset_has_file(catalog->filesets[0], file->name)));
@@ -64,6 +96,7 @@ static int list(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error
         any_safetensors |= wfs_is_named_safetensors(file->name);
         WFS_TRY(wfs_entries_add(entries, file->name, "", (wfs_content){ops, parsed}, error));
     }
+    WFS_TRY(list_derived(scan, entries, &any_safetensors, error));
     return any_safetensors ? 0 : wfs_list_converted(scan, entries, error);
 }
 

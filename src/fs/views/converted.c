@@ -100,7 +100,7 @@ typedef enum verdict {
 static verdict judge(wfs_parsed *parsed, double *patience)
 {
     const wfs_fileset *fileset = parsed->fileset;
-    if (wfs_is_training_state(fileset->name) || fileset->prefix_length)
+    if (wfs_is_training_state(fileset->name) || fileset->prefix_length || fileset->is_derived)
         return STAYS;
     if (wfs_fileset_is_pending(fileset) || (!parsed->reader && parsed->is_on_errand))
         return UNDECIDED;

@@ -13,6 +13,8 @@ from .mount import eventually, has_ended
 
 ATTACH, KEEP, EVICT, STATUS = 1, 2, 3, 4
 PLAIN = 2**32 - 1
+CAST, SCALE = 2, 4
+F32 = 18
 
 
 class Service:
@@ -70,13 +72,13 @@ def _strides(strides, rank=None):
 
 def decoder(
     size, offset=0, deflated=0, start=0, strides=(), rank=None, unit=1, dtype=0, word=0, bits=0,
-    coding=(0, 0, 0, 0, 0, 0), operation=(0, 0, 0),
+    coding=(0, 0, 0, 0, 0, 0), operation=(0, 0, 0), scaling=(0,) * 9,
 ):  # fmt: skip
     """CODING is (spelling, width, tag, outer size, offset, length), and OPERATION is (which, the
     first operand, their count)."""
     extent = struct.pack("<4QIHH3QQ", offset, size, deflated, 0, *coding, start)
     rest = struct.pack("<IHBBIIQ", unit, dtype, word, bits, *operation)
-    return extent + _strides(strides, rank) + rest
+    return extent + _strides(strides, rank) + rest + struct.pack("<4Q4BI", *scaling)
 
 
 def operand(decoded, size, at, place, source=0):

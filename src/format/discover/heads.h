@@ -1,5 +1,5 @@
-/* What grouping.c shares with secondary.c, which adds the checkpoints that a directory is taken for
- * only if it holds no other: see wfs_claim. */
+/* What grouping.c shares with heads.c, which adds the checkpoints whose one file may name others:
+ * the secondary ones, and derivations. */
 #pragma once
 
 #include "format/discover/catalog.h"
@@ -26,5 +26,7 @@ bool wfs_grouping_look_for(wfs_grouping *g, const wfs_index *index, wfs_slice pr
 /* Adds FILE of the listing, with any files that it names, if it is such a checkpoint. One that
  * IS_NAMED by the user always is. */
 bool wfs_group_secondary(wfs_grouping *g, const wfs_dirent *file, bool is_named);
+/* Adds the derivation FILE, as the checkpoint NAME. */
+bool wfs_group_derived(wfs_grouping *g, const wfs_dirent *file, const char *name);
 /* Adds the subdirectories that are a distributed checkpoint and nothing else. */
 bool wfs_group_subdirectories(wfs_grouping *g);

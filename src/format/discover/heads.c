@@ -1,4 +1,4 @@
-#include "format/discover/secondary.h"
+#include "format/discover/heads.h"
 
 #include "base/text.h"
 #include "format/discover/file_name.h"
@@ -59,8 +59,8 @@ bool wfs_grouping_look_for(wfs_grouping *g, const wfs_index *index, wfs_slice pr
 static bool add(wfs_grouping *g, const char *name, const wfs_dirent *file,
                 const wfs_content_sample *sample, bool is_index)
 {
-    static const wfs_index none;
-    const wfs_index *index = sample->problem.code ? &none : &sample->index;
+    /* What a message may tell of has a say in who reads it, so even an unfinished list counts. */
+    const wfs_index *index = &sample->index;
     wfs_fileset *fileset = wfs_grouping_add(g, g->catalog, name);
     WFS_AUTOFREE wfs_dirent *files = calloc(index->shard_count + 1, sizeof(*files));
     if (!fileset || !files)
@@ -79,6 +79,38 @@ static bool add(wfs_grouping *g, const char *name, const wfs_dirent *file,
     return (!is_index || wfs_fileset_add_index(fileset, file)) &&
            (!index->warning || wfs_fileset_set_warning(fileset, file->name, index->warning)) &&
            (!sample->problem.code || wfs_fileset_set_problem(fileset, &sample->problem));
+}
+
+static bool add_members(wfs_grouping *g, wfs_fileset *fileset, const wfs_index *index)
+{
+    fileset->members = calloc(index->member_count + 1, sizeof(wfs_fileset *));
+    fileset->directories = calloc(index->directory_count + 1, sizeof(wfs_dirent));
+    if (!fileset->members || !fileset->directories)
+        return false;
+    for (size_t i = 0; i < index->member_count; i++)
+        fileset->members[fileset->member_count++] = wfs_fileset_ref(index->members[i]);
+    for (size_t i = 0; i < index->directory_count; i++)
+        if (!(fileset->directories[fileset->directory_count++].name =
+                  wfs_pool_string(&fileset->pool, index->directories[i])))
+            return false;
+    return wfs_probe_entries(fileset->directory, fileset->directories, fileset->directory_count,
+                             g->scope, NULL) == 0;
+}
+
+bool wfs_group_derived(wfs_grouping *g, const wfs_dirent *file, const char *name)
+{
+    static const wfs_content_sample unread;
+    const char *only = g->scope->only;
+    WFS_AUTOPTR(wfs_probe) probe = NULL;
+    const wfs_content_sample *sample = g->scope->trail && !(only && strcmp(only, file->name) == 0)
+                                           ? &unread
+                                           : wfs_grouping_sample(g, file, &probe);
+    if (!sample || !add(g, name, file, sample, false))
+        return false;
+    wfs_fileset *fileset = g->catalog->filesets[g->catalog->count - 1];
+    fileset->is_secondary = false;
+    fileset->is_derived = true;
+    return add_members(g, fileset, &sample->index);
 }
 
 static bool is_nominated(const wfs_dirent *file, wfs_nomination nomination,

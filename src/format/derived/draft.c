@@ -1,0 +1,204 @@
+#include "format/derived/draft.h"
+
+void wfs_draft_clear(wfs_draft *draft)
+{
+    free(draft->items);
+    wfs_table_clear(&draft->by_name);
+}
+
+wfs_item *wfs_draft_find(const wfs_draft *draft, wfs_slice name)
+{
+    uint32_t found = wfs_table_get(&draft->by_name, name.bytes, name.length);
+    return found == WFS_ABSENT ? NULL : &draft->items[found];
+}
+
+int wfs_draft_take_sources(wfs_draft *draft, const wfs_manifest *other, uint32_t *first,
+                           wfs_error *error)
+{
+    wfs_manifest *manifest = draft->manifest;
+    *first = (uint32_t)manifest->source_count;
+    for (size_t i = 0; i < other->source_count; i++)
+        if (!WFS_APPEND(manifest->sources, manifest->source_count,
+                        wfs_source_ref(other->sources[i])))
+            return wfs_fail_memory(error);
+    return 0;
+}
+
+/* Gives DATA a decoder of its own, which DECODER then points to. */
+static bool copy_decoder(wfs_pool *pool, wfs_data *data, wfs_decoder **decoder)
+{
+    wfs_decoder plain =
+        wfs_decoder_new((wfs_extent){data->source_offset, data->size}, WFS_DTYPE_UNKNOWN);
+    const wfs_decoder *old = data->decoder ? data->decoder : &plain;
+    size_t size = old->operation ? sizeof(wfs_composite) + old->operand_count * sizeof(wfs_data)
+                                 : sizeof(*old);
+    data->decoder = *decoder = wfs_pool_copy(pool, old, size);
+    return data->decoder != NULL;
+}
+
+static bool move_sources(wfs_pool *pool, wfs_data *data, uint32_t first)
+{
+    wfs_decoder *copy;
+    data->source += first;
+    if (!first || !wfs_is_composite(data->decoder))
+        return true;
+    if (!copy_decoder(pool, data, &copy))
+        return false;
+    for (size_t i = 0; i < copy->operand_count; i++)
+        if (!move_sources(pool, &((wfs_composite *)copy)->parts[i], first))
+            return false;
+    return true;
+}
+
+static void set_data(wfs_manifest_tensor *stored, const wfs_data *data)
+{
+    stored->decoder = data->decoder;
+    stored->source_offset = data->source_offset;
+    stored->source = data->source;
+    stored->info.size = data->size;
+}
+
+int wfs_draft_put(wfs_draft *draft, const wfs_manifest_tensor *stored, uint32_t first,
+                  bool is_original, wfs_error *error)
+{
+    wfs_item item = {*stored, is_original ? stored->info.name : NULL, draft->step};
+    wfs_data data = wfs_data_of(stored);
+    if (!move_sources(&draft->manifest->pool, &data, first))
+        return wfs_fail_memory(error);
+    set_data(&item.stored, &data);
+    item.stored.file = NULL;
+    item.stored.naming = WFS_NAME_GIVEN;
+    item.stored.in_subtree = false;
+    wfs_item *old = wfs_draft_find(draft, wfs_item_name(&item));
+    if (old) {
+        *old = item;
+        return 0;
+    }
+    if (draft->count == WFS_MAX_TENSORS)
+        return wfs_fail(error, EIO, "more tensors than the limit of %d", WFS_MAX_TENSORS);
+    return wfs_table_set(&draft->by_name, stored->info.name, stored->info.name_length,
+                         (uint32_t)draft->count) &&
+                   WFS_APPEND(draft->items, draft->count, item)
+               ? 0
+               : wfs_fail_memory(error);
+}
+
+void wfs_draft_drop(wfs_draft *draft, wfs_item *item)
+{
+    wfs_table_remove(&draft->by_name, item->stored.info.name, item->stored.info.name_length);
+    item->is_gone = true;
+}
+
+int wfs_draft_restore(wfs_draft *draft, wfs_item *item, wfs_slice name, wfs_error *error)
+{
+    wfs_tensor *info = &item->stored.info;
+    if (wfs_draft_find(draft, name))
+        return wfs_fail(error, EIO, "two tensors would be called %.*s; one of them is %s now",
+                        WFS_SLICE_ARGS(name), info->name);
+    if (name.length > WFS_MAX_NAME)
+        return wfs_fail(error, EIO, "tensor %s would have a name longer than the limit of %d",
+                        info->name, WFS_MAX_NAME);
+    const char *kept = wfs_pool_copy(&draft->manifest->pool, name.bytes, name.length);
+    if (!kept ||
+        !wfs_table_set(&draft->by_name, kept, name.length, (uint32_t)(item - draft->items)))
+        return wfs_fail_memory(error);
+    info->name = kept;
+    info->name_length = name.length;
+    item->is_gone = false;
+    return 0;
+}
+
+int wfs_draft_finish(wfs_draft *draft, wfs_error *error)
+{
+    wfs_manifest *manifest = draft->manifest;
+    for (size_t i = 0; i < draft->count; i++)
+        if (!draft->items[i].is_gone &&
+            !WFS_APPEND(manifest->tensors, manifest->tensor_count, draft->items[i].stored))
+            return wfs_fail_memory(error);
+    return 0;
+}
+
+int wfs_draft_widen(wfs_draft *draft, wfs_data *data, wfs_dtype dtype, wfs_error *error)
+{
+    const wfs_dtype_info *info = wfs_dtype_describe(dtype);
+    wfs_decoder *decoder;
+    if (dtype == WFS_DTYPE_F32)
+        return 0;
+    const wfs_decoder *old = data->decoder;
+    /* Such stages count in the elements that the file has. */
+    if (old && old->unit != info->block_bytes &&
+        (old->strides.rank || old->word || old->negate || old->widen))
+        return wfs_fail(error, EIO, "its bytes are not stored in order");
+    if (!copy_decoder(&draft->manifest->pool, data, &decoder))
+        return wfs_fail_memory(error);
+    if (decoder->operation)
+        ((wfs_composite *)decoder)->is_consecutive = false;
+    decoder->dtype = (uint16_t)dtype;
+    decoder->unit = info->block_bytes;
+    decoder->widen = true;
+    if (__builtin_mul_overflow(data->size / info->block_bytes, info->block_elements * sizeof(float),
+                               &data->size))
+        return wfs_fail(error, EIO, "its size overflows");
+    return 0;
+}
+
+static size_t depth_of(const wfs_decoder *decoder)
+{
+    size_t depth = 0;
+    for (size_t i = 0; wfs_is_composite(decoder) && i < decoder->operand_count; i++)
+        depth = wfs_max(depth, 1 + depth_of(((const wfs_composite *)decoder)->parts[i].decoder));
+    return depth;
+}
+
+int wfs_draft_operate(wfs_draft *draft, wfs_manifest_tensor *stored, const wfs_decoder *decoder,
+                      const wfs_data *operands, size_t count, wfs_error *error)
+{
+    wfs_composite *composite =
+        wfs_pool_new(&draft->manifest->pool, sizeof(*composite) + count * sizeof(*operands));
+    if (!composite)
+        return wfs_fail_memory(error);
+    composite->decoder = *decoder;
+    composite->decoder.operand_count = count;
+    memcpy(composite->parts, operands, count * sizeof(*operands));
+    if (depth_of(&composite->decoder) > WFS_MAX_OPERATIONS)
+        return wfs_fail(error, EIO, "more conversions, one after another, than the limit of %d",
+                        WFS_MAX_OPERATIONS);
+    set_data(stored, &(wfs_data){&composite->decoder, operands->source_offset, operands->source,
+                                 decoder->extent.size});
+    stored->dtype = decoder->dtype;
+    stored->info.dtype = wfs_dtype_describe(decoder->dtype)->name;
+    return 0;
+}
+
+int wfs_draft_cast(wfs_draft *draft, wfs_manifest_tensor *stored, wfs_dtype dtype, wfs_error *error)
+{
+    wfs_data data = wfs_data_of(stored);
+    bool is_double = stored->dtype == WFS_DTYPE_F64;
+    if (stored->dtype == dtype)
+        return 0;
+    /* A scaling narrows its floats itself, while they are in the cache. */
+    if (stored->dtype == WFS_DTYPE_F32 && dtype != WFS_DTYPE_F64 && data.decoder &&
+        data.decoder->operation == WFS_OP_SCALE && !data.decoder->widen) {
+        const wfs_composite *scaled = (const wfs_composite *)data.decoder;
+        wfs_decoder narrower = scaled->decoder;
+        narrower.dtype = (uint16_t)dtype;
+        narrower.unit = wfs_dtype_describe(dtype)->block_bytes;
+        narrower.extent.size = data.size / sizeof(float) * narrower.unit;
+        return wfs_draft_operate(draft, stored, &narrower, scaled->parts, narrower.operand_count,
+                                 error);
+    }
+    if (!is_double && data.size)
+        WFS_TRY(wfs_draft_widen(draft, &data, stored->dtype, error));
+    wfs_decoder decoder = wfs_decoder_new((wfs_extent){0}, dtype);
+    if (data.size && (is_double || dtype != WFS_DTYPE_F32)) {
+        decoder.operation = is_double ? WFS_OP_CAST_DOUBLES : WFS_OP_CAST;
+        decoder.extent.size = data.size / (is_double ? sizeof(double) : sizeof(float));
+        if (__builtin_mul_overflow(decoder.extent.size, decoder.unit, &decoder.extent.size))
+            return wfs_fail(error, EIO, "its size overflows");
+        return wfs_draft_operate(draft, stored, &decoder, &data, 1, error);
+    }
+    set_data(stored, &data);
+    stored->dtype = (uint16_t)dtype;
+    stored->info.dtype = wfs_dtype_describe(dtype)->name;
+    return 0;
+}

@@ -1,0 +1,54 @@
+/* The tensors of a checkpoint that is being edited. No byte is read: each edit changes only the
+ * description of where a tensor's bytes come from.
+ *
+ * Messages name the tensor, and leave the file and the step to the caller. */
+#pragma once
+
+#include "format/builder.h"
+
+typedef struct wfs_item {
+    wfs_manifest_tensor stored;
+    const char *origin; /* its name in the file that holds it; NULL if that is not known */
+    uint32_t step;      /* the last that gave it its name or its dtype */
+    bool is_gone;
+} wfs_item;
+
+/* The manifest, which it borrows, gains the sources and keeps all that the items point to. */
+typedef struct wfs_draft {
+    wfs_manifest *manifest;
+    wfs_item *items;
+    size_t count; /* with those that are gone */
+    wfs_table by_name;
+    uint32_t step;
+} wfs_draft;
+
+void wfs_draft_clear(wfs_draft *draft);
+
+static inline wfs_slice wfs_item_name(const wfs_item *item)
+{
+    return (wfs_slice){item->stored.info.name, item->stored.info.name_length};
+}
+
+/* NULL if there is none. An item's address holds until the next is put. */
+wfs_item *wfs_draft_find(const wfs_draft *draft, wfs_slice name);
+/* Makes the sources of OTHER the manifest's too, and says at which number they start. */
+int wfs_draft_take_sources(wfs_draft *draft, const wfs_manifest *other, uint32_t *first,
+                           wfs_error *error);
+/* Adds STORED, whose sources start at FIRST, or puts it in the place of the one of its name. */
+int wfs_draft_put(wfs_draft *draft, const wfs_manifest_tensor *stored, uint32_t first,
+                  bool is_original, wfs_error *error);
+void wfs_draft_drop(wfs_draft *draft, wfs_item *item);
+/* Brings back an ITEM that was dropped, under NAME. Fails if that is taken. */
+int wfs_draft_restore(wfs_draft *draft, wfs_item *item, wfs_slice name, wfs_error *error);
+/* Gives the manifest the tensors, without entering their names. */
+int wfs_draft_finish(wfs_draft *draft, wfs_error *error);
+
+/* Sets DATA to its own bytes, read as DTYPE and widened to float32 unless they are that already. */
+int wfs_draft_widen(wfs_draft *draft, wfs_data *data, wfs_dtype dtype, wfs_error *error);
+/* Makes STORED the result of an operation on COUNT OPERANDS. DECODER says which, and has its size.
+ */
+int wfs_draft_operate(wfs_draft *draft, wfs_manifest_tensor *stored, const wfs_decoder *decoder,
+                      const wfs_data *operands, size_t count, wfs_error *error);
+/* STORED holds floats, or blocks that widen. */
+int wfs_draft_cast(wfs_draft *draft, wfs_manifest_tensor *stored, wfs_dtype dtype,
+                   wfs_error *error);

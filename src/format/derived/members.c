@@ -1,0 +1,234 @@
+#include "format/derived/members.h"
+
+#include "base/path.h"
+#include "format/derived/config.h"
+#include "format/derived/steps.h"
+#include "format/discover/file_name.h"
+#include "format/discover/grouping.h"
+
+#define MAX_DEPTH 8
+/* In a derivation and all that it leads to. */
+#define MAX_ADDS 2048
+
+/* The derivations that lead to the present one, and that itself. */
+struct wfs_trail {
+    const struct wfs_trail *up;
+    const char *path;
+    size_t depth;
+    size_t *adds;
+    bool dequantizes; /* so the models' configurations count among the files */
+};
+
+/* Where one step's path leads. */
+typedef struct target {
+    const char *from; /* the derivation's real directory */
+    wfs_scope scope;  /* for a look at it */
+    char *relative;   /* its directory, from there, with a slash at the end unless it is empty */
+    char *folder;     /* the same below SOURCE */
+    char real[PATH_MAX];
+    const char *name; /* in it; NULL for the directory itself */
+} target;
+
+static void target_clear(target *t)
+{
+    free(t->relative);
+    free(t->folder);
+}
+
+/* FOLDER and then PATH without "." and "..", with a slash after each name. NULL if that climbs out.
+ */
+static char *follow_names(const char *folder, const char *path, bool *has_failed)
+{
+    WFS_AUTO(wfs_text) out = {0};
+    wfs_text_puts(&out, folder);
+    for (size_t length; *(path += strspn(path, "/")) && !out.failed; path += length) {
+        length = strcspn(path, "/");
+        if (length == 2 && strncmp(path, "..", 2) == 0) {
+            if (!out.length)
+                return NULL;
+            const char *slash = memrchr(out.data, '/', out.length - 1);
+            out.length = slash ? (size_t)(slash + 1 - out.data) : 0;
+            wfs_text_extend(&out, 0);
+        } else if (length != 1 || *path != '.') {
+            wfs_text_printf(&out, "%.*s/", (int)length, path);
+        }
+    }
+    *has_failed = out.failed;
+    return wfs_text_take(&out);
+}
+
+/* A mount may go where SOURCE itself lies, and where the same path leads when it is read as a path
+ * below SOURCE. Nothing else may show, not even whether it exists. */
+static int confine(target *t, const wfs_scope *scope, const char *path, int *missing,
+                   wfs_error *error)
+{
+    bool has_failed = false;
+    char seen[PATH_MAX];
+    t->folder = follow_names(scope->folder, t->relative, &has_failed);
+    if (has_failed)
+        return wfs_fail_memory(error);
+    int unseen = t->folder ? wfs_dirent_look(scope->top, t->folder, &t->scope, seen).error : 0;
+    if (t->folder && !unseen && !*missing && strcmp(seen, t->real) == 0)
+        return 0;
+    if (!*missing && wfs_path_within(t->real, scope->top)) {
+        const char *below = t->real + strlen(scope->top);
+        free(t->folder);
+        t->folder = follow_names("", below, &has_failed);
+        return t->folder ? 0 : wfs_fail_memory(error);
+    }
+    if ((*missing = unseen))
+        return 0;
+    return wfs_fail(error, EIO,
+                    "%s lies outside the mount's SOURCE; mount a directory that holds both, "
+                    "or put a link to it there",
+                    path);
+}
+
+/* The same path from the real DIRECTORY. */
+static char *relative_to(const char *directory, const char *path)
+{
+    WFS_AUTO(wfs_text) out = {0};
+    for (const char *at = directory; *path == '/' && directory[1] && (at = strchr(at, '/')); at++)
+        wfs_text_puts(&out, "../");
+    wfs_text_puts(&out, path + strspn(path, "/"));
+    return wfs_text_take(&out);
+}
+
+static int fail_missing(const char *path, int code, wfs_error *error)
+{
+    return wfs_fail(error, EIO, "%s: %s%s", path,
+                    code == EXDEV ? "it lies in the mount itself; name its source" : strerror(code),
+                    strchr(path, '\\') ? "; directories are separated by /" : "");
+}
+
+static int find_directory(target *t, const char *path, const wfs_scope *scope, wfs_error *error)
+{
+    WFS_AUTOFREE char *whole = relative_to(t->from, path);
+    if (!whole)
+        return wfs_fail_memory(error);
+    if (!*path)
+        return wfs_fail(error, EIO, "the path is empty");
+    bool is_directory = S_ISDIR(wfs_dirent_look(t->from, whole, &t->scope, NULL).mode);
+    const char *last = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    t->name = is_directory || !*last ? NULL : last;
+    int length = (int)(strlen(whole) - (t->name ? strlen(last) : 0));
+    t->relative =
+        wfs_format("%.*s%s", length, whole, length && whole[length - 1] != '/' ? "/" : "");
+    if (!t->relative)
+        return wfs_fail_memory(error);
+    int missing = wfs_dirent_look(t->from, t->relative, &t->scope, t->real).error;
+    if (scope->top)
+        WFS_TRY(confine(t, scope, path, &missing, error));
+    t->scope.folder = t->folder;
+    return missing ? fail_missing(path, missing, error) : 0;
+}
+
+/* The directory's primary model, or else its only other one. */
+static ptrdiff_t choose(const wfs_catalog *catalog, wfs_error *error)
+{
+    ptrdiff_t usual = wfs_catalog_find(catalog, "model.onnx");
+    if (wfs_catalog_has_primary(catalog) || !catalog->count)
+        return wfs_catalog_choose(catalog, error);
+    if (catalog->count == 1 || usual >= 0)
+        return catalog->count == 1 ? 0 : usual;
+    return wfs_fail(error, EIO, "%s: it holds several checkpoints; name one",
+                    catalog->listing.directory);
+}
+
+/* ONLY is a file that exists, or NULL. */
+static wfs_fileset *find_in(target *t, const char *only, const char *name, wfs_error *error)
+{
+    WFS_AUTO(wfs_catalog) catalog = {0};
+    t->scope.only = only;
+    if (wfs_catalog_read(&catalog, t->real, &t->scope, error) < 0)
+        return NULL;
+    ptrdiff_t found = name ? wfs_catalog_owner(&catalog, name, error) : choose(&catalog, error);
+    return found < 0 ? NULL : wfs_fileset_ref(catalog.filesets[found]);
+}
+
+/* A derivation among the files is followed only once it is named, so one that is chosen is found
+ * again. */
+static wfs_fileset *find_member(target *t, const char *path, wfs_error *error)
+{
+    wfs_dirent file = t->name ? wfs_dirent_look(t->real, t->name, &t->scope, NULL)
+                              : (wfs_dirent){.error = ENOENT};
+    const char *only = !file.error || file.is_link ? t->name : NULL;
+    WFS_AUTOPTR(wfs_fileset) member = find_in(t, only, t->name, error);
+    if (!member && t->name && !only && error->code == ENOENT)
+        fail_missing(path, ENOENT, error);
+    if (!member || !member->is_derived || (only && strcmp(only, member->files->name) == 0))
+        return WFS_STEAL(member);
+    return find_in(t, member->files->name, member->files->name, error);
+}
+
+static int add_file(wfs_index *index, const target *t, const char *name, wfs_error *error)
+{
+    uint32_t ignored;
+    WFS_AUTOFREE char *path = wfs_format("%s%s", t->relative, name);
+    return path ? wfs_index_add_trusted(index, wfs_slice_of(path), t->from, &ignored, error)
+                : wfs_fail_memory(error);
+}
+
+static int add_directory(wfs_index *index, const target *t, const char *below, wfs_error *error)
+{
+    WFS_AUTOFREE char *path = wfs_format("%s%s", t->relative, below);
+    const char *kept = path ? wfs_pool_string(&index->pool, path) : NULL;
+    return kept && WFS_APPEND(index->directories, index->directory_count, kept)
+               ? 0
+               : wfs_fail_memory(error);
+}
+
+static int add_member(wfs_index *index, target *t, const char *path, const wfs_scope *scope,
+                      wfs_error *error)
+{
+    const struct wfs_trail *trail = t->scope.trail;
+    if (++*trail->adds > MAX_ADDS)
+        return wfs_fail(error, EIO, "more checkpoints are added than the limit of %d", MAX_ADDS);
+    WFS_TRY(find_directory(t, path, scope, error));
+    WFS_TRY(add_directory(index, t, ".", error));
+    WFS_AUTOPTR(wfs_fileset) member = find_member(t, path, error);
+    if (!member)
+        return wfs_fail_with(error, error);
+    for (size_t i = 0; i < member->file_count; i++)
+        WFS_TRY(add_file(index, t, member->files[i].name, error));
+    for (size_t i = 0; i < member->directory_count; i++)
+        WFS_TRY(add_directory(index, t, member->directories[i].name, error));
+    for (size_t i = 0; trail->dequantizes && i < WFS_COUNT(wfs_config_names); i++)
+        if (S_ISREG(wfs_dirent_look(t->real, wfs_config_names[i], &t->scope, NULL).mode))
+            WFS_TRY(add_file(index, t, wfs_config_names[i], error));
+    if (member->problem)
+        return wfs_fail(error, EIO, "%s", member->problem);
+    if (!wfs_grow(&index->members, index->member_count, sizeof(wfs_fileset *)))
+        return wfs_fail_memory(error);
+    index->members[index->member_count++] = WFS_STEAL(member);
+    return 0;
+}
+
+int wfs_derived_list(wfs_source *source, const wfs_scope *scope, wfs_index *index, wfs_error *error)
+{
+    const char *path = wfs_source_path(source);
+    const struct wfs_trail *up = scope->trail;
+    size_t adds = 0;
+    struct wfs_trail trail = {up, path, up ? up->depth + 1 : 1, up ? up->adds : &adds,
+                              up && up->dequantizes};
+    for (const struct wfs_trail *above = up; above; above = above->up)
+        if (strcmp(above->path, path) == 0)
+            return wfs_fail(error, EIO, "%s is made from itself, which is a cycle", path);
+    if (trail.depth > MAX_DEPTH)
+        return wfs_fail(error, EIO, "derivations nest deeper than the limit of %d", MAX_DEPTH);
+    WFS_AUTO(wfs_derivation) derivation = {0};
+    WFS_TRY(wfs_derivation_read(&derivation, source, error));
+    for (size_t i = 0; i < derivation.count; i++)
+        trail.dequantizes |= derivation.steps[i].kind == WFS_STEP_DEQUANTIZE;
+    WFS_AUTOFREE char *directory = wfs_path_parent(path);
+    if (!directory)
+        return wfs_fail_memory(error);
+    for (size_t i = 0; i < derivation.count; i++) {
+        WFS_AUTO(target) t = {directory,
+                              {.fence = scope->fence, .top = scope->top, .trail = &trail}};
+        if (derivation.steps[i].kind == WFS_STEP_ADD &&
+            add_member(index, &t, derivation.steps[i].path, scope, error) < 0)
+            return wfs_fail_at_step(path, i, error);
+    }
+    return 0;
+}

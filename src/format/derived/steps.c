@@ -1,0 +1,162 @@
+#include "format/derived/steps.h"
+
+#include "core/decode/narrow.h"
+#include "format/discover/index.h"
+#include "format/pytorch/view.h"
+
+#define VERSION 1
+#define MAX_STEPS 4096
+/* Room for a whole vocabulary as metadata. */
+#define MAX_FILE (16 * WFS_MIB)
+#define MAX_PATTERN 1024
+
+static const struct {
+    const char *key;
+    const char *second; /* the one other key that it takes, or NULL */
+} kinds[] = {
+    [WFS_STEP_ADD] = {"add", "match"},    [WFS_STEP_DROP] = {"drop"},
+    [WFS_STEP_RENAME] = {"rename", "to"}, [WFS_STEP_DEQUANTIZE] = {"dequantize", "to"},
+    [WFS_STEP_CAST] = {"cast", "to"},     [WFS_STEP_METADATA] = {"metadata"},
+};
+
+void wfs_derivation_clear(wfs_derivation *derivation)
+{
+    json_decref(derivation->root);
+    free(derivation->steps);
+}
+
+int wfs_fail_at_step(const char *path, size_t index, wfs_error *error)
+{
+    if (error->code == ENOMEM || error->code == ESTALE)
+        return -error->code;
+    return wfs_fail(error, EIO, "%s: step %zu: %s", path, index + 1, error->message);
+}
+
+static int read_string(json_t *object, const char *key, const char **string, wfs_error *error)
+{
+    const json_t *value = json_object_get(object, key);
+    *string = json_string_value(value);
+    return *string
+               ? 0
+               : wfs_fail(error, EIO, "\"%s\" %s", key, value ? "takes a string" : "is missing");
+}
+
+static int read_glob(json_t *object, const char *key, const char **pattern, wfs_glob *glob,
+                     wfs_error *error)
+{
+    WFS_TRY(read_string(object, key, pattern, error));
+    if (strlen(*pattern) > MAX_PATTERN || !wfs_glob_parse(glob, wfs_slice_of(*pattern)))
+        return wfs_fail(error, EIO, "\"%s\" is over the limit of %d bytes and %d stars", key,
+                        MAX_PATTERN, WFS_MAX_STARS);
+    return 0;
+}
+
+static int read_dtype(json_t *object, wfs_dtype *dtype, wfs_error *error)
+{
+    const char *name;
+    WFS_TRY(read_string(object, "to", &name, error));
+    *dtype = wfs_torch_dtype(wfs_slice_of(name)).dtype;
+    for (wfs_dtype other = WFS_DTYPE_UNKNOWN + 1; other < WFS_DTYPE_COUNT; other++)
+        *dtype = strcasecmp(name, wfs_dtype_describe(other)->name) == 0 ? other : *dtype;
+    if (wfs_narrower_for(*dtype))
+        return 0;
+    return wfs_fail(error, EIO,
+                    "\"to\" is %s, but must be one of F64, F32, F16, BF16, F8_E4M3, F8_E5M2, "
+                    "F8_E4M3FNUZ and F8_E5M2FNUZ",
+                    name);
+}
+
+static int read_kind(json_t *object, wfs_step_kind *kind, wfs_error *error)
+{
+    if (!json_is_object(object) || !json_object_size(object))
+        return wfs_fail(error, EIO, "a step is an object, such as {\"drop\": \"visual.*\"}");
+    size_t found = 0;
+    while (found < WFS_COUNT(kinds) && !json_object_get(object, kinds[found].key))
+        found++;
+    const char *key;
+    const json_t *ignored;
+    json_object_foreach(object, key, ignored)
+    {
+        if (found == WFS_COUNT(kinds) && (json_object_size(object) == 1 ||
+                                          (strcmp(key, "to") != 0 && strcmp(key, "match") != 0)))
+            return wfs_fail(error, EIO,
+                            "the key \"%s\" is unknown here; a step is add, drop, rename, "
+                            "dequantize, cast or metadata, in lower case",
+                            key);
+        if (found < WFS_COUNT(kinds) && strcmp(key, kinds[found].key) != 0 &&
+            (!kinds[found].second || strcmp(key, kinds[found].second) != 0))
+            return wfs_fail(error, EIO, "the key \"%s\" is unknown beside \"%s\"", key,
+                            kinds[found].key);
+    }
+    *kind = (wfs_step_kind)found;
+    return found < WFS_COUNT(kinds) ? 0 : wfs_fail(error, EIO, "it does not say what to do");
+}
+
+static int read_step(json_t *object, wfs_step *step, wfs_error *error)
+{
+    const char *new_name;
+    WFS_TRY(read_kind(object, &step->kind, error));
+    if (step->kind == WFS_STEP_METADATA) {
+        step->metadata = json_object_get(object, "metadata");
+        return json_is_object(step->metadata)
+                   ? 0
+                   : wfs_fail(error, EIO, "\"metadata\" takes an object");
+    }
+    if (step->kind == WFS_STEP_ADD) {
+        WFS_TRY(read_string(object, "add", &step->path, error));
+        return json_object_get(object, "match")
+                   ? read_glob(object, "match", &step->pattern, &step->glob, error)
+                   : 0;
+    }
+    WFS_TRY(read_glob(object, kinds[step->kind].key, &step->pattern, &step->glob, error));
+    if (step->kind != WFS_STEP_RENAME)
+        return step->kind == WFS_STEP_DROP ? 0 : read_dtype(object, &step->dtype, error);
+    WFS_TRY(read_glob(object, "to", &new_name, &step->new_name, error));
+    if (step->new_name.stars > step->glob.stars)
+        return wfs_fail(error, EIO, "%s has more stars than %s", new_name, step->pattern);
+    return 0;
+}
+
+static int check_top(json_t *root, const char *path, wfs_error *error)
+{
+    const json_t *version = json_object_get(root, "version");
+    const json_t *steps = json_object_get(root, "steps");
+    const char *key;
+    const json_t *ignored;
+    if (json_number_value(version) > VERSION)
+        return wfs_fail(error, EIO,
+                        "%s: its version is %g, and this weightfs reads only %d; upgrade it", path,
+                        json_number_value(version), VERSION);
+    json_object_foreach(root, key, ignored)
+    {
+        if (strcmp(key, "version") != 0 && strcmp(key, "steps") != 0)
+            return wfs_fail(
+                error, EIO,
+                "%s: the key \"%s\" is unknown; there are only \"version\" and \"steps\"", path,
+                key);
+    }
+    if (json_number_value(version) != VERSION || !json_array_size(steps))
+        return wfs_fail(
+            error, EIO,
+            "%s: it should be {\"version\": %d, \"steps\": [...]}, with at least one step", path,
+            VERSION);
+    if (json_array_size(steps) > MAX_STEPS)
+        return wfs_fail(error, EIO, "%s: more steps than the limit of %d", path, MAX_STEPS);
+    return 0;
+}
+
+int wfs_derivation_read(wfs_derivation *derivation, wfs_source *source, wfs_error *error)
+{
+    const char *path = wfs_source_path(source);
+    WFS_TRY(wfs_json_file_load(source, "a derivation", MAX_FILE, JSON_REJECT_DUPLICATES,
+                               &derivation->root, error));
+    WFS_TRY(check_top(derivation->root, path, error));
+    const json_t *steps = json_object_get(derivation->root, "steps");
+    derivation->count = json_array_size(steps);
+    if (!(derivation->steps = calloc(derivation->count, sizeof(wfs_step))))
+        return wfs_fail_memory(error);
+    for (size_t i = 0; i < derivation->count; i++)
+        if (read_step(json_array_get(steps, i), &derivation->steps[i], error) < 0)
+            return wfs_fail_at_step(path, i, error);
+    return 0;
+}

@@ -1,0 +1,36 @@
+"""What users have stored keeps opening. The samples beside this file are never edited."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from package import assert_same, need
+
+torch = need("torch")
+safetensors = pytest.importorskip("safetensors")
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+
+def test_a_derivation_of_version_1(tmp_path, weightfsctl):
+    top = shutil.copytree(Path(__file__).parent / "derived-1", tmp_path / "sample")
+    values = torch.tensor([[1.0, -2.5], [0.375, 448.0]])
+    base = {f"model.layers.{i}.w": values + i for i in range(2)} | {
+        "visual.w": values * 9,
+        "model.layers.steps": torch.tensor([7]),
+        "model.head.weight": values.to(torch.float8_e4m3fn),
+        "model.head.weight_scale": torch.tensor(0.5),
+    }
+    tuned = {f"model.layers.{i}.w": -values - i for i in range(2)}
+    for name, tensors in ("base", base), ("tuned", tuned):
+        (top / name).mkdir()
+        save_file(tensors, top / name / "model.safetensors", {"from": name, "unwanted": "x"})
+    out = tmp_path / "out.safetensors"
+    weightfsctl("export", top, out)
+    expected = {
+        "layers.0.w": values.half(),
+        "layers.1.w": (-values - 1).half(),
+        "layers.steps": torch.tensor([7]),
+        "head.weight": (values / 2).bfloat16(),
+    }
+    assert_same(load_file(out), expected)
+    assert safetensors.safe_open(out, "pt").metadata() == {"from": "base", "note": "edited"}
