@@ -144,7 +144,11 @@ void wfs_summary_bin(const wfs_summary *whole, const double *numbers, size_t cou
         size_t n = count - at < RUN ? count - at : RUN;
         for (size_t i = 0; i < n; i++)
             found[i] = bin_of(numbers[at + i], half_least, half_width);
-        for (size_t i = 0; i < n; i++)
+        size_t done = all_finite ? n - n % LANES : 0;
+        for (size_t i = 0; i < done; i += LANES)
+            for (size_t lane = 0; lane < LANES; lane++)
+                counts[lane][found[i + lane]]++;
+        for (size_t i = done; i < n; i++)
             counts[i % LANES][found[i]] += all_finite || isfinite(numbers[at + i]);
     }
     for (size_t i = 0; i < LANES * WFS_BINS; i++)
