@@ -3,7 +3,9 @@
 widen_library = static_library(
   'widen',
   'decode/narrow.c',
+  'decode/pack.c',
   'decode/scale.c',
+  'decode/unpack.c',
   'decode/widen.c',
   c_args: ['-ffp-contract=off', '-fno-trapping-math'],
   dependencies: includes,
@@ -17,6 +19,7 @@ core_library = static_library(
   'decode/decoder.c',
   'decode/extent.c',
   'decode/gather.c',
+  'decode/packed.c',
   'decode/spelling.c',
   'decode/words.c',
   'dtype.c',

@@ -2,6 +2,7 @@
 #include <assert.h>
 #include <string.h>
 
+#include "core/decode/packed.h"
 #include "core/layout.h"
 #include "os/pages.h"
 
@@ -139,7 +140,9 @@ int wfs_read_ranges(const wfs_layout *layout, uint64_t offset, void *to, size_t 
 
     run pending;
     pending.count = 0;
+    WFS_AUTO(wfs_last_block) last_block = {0};
     wfs_inputs inputs = wfs_layout_inputs(layout);
+    inputs.last_block = &last_block;
     for (size_t i = wfs_layout_seek(layout, at); i < layout->range_count; i++) {
         const wfs_range *range = &layout->ranges[i];
         uint64_t start = wfs_max(at, range->offset);

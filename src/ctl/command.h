@@ -55,6 +55,8 @@ int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_export(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_pack(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_run(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_status(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_unpack(const wfs_arguments *arguments, wfs_error *error);

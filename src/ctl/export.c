@@ -7,8 +7,6 @@
 #include "format/discover/file_name.h"
 #include "format/writer.h"
 
-/* Stays in the L2 cache between the read and the write. */
-#define WINDOW (512 * WFS_KIB)
 /* As many as GGUF can count. */
 #define MAX_FILES UINT16_MAX
 
@@ -130,16 +128,6 @@ static int check_paths(const exporting *e, wfs_error *error)
     return 0;
 }
 
-static int write_window(void *context, uint64_t number, void *scratch, uint64_t *done,
-                        wfs_error *error)
-{
-    const exporting *e = context;
-    *done = wfs_min(WINDOW, e->layout.length - number * WINDOW);
-    WFS_TRY(wfs_read_ranges(&e->layout, number * WINDOW, scratch, *done, NULL, error));
-    return wfs_output_write(&e->outputs.files[e->outputs.count - 1], number * WINDOW, scratch,
-                            *done, error);
-}
-
 static int build_index(exporting *e, wfs_error *error)
 {
     WFS_AUTO(wfs_text) json = {0};
@@ -163,7 +151,7 @@ static int write_file(exporting *e, size_t number, wfs_error *error)
     if (number < e->count)
         e->names[number] = name_of(e->outputs.files[number].path);
     e->written += e->layout.length;
-    return wfs_jobs_run(&e->jobs, wfs_divide_up(e->layout.length, WINDOW), error);
+    return wfs_output_fill(&e->outputs.files[number], &e->layout, &e->jobs, error);
 }
 
 static int report(const exporting *e, bool json, wfs_error *error)
@@ -190,9 +178,7 @@ static int report(const exporting *e, bool json, wfs_error *error)
 int wfs_command_export(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint = NULL;
-    WFS_AUTO(exporting) e = {.out = arguments->paths[1],
-                             .outputs = {arguments->force},
-                             .jobs = {write_window, &e, WINDOW}};
+    WFS_AUTO(exporting) e = {.out = arguments->paths[1], .outputs = {arguments->force}};
     if (!(e.writer = wfs_writer_for(name_of(e.out))))
         return wfs_fail(error, EINVAL,
                         "%s: its name has to end in .safetensors or .gguf, which says the format",

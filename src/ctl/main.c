@@ -19,6 +19,8 @@ static const char usage[] =
     "  check PATH         read every byte of every checkpoint at or below PATH\n"
     "  diff PATH PATH     compare two checkpoints by value, worst tensor first\n"
     "  export PATH OUT    write a checkpoint as a .safetensors or .gguf file\n"
+    "  pack PATH OUT      write a model's directory again, with its safetensors packed\n"
+    "  unpack PATH OUT    give back the original files\n"
     "  bench PATH         load a checkpoint, verify it, and print its speed beside the link's\n"
     "  status [PATH]      show a service's counters, memory and resident copies\n"
     "  load PATH          make a checkpoint resident, and keep it until it is evicted\n"
@@ -79,9 +81,11 @@ static const command commands[] = {
     {"export", wfs_command_export, 2, 2, "a path and a file to write", "FjS"},
     {"load", wfs_command_load, 1, 1, "one path", "dj"},
     {"ls", wfs_command_ls, 1, 1, "one path", "jt"},
+    {"pack", wfs_command_pack, 2, 2, "a path and a directory to write", "j"},
     {"run", wfs_command_run, 1, INT_MAX, "a program", "v"},
     {"stats", wfs_command_stats, 1, 2, "a path and at most one pattern", "jR"},
     {"status", wfs_command_status, 0, 1, "one path", "j"},
+    {"unpack", wfs_command_unpack, 2, 2, "a path and a directory to write", "j"},
 };
 
 typedef struct invocation {

@@ -18,6 +18,8 @@ weightfsctl = executable(
   'number_text.c',
   'output.c',
   'outputs.c',
+  'pack.c',
+  'packing.c',
   'page_cache.c',
   'run.c',
   'stats.c',

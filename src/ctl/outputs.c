@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <libgen.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,6 +10,9 @@
 
 #include "base/size.h"
 #include "base/text.h"
+
+/* Stays in the L2 cache between the read and the write. */
+#define WINDOW (512 * WFS_KIB)
 
 static const int endings[] = {SIGHUP, SIGINT, SIGTERM};
 /* For their handler. It changes only while they are blocked. */
@@ -69,6 +73,9 @@ void wfs_outputs_clear(wfs_outputs *outputs)
         free(outputs->files[i].path);
         free(outputs->files[i].hidden);
     }
+    for (size_t i = 0; i < outputs->directory_count; i++)
+        free(outputs->directories[i].path);
+    free(outputs->directories);
     free(outputs->files);
     current = NULL;
 }
@@ -78,12 +85,19 @@ static int fail_exists(const char *path, wfs_error *error)
     return wfs_fail(error, EEXIST, "%s: it exists; choose another name, or give --force", path);
 }
 
-/* The caller frees it. */
-static char *hidden_name(const char *path, size_t number)
+/* NAME in the directory where PATH waits. The caller frees it. */
+static char *staged(const wfs_outputs *outputs, const char *path, const char *name)
 {
     WFS_AUTOFREE char *copy = strdup(path);
-    return copy ? wfs_format("%s/.weightfs-%jd-%zu.tmp", dirname(copy), (intmax_t)getpid(), number)
+    return copy ? wfs_format("%s/%s", outputs->staging ? outputs->staging : dirname(copy), name)
                 : NULL;
+}
+
+static char *hidden_name(const wfs_outputs *outputs, const char *path, size_t number)
+{
+    char name[NAME_MAX + 1];
+    snprintf(name, sizeof(name), ".weightfs-%jd-%zu.tmp", (intmax_t)getpid(), number);
+    return staged(outputs, path, name);
 }
 
 int wfs_outputs_check(const wfs_outputs *outputs, const char *path, wfs_error *error)
@@ -97,15 +111,15 @@ int wfs_outputs_add(wfs_outputs *outputs, const char *path, uint64_t size, wfs_e
     UNINTERRUPTED;
     if (!outputs->count)
         prepare(outputs);
-    WFS_AUTOFREE char *hidden = hidden_name(path, outputs->count);
-    WFS_AUTOFREE char *directory = strdup(path);
+    WFS_AUTOFREE char *hidden = hidden_name(outputs, path, outputs->count);
+    WFS_AUTOFREE char *directory = staged(outputs, path, ".");
     if (!hidden || !directory ||
         !WFS_APPEND(outputs->files, outputs->count, (wfs_output){.fd = -1}))
         return wfs_fail_memory(error);
     wfs_output *output = &outputs->files[outputs->count - 1];
     if (!(output->path = strdup(path)))
         return wfs_fail_memory(error);
-    output->fd = open(dirname(directory), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+    output->fd = open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
     if (output->fd < 0 && errno == EOPNOTSUPP &&
         (output->fd = open(hidden, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666)) >= 0)
         output->hidden = WFS_STEAL(hidden);
@@ -128,11 +142,47 @@ int wfs_output_write(const wfs_output *output, uint64_t offset, const void *byte
     return 0;
 }
 
+typedef struct filling {
+    const wfs_output *output;
+    const wfs_layout *layout;
+} filling;
+
+static int write_window(void *context, uint64_t number, void *scratch, uint64_t *done,
+                        wfs_error *error)
+{
+    const filling *f = context;
+    *done = wfs_min(WINDOW, f->layout->length - number * WINDOW);
+    WFS_TRY(wfs_read_ranges(f->layout, number * WINDOW, scratch, *done, NULL, error));
+    return wfs_output_write(f->output, number * WINDOW, scratch, *done, error);
+}
+
+int wfs_output_fill(const wfs_output *output, const wfs_layout *layout, wfs_jobs *jobs,
+                    wfs_error *error)
+{
+    filling f = {output, layout};
+    jobs->run = write_window;
+    jobs->context = &f;
+    jobs->scratch_size = WINDOW;
+    int result = wfs_jobs_run(jobs, wfs_divide_up(layout->length, WINDOW), error);
+    jobs->context = NULL;
+    return result;
+}
+
+int wfs_outputs_add_directory(wfs_outputs *outputs, char *path, mode_t mode, wfs_error *error)
+{
+    if (path && WFS_APPEND(outputs->directories, outputs->directory_count,
+                           (struct wfs_new_directory){path, (mode & 0777) | S_IRWXU}))
+        return 0;
+    free(path);
+    return wfs_fail_memory(error);
+}
+
 /* Whatever may fail for lack of room is done here, before any file is replaced. A network file
  * system tells of a full disk only at the close. */
-static int close_hidden(wfs_output *output, size_t number, wfs_error *error)
+static int close_hidden(wfs_outputs *outputs, size_t number, wfs_error *error)
 {
-    WFS_AUTOFREE char *hidden = output->hidden ? NULL : hidden_name(output->path, number);
+    wfs_output *output = &outputs->files[number];
+    WFS_AUTOFREE char *hidden = output->hidden ? NULL : hidden_name(outputs, output->path, number);
     WFS_AUTOFREE char *link = wfs_format("/proc/self/fd/%d", output->fd);
     if (!link || (!hidden && !output->hidden))
         return wfs_fail_memory(error);
@@ -164,11 +214,20 @@ int wfs_outputs_commit(wfs_outputs *outputs, wfs_error *error)
     UNINTERRUPTED;
     int result = 0;
     for (size_t i = 0; i < outputs->count; i++)
-        WFS_TRY(close_hidden(&outputs->files[i], i, error));
+        WFS_TRY(close_hidden(outputs, i, error));
+    size_t made = 0;
+    while (result == 0 && made < outputs->directory_count) {
+        const struct wfs_new_directory *next = &outputs->directories[made];
+        result =
+            mkdir(next->path, next->mode) == 0 ? 0 : wfs_fail(error, errno, "%s: %m", next->path);
+        made += result == 0;
+    }
     for (size_t i = 0; result == 0 && i < outputs->count; i++)
         result = publish(&outputs->files[i], outputs->may_replace, error);
     for (size_t i = 0; result < 0 && !outputs->may_replace && i < outputs->count; i++)
         if (outputs->files[i].is_published)
             unlink(outputs->files[i].path);
+    while (result < 0 && made)
+        rmdir(outputs->directories[--made].path);
     return result;
 }

@@ -5,7 +5,8 @@
  * a time in a process. */
 #pragma once
 
-#include "core/source.h"
+#include "core/layout.h"
+#include "ctl/jobs.h"
 
 typedef struct wfs_output {
     char *path;
@@ -17,6 +18,12 @@ typedef struct wfs_output {
 /* Zero has no files. */
 typedef struct wfs_outputs {
     bool may_replace;
+    const char *staging; /* the directory that they wait in; NULL for each one's own */
+    struct wfs_new_directory {
+        char *path;
+        mode_t mode;
+    } * directories;
+    size_t directory_count;
     wfs_output *files;
     size_t count;
 } wfs_outputs;
@@ -29,5 +36,10 @@ int wfs_outputs_check(const wfs_outputs *outputs, const char *path, wfs_error *e
 int wfs_outputs_add(wfs_outputs *outputs, const char *path, uint64_t size, wfs_error *error);
 int wfs_output_write(const wfs_output *output, uint64_t offset, const void *bytes, size_t length,
                      wfs_error *error);
+/* Writes LAYOUT into OUTPUT, and adds its length to the progress of JOBS. */
+int wfs_output_fill(const wfs_output *output, const wfs_layout *layout, wfs_jobs *jobs,
+                    wfs_error *error);
+/* A directory to make at the commit. Takes over PATH, which is NULL if memory ran out. */
+int wfs_outputs_add_directory(wfs_outputs *outputs, char *path, mode_t mode, wfs_error *error);
 /* Gives them their names, in order. */
 int wfs_outputs_commit(wfs_outputs *outputs, wfs_error *error);

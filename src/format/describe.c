@@ -38,7 +38,7 @@ static void add_tensor(wfs_text *out, const wfs_manifest *manifest, size_t index
 static void add_files(wfs_text *out, const wfs_fileset *fileset)
 {
     for (size_t i = 0; i < fileset->file_count; i++) {
-        WFS_AUTOFREE char *path = wfs_path_from(fileset->directory, fileset->files[i].name);
+        WFS_AUTOFREE char *path = wfs_dirent_path(fileset->directory, &fileset->files[i]);
         out->failed |= !path;
         wfs_text_puts(out, i ? ", " : "");
         wfs_text_json_string(out, path);

@@ -10,6 +10,7 @@ foreach target, file : {
   'numpy': 'model.npz',
   'ollama': 'manifests/host/library/model/latest',
   'onnx': 'model.onnx',
+  'packed': 'model.safetensors.packed',
   'pickle': 'model.pt',
   'safetensors': 'model.safetensors',
   'tar': 'model.pth',
@@ -24,6 +25,7 @@ foreach target, file : {
   )
 endforeach
 
+executable('fuzz-block', 'block.c', build_by_default: false, dependencies: [core, fuzzing])
 executable('fuzz-request', 'request.c', build_by_default: false, dependencies: [service, fuzzing])
 executable('fuzz-socket', 'socket.c', build_by_default: false, dependencies: [service, fuzzing])
 executable('fuzz-ioctl', 'ioctl.c', build_by_default: false, dependencies: [fs, fuzzing])

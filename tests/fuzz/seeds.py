@@ -4,6 +4,7 @@ import argparse
 import collections
 import json
 import pickle
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -133,6 +134,20 @@ def seed_derived(directory):
         {"metadata": {"tokens": ["x"], "nested": [[4]], "scale": 2, "flag": None, "n": 1.5}},
     ]
     (directory / "steps").write_text(json.dumps({"version": 1, "steps": steps}))
+
+
+def seed_packed(directory):
+    shutil.copy(
+        Path(__file__).parents[1] / "python/release/packed-1/small.safetensors.packed", directory
+    )
+
+
+def seed_block(directory):
+    for width, spare in (1, 4), (2, 0), (2, 3), (4, 0):
+        values = np.random.default_rng(width).integers(60, 64, 400, np.uint8)
+        (directory / f"{width}-{spare}").write_bytes(
+            bytes([width, spare, 1, 7, 99, 0, 0]) + values.tobytes()
+        )
 
 
 def seed_onnx(directory):

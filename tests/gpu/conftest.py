@@ -20,6 +20,9 @@ from rig.mount import CannotMount, Mount, eventually
 from rig.paths import CHUNK, KIB, MIB
 from rig.service import Service
 
+# The writers of checkpoints that both suites use.
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+
 # The fake driver is built whenever CUDA support is.
 WITH_CUDA = paths.FAKE_DRIVER.exists() or os.environ.get("WEIGHTFS_GPU") == "real"
 REAL = WITH_CUDA and cuda.has_real_gpu()

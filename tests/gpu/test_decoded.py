@@ -58,7 +58,10 @@ def test_assembled_and_spelt_tensors_arrive_whole(bench, gpu, tmp_path, options)
 
 
 @pytest.mark.parametrize("options", ["copy=staged", "pin"])
-def test_a_derived_checkpoint_is_loaded_and_attached(bench, service, gpu, tmp_path, options):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_derived_checkpoint_is_loaded_and_attached(
+    bench, service, gpu, tmp_path, options, is_packed
+):
     torch = pytest.importorskip("torch")
     from derivations import derived
 
@@ -66,6 +69,8 @@ def test_a_derived_checkpoint_is_loaded_and_attached(bench, service, gpu, tmp_pa
     fp8, scales = values.to(torch.float8_e4m3fn), values[:6, :8]
     tensors = {"kept": values, "cast": -values, "w": fp8, "w_scale_inv": scales}
     derived(tmp_path, tensors, {"dequantize": "*", "to": "F16"}, {"cast": "cast", "to": "F16"})
+    if is_packed:
+        service.ctl("pack", (tmp_path / "base").rename(tmp_path / "plain"), tmp_path / "base")
     scaled = fp8.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
     expected = {"kept": values, "cast": -values.half(), "w": scaled.half()}
     mount = bench.mount(options, source=tmp_path)

@@ -1,6 +1,8 @@
 """Writes X.derive.json, and reads what it gives."""
 
 import json
+import subprocess
+import tempfile
 from pathlib import Path
 
 import package
@@ -25,4 +27,12 @@ def derived(directory, tensors, *steps, config=None):
 
 
 def load(path):
-    return package.built().load(path)
+    """By way of export, since the Python package cannot be imported from a sanitized build."""
+    with tempfile.TemporaryDirectory() as directory:
+        out = f"{directory}/out.safetensors"
+        command = [package.DIRECTORY.parent / "ctl/weightfsctl", "export", path, out]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert result.returncode in (0, 1), result.stderr
+        if result.returncode:
+            raise OSError(result.stderr)
+        return package.need("safetensors.torch").load_file(out)

@@ -7,6 +7,7 @@
 #include "core/decode/extent.h"
 #include "core/decode/gather.h"
 #include "core/decode/narrow.h"
+#include "core/decode/packed.h"
 #include "core/decode/scale.h"
 #include "core/decode/words.h"
 
@@ -229,6 +230,10 @@ static int read_arranged(const decoding *d, uint64_t offset, void *to, size_t le
         return read_cast(d, offset / decoder->unit, length / decoder->unit, to, error);
     if (decoder->operation)
         return wfs_assemble_read(decoder, d->inputs, offset, to, length, error);
+    if (decoder->extent.coding.spelling == WFS_SPELT_PACKED && !decoder->strides.rank &&
+        d->inputs && wfs_within(decoder->start + offset, length, decoder->extent.size))
+        return wfs_packed_read(&decoder->extent, d->source, decoder->start + offset, to, length,
+                               d->inputs->last_block, error);
     return decoder->strides.rank ? wfs_gather_read(decoder, d->source, offset, to, length, error)
                                  : wfs_extent_read(&decoder->extent, d->source,
                                                    decoder->start + offset, to, length, error);

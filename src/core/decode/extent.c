@@ -6,6 +6,7 @@
 #include <zlib.h>
 
 #include "core/decode/cache.h"
+#include "core/decode/packed.h"
 #include "core/decode/spelling.h"
 
 /* zlib's state and its 32 KiB window. */
@@ -211,6 +212,8 @@ int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offse
                         wfs_source_path(source), length, (uintmax_t)offset);
     if (wfs_extent_is_plain(extent))
         return wfs_source_read(source, extent->file_offset + offset, to, length, error);
+    if (extent->coding.spelling == WFS_SPELT_PACKED)
+        return wfs_packed_read(extent, source, offset, to, length, NULL, error);
     if (extent->coding.spelling == WFS_SPELT_NOWHERE) {
         memcpy(to, (const char *)&extent->coding.offset + offset, length);
         return 0;
@@ -230,7 +233,7 @@ int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offse
 int wfs_extent_read_start(const wfs_extent *extent, wfs_source *source, void *to, size_t length,
                           wfs_error *error)
 {
-    if (wfs_extent_is_plain(extent) || extent->coding.spelling == WFS_SPELT_NOWHERE ||
+    if (wfs_extent_is_plain(extent) || extent->coding.spelling >= WFS_SPELT_NOWHERE ||
         length > extent->size)
         return wfs_extent_read(extent, source, 0, to, length, error);
     WFS_AUTOPTR(cursor) c = cursor_new(extent, NULL);
@@ -250,9 +253,20 @@ wfs_extent wfs_extent_constant(uint64_t value, uint64_t size)
     return (wfs_extent){.size = size, .coding = {WFS_SPELT_NOWHERE, .offset = value}};
 }
 
+wfs_extent wfs_extent_part(wfs_extent whole, uint64_t offset, uint64_t size)
+{
+    *(whole.coding.spelling ? &whole.coding.offset : &whole.file_offset) += offset;
+    whole.size = size;
+    return whole;
+}
+
 bool wfs_extent_is_sound(const wfs_extent *extent, uint64_t file_size)
 {
     const wfs_coding *coding = &extent->coding;
+    if (coding->spelling == WFS_SPELT_PACKED)
+        return coding->outer_size <= INT64_MAX &&
+               wfs_within(coding->offset, extent->size, coding->outer_size) &&
+               wfs_packed_entry(wfs_packed_blocks(coding->outer_size) + 1) <= file_size;
     if (coding->spelling >= WFS_SPELT_NOWHERE)
         return coding->spelling == WFS_SPELT_NOWHERE && extent->size <= sizeof(coding->offset);
     uint64_t outer = coding->spelling ? coding->outer_size : extent->size;

@@ -12,6 +12,7 @@ typedef enum wfs_spelling {
     WFS_SPELT_IN_VARINTS, /* each element as a number of protobuf's, of which the low bytes count */
     WFS_SPELT_IN_FIELDS,  /* each element as it is, behind a tag */
     WFS_SPELT_NOWHERE,    /* up to 8 bytes that the parser has read: they are `offset` itself */
+    WFS_SPELT_PACKED, /* from `offset` in the original of a packed file, which has `outer_size` */
 } wfs_spelling;
 
 /* How a container spells bytes that it cannot hold as they are, and where. */
@@ -43,10 +44,12 @@ static inline bool wfs_extent_is_plain(const wfs_extent *extent)
 wfs_extent wfs_extent_coded(wfs_extent outer, wfs_coding coding, uint64_t size);
 /* The low SIZE bytes of VALUE. */
 wfs_extent wfs_extent_constant(uint64_t value, uint64_t size);
+/* SIZE bytes from OFFSET in WHOLE, which is stored or packed. */
+wfs_extent wfs_extent_part(wfs_extent whole, uint64_t offset, uint64_t size);
 /* Whether an extent from anywhere can safely be read from a file of FILE_SIZE. */
 bool wfs_extent_is_sound(const wfs_extent *extent, uint64_t file_size);
 
-/* Bytes that are not plain go through the cache. */
+/* Bytes that can only be read from their start go through the cache. */
 int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
                     size_t length, wfs_error *error);
 /* The first LENGTH bytes, whole elements, for a header that is read once: they are not cached. */

@@ -4,6 +4,8 @@
 
 #include "base/path.h"
 #include "base/size.h"
+#include "base/text.h"
+#include "format/discover/file_name.h"
 #include "os/acl.h"
 
 /* As many as the kernel follows. */
@@ -79,8 +81,8 @@ static void note_guard(walk *w, const char *directory, const char *shared)
         w->guarded_above |= is_guarded(w);
 }
 
-wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_scope *scope,
-                           char real[PATH_MAX])
+static wfs_dirent look(const char *directory, const char *name, const wfs_scope *scope,
+                       char real[PATH_MAX])
 {
     wfs_dirent entry = {.name = name};
     if (strlen(directory) >= PATH_MAX || strlen(name) >= PATH_MAX) {
@@ -111,16 +113,39 @@ wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_sc
     return entry;
 }
 
+wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_scope *scope,
+                           char real[PATH_MAX])
+{
+    wfs_dirent entry = look(directory, name, scope, real);
+    if (entry.error != ENOENT || !wfs_is_named_safetensors(name))
+        return entry;
+    WFS_AUTOFREE char *longer = wfs_format("%s" WFS_PACKED_SUFFIX, name);
+    wfs_dirent packed =
+        longer ? look(directory, longer, scope, real) : (wfs_dirent){.error = ENOMEM};
+    packed.name = name;
+    packed.is_packed = true;
+    return S_ISREG(packed.mode) || packed.error == ENOMEM ||
+                   (packed.is_link && !entry.is_link && packed.error)
+               ? packed
+               : entry;
+}
+
+char *wfs_dirent_path(const char *directory, const wfs_dirent *file)
+{
+    WFS_AUTOFREE char *path = wfs_path_from(directory, file->name);
+    return path && file->is_packed ? wfs_format("%s" WFS_PACKED_SUFFIX, path) : WFS_STEAL(path);
+}
+
 bool wfs_dirent_equal(const wfs_dirent *a, const wfs_dirent *b)
 {
     return strcmp(a->name, b->name) == 0 && wfs_stamp_equal(&a->stamp, &b->stamp) &&
            a->mode == b->mode && a->uid == b->uid && a->gid == b->gid && a->error == b->error &&
-           a->guarded == b->guarded;
+           a->guarded == b->guarded && a->is_packed == b->is_packed;
 }
 
 wfs_source *wfs_dirent_source(const char *directory, const wfs_dirent *file, wfs_error *error)
 {
-    WFS_AUTOFREE char *path = wfs_path_from(directory, file->name);
+    WFS_AUTOFREE char *path = wfs_dirent_path(directory, file);
     if (!path)
         return wfs_fail_memory_null(error);
     char target[PATH_MAX];

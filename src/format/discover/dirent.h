@@ -37,6 +37,7 @@ typedef struct wfs_dirent {
     gid_t gid;
     int error; /* why the target cannot be looked at, or 0 */
     bool is_link;
+    bool is_packed; /* no file has the name, and all else is said of NAME.packed */
     /* The mode alone overstates who can read it: there is an ACL, or a link leads through a
      * directory that not everyone may search. */
     bool guarded;
@@ -47,5 +48,7 @@ typedef struct wfs_dirent {
 wfs_dirent wfs_dirent_look(const char *directory, const char *name, const wfs_scope *scope,
                            char real[PATH_MAX]);
 bool wfs_dirent_equal(const wfs_dirent *a, const wfs_dirent *b);
+/* The file's true path, which the caller frees; NULL when memory runs out. */
+char *wfs_dirent_path(const char *directory, const wfs_dirent *file);
 /* The version of FILE that was listed, or an error that says why it cannot be read. */
 wfs_source *wfs_dirent_source(const char *directory, const wfs_dirent *file, wfs_error *error);

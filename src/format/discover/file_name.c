@@ -65,7 +65,8 @@ bool wfs_is_candidate(const char *name)
 {
     char ignored[NAME_MAX + 1];
     return wfs_checkpoint_extension(name) || wfs_secondary_nomination(name) ||
-           wfs_index_name(name, ignored) || wfs_derivation_name(name, ignored);
+           wfs_index_name(name, ignored) || wfs_derivation_name(name, ignored) ||
+           wfs_packed_name(name, ignored);
 }
 
 bool wfs_is_manifest(const char *directory, const char *name)
@@ -78,6 +79,15 @@ bool wfs_is_named_safetensors(const char *name)
 {
     const char *extension = wfs_checkpoint_extension(name);
     return extension && (!strcasecmp(extension, ".safetensors") || !strcasecmp(extension, ".sft"));
+}
+
+bool wfs_packed_name(const char *name, char original[NAME_MAX + 1])
+{
+    size_t stem = wfs_sub_sat(strlen(name), strlen(WFS_PACKED_SUFFIX));
+    if (stem > NAME_MAX || strcmp(name + stem, WFS_PACKED_SUFFIX) != 0)
+        return false;
+    *(char *)mempcpy(original, name, stem) = '\0';
+    return wfs_is_named_safetensors(original);
 }
 
 bool wfs_derivation_name(const char *name, char checkpoint[NAME_MAX + 1])

@@ -51,3 +51,7 @@ bool wfs_shard_name(const char *name, wfs_numbering *numbering, char checkpoint[
 
 /* Optimizer, scheduler or RNG state, or the arguments that trainers save beside a model. */
 bool wfs_is_training_state(const char *name);
+
+#define WFS_PACKED_SUFFIX ".packed"
+/* Whether NAME is that of a packed safetensors file, and the name that it stands for. */
+bool wfs_packed_name(const char *name, char original[NAME_MAX + 1]);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "format/discover/file_name.h"
 #include "format/discover/probe.h"
 #include "format/discover/siblings.h"
 
@@ -17,7 +18,13 @@ static int add_names(wfs_listing *listing, const wfs_scope *scope, wfs_error *er
     WFS_AUTO(wfs_text) names = {0};
     WFS_TRY(scope->only ? wfs_names_related(directory, scope->only, scope->is_head, &names, error)
                         : wfs_names_read(directory, &names, error));
-    const char *kept = wfs_pool_copy(&listing->pool, names.data, names.length);
+    char original[NAME_MAX + 1];
+    for (size_t at = 0, end = names.length; at < end && !names.failed;
+         at += strlen(names.data + at) + 1)
+        if (wfs_packed_name(names.data + at, original))
+            wfs_text_add(&names, original, strlen(original) + 1);
+    const char *kept =
+        names.failed ? NULL : wfs_pool_copy(&listing->pool, names.data, names.length);
     if (!kept)
         return wfs_fail_memory(error);
     for (size_t at = 0; at < names.length; at += strlen(kept + at) + 1)
@@ -33,8 +40,14 @@ static int add_names(wfs_listing *listing, const wfs_scope *scope, wfs_error *er
     return 0;
 }
 
-static bool is_listed(const wfs_dirent *entry)
+/* LISTING has the entries before it. A packed file is there already, under its original's name. */
+static bool is_listed(const wfs_listing *listing, const wfs_dirent *entry)
 {
+    char name[NAME_MAX + 1];
+    const wfs_dirent *original =
+        wfs_packed_name(entry->name, name) ? wfs_listing_find(listing, name) : NULL;
+    if (original && original->is_packed)
+        return false;
     bool vanished = entry->error == ENOENT && !entry->is_link;
     bool special = !entry->error && !S_ISREG(entry->mode) && !S_ISDIR(entry->mode);
     return !vanished && !special && entry->error != EXDEV;
@@ -54,7 +67,7 @@ int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scop
     for (size_t i = 0; i < count; i++) {
         if (listing->entries[i].error == ENOMEM)
             return wfs_fail_memory(error);
-        if (is_listed(&listing->entries[i]))
+        if (is_listed(listing, &listing->entries[i]))
             listing->entries[listing->count++] = listing->entries[i];
     }
     return 0;

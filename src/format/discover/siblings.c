@@ -56,7 +56,9 @@ static void find_groupers(const wfs_text *names, wfs_text *groupers)
 {
     char set[NAME_MAX + 1];
     wfs_numbering ignored;
-    for (const char *name = names->data; name < names->data + names->length; name = after(name)) {
+    char original[NAME_MAX + 1];
+    for (const char *own = names->data; own < names->data + names->length; own = after(own)) {
+        const char *name = wfs_packed_name(own, original) ? original : own;
         bool is_index = wfs_index_name(name, set);
         if (!is_index && !wfs_shard_name(name, &ignored, set))
             continue;
@@ -104,12 +106,14 @@ int wfs_names_related(const char *directory, const char *file, bool is_head, wfs
 {
     char set[NAME_MAX + 1];
     wfs_numbering ignored;
+    char original[NAME_MAX + 1];
+    add_name(names, file);
+    file = wfs_packed_name(file, original) ? original : file;
     bool is_derivation = wfs_derivation_name(file, set);
     bool is_index = is_derivation || wfs_index_name(file, set);
     is_head |= is_derivation;
     bool is_shard = !is_index && wfs_shard_name(file, &ignored, set);
     const char *own = is_index || is_shard ? set : file;
-    add_name(names, file);
     add_name(names, own);
     if (wfs_has_suffix(file, ".distcp"))
         add_name(names, WFS_DISTRIBUTED_HEAD);

@@ -1,7 +1,9 @@
-/* Reads safetensors: a length, that much JSON, then the data, which starts wherever that ends. */
+/* Reads safetensors: a length, that much JSON, then the data, which starts wherever that ends.
+ * The file may be packed. */
 #include <jansson.h>
 
 #include "base/size.h"
+#include "core/decode/packed.h"
 #include "format/io/json_scan.h"
 #include "format/io/stream.h"
 #include "format/reader.h"
@@ -15,6 +17,7 @@ typedef struct parsing {
     wfs_builder *builder;
     wfs_scanner scanner;
     uint64_t data_start;
+    wfs_extent file;
     wfs_text name; /* scratch for the scanner, like the next two */
     wfs_text key;
     wfs_text value;
@@ -43,6 +46,8 @@ static bool recognises(const wfs_head *head)
 {
     if (head->length < LENGTH_FIELD)
         return false;
+    if (wfs_head_starts(head, WFS_PACKED_MAGIC, LENGTH_FIELD))
+        return true;
     uint64_t length = wfs_number_at(head->bytes, LENGTH_FIELD, false);
     wfs_scanner scanner =
         wfs_scan((const char *)head->bytes + LENGTH_FIELD, head->length - LENGTH_FIELD);
@@ -193,9 +198,13 @@ static int read_tensor(parsing *p, wfs_slice name, uint64_t *end, wfs_error *err
                             .source_offset = p->data_start + e.offsets[0]};
     WFS_TRY(check_size(p->builder, &spec, error));
     *end = wfs_max(*end, p->data_start + e.offsets[1]);
-    return *end > wfs_source_size(p->builder->source)
-               ? 0
-               : wfs_builder_tensor(p->builder, &spec, error);
+    wfs_decoder decoder;
+    if (!wfs_extent_is_plain(&p->file)) {
+        decoder =
+            wfs_decoder_new(wfs_extent_part(p->file, spec.source_offset, spec.size), spec.dtype);
+        spec.decoder = &decoder;
+    }
+    return *end > p->file.size ? 0 : wfs_builder_tensor(p->builder, &spec, error);
 }
 
 static int read_header(parsing *p, wfs_error *error)
@@ -217,16 +226,16 @@ static int read_header(parsing *p, wfs_error *error)
     }
     if (p->scanner.problem)
         return fail_syntax(p, NULL, error);
-    return end > wfs_source_size(p->builder->source) ? wfs_builder_truncated(p->builder, end, error)
-                                                     : 0;
+    return end > p->file.size ? wfs_builder_truncated(p->builder, end, error) : 0;
 }
 
-static int check_extents(wfs_builder *builder, size_t first, uint64_t data_start, wfs_error *error)
+static int check_extents(const parsing *p, size_t first, wfs_error *error)
 {
+    wfs_builder *builder = p->builder;
     wfs_manifest *manifest = builder->manifest;
     wfs_builder_sort(builder, first);
     const char *previous = "";
-    uint64_t end = data_start;
+    uint64_t end = p->data_start;
     for (size_t i = first; i < manifest->tensor_count; i++) {
         const wfs_manifest_tensor *stored = &manifest->tensors[i];
         if (stored->source_offset < end && stored->info.size)
@@ -241,9 +250,9 @@ static int check_extents(wfs_builder *builder, size_t first, uint64_t data_start
             previous = stored->info.name;
         }
     }
-    if (end < wfs_source_size(builder->source))
+    if (end < p->file.size)
         warn_irregular(builder, "%ju trailing bytes belong to no tensor",
-                       (uintmax_t)(wfs_source_size(builder->source) - end));
+                       (uintmax_t)(p->file.size - end));
     return 0;
 }
 
@@ -251,21 +260,28 @@ static int read_file(wfs_builder *builder, wfs_error *error)
 {
     char field[LENGTH_FIELD];
     WFS_TRY(wfs_source_read(builder->source, 0, field, sizeof(field), error));
+    wfs_extent file = {.size = wfs_source_size(builder->source)};
+    if (memcmp(field, WFS_PACKED_MAGIC, sizeof(field)) == 0) {
+        WFS_TRY(wfs_packed_open(builder->source, &file, error));
+        if (file.size < sizeof(field))
+            return wfs_builder_fail(builder, error, "what is packed in it is not safetensors");
+        WFS_TRY(wfs_extent_read(&file, builder->source, 0, field, sizeof(field), error));
+    }
     uint64_t length = wfs_number_at(field, LENGTH_FIELD, false);
     if (length > MAX_HEADER)
         return wfs_builder_fail(builder, error, "a header of %ju bytes is over the limit of %d",
                                 (uintmax_t)length, MAX_HEADER);
-    if (LENGTH_FIELD + length > wfs_source_size(builder->source))
+    if (LENGTH_FIELD + length > file.size)
         return wfs_builder_truncated(builder, LENGTH_FIELD + length, error);
     WFS_AUTOFREE char *text = malloc(length);
     if (!text)
         return wfs_fail_memory(error);
-    WFS_TRY(wfs_source_read(builder->source, LENGTH_FIELD, text, length, error));
+    WFS_TRY(wfs_extent_read(&file, builder->source, LENGTH_FIELD, text, length, error));
 
     size_t first = builder->manifest->tensor_count;
-    WFS_AUTO(parsing) p = {builder, wfs_scan(text, length), LENGTH_FIELD + length};
+    WFS_AUTO(parsing) p = {builder, wfs_scan(text, length), LENGTH_FIELD + length, file};
     WFS_TRY(read_header(&p, error));
-    return check_extents(builder, first, p.data_start, error);
+    return check_extents(&p, first, error);
 }
 
 const wfs_reader wfs_safetensors_reader = {"safetensors", recognises, read_file};

@@ -1,5 +1,6 @@
 /* aligned/: SOURCE again, with safetensors realigned where they need it, converted pickles, and the
  * files that derivations describe. */
+#include "core/decode/packed.h"
 #include "format/discover/file_name.h"
 #include "format/safetensors/rewrite.h"
 #include "format/writer.h"
@@ -14,8 +15,14 @@ static int build_unchanged(const wfs_content *content, wfs_layout *layout, wfs_e
 {
     const wfs_fileset *fileset = content->parsed->fileset;
     WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(fileset->directory, fileset->files, error);
-    return source ? wfs_layout_add(layout, 0, source, NULL, 0, wfs_source_size(source), error)
-                  : -EIO;
+    if (!source)
+        return -EIO;
+    if (!fileset->files->is_packed)
+        return wfs_layout_add(layout, 0, source, NULL, 0, wfs_source_size(source), error);
+    wfs_extent original;
+    WFS_TRY(wfs_packed_open(source, &original, error));
+    wfs_decoder decoder = wfs_decoder_new(original, WFS_DTYPE_UNKNOWN);
+    return wfs_layout_add(layout, 0, source, &decoder, 0, original.size, error);
 }
 
 static const wfs_file_ops unchanged = {build_unchanged, size_unchanged};

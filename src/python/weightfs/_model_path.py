@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ._checkpoint import Checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
+PACKED = ".packed"
 # The arguments by which the library chooses among a directory's files.
 CHOOSERS = ("subfolder", "variant", "gguf_file")
 
@@ -60,6 +61,10 @@ def _has(directory: Path, name: str) -> bool:
     return (directory / name).is_file() or (directory / f"{name}.index.json").is_file()
 
 
+def _is_packed(directory: Path) -> bool:
+    return any(not file.with_suffix("").exists() for file in directory.glob(f"*{PACKED}"))
+
+
 def _is_model(directory: Path, names: Names, arguments: dict[str, Any]) -> bool:
     """Whether the library can tell by itself what to load from DIRECTORY."""
     if any(_has(directory, name) for name in (ADAPTER_CONFIG, "model_index.json")):
@@ -70,7 +75,7 @@ def _is_model(directory: Path, names: Names, arguments: dict[str, Any]) -> bool:
         "config" in arguments and arguments.get("variant")
     ):
         return False
-    return bool(
+    return not _is_packed(directory) and bool(
         any(_has(directory, name) for name in names)
         or arguments.get("variant")
         or _explicit_weights(directory)
@@ -129,7 +134,8 @@ def _stand_in(
     if arguments.pop("use_safetensors", None) == (meta["format"] != "safetensors"):
         raise ValueError(f"{checkpoint.location}: it is {meta['format']}, against use_safetensors=")
     # What the library's own readers could not open, an empty file stands for.
-    is_linked = meta["format"] == "safetensors" and not meta["warnings"]
+    is_packed = any(file.endswith(PACKED) for file in meta["files"])
+    is_linked = meta["format"] == "safetensors" and not meta["warnings"] and not is_packed
     arguments["use_safetensors"] = is_linked
     with tempfile.TemporaryDirectory(prefix="weightfs-") as temporary:
         directory = Path(temporary)

@@ -1,5 +1,6 @@
 """What users have stored keeps opening. The samples beside this file are never edited."""
 
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from package import assert_same, need
 
 torch = need("torch")
 safetensors = pytest.importorskip("safetensors")
+import unpacker  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 
@@ -34,3 +36,16 @@ def test_a_derivation_of_version_1(tmp_path, weightfsctl):
     }
     assert_same(load_file(out), expected)
     assert safetensors.safe_open(out, "pt").metadata() == {"from": "base", "note": "edited"}
+
+
+def test_packed_files_of_version_1(tmp_path, weightfsctl):
+    top = Path(__file__).parent / "packed-1"
+    weightfsctl("check", top)
+    weightfsctl("unpack", top, tmp_path / "out")
+    kinds = set()
+    for digest, name in map(str.split, (top / "SHA256SUMS").read_text().splitlines()):
+        packed = (top / f"{name}.packed").read_bytes()
+        for original in (tmp_path / "out" / name).read_bytes(), unpacker.unpack(packed):
+            assert hashlib.sha256(original).hexdigest() == digest
+        kinds.update(unpacker.kinds_of(packed))
+    assert kinds == {(0, 0, 0), (1, 4, 0), (2, 0, 1), (2, 3, 0), (4, 0, 3)}

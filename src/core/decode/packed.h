@@ -1,0 +1,43 @@
+/* A packed file: a head, the offset of each block and of the end, and the blocks. */
+#pragma once
+
+#include "base/size.h"
+#include "core/decode/extent.h"
+#include "core/decode/packed_block.h"
+
+#define WFS_PACKED_MAGIC "WFSPACKD"
+#define WFS_PACKED_VERSION 1
+
+typedef struct wfs_packed_head {
+    char magic[8];
+    uint64_t version;
+    uint64_t size;     /* of the original */
+    uint64_t inverted; /* the same, with every bit flipped */
+} wfs_packed_head;
+
+/* Where the file has the offset of block NUMBER. */
+static inline uint64_t wfs_packed_entry(uint64_t number)
+{
+    return sizeof(wfs_packed_head) + number * sizeof(uint64_t);
+}
+
+static inline uint64_t wfs_packed_blocks(uint64_t size)
+{
+    return wfs_divide_up(size, WFS_BLOCK);
+}
+
+/* Checks the head and the length of a packed file, and gives all of its original. */
+int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error);
+
+/* The block that was verified last, for the small reads that follow in it. Zero has none. */
+typedef struct wfs_last_block {
+    const wfs_source *source; /* which outlives this */
+    uint64_t number;
+    size_t length;
+    uint8_t *bytes;
+} wfs_last_block;
+
+void wfs_last_block_clear(wfs_last_block *last);
+/* Reads from a packed extent, and verifies each block that is touched. LAST may be NULL. */
+int wfs_packed_read(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
+                    size_t length, wfs_last_block *last, wfs_error *error);

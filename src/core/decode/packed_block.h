@@ -1,0 +1,62 @@
+/* One block of a packed file, which weightfs(5) specifies.
+ *
+ * Each float is rotated left by one bit, which puts its exponent at the top. The block's seven
+ * commonest exponents take three bits, and the others a byte more. All other bits stay as they are.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Bytes of the original in each block but the last. */
+#define WFS_BLOCK 65536
+/* Elements that share a word of each plane. */
+#define WFS_GROUP 32
+#define WFS_CODE_PLANES 3
+#define WFS_ESCAPE 7
+
+/* What a block is taken to hold. Any bytes survive any of them; the right one makes them small. */
+typedef struct wfs_block_kind {
+    uint8_t width; /* of an element: 1, 2 or 4; 0 if the block is stored as it is */
+    uint8_t spare; /* bits of the top byte that are not the exponent's: at most 4 */
+    uint8_t lead;  /* bytes before the first element, fewer than its width */
+} wfs_block_kind;
+
+typedef struct wfs_block_head {
+    uint64_t sums[2];
+    wfs_block_kind kind;
+    uint8_t zeros[5];
+    uint8_t exponents[WFS_ESCAPE + 1]; /* each as a top byte; the last is 0 */
+} wfs_block_head;
+
+#define WFS_MAX_BLOCK (sizeof(wfs_block_head) + WFS_BLOCK)
+/* A buffer for a block: whole vectors are read at its end. Both ends have it 8-byte aligned. */
+#define WFS_BLOCK_ROOM (WFS_MAX_BLOCK + 64)
+
+/* Where the parts of a block start, in bytes from its head. */
+typedef struct wfs_block_parts {
+    size_t groups;
+    size_t lows; /* an array for each byte of an element but the top one */
+    size_t planes;
+    size_t loose; /* the bytes before the first group, then those after the last */
+    size_t escapes;
+} wfs_block_parts;
+
+/* KIND is sound, and LENGTH is that of the original. */
+wfs_block_parts wfs_block_parts_of(wfs_block_kind kind, size_t length);
+/* Of block NUMBER, which has SIZE bytes. */
+void wfs_block_sum(const uint8_t *block, size_t size, uint64_t number, uint64_t sums[2]);
+
+/* Makes block NUMBER of LENGTH BYTES, stored unless KIND saves 5%, and returns its size. */
+size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, uint64_t number,
+                      uint8_t *block);
+
+/* Why SIZE bytes from anywhere are not block NUMBER with LENGTH bytes in it; NULL if they are. */
+const char *wfs_block_check(const uint8_t *block, size_t size, uint64_t number, size_t length);
+/* Gives COUNT bytes from OFFSET in a block that has been checked. */
+void wfs_block_unpack(const uint8_t *block, size_t length, size_t offset, uint8_t *to,
+                      size_t count);
+/* The same with the instructions that every processor has. */
+void wfs_block_unpack_baseline(const uint8_t *block, size_t length, size_t offset, uint8_t *to,
+                               size_t count);

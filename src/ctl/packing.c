@@ -1,0 +1,157 @@
+#include "ctl/packing.h"
+
+#include <fcntl.h>
+#include <string.h>
+
+#include "core/decode/packed.h"
+
+/* Blocks in one job. */
+#define WINDOW 16
+
+typedef struct packing {
+    const wfs_manifest *manifest;
+    wfs_source *original;
+    const wfs_output *output;
+    wfs_source *written;
+    wfs_extent unpacked;
+    pthread_mutex_t lock; /* guards what follows */
+    pthread_cond_t has_turned;
+    uint64_t turn; /* the window that is placed next */
+    uint64_t end;
+} packing;
+
+typedef struct room {
+    uint8_t bytes[WFS_BLOCK];
+    uint8_t blocks[WINDOW * WFS_BLOCK_ROOM];
+} room;
+
+static const struct {
+    wfs_dtype dtype;
+    wfs_block_kind kind;
+} kinds[] = {
+    {WFS_DTYPE_BF16, {2, 0}},        {WFS_DTYPE_F32, {4, 0}},         {WFS_DTYPE_F16, {2, 3}},
+    {WFS_DTYPE_F8_E4M3, {1, 4}},     {WFS_DTYPE_F8_E4M3FNUZ, {1, 4}}, {WFS_DTYPE_F8_E5M2, {1, 3}},
+    {WFS_DTYPE_F8_E5M2FNUZ, {1, 3}},
+};
+
+/* The kind that most of the floats in a block have. */
+static wfs_block_kind kind_at(const wfs_manifest *manifest, uint64_t start)
+{
+    const wfs_manifest_tensor *tensors = manifest->tensors;
+    uint64_t shares[WFS_COUNT(kinds)][sizeof(float)] = {0};
+    uint64_t most = 0;
+    wfs_block_kind chosen = {0};
+    size_t next = WFS_BISECT(i, manifest->tensor_count, tensors[i].source_offset > start);
+    for (size_t i = wfs_sub_sat(next, 1);
+         i < manifest->tensor_count && tensors[i].source_offset < start + WFS_BLOCK; i++) {
+        uint64_t from = tensors[i].source_offset;
+        for (size_t k = 0; k < WFS_COUNT(kinds); k++) {
+            if (kinds[k].dtype != tensors[i].dtype)
+                continue;
+            wfs_block_kind kind = kinds[k].kind;
+            kind.lead = (uint8_t)(from % kind.width);
+            shares[k][kind.lead] += wfs_sub_sat(
+                wfs_min(from + tensors[i].info.size, start + WFS_BLOCK), wfs_max(from, start));
+            chosen = shares[k][kind.lead] > most ? kind : chosen;
+            most = wfs_max(most, shares[k][kind.lead]);
+        }
+    }
+    return chosen;
+}
+
+/* Jobs start in order, so the wait is short. Each must take its turn, even after a failure. */
+static uint64_t place(packing *p, uint64_t window, size_t size)
+{
+    WFS_LOCK(&p->lock);
+    while (p->turn != window)
+        pthread_cond_wait(&p->has_turned, &p->lock);
+    p->turn++;
+    p->end += size;
+    pthread_cond_broadcast(&p->has_turned);
+    return p->end - size;
+}
+
+static int pack_window(void *context, uint64_t window, void *scratch, uint64_t *done,
+                       wfs_error *error)
+{
+    packing *p = context;
+    room *r = scratch;
+    uint64_t offsets[WINDOW];
+    size_t count = 0;
+    size_t size = 0;
+    int result = 0;
+    for (uint64_t at = window * WINDOW * WFS_BLOCK;
+         result == 0 && count < WINDOW && at < wfs_source_size(p->original); at += WFS_BLOCK) {
+        size_t length = wfs_min(wfs_source_size(p->original) - at, WFS_BLOCK);
+        result = wfs_source_read(p->original, at, r->bytes, length, error);
+        offsets[count++] = size;
+        size += wfs_block_pack(r->bytes, length, kind_at(p->manifest, at), at / WFS_BLOCK,
+                               r->blocks + size);
+        *done += length;
+    }
+    uint64_t start = place(p, window, size);
+    WFS_TRY(result);
+    for (size_t i = 0; i < count; i++)
+        offsets[i] += start;
+    WFS_TRY(wfs_output_write(p->output, wfs_packed_entry(window * WINDOW), offsets,
+                             count * sizeof(*offsets), error));
+    return wfs_output_write(p->output, start, r->blocks, size, error);
+}
+
+static int compare_window(void *context, uint64_t window, void *scratch, uint64_t *done,
+                          wfs_error *error)
+{
+    const packing *p = context;
+    room *r = scratch;
+    uint64_t size = wfs_source_size(p->original);
+    uint64_t start = window * WINDOW * WFS_BLOCK;
+    *done = wfs_min(size - start, (uint64_t)WINDOW * WFS_BLOCK);
+    WFS_TRY(wfs_extent_read(&p->unpacked, p->written, start, r->blocks, *done, error));
+    for (size_t at = 0; at < *done; at += WFS_BLOCK) {
+        size_t length = wfs_min(*done - at, WFS_BLOCK);
+        WFS_TRY(wfs_source_read(p->original, start + at, r->bytes, length, error));
+        if (memcmp(r->bytes, r->blocks + at, length) != 0)
+            return wfs_fail(error, EIO, "%s: what was read back differs from %s", p->output->path,
+                            wfs_source_path(p->original));
+    }
+    return 0;
+}
+
+static int read_back(packing *p, wfs_jobs *jobs, uint64_t windows, wfs_error *error)
+{
+    const wfs_output *output = p->output;
+    struct stat status;
+    int fd = -1;
+    if (fdatasync(output->fd) < 0 || fstat(output->fd, &status) < 0 ||
+        (fd = fcntl(output->fd, F_DUPFD_CLOEXEC, 0)) < 0)
+        return wfs_fail(error, errno, "%s: %m", output->path);
+    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+    wfs_stamp stamp = wfs_stamp_of(&status);
+    WFS_AUTOPTR(wfs_source) written = p->written = wfs_source_adopt(output->path, &stamp, fd);
+    WFS_TRY(written ? wfs_packed_open(written, &p->unpacked, error) : wfs_fail_memory(error));
+    jobs->run = compare_window;
+    return wfs_jobs_run(jobs, windows, error);
+}
+
+int wfs_pack_file(const wfs_manifest *manifest, const wfs_output *output, wfs_jobs *jobs,
+                  wfs_error *error)
+{
+    uint64_t size = wfs_source_size(manifest->sources[0]);
+    uint64_t blocks = wfs_packed_blocks(size);
+    packing p = {manifest,
+                 manifest->sources[0],
+                 output,
+                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                 PTHREAD_COND_INITIALIZER,
+                 .end = wfs_packed_entry(blocks + 1)};
+    wfs_packed_head head = {.version = WFS_PACKED_VERSION, size, ~size};
+    memcpy(head.magic, WFS_PACKED_MAGIC, sizeof(head.magic));
+    WFS_TRY(wfs_output_write(output, 0, &head, sizeof(head), error));
+    jobs->run = pack_window;
+    jobs->context = &p;
+    jobs->scratch_size = sizeof(room);
+    WFS_TRY(wfs_jobs_run(jobs, wfs_divide_up(blocks, WINDOW), error));
+    WFS_TRY(wfs_output_write(output, wfs_packed_entry(blocks), &p.end, sizeof(p.end), error));
+    return read_back(&p, jobs, wfs_divide_up(blocks, WINDOW), error);
+}
