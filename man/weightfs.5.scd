@@ -2,7 +2,7 @@ weightfs(5)
 
 # NAME
 
-weightfs - the tree and the ioctls of a weightfs mount, and derived checkpoints
+weightfs - the tree and the ioctls of a weightfs mount, and derived and packed files
 
 # THE TREE
 
@@ -106,6 +106,46 @@ checkpoint. In a mount, _PATH_ leaves the source only by links that the source h
 The limits are 16 MiB and 4096 steps in a file; 8 files, one from another, with 2048 *add* steps in
 all; 1024 bytes and 16 stars in a pattern; 16 conversions of a tensor; 1,048,576 scales in a row; and
 100,000,000 for the steps times the tensors.
+
+# PACKED FILES
+
+A file _X.packed_ stands for the safetensors file _X_ where that does not exist. It holds all the
+bytes of _X_, cut into blocks of 65,536, of which the last may be shorter. Numbers are unsigned and
+little-endian. Later releases read version 1 as it is specified here.
+
+The file starts with _WFSPACKD_, and then has numbers of 8 bytes: the version, which is 1; the size
+of _X_; that size with every bit flipped; the offset of each block; and the file's own length. The
+blocks follow in order, with no gaps. Each has this head of 32 bytes:
+
+*0*, *8*
+	Two sums of 8 bytes, over the block from byte 16 to its end, taken as words of 4 bytes. The first
+	is the sum of the words, plus the block's number, counted from 1. The second is the sum of each
+	word times its position, counted from 1.
+
+*16*, *17*, *18*
+	_width_, the bytes in an element: 1, 2 or 4; _spare_, from 0 to 4; and _lead_, less than _width_.
+	If all are 0, the block is stored, and its bytes follow the head as they are.
+
+*19* to *23*
+	Zeros.
+
+*24* to *31*
+	The top byte that each of the codes 0 to 6 stands for, and a zero.
+
+The block's bytes of _X_ are _lead_ bytes, then _N_ elements, then a rest. _N_ is the largest multiple
+of 32 that fits. Each element is rotated left by one bit, and the head is followed by:
+
+. For each byte of those elements but the top one, lowest first, an array of _N_ bytes.
+. 3 + _spare_ planes of _N_ bits, in which element _i_ has bit _i_ mod 8 of byte _i_ / 8. The first
+  three are its code, lowest bit first.
+. The _lead_ bytes, and the rest.
+. One escape byte for each element whose code is 7, in order.
+. Zeros up to a multiple of 8 bytes. A stored block ends so too.
+
+An element's top byte is the one that its code stands for, or its escape byte, ORed with the _spare_
+planes as the lowest bits, lowest first. Rotating the element right by one bit then restores it.
+
+No block is longer than 65,568 bytes. One whose sums, head or length are wrong is an error.
 
 # IOCTLS
 

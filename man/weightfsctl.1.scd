@@ -2,7 +2,7 @@ weightfsctl(1)
 
 # NAME
 
-weightfsctl - list, check, compare, export and load checkpoints, and speed up programs that load them
+weightfsctl - list, check, compare, export, pack and load checkpoints, and speed up programs that load them
 
 # SYNOPSIS
 
@@ -45,6 +45,13 @@ own service, which *load* starts if need be.
 *export* _PATH_ _OUT_
 	Write the checkpoint as a safetensors or GGUF file, as the name _OUT_ says. Nothing appears
 	until all is written. *weightfs*(5) says how to edit a checkpoint on the way.
+
+*pack* _PATH_ _OUT_
+	Write a model's directory again as the new or empty directory _OUT_, with each safetensors file
+	_X_ as _X.packed_, which is read back and compared. BF16 takes 0.70 of its size.
+
+*unpack* _PATH_ _OUT_
+	Give back the original files in the same way.
 
 *bench* _PATH_
 	Load the checkpoint onto a device, verify it, and print its speed beside the link's.

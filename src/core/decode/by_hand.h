@@ -17,7 +17,8 @@
 BY_HAND(widen_halves, uint8_t, wfs_float)
 {
     for (size_t i = 0; i + LANES / 2 <= count; i += LANES / 2)
-        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from + 2 * i))));
+        _mm256_storeu_ps((void *)(to + i),
+                         _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from + 2 * i))));
     return count - count % (LANES / 2);
 }
 
@@ -31,8 +32,9 @@ BY_HAND(widen_e4m3, uint8_t, wfs_float)
         h = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), _mm256_slli_epi16(h, 7));
         __m256i is_nan = _mm256_cmpeq_epi16(_mm256_and_si256(h, nan), nan);
         h = _mm256_xor_si256(h, _mm256_and_si256(is_nan, _mm256_set1_epi16(0x3f80 ^ 0x7e00)));
-        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm256_castsi256_si128(h)) * factor);
-        _mm256_storeu_ps(to + i + 8, _mm256_cvtph_ps(_mm256_extracti128_si256(h, 1)) * factor);
+        _mm256_storeu_ps((void *)(to + i), _mm256_cvtph_ps(_mm256_castsi256_si128(h)) * factor);
+        _mm256_storeu_ps((void *)(to + i + 8),
+                         _mm256_cvtph_ps(_mm256_extracti128_si256(h, 1)) * factor);
     }
     return count - count % LANES;
 }
@@ -40,8 +42,9 @@ BY_HAND(widen_e4m3, uint8_t, wfs_float)
 BY_HAND(narrow_to_halves, wfs_float, uint8_t)
 {
     for (size_t i = 0; i + LANES / 2 <= count; i += LANES / 2)
-        _mm_storeu_si128((void *)(to + 2 * i),
-                         _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+        _mm_storeu_si128(
+            (void *)(to + 2 * i),
+            _mm256_cvtps_ph(_mm256_loadu_ps((const void *)(from + i)), _MM_FROUND_TO_NEAREST_INT));
     return count - count % (LANES / 2);
 }
 
@@ -58,8 +61,9 @@ VECTOR_TARGET INLINE __m256i round_to_bf16(__m256 floats)
 BY_HAND(narrow_to_bf16, wfs_float, uint8_t)
 {
     for (size_t i = 0; i + LANES <= count; i += LANES) {
-        __m256i packed = _mm256_packs_epi32(round_to_bf16(_mm256_loadu_ps(from + i)),
-                                            round_to_bf16(_mm256_loadu_ps(from + i + 8)));
+        __m256i packed =
+            _mm256_packs_epi32(round_to_bf16(_mm256_loadu_ps((const void *)(from + i))),
+                               round_to_bf16(_mm256_loadu_ps((const void *)(from + i + 8))));
         _mm256_storeu_si256((void *)(to + 2 * i), _mm256_permute4x64_epi64(packed, 0xd8));
     }
     return count - count % LANES;
@@ -94,7 +98,7 @@ BY_HAND(narrow_to_e4m3, wfs_float, uint8_t)
         __m256i bits[4];
         __m256i codes[4];
         for (size_t k = 0; k < 4; k++) {
-            bits[k] = _mm256_castps_si256(_mm256_loadu_ps(from + i + 8 * k));
+            bits[k] = _mm256_castps_si256(_mm256_loadu_ps((const void *)(from + i + 8 * k)));
             codes[k] = round_to_e4m3(_mm256_castsi256_ps(bits[k]));
         }
         __m256i signs = _mm256_and_si256(pack_bytes(bits), _mm256_set1_epi8(INT8_MIN));
