@@ -1,5 +1,6 @@
 #include "core/wire.h"
 
+#include <assert.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <string.h>
@@ -134,6 +135,7 @@ static int receive_operands(int socket, wfs_layout *layout, const wfs_layout *se
         return wfs_fail(error, EINVAL, "an operand cannot be decoded from its source");
     for (size_t i = 0; i < count; i++) {
         uint32_t number;
+        assert(sent->sources);
         if (!wfs_layout_list_source(layout, sent->sources[layout->operands[i].source], &number))
             return wfs_fail_memory(error);
         layout->operands[i].source = number;

@@ -66,7 +66,7 @@ INLINE uint32_t plane_of(const uint8_t *bytes, size_t bit)
 INLINE size_t encode(wfs_block_head *head, const uint8_t *from, wfs_block_parts parts, size_t limit,
                      uint8_t *block)
 {
-    uint8_t tops[WFS_BLOCK];
+    uint8_t tops[WFS_BLOCK] = {0};
     size_t end = parts.escapes;
     size_t spare = head->kind.spare;
     uint8_t mask = (uint8_t)(UINT8_MAX << spare);

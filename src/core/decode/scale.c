@@ -2,6 +2,7 @@
  * roundings that each scheme's own library has. */
 #include "core/decode/scale.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/size.h"
@@ -109,9 +110,10 @@ static int read_zeros(scaling *s, uint64_t row)
     unsigned bits = s->scheme->bits;
     uint64_t bit = field_of(s->scheme, row) * bits;
     size_t spanned = bit % 32 + bits > 32;
-    const uint8_t *words;
+    const uint8_t *words = NULL;
     WFS_TRY(fetch(s, WFS_SCALE_ADJUSTMENT, bit / 32 * s->groups * 4, (1 + spanned) * s->groups * 4,
                   &words));
+    assert(words);
     for (size_t g = 0; g < s->groups; g++) {
         uint64_t pair = word_at(words, g) | (uint64_t)word_at(words, g + spanned * s->groups) << 32;
         uint64_t zero = (pair >> bit % 32) + (s->scheme->adjustment == WFS_ADJUST_SUBTRACT_NEXT);
