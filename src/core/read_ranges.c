@@ -76,16 +76,38 @@ static int read_direct(const run *r, wfs_reading *reading, wfs_error *error)
     return 0;
 }
 
-static bool wants_direct(const run *r, wfs_reading *reading)
+static bool wants_direct(wfs_source *source, uint64_t from, uint64_t length, wfs_reading *reading)
 {
     if (!reading || reading->io != WFS_IO_AUTO)
         return reading && reading->io == WFS_IO_DIRECT;
-    if (r->length < MIN_DIRECT_READ ||
-        (reading->cached == r->source && r->from - reading->cached_from < CACHED_STRETCH))
+    if (length < MIN_DIRECT_READ ||
+        (reading->cached == source && from - reading->cached_from < CACHED_STRETCH))
         return false;
-    reading->cached = wfs_source_is_cached(r->source, r->from, r->length) ? r->source : NULL;
-    reading->cached_from = r->from;
+    reading->cached = wfs_source_is_cached(source, from, length) ? source : NULL;
+    reading->cached_from = from;
     return !reading->cached;
+}
+
+_Static_assert(WFS_PACKED_BATCH *WFS_BLOCK_ROOM + 2 * (size_t)WFS_DIRECT_ALIGNMENT <=
+                   MAX_DIRECT_READ,
+               "a batch of blocks is one read");
+
+/* Packed blocks that are not cached are decoded out of the bounce buffer. */
+static int fetch_packed(void *context, wfs_source *source, uint64_t offset, size_t length,
+                        const uint8_t **bytes, wfs_error *error)
+{
+    wfs_reading *reading = context;
+    size_t skip = offset % WFS_DIRECT_ALIGNMENT;
+    if (!wants_direct(source, offset, length, reading) ||
+        !reserve_bounce(reading, length + WFS_BLOCK_ROOM - WFS_MAX_BLOCK))
+        return 0;
+    int result =
+        wfs_source_read_direct(source, offset - skip, reading->bounce, skip + length, error);
+    if (result == 0) {
+        *bytes = (const uint8_t *)reading->bounce + skip;
+        reading->direct_bytes += length;
+    }
+    return result < 0 ? result : 0;
 }
 
 static int flush(run *r, wfs_reading *reading, wfs_error *error)
@@ -93,7 +115,8 @@ static int flush(run *r, wfs_reading *reading, wfs_error *error)
     if (!r->count)
         return 0;
     WFS_TRY(wfs_source_hold(r->source, error));
-    int result = wants_direct(r, reading) ? read_direct(r, reading, error) : 1;
+    int result =
+        wants_direct(r->source, r->from, r->length, reading) ? read_direct(r, reading, error) : 1;
     if (result > 0)
         result = wfs_source_readv(r->source, r->from, r->parts, r->count, error);
     wfs_source_release(r->source);
@@ -140,9 +163,9 @@ int wfs_read_ranges(const wfs_layout *layout, uint64_t offset, void *to, size_t 
 
     run pending;
     pending.count = 0;
-    WFS_AUTO(wfs_last_block) last_block = {0};
+    WFS_AUTO(wfs_unpacker) unpacker = {fetch_packed, reading};
     wfs_inputs inputs = wfs_layout_inputs(layout);
-    inputs.last_block = &last_block;
+    inputs.unpacker = &unpacker;
     for (size_t i = wfs_layout_seek(layout, at); i < layout->range_count; i++) {
         const wfs_range *range = &layout->ranges[i];
         uint64_t start = wfs_max(at, range->offset);

@@ -26,6 +26,7 @@ def test_a_model_loads_with_a_mount_and_without(source, mount, weightfsctl, tmp_
         assert torch.equal(logits(weightfs.from_pretrained(AUTO, path, device="cpu")), expected)
         for get in weightfs.load, weightfs.attach:
             assert_same(get(path, "cpu"), model.state_dict())
+        assert_same(weightfs.load(path, options="io=direct"), model.state_dict())
         name = "lm_head.weight"
         part = weightfs.load(path, names=[name], slices={name: (1, 5, 9)})
         assert_same(part, {name: model.lm_head.weight[:, 5:9]})

@@ -183,7 +183,12 @@ def test_a_flipped_bit_in_a_packed_file_gives_eio(plain, source, mount, weightfs
         assert reading.value.errno == errno.EIO
     last = source / f"{len(damaged) - 1}.safetensors.packed"
     assert "block 1 is damaged" in weightfsctl("unpack", last, tmp_path / "out", status=1).stderr
-    assert "block 1 is damaged" in weightfsctl("check", last, status=1).stdout
+    for io in "buffered", "direct":
+        weightfsctl("check", "-o", f"io={io}", tmp_path / "good")
+        report = json.loads(
+            weightfsctl("check", "--json", "-o", f"io={io}", source, status=1).stdout
+        )
+        assert [bool(found["error"]) for found in report["checkpoints"]] == [True] * len(damaged)
     assert not (tmp_path / "out").exists()
     last.write_bytes(good[:8] + b"\2" + good[9:])
     assert "its version is 2" in refusal(weightfsctl, last)

@@ -233,7 +233,7 @@ static int read_arranged(const decoding *d, uint64_t offset, void *to, size_t le
     if (decoder->extent.coding.spelling == WFS_SPELT_PACKED && !decoder->strides.rank &&
         d->inputs && wfs_within(decoder->start + offset, length, decoder->extent.size))
         return wfs_packed_read(&decoder->extent, d->source, decoder->start + offset, to, length,
-                               d->inputs->last_block, error);
+                               d->inputs->unpacker, error);
     return decoder->strides.rank ? wfs_gather_read(decoder, d->source, offset, to, length, error)
                                  : wfs_extent_read(&decoder->extent, d->source,
                                                    decoder->start + offset, to, length, error);

@@ -103,7 +103,7 @@ typedef struct wfs_inputs {
     size_t source_count;
     const wfs_operand *operands;
     size_t operand_count;
-    struct wfs_last_block *last_block; /* one thread's; may be NULL */
+    struct wfs_unpacker *unpacker; /* one thread's; may be NULL */
 } wfs_inputs;
 
 /* Drops dimensions of 1 and merges neighbours that lie in order. False if too many are left. */

@@ -2,8 +2,14 @@
 
 #include <string.h>
 
-/* Blocks whose offsets are read at once. */
-#define BATCH 128
+/* Blocks that follow one another in a file. */
+typedef struct batch {
+    wfs_source *source;
+    uint64_t first;
+    size_t count;
+    uint64_t offsets[WFS_PACKED_BATCH + 1];
+    const uint8_t *bytes; /* of them all, if they have been fetched */
+} batch;
 
 static int fail_truncated(const wfs_source *source, wfs_error *error)
 {
@@ -40,53 +46,74 @@ int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
     return 0;
 }
 
-/* BOUNDS are its offset and the next one. */
-static int read_block(wfs_source *source, const uint64_t bounds[2], uint64_t number, size_t length,
-                      uint8_t *block, wfs_error *error)
+static int fail_block(const batch *b, uint64_t number, const char *why, wfs_error *error)
 {
-    uint64_t size = bounds[1] - bounds[0];
-    const char *why = "its offset is impossible";
-    if (size <= WFS_MAX_BLOCK && wfs_within(bounds[0], size, wfs_source_size(source))) {
-        WFS_TRY(wfs_source_read(source, bounds[0], block, size, error));
-        memset(block + size, 0, WFS_BLOCK_ROOM - WFS_MAX_BLOCK);
-        why = wfs_block_check(block, size, number, length);
+    return wfs_fail(error, EIO, "%s: block %ju is damaged: %s", wfs_source_path(b->source),
+                    (uintmax_t)number, why);
+}
+
+static int start_batch(batch *b, uint64_t first, uint64_t end, wfs_unpacker *u, wfs_error *error)
+{
+    *b = (batch){b->source, first, wfs_min(end - first, WFS_PACKED_BATCH)};
+    WFS_TRY(wfs_source_read(b->source, wfs_packed_entry(first), b->offsets,
+                            (b->count + 1) * sizeof(uint64_t), error));
+    for (size_t i = 0; i < b->count; i++) {
+        uint64_t size = b->offsets[i + 1] - b->offsets[i];
+        if (size > WFS_MAX_BLOCK || !wfs_within(b->offsets[i], size, wfs_source_size(b->source)))
+            return fail_block(b, first + i, "its offset is impossible", error);
     }
-    return why ? wfs_fail(error, EIO, "%s: block %ju is damaged: %s", wfs_source_path(source),
-                          (uintmax_t)number, why)
+    return u->fetch && b->count > 1
+               ? u->fetch(u->context, b->source, b->offsets[0],
+                          b->offsets[b->count] - b->offsets[0], &b->bytes, error)
                : 0;
 }
 
-void wfs_last_block_clear(wfs_last_block *last)
+/* Points BLOCK at number NUMBER of the batch's, once it is known to hold LENGTH bytes. */
+static int get_block(const batch *b, uint64_t number, size_t length, wfs_unpacker *u,
+                     const uint8_t **block, wfs_error *error)
 {
-    free(last->bytes);
+    const uint64_t *bounds = b->offsets + (number - b->first);
+    size_t size = bounds[1] - bounds[0];
+    *block = b->bytes ? b->bytes + (bounds[0] - b->offsets[0]) : u->block;
+    u->source = NULL;
+    if (!b->bytes) {
+        WFS_TRY(wfs_source_read(b->source, bounds[0], u->block, size, error));
+        memset(u->block + size, 0, WFS_BLOCK_ROOM - WFS_MAX_BLOCK);
+    }
+    const char *why = wfs_block_check(*block, size, number, length);
+    if (why)
+        return fail_block(b, number, why, error);
+    *u =
+        (wfs_unpacker){u->fetch, u->context, b->bytes ? NULL : b->source, number, length, u->block};
+    return 0;
+}
+
+void wfs_unpacker_clear(wfs_unpacker *unpacker)
+{
+    free(unpacker->block);
 }
 
 int wfs_packed_read(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
-                    size_t length, wfs_last_block *last, wfs_error *error)
+                    size_t length, wfs_unpacker *unpacker, wfs_error *error)
 {
-    WFS_AUTO(wfs_last_block) own = {0};
-    last = last ? last : &own;
+    WFS_AUTO(wfs_unpacker) own = {0};
+    wfs_unpacker *u = unpacker ? unpacker : &own;
+    batch b = {source};
     offset += extent->coding.offset;
-    uint64_t offsets[BATCH + 1];
-    uint64_t end = wfs_packed_blocks(offset + length);
-    if (!last->bytes && !(last->bytes = aligned_alloc(WFS_GROUP, WFS_BLOCK_ROOM)))
+    if (!u->block && !(u->block = aligned_alloc(WFS_GROUP, WFS_BLOCK_ROOM)))
         return wfs_fail_memory(error);
-    for (size_t done = 0, fetched = 0, n; done < length; done += n) {
+    for (size_t done = 0, n; done < length; done += n) {
         uint64_t number = (offset + done) / WFS_BLOCK;
         size_t skip = (offset + done) % WFS_BLOCK;
         size_t holds = wfs_min(extent->coding.outer_size - number * WFS_BLOCK, WFS_BLOCK);
-        if (done || last->source != source || last->number != number || last->length != holds) {
-            last->source = NULL;
-            if (fetched % BATCH == 0)
-                WFS_TRY(wfs_source_read(source, wfs_packed_entry(number), offsets,
-                                        (wfs_min(end - number, BATCH) + 1) * sizeof(uint64_t),
-                                        error));
-            WFS_TRY(
-                read_block(source, offsets + fetched++ % BATCH, number, holds, last->bytes, error));
-            *last = (wfs_last_block){source, number, holds, last->bytes};
+        const uint8_t *block = u->block;
+        if (u->source != source || u->number != number || u->length != holds) {
+            if (number >= b.first + b.count)
+                WFS_TRY(start_batch(&b, number, wfs_packed_blocks(offset + length), u, error));
+            WFS_TRY(get_block(&b, number, holds, u, &block, error));
         }
         n = wfs_min(holds - skip, length - done);
-        wfs_block_unpack(last->bytes, holds, skip, (uint8_t *)to + done, n);
+        wfs_block_unpack(block, holds, skip, (uint8_t *)to + done, n);
     }
     return 0;
 }

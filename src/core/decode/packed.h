@@ -29,15 +29,23 @@ static inline uint64_t wfs_packed_blocks(uint64_t size)
 /* Checks the head and the length of a packed file, and gives all of its original. */
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error);
 
-/* The block that was verified last, for the small reads that follow in it. Zero has none. */
-typedef struct wfs_last_block {
+/* What one thread keeps between reads. Zero will do. */
+typedef struct wfs_unpacker {
+    /* May point BYTES at LENGTH of the file's, which last until its next call. Or NULL. */
+    int (*fetch)(void *context, wfs_source *source, uint64_t offset, size_t length,
+                 const uint8_t **bytes, wfs_error *error);
+    void *context;
+    /* The block that was read last, for the small reads that follow in it. */
     const wfs_source *source; /* which outlives this */
     uint64_t number;
     size_t length;
-    uint8_t *bytes;
-} wfs_last_block;
+    uint8_t *block;
+} wfs_unpacker;
 
-void wfs_last_block_clear(wfs_last_block *last);
-/* Reads from a packed extent, and verifies each block that is touched. LAST may be NULL. */
+/* The most blocks that are fetched at once. */
+#define WFS_PACKED_BATCH 31
+
+void wfs_unpacker_clear(wfs_unpacker *unpacker);
+/* Reads from a packed extent, and verifies each block that is touched. UNPACKER may be NULL. */
 int wfs_packed_read(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
-                    size_t length, wfs_last_block *last, wfs_error *error);
+                    size_t length, wfs_unpacker *unpacker, wfs_error *error);

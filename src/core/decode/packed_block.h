@@ -31,7 +31,7 @@ typedef struct wfs_block_head {
 } wfs_block_head;
 
 #define WFS_MAX_BLOCK (sizeof(wfs_block_head) + WFS_BLOCK)
-/* A buffer for a block: whole vectors are read at its end. Both ends have it 8-byte aligned. */
+/* A buffer for a block: whole vectors are read at its end. */
 #define WFS_BLOCK_ROOM (WFS_MAX_BLOCK + 64)
 
 /* Where the parts of a block start, in bytes from its head. */

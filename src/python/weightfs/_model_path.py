@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ._checkpoint import Checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
-PACKED = ".packed"
+PACKED = (".safetensors.packed", ".sft.packed")
 # The arguments by which the library chooses among a directory's files.
 CHOOSERS = ("subfolder", "variant", "gguf_file")
 
@@ -62,7 +62,8 @@ def _has(directory: Path, name: str) -> bool:
 
 
 def _is_packed(directory: Path) -> bool:
-    return any(not file.with_suffix("").exists() for file in directory.glob(f"*{PACKED}"))
+    files = (file for file in directory.glob("*.packed") if file.name.endswith(PACKED))
+    return any(not file.with_suffix("").exists() for file in files)
 
 
 def _is_model(directory: Path, names: Names, arguments: dict[str, Any]) -> bool:
@@ -134,7 +135,7 @@ def _stand_in(
     if arguments.pop("use_safetensors", None) == (meta["format"] != "safetensors"):
         raise ValueError(f"{checkpoint.location}: it is {meta['format']}, against use_safetensors=")
     # What the library's own readers could not open, an empty file stands for.
-    is_packed = any(file.endswith(PACKED) for file in meta["files"])
+    is_packed = any(file.endswith(".packed") for file in meta["files"])
     is_linked = meta["format"] == "safetensors" and not meta["warnings"] and not is_packed
     arguments["use_safetensors"] = is_linked
     with tempfile.TemporaryDirectory(prefix="weightfs-") as temporary:
