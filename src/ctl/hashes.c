@@ -5,8 +5,9 @@
 #include <nettle/sha2.h>
 #include <stdio.h>
 
+#include "core/source.h"
 #include "ctl/output.h"
-#include "format/discover/ollama.h"
+#include "format/discover/file_name.h"
 
 #define HEX_DIGITS (2 * (size_t)SHA256_DIGEST_SIZE)
 #define WINDOW WFS_MIB

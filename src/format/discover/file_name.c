@@ -5,8 +5,10 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "base/slice.h"
 #include "base/text.h"
-#include "format/discover/ollama.h"
+
+#define HEX_DIGITS 64
 
 const char *wfs_checkpoint_extension(const char *name)
 {
@@ -46,6 +48,22 @@ static const struct secondary_extension *secondary_extension_of(const char *name
     return NULL;
 }
 
+/* Whether the files in the real path DIRECTORY are Ollama's manifests. */
+static bool has_manifests(const char *directory)
+{
+    size_t length = strlen(directory);
+    for (int up = 0; up < 3 && length; up++)
+        length = (size_t)((const char *)memrchr(directory, '/', length) - directory);
+    return wfs_slice_ends((wfs_slice){directory, length}, "/manifests");
+}
+
+bool wfs_ollama_is_blob(const char *name)
+{
+    const size_t prefix = strlen("sha256-");
+    return (!strncmp(name, "sha256-", prefix) || !strncmp(name, "sha256:", prefix)) &&
+           strspn(name + prefix, "0123456789abcdef") == HEX_DIGITS && !name[prefix + HEX_DIGITS];
+}
+
 wfs_nomination wfs_secondary_nomination(const char *name)
 {
     const struct secondary_extension *found = secondary_extension_of(name);
@@ -71,7 +89,7 @@ bool wfs_is_candidate(const char *name)
 
 bool wfs_is_manifest(const char *directory, const char *name)
 {
-    return name[0] != '.' && !strchr(name, '/') && wfs_ollama_has_manifests(directory) &&
+    return name[0] != '.' && !strchr(name, '/') && has_manifests(directory) &&
            !wfs_is_candidate(name) && !wfs_has_suffix(name, ".json");
 }
 

@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define WFS_MAX_SHARDS 100000
+
 /* The file that describes a distributed checkpoint. */
 #define WFS_DISTRIBUTED_HEAD ".metadata"
 
@@ -55,3 +57,6 @@ bool wfs_is_training_state(const char *name);
 #define WFS_PACKED_SUFFIX ".packed"
 /* Whether NAME is that of a packed safetensors file, and the name that it stands for. */
 bool wfs_packed_name(const char *name, char original[NAME_MAX + 1]);
+
+/* "sha256-" and 64 hex digits. Stores from before 2024 have a colon. */
+bool wfs_ollama_is_blob(const char *name);

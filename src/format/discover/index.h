@@ -4,10 +4,9 @@
 #include "base/hash.h"
 #include "base/pool.h"
 #include "base/slice.h"
+#include "format/discover/file_name.h"
 #include "format/discover/fileset.h"
 #include "format/io/json_scan.h"
-
-#define WFS_MAX_SHARDS 100000
 
 /* Owns all that it points to. Zero is an empty index. */
 typedef struct wfs_index {

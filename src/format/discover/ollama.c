@@ -1,27 +1,12 @@
 #include "format/discover/ollama.h"
 
+#include "format/discover/file_name.h"
 #include "format/io/json_scan.h"
 
 #define STORE "../../../../"
 #define LAYER "application/vnd.ollama.image."
 /* A model with a blob for each tensor has thousands of layers. */
 #define MAX_MANIFEST (16 * WFS_MIB)
-#define HEX_DIGITS 64
-
-bool wfs_ollama_has_manifests(const char *directory)
-{
-    size_t length = strlen(directory);
-    for (int up = 0; up < 3 && length; up++)
-        length = (size_t)((const char *)memrchr(directory, '/', length) - directory);
-    return wfs_slice_ends((wfs_slice){directory, length}, "/manifests");
-}
-
-bool wfs_ollama_is_blob(const char *name)
-{
-    const size_t prefix = strlen("sha256-");
-    return (!strncmp(name, "sha256-", prefix) || !strncmp(name, "sha256:", prefix)) &&
-           strspn(name + prefix, "0123456789abcdef") == HEX_DIGITS && !name[prefix + HEX_DIGITS];
-}
 
 static int add_layer(wfs_index *index, const json_t *layer, const char *path, wfs_text *others,
                      wfs_error *error)
