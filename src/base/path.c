@@ -23,6 +23,12 @@ char *wfs_path_parent(const char *path)
     return strndup(path, slash > path ? (size_t)(slash - path) : 1);
 }
 
+const char *wfs_path_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
 wfs_slice wfs_path_undotted(wfs_slice name)
 {
     while (name.length > 2 && wfs_slice_starts(name, "./"))

@@ -9,6 +9,8 @@ char *wfs_path_join(const char *directory, const char *name);
 char *wfs_path_from(const char *directory, const char *name);
 /* The directory that the absolute PATH lies in, which the caller frees; or NULL. */
 char *wfs_path_parent(const char *path);
+/* What follows PATH's last slash, or all of it. */
+const char *wfs_path_name(const char *path);
 /* NAME without any "./" at its start. */
 wfs_slice wfs_path_undotted(wfs_slice name);
 /* Whether the real path INNER is OUTER or lies below it. */

@@ -1,6 +1,7 @@
 /* weightfsctl export: a checkpoint as real files. */
 #include <limits.h>
 
+#include "base/path.h"
 #include "ctl/command.h"
 #include "ctl/jobs.h"
 #include "ctl/outputs.h"
@@ -30,11 +31,6 @@ static void exporting_clear(exporting *e)
     wfs_outputs_clear(&e->outputs);
     wfs_jobs_clear(&e->jobs);
     wfs_layout_clear(&e->layout);
-}
-
-static const char *name_of(const char *path)
-{
-    return strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
 }
 
 static int check_content(const exporting *e, const char *path, wfs_error *error)
@@ -85,7 +81,7 @@ static int divide(exporting *e, uint64_t limit, wfs_error *error)
 /* The path of file NUMBER, or of the index for the number after the last. The caller frees it. */
 static char *path_of(const exporting *e, size_t number)
 {
-    const char *extension = wfs_checkpoint_extension(name_of(e->out));
+    const char *extension = wfs_checkpoint_extension(wfs_path_name(e->out));
     if (number == e->count)
         return wfs_format("%s.index.json", e->out);
     if (e->count == 1)
@@ -149,7 +145,7 @@ static int write_file(exporting *e, size_t number, wfs_error *error)
     WFS_TRY(wfs_layout_hold(&e->layout, error));
     WFS_TRY(wfs_outputs_add(&e->outputs, path, e->layout.length, error));
     if (number < e->count)
-        e->names[number] = name_of(e->outputs.files[number].path);
+        e->names[number] = wfs_path_name(e->outputs.files[number].path);
     e->written += e->layout.length;
     return wfs_output_fill(&e->outputs.files[number], &e->layout, &e->jobs, error);
 }
@@ -179,7 +175,7 @@ int wfs_command_export(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint = NULL;
     WFS_AUTO(exporting) e = {.out = arguments->paths[1], .outputs = {arguments->force}};
-    if (!(e.writer = wfs_writer_for(name_of(e.out))))
+    if (!(e.writer = wfs_writer_for(wfs_path_name(e.out))))
         return wfs_fail(error, EINVAL,
                         "%s: its name has to end in .safetensors or .gguf, which says the format",
                         e.out);

@@ -5,6 +5,7 @@
 #include <nettle/sha2.h>
 #include <stdio.h>
 
+#include "base/path.h"
 #include "core/source.h"
 #include "ctl/output.h"
 #include "format/discover/file_name.h"
@@ -34,7 +35,7 @@ static bool find_hash(const char *path, char hash[HEX_DIGITS])
         char target[PATH_MAX] = "";
         char real[PATH_MAX];
         bool is_link = readlink(at, target, sizeof(target) - 1) > 0;
-        const char *name = strrchr(at, '/') ? strrchr(at, '/') + 1 : at;
+        const char *name = wfs_path_name(at);
         size_t length = strlen(name);
         bool is_ollama = wfs_ollama_is_blob(name);
         bool is_hash =

@@ -45,6 +45,13 @@ INLINE float from_half(uint32_t half)
     return (float)rest * (sign ? -0x1p-24F : 0x1p-24F);
 }
 
+INLINE uint32_t word_at(const uint8_t *bytes, size_t index)
+{
+    uint32_t word;
+    memcpy(&word, bytes + index * sizeof(word), sizeof(word));
+    return word;
+}
+
 INLINE float half_at(const uint8_t *bytes)
 {
     return from_half(bytes[0] | (uint32_t)bytes[1] << 8);

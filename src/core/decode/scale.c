@@ -89,13 +89,6 @@ static int fetch(scaling *s, size_t operand, uint64_t offset, size_t length, con
     return 0;
 }
 
-static uint32_t word_at(const uint8_t *bytes, size_t index)
-{
-    uint32_t word;
-    memcpy(&word, bytes + index * sizeof(word), sizeof(word));
-    return word;
-}
-
 /* The place of a row's field in the stream of them. AWQ keeps the even rows of eight first. */
 static uint64_t field_of(const wfs_scaling *scheme, uint64_t row)
 {

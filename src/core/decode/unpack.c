@@ -23,13 +23,6 @@ wfs_block_parts wfs_block_parts_of(wfs_block_kind kind, size_t length)
     return parts;
 }
 
-INLINE uint32_t word_at(const uint8_t *bytes, size_t index)
-{
-    uint32_t word;
-    memcpy(&word, bytes + index * sizeof(word), sizeof(word));
-    return word;
-}
-
 /* Neither sum can overflow, so no change of one or two words leaves both as they were. Unlike a
  * CRC, they may be taken in any order. Here each lane adds up its own running sum, which weighs a
  * word by the rounds that are left. */

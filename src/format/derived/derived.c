@@ -148,9 +148,7 @@ static int set_metadatum(deriving *d, const char *key, const json_t *value, wfs_
         return wfs_fail(error, EIO, "metadata key %s: the result is one file, and no split", key);
     WFS_AUTOFREE char *json = json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII);
     WFS_AUTO(wfs_text) safe = {0};
-    /* That leaves one control character as it is. */
-    for (const char *at = json; at && *at; at++)
-        wfs_text_add(&safe, *at == '\x7f' ? "\\u007f" : at, *at == '\x7f' ? strlen("\\u007f") : 1);
+    wfs_json_add_dumped(&safe, json);
     wfs_metadatum datum = old ? *old : (wfs_metadatum){key, strlen(key)};
     datum.typed.length = 0;
     if (!json || safe.failed ||

@@ -109,7 +109,7 @@ static int find_directory(target *t, const char *path, const wfs_scope *scope, w
     if (!*path)
         return wfs_fail(error, EIO, "the path is empty");
     bool is_directory = S_ISDIR(wfs_dirent_look(t->from, whole, &t->scope, NULL).mode);
-    const char *last = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    const char *last = wfs_path_name(path);
     t->name = is_directory || !*last ? NULL : last;
     int length = (int)(strlen(whole) - (t->name ? strlen(last) : 0));
     t->relative =

@@ -85,11 +85,8 @@ bool wfs_catalog_has_primary(const wfs_catalog *catalog)
 
 ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error)
 {
-    char original[NAME_MAX + 1];
-    if (wfs_packed_name(name, original) && !wfs_listing_find(&catalog->listing, name) &&
-        wfs_listing_find(&catalog->listing, original) &&
-        wfs_listing_find(&catalog->listing, original)->is_packed)
-        name = original;
+    const wfs_dirent *original = wfs_listing_find_original(&catalog->listing, name);
+    name = original ? original->name : name;
     ptrdiff_t named = wfs_catalog_find(catalog, name);
     if (named >= 0 && wfs_fileset_owns_file(catalog->filesets[named], name))
         return named;

@@ -43,10 +43,7 @@ static int add_names(wfs_listing *listing, const wfs_scope *scope, wfs_error *er
 /* LISTING has the entries before it. A packed file is there already, under its original's name. */
 static bool is_listed(const wfs_listing *listing, const wfs_dirent *entry)
 {
-    char name[NAME_MAX + 1];
-    const wfs_dirent *original =
-        wfs_packed_name(entry->name, name) ? wfs_listing_find(listing, name) : NULL;
-    if (original && original->is_packed)
+    if (wfs_listing_find_original(listing, entry->name))
         return false;
     bool vanished = entry->error == ENOENT && !entry->is_link;
     bool special = !entry->error && !S_ISREG(entry->mode) && !S_ISDIR(entry->mode);
@@ -86,4 +83,12 @@ const wfs_dirent *wfs_listing_find(const wfs_listing *listing, const char *name)
     return listing->count
                ? bsearch(&key, listing->entries, listing->count, sizeof(key), compare_names)
                : NULL;
+}
+
+const wfs_dirent *wfs_listing_find_original(const wfs_listing *listing, const char *name)
+{
+    char original[NAME_MAX + 1];
+    const wfs_dirent *found =
+        wfs_packed_name(name, original) ? wfs_listing_find(listing, original) : NULL;
+    return found && found->is_packed ? found : NULL;
 }

@@ -18,3 +18,5 @@ int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scop
                      wfs_error *error);
 void wfs_listing_clear(wfs_listing *listing);
 const wfs_dirent *wfs_listing_find(const wfs_listing *listing, const char *name);
+/* The entry that stands for the packed file NAME, under its original's name; or NULL. */
+const wfs_dirent *wfs_listing_find_original(const wfs_listing *listing, const char *name);

@@ -180,3 +180,10 @@ bool wfs_scan_skip(wfs_scanner *scanner, wfs_slice *raw)
         *raw = (wfs_slice){first, (size_t)(scanner->at - first)};
     return skipped;
 }
+
+/* DEL is the one control character that jansson leaves as it is. */
+void wfs_json_add_dumped(wfs_text *out, const char *dumped)
+{
+    for (const char *c = dumped; c && *c; c++)
+        wfs_text_add(out, *c == 0x7f ? "\\u007f" : c, *c == 0x7f ? 6 : 1);
+}

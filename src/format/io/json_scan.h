@@ -38,3 +38,6 @@ bool wfs_scan_string(wfs_scanner *scanner, wfs_slice *string, wfs_text *scratch)
 bool wfs_scan_unsigned(wfs_scanner *scanner, uint64_t *number);
 /* Passes over any value, and gives its text in RAW unless that is NULL. */
 bool wfs_scan_skip(wfs_scanner *scanner, wfs_slice *raw);
+
+/* Appends what jansson DUMPED as ASCII, if anything, with no control character left in it. */
+void wfs_json_add_dumped(wfs_text *out, const char *dumped);

@@ -76,9 +76,7 @@ static void add_structured(wfs_text *json, wfs_slice raw)
     json_decref(value);
     if (!dumped)
         wfs_text_json(json, raw.bytes, raw.length);
-    /* DEL is the one control character that jansson leaves as it is. */
-    for (const char *c = dumped; c && *c; c++)
-        wfs_text_add(json, *c == 0x7f ? "\\u007f" : c, *c == 0x7f ? 6 : 1);
+    wfs_json_add_dumped(json, dumped);
 }
 
 static int read_metadatum(parsing *p, wfs_slice key, wfs_error *error)
