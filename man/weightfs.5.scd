@@ -172,7 +172,8 @@ gave. A tensor or a checkpoint here is its file or directory under _tensors_.
 	The same by a relative name, for a checkpoint that is gone or damaged.
 
 *WFS_IOC_EXTENT* (any regular file)
-	The source file, and the place in it, that stores the bytes at an offset.
+	The source file, and the place in it, that stores the bytes at an offset. With
+	*WFS_IOC_EXTENT_PACKED*, also a packed file and the place in its original.
 
 *WFS_IOC_STATS* (any file)
 	Counters, memory in use, and headroom.

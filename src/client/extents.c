@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "client/mount.h"
+#include "core/decode/packed.h"
 
 /* Seconds. Another mount's file could have the same path, numbers, size and time, but not so soon.
  */
@@ -14,17 +15,26 @@ void wfs_extents_clear(wfs_extents *extents)
         wfs_source_unref(WFS_STEAL(extents->known[i].source));
 }
 
+/* Appends what KNOWN has of the rest of PART. */
+static int add(wfs_layout *layout, const wfs_known_extent *known, const wfs_file_part *part,
+               wfs_error *error)
+{
+    uint64_t skipped = part->offset + layout->length - known->offset;
+    wfs_decoder original = wfs_decoder_new(wfs_packed_original(known->original_size), WFS_DTYPE_U8);
+    return wfs_layout_add(layout, layout->length, known->source,
+                          known->original_size ? &original : NULL, known->source_offset + skipped,
+                          wfs_min(known->length - skipped, part->length - layout->length), error);
+}
+
 bool wfs_extents_recall(wfs_extents *extents, const wfs_file_part *part, wfs_layout *layout)
 {
     double now = wfs_now();
     WFS_LOCK(&extents->lock);
     for (size_t i = 0; i < WFS_COUNT(extents->known); i++) {
         const wfs_known_extent *known = &extents->known[i];
-        uint64_t skipped = part->offset - known->offset;
         if (now < known->expires && wfs_stamp_equal(&known->file, &part->file) &&
-            wfs_within(skipped, part->length, known->length))
-            return wfs_layout_add(layout, 0, known->source, NULL, known->source_offset + skipped,
-                                  part->length, NULL) == 0;
+            wfs_within(part->offset - known->offset, part->length, known->length))
+            return add(layout, known, part, NULL) == 0;
     }
     return false;
 }
@@ -44,7 +54,7 @@ int wfs_extents_ask(wfs_extents *extents, const wfs_file_part *part, int fd, wfs
     WFS_AUTOPTR(wfs_source) source = NULL;
     while (layout->length < part->length) {
         uint64_t offset = part->offset + layout->length;
-        struct wfs_ioc_extent extent = {.offset = offset};
+        struct wfs_ioc_extent extent = {.header.flags = WFS_IOC_EXTENT_PACKED, .offset = offset};
         double expires = wfs_now() + TRUST;
         WFS_TRY(wfs_mount_ask(fd, part->path, WFS_IOC_EXTENT, &extent.header, error));
         extent.source[sizeof(extent.source) - 1] = '\0';
@@ -52,16 +62,16 @@ int wfs_extents_ask(wfs_extents *extents, const wfs_file_part *part, int fd, wfs
                            extent.source_seconds, extent.source_nanoseconds};
         if (!source && !(source = wfs_source_new(extent.source, &stamp)))
             return wfs_fail_memory(error);
-        uint64_t skipped = offset - extent.offset;
-        if (skipped >= extent.length || !*extent.source ||
+        if (offset - extent.offset >= extent.length || !*extent.source ||
+            (extent.original_size &&
+             !wfs_within(extent.source_offset, extent.length, extent.original_size)) ||
             !wfs_stamp_equal(&stamp, wfs_source_stamp(source)))
             return wfs_fail(error, ENOTSUP,
                             "the mount makes those bytes, which no file stores as they are");
-        WFS_TRY(wfs_layout_add(layout, layout->length, source, NULL, extent.source_offset + skipped,
-                               wfs_min(extent.length - skipped, part->length - layout->length),
-                               error));
-        remember(extents, (wfs_known_extent){part->file, extent.offset, extent.length, source,
-                                             extent.source_offset, expires});
+        wfs_known_extent known = {part->file,           extent.offset,        extent.length, source,
+                                  extent.source_offset, extent.original_size, expires};
+        WFS_TRY(add(layout, &known, part, error));
+        remember(extents, known);
     }
     return 0;
 }

@@ -138,7 +138,8 @@ static int check_source(wfs_transfer *transfer, wfs_error *error)
     wfs_head head;
     WFS_TRY(wfs_head_read(source, &head, error));
     const wfs_reader *reader = wfs_reader_for(&head);
-    if (!reader || reader == &wfs_numpy_reader)
+    bool is_packed = transfer->layout.decoder_count;
+    if (!is_packed && (!reader || reader == &wfs_numpy_reader))
         return decline(error, "the file is no safetensors, GGUF or PyTorch checkpoint");
     struct stat status;
     if (fstat(wfs_source_descriptor(source), &status) < 0)

@@ -65,6 +65,11 @@ static bool extend_last(wfs_layout *layout, const wfs_range *next)
     return true;
 }
 
+bool wfs_layout_append(wfs_layout *layout, wfs_range range)
+{
+    return extend_last(layout, &range) || WFS_APPEND(layout->ranges, layout->range_count, range);
+}
+
 int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
                    const wfs_decoder *decoder, uint64_t from, uint64_t length, wfs_error *error)
 {
@@ -83,8 +88,7 @@ int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
                            .decoder = decoder ? (uint32_t)layout->decoder_count : WFS_PLAIN};
         if (!wfs_layout_list_source(layout, source, &range.source) ||
             (decoder && !WFS_APPEND(layout->decoders, layout->decoder_count, *decoder)) ||
-            !(extend_last(layout, &range) ||
-              WFS_APPEND(layout->ranges, layout->range_count, range)))
+            !wfs_layout_append(layout, range))
             return wfs_fail_memory(error);
     }
     layout->length = offset + length;

@@ -49,6 +49,16 @@ void wfs_layout_set_header(wfs_layout *layout, char *header, size_t length);
 int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
                    const wfs_decoder *decoder, uint64_t from, uint64_t length, wfs_error *error);
 
+/* The same for a range whose source and decoder are listed, but it leaves `length` to the caller.
+ * False when memory runs out. */
+bool wfs_layout_append(wfs_layout *layout, wfs_range range);
+
+static inline bool wfs_range_only_unpacks(const wfs_layout *layout, const wfs_range *range)
+{
+    return range->decoder != WFS_PLAIN &&
+           wfs_decoder_only_unpacks(&layout->decoders[range->decoder]);
+}
+
 /* The number of SOURCE in the layout, which lists it if it is new. False when memory runs out. */
 bool wfs_layout_list_source(wfs_layout *layout, wfs_source *source, uint32_t *number);
 wfs_inputs wfs_layout_inputs(const wfs_layout *layout);

@@ -23,11 +23,12 @@ from pathlib import Path
 
 import loaders_report
 import torch
-from loaders_data import Workload, pool
+from loaders_data import Packed, Workload, pool
 from loaders_peers import FIRST_TOKEN, LOADERS, PACKAGES, Task, weightfs_load
 from processors import PERIOD, confinement
 
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", Path(__file__).resolve().parents[2] / "build"))
+CTL = BUILD / "src/ctl/weightfsctl"
 PACKAGE = str(BUILD.resolve() / "src/python")
 CASES = [
     "dense",
@@ -38,6 +39,9 @@ CASES = [
     "small",
     "million",
     "dense::cold",
+    "packed",
+    "packed:2",
+    "packed::cold",
 ]
 # Seconds after a load within which weightfs has released its pages, which counts as its CPU time.
 SETTLING = 0.3
@@ -164,7 +168,7 @@ def program_environment():
 
 
 def control(*arguments):
-    command = [BUILD / "src/ctl/weightfsctl", *arguments, "--json"]
+    command = [CTL, *arguments, "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -218,7 +222,7 @@ class Benchmark:
             return {"error": str(error)}
         if loader == DISK:
             return measure_disk(workload)
-        inside = self.mount and f"{self.mount}/tensors/{workload.name}"
+        inside = self.mount and f"{self.mount}/tensors/{workload.directory.name}"
         cores = int(row["cores"].removeprefix("quota"))
         paths = workload.files, str(workload.directory), inside
         task = Task(*paths, device, row["cached"], workload.names, cores)
@@ -244,6 +248,8 @@ class Benchmark:
         Their order changes, so that none always follows the one that leaves the most to clear up.
         """
         loaders = self.contenders(case["cached"])
+        if isinstance(workload, Packed):
+            loaders = {n: s for n, s in loaders.items() if n.startswith(("weightfs", LINK, DISK))}
         rows = [case | {"loader": name, "setting": "", "runs": []} for name in loaders]
         self.results["loads"] += rows
 
@@ -331,7 +337,7 @@ def version(package):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("directory", type=Path, help="where the checkpoints are generated and kept (16 GB)")
+    add("directory", type=Path, help="where the checkpoints are generated and kept (21 GB)")
     add("--runs", type=int, default=3, help="of each cached load (3)")
     add("--cold-runs", type=int, default=3, help="of each load from the disk (3)")
     add("--token-runs", type=int, default=3, help="of each first token (3; 0 for none)")
@@ -341,7 +347,7 @@ def parse_arguments():
         nargs="+",
         default=CASES,
         metavar="WORKLOAD[:CORES[:cold]]",
-        help="dense, misaligned, paged, small or million; on N cores or under quotaN",
+        help="dense, misaligned, paged, packed, small or million; on N cores or under quotaN",
     )
     add("--sweep", nargs="+", default=[], metavar="'OPTIONS;TUNING'", help="more settings to time")
     add("--timeout", type=float, default=30, help="seconds for one process (30)")
@@ -362,7 +368,10 @@ def main():
 
     @functools.lru_cache(1)
     def generated(name):
-        workload = Workload(directory, name, arguments.scale)
+        scale = arguments.scale
+        workload = (
+            Packed(directory, scale, CTL) if name == "packed" else Workload(directory, name, scale)
+        )
         workload.generate()
         return workload
 

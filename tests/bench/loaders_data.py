@@ -11,7 +11,9 @@ import math
 import mmap
 import os
 import random
+import shutil
 import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +164,23 @@ class Workload:
             list(threads.map(_read if cached else _drop, self.files))
         if abs((part := self.cached_part()) - cached) > 0.01:
             raise OSError(f"{part:.0%} of {self.directory} is in the page cache")
+
+
+class Packed(Workload):
+    """The dense one, packed by the program CTL."""
+
+    def __init__(self, directory, scale, ctl):
+        super().__init__(directory / "packed", "dense", scale)
+        self.name, self.files = "packed", [f"{file}.packed" for file in self.files]
+        self.original, self.ctl = Workload(directory, "dense", scale), ctl
+
+    def generate(self):
+        self.original.generate()
+        newest = os.path.getmtime(self.original.files[-1])
+        if not os.path.exists(self.files[-1]) or os.path.getmtime(self.files[-1]) < newest:
+            shutil.rmtree(self.directory, ignore_errors=True)
+            self.directory.parent.mkdir(exist_ok=True)
+            subprocess.run([self.ctl, "pack", self.original.directory, self.directory], check=True)
 
 
 def _page_states(path):

@@ -18,10 +18,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from loaders import BUILD, control, in_child, measure_disk, measure_link, mounted, name_gpu
-from loaders_data import Workload
+from loaders import BUILD, CTL, control, in_child, measure_disk, measure_link, mounted, name_gpu
+from loaders_data import Packed, Workload
 
-RUN = [BUILD / "src/ctl/weightfsctl", "run", "-v", "--"]
+RUN = [CTL, "run", "-v", "--"]
 PROGRAMS = Path(__file__).with_name("unmodified_programs.py")
 # Each program's least gain. The last two are C, with a piece of so many MiB for each call.
 TARGETS = {
@@ -34,7 +34,7 @@ TARGETS = {
     "c_32": None,
     "c_100000": None,
 }
-CASES = ["", "4", ":aligned", ":cold"]
+CASES = ["", "4", ":aligned", ":packed", ":cold"]
 # The others have files of their own, which stay cached.
 DENSE = {"device_map", "safetensors_load_file"}
 
@@ -115,13 +115,20 @@ class Way:
 
 
 def applies(program, case):
-    return program in DENSE if case.endswith("cold") else program != "training" or not case
+    return (
+        program in DENSE if case.endswith(("cold", "packed")) else program != "training" or not case
+    )
 
 
 def compare(arguments, ways, dense, mount, program, case):
     cores, _, state = case.partition(":")
     cores = int(cores or len(os.sched_getaffinity(0)))
-    top = Path(mount, "aligned") if state == "aligned" else arguments.directory
+    tops = {"aligned": Path(mount, "aligned"), "packed": Path(mount, "aligned/packed")}
+    top = tops.get(state, arguments.directory)
+    if state == "packed":
+        packed = Packed(arguments.directory, arguments.scale, CTL)
+        packed.generate()
+        packed.set_cached(True)
     served = control("status", mount)["counters"]["read_bytes"]
     results = [[], []]
     for turn in range(arguments.runs):
@@ -151,9 +158,15 @@ def start_up(prefix):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("directory", type=lambda path: Path(path).resolve(), help="for 26 GB of checkpoints")
+    add("directory", type=lambda path: Path(path).resolve(), help="for 31 GB of checkpoints")
     add("--only", nargs="+", choices=TARGETS, default=list(TARGETS), help="these programs")
-    add("--cases", nargs="+", default=CASES, metavar="CORES[:aligned|cold]", help="'' is all cores")
+    add(
+        "--cases",
+        nargs="+",
+        default=CASES,
+        metavar="CORES[:aligned|packed|cold]",
+        help="'' is all cores",
+    )
     add("--runs", type=int, default=3, help="for each median (3)")
     add("--stock-runs", type=int, default=3, help="the same without `run`, if that is fewer")
     add("--scale", type=float, default=1, help="of the checkpoints, for a trial (1)")

@@ -38,6 +38,19 @@ def test_the_extents_of_a_file_are_its_bytes(bench, tmp_path, name, made):
         assert node.send(ioctls.Extent(offset=2**64 - 1)).length == 0
 
 
+def test_a_packed_source_is_named_only_to_one_who_asks_for_it(bench, service, tmp_path):
+    model = Model(tmp_path, "odd", {"a": 1004, "b": 8192}, dtype="F32")
+    service.ctl("pack", model.path, tmp_path / "packed")
+    original = model.path.read_bytes()
+    mount = bench.mount(source=tmp_path / "packed")
+    with ioctls.Node(mount.path / "tensors/odd.safetensors/b") as node:
+        assert node.send(ioctls.Extent()).source == b""
+        extent = node.send(ioctls.Extent(ioctls.Header(flags=1)))
+    assert extent.source.endswith(b"/odd.safetensors.packed")
+    assert extent.original_size == len(original)
+    assert original[extent.source_offset :][: extent.length] == model.tensors["b"]
+
+
 def test_decoded_bytes_have_no_source_and_bad_requests_are_refused(bench, tmp_path):
     model = Model(tmp_path, "half", {"w": 1000}, dtype="BF16")
     mount = bench.mount(source=tmp_path)

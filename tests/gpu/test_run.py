@@ -345,6 +345,19 @@ def test_under_aligned_no_tensor_is_read_through_the_mount(bench, request, name)
     assert mount.stats().read_bytes == for_the_header <= 2 * MIB
 
 
+def test_under_aligned_a_packed_tensor_is_not_read_through_the_mount(bench, misaligned, tmp_path):
+    subprocess.run([paths.CTL, "pack", misaligned.path, tmp_path / "packed"], check=True)
+    mount = bench.mount(source=tmp_path / "packed")
+    for tensor, data in misaligned.tensors.items():
+        (mount.home / tensor).write_bytes(data)
+    script = f"""{TENSORS_OF}
+    for name in [*header, *header]:
+        assert tensor(name) == open(f"{mount.home}/{{name}}", "rb").read()
+    """
+    assert_counts(run(script, mount.path / "aligned" / misaligned.name), 6)
+    assert mount.stats().read_bytes <= 2 * MIB
+
+
 def test_under_aligned_pieces_in_any_order_and_of_two_files_are_their_own(bench, misaligned, other):
     mount = bench.mount(source=misaligned.path.parent)
     script = """

@@ -1,9 +1,11 @@
 /* The back end for a GPU: opens destinations, picks the path, and makes resident copies. */
 #include <string.h>
 
+#include "backend/cuda/kernels.h"
 #include "backend/cuda/mapper.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/ring.h"
+#include "backend/cuda/unpack.h"
 #include "base/clock.h"
 #include "os/pages.h"
 
@@ -57,20 +59,12 @@ static int resolve_targets(wfs_transfer *transfer, const opened *o, wfs_error *e
     return 0;
 }
 
-static unsigned long long context_id(const wfs_cuda_scope *scope)
-{
-    unsigned long long id = 0;
-    if (scope->cu->CtxGetId)
-        scope->cu->CtxGetId(scope->context, &id);
-    return id;
-}
-
 static int copy_piece(wfs_gpu *gpu, wfs_transfer *transfer, wfs_error *error)
 {
     WFS_LOCK(&gpu->series_lock);
     if (!gpu->mapper && !(gpu->mapper = wfs_mapper_new(gpu)))
         return wfs_fail_memory(error);
-    return wfs_pump_run(gpu, transfer, NULL, error);
+    return wfs_unpack_and_send(gpu, transfer, NULL, error);
 }
 
 static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
@@ -79,8 +73,7 @@ static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *bu
     wfs_gpu *gpu = (wfs_gpu *)self;
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     WFS_TRY(wfs_cuda_enter(&scope, gpu->device, error));
-    /* Our streams, events and registrations went with the old one. */
-    if (context_id(&scope) != gpu->context_id)
+    if (wfs_gpu_was_reset(gpu))
         return wfs_fail(error, ENOTSUP, "the program has reset the GPU since its first copy");
     if (transfer->series)
         return copy_piece(gpu, transfer, error);
@@ -89,7 +82,7 @@ static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *bu
         WFS_TRY(open_buffers(&o, buffers, error));
         WFS_TRY(resolve_targets(transfer, &o, error));
     }
-    return wfs_pump_run(gpu, transfer, progress, error);
+    return wfs_unpack_and_send(gpu, transfer, progress, error);
 }
 
 static CUmemAllocationProp shareable(const wfs_gpu *gpu)
@@ -109,7 +102,7 @@ static int fill(wfs_gpu *gpu, wfs_transfer *transfer, uint64_t address, uint64_t
         WFS_CUDA_TRY(gpu->cu, "zeroing", StreamSynchronize(NULL));
     }
     WFS_TRY(wfs_transfer_add_target(transfer, 0, address, error));
-    return wfs_pump_run(gpu, transfer, progress, error);
+    return wfs_unpack_and_send(gpu, transfer, progress, error);
 }
 
 static int fill_and_export(wfs_gpu *gpu, const wfs_cuda_scope *scope,
@@ -177,16 +170,15 @@ static void destroy(wfs_backend *self)
 {
     wfs_gpu *gpu = (wfs_gpu *)self;
     WFS_AUTO(wfs_cuda_scope) scope = {0};
-    bool was_reset =
-        wfs_cuda_enter(&scope, gpu->device, NULL) == 0 && context_id(&scope) != gpu->context_id;
+    bool was_reset = wfs_cuda_enter(&scope, gpu->device, NULL) == 0 && wfs_gpu_was_reset(gpu);
     if (gpu->mapper)
         wfs_mapper_free(gpu->mapper);
     wfs_pins_close(gpu);
     wfs_rings_free(gpu);
-    if (!was_reset)
+    if (!was_reset) {
         wfs_queues_free(gpu);
-    if (gpu->module && !was_reset)
-        gpu->cu->ModuleUnload(gpu->module);
+        wfs_kernels_unload(gpu);
+    }
     gpu->cu->PrimaryRelease(gpu->device);
     pthread_cond_destroy(&gpu->ring_returned);
     pthread_cond_destroy(&gpu->pins_changed);
@@ -216,7 +208,7 @@ static int inspect(wfs_gpu *gpu, const wfs_device *device, wfs_error *error)
     CUcontext context;
     WFS_TRY(wfs_cuda_enter(&scope, gpu->device, error));
     WFS_CUDA_TRY(gpu->cu, "making a context", PrimaryRetain(&context, gpu->device));
-    gpu->context_id = context_id(&scope);
+    gpu->context_id = wfs_cuda_context_id(gpu->cu);
     return 0;
 }
 

@@ -12,6 +12,18 @@ typedef enum wfs_ring_kind {
     WFS_RING_KINDS,
 } wfs_ring_kind;
 
+typedef enum wfs_kernel_name {
+    WFS_COPY_KERNEL,
+    WFS_UNPACK_KERNEL,
+    WFS_KERNEL_COUNT,
+} wfs_kernel_name;
+
+typedef struct wfs_kernel {
+    CUmodule module;
+    CUfunction function;
+    bool was_tried;
+} wfs_kernel;
+
 typedef struct wfs_mapper wfs_mapper;
 
 typedef struct wfs_gpu {
@@ -34,9 +46,7 @@ typedef struct wfs_gpu {
     size_t ring_counts[WFS_RING_KINDS];
     struct wfs_queue *spare_queues;
     wfs_pace pace;
-    CUmodule module;
-    CUfunction kernel;
-    bool has_tried_kernel;
+    wfs_kernel kernels[WFS_KERNEL_COUNT];
 
     pthread_mutex_t pins_lock; /* guards the rest, and is never held in the driver */
     pthread_cond_t pins_changed;
@@ -44,10 +54,25 @@ typedef struct wfs_gpu {
     struct wfs_pin **pins_end;
     atomic_size_t pin_count;
     size_t dropping; /* pins that have left the list, and still count against the limit */
+    _Atomic CUdeviceptr spare_scratch;
     bool has_releaser;
     bool is_closing;
 } wfs_gpu;
 
-/* Runs a transfer from its `done`, as wfs_backend's copy does. */
-int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
-                 wfs_error *error);
+/* Our streams, events, memory and registrations then went with the old context. */
+static inline bool wfs_gpu_was_reset(const wfs_gpu *gpu)
+{
+    return wfs_cuda_context_id(gpu->cu) != gpu->context_id;
+}
+
+/* One who uses a transfer's bytes as they arrive, and so frees their place for later ones. */
+typedef struct wfs_consumer {
+    /* Told that all before ARRIVED is there, it sets how far the transfer may be sent. */
+    int (*consume)(void *context, uint64_t arrived, uint64_t *limit, wfs_error *error);
+    void *context;
+    uint64_t least; /* a transfer that is stopped before this has gained nothing */
+} wfs_consumer;
+
+/* Runs a transfer from its `done`, as wfs_backend's copy does. CONSUMER may be NULL. */
+int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consumer,
+                 const wfs_progress_hook *progress, wfs_error *error);

@@ -142,6 +142,15 @@ void wfs_cuda_scope_clear(wfs_cuda_scope *scope)
     left.cu->PrimaryRelease(left.device);
 }
 
+unsigned long long wfs_cuda_context_id(const wfs_cuda *cu)
+{
+    CUcontext context = NULL;
+    unsigned long long id = 0;
+    if (cu->CtxGetId && cu->CtxGetCurrent(&context) == CUDA_SUCCESS && context)
+        cu->CtxGetId(context, &id);
+    return id;
+}
+
 int wfs_cuda_map(const wfs_cuda_scope *scope, CUmemGenericAllocationHandle handle, uint64_t size,
                  CUmemAccess_flags access, uint64_t *address, wfs_error *error)
 {

@@ -35,6 +35,7 @@
     X(MemHostGetDevicePointer, "cuMemHostGetDevicePointer_v2", (CUdeviceptr *, void *, unsigned))  \
     X(MemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2", (CUdeviceptr, const void *, size_t, CUstream))      \
     X(MemcpyDtoH, "cuMemcpyDtoH_v2", (void *, CUdeviceptr, size_t))                                \
+    X(MemcpyDtoHAsync, "cuMemcpyDtoHAsync_v2", (void *, CUdeviceptr, size_t, CUstream))            \
     X(MemsetD8Async, "cuMemsetD8Async", (CUdeviceptr, unsigned char, size_t, CUstream))            \
     X(StreamCreate, "cuStreamCreate", (CUstream *, unsigned))                                      \
     X(StreamDestroy, "cuStreamDestroy_v2", (CUstream))                                             \
@@ -98,6 +99,8 @@ int wfs_cuda_enter(wfs_cuda_scope *scope, CUdevice device, wfs_error *error);
 /* Ends a scope, but leaves its reference to the context to the caller. */
 void wfs_cuda_leave(wfs_cuda_scope *scope);
 void wfs_cuda_scope_clear(wfs_cuda_scope *scope);
+/* Of the current context, which gets another when it is reset. 0 if the driver does not say. */
+unsigned long long wfs_cuda_context_id(const wfs_cuda *cu);
 
 /* 0 for success; else ENOMEM, ENOTSUP or EIO, with a message that says what was being done. */
 int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_error *error);

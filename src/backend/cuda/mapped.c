@@ -2,6 +2,7 @@
 #include <assert.h>
 
 #include "backend/cuda/copy_kernel.h"
+#include "backend/cuda/kernels.h"
 #include "backend/cuda/mapper.h"
 #include "backend/cuda/pump.h"
 #include "base/clock.h"
@@ -26,23 +27,9 @@
 #define SERIES_AHEAD 8
 #define MAX_SERIES_PIECE WFS_GIB
 
-extern const unsigned char wfs_copy_kernel_image[];
-
 static bool needs_kernel(const wfs_gpu *gpu)
 {
     return gpu->host_tables || gpu->settings.tuning.kernel;
-}
-
-/* False with a driver that is older than the toolkit, which cannot compile the kernel's PTX. */
-static bool load_kernel(wfs_gpu *gpu)
-{
-    WFS_LOCK(&gpu->lock);
-    if (!gpu->has_tried_kernel &&
-        (gpu->cu->ModuleLoadData(&gpu->module, wfs_copy_kernel_image) != CUDA_SUCCESS ||
-         gpu->cu->ModuleGetFunction(&gpu->kernel, gpu->module, WFS_KERNEL_NAME) != CUDA_SUCCESS))
-        gpu->kernel = NULL;
-    gpu->has_tried_kernel = true;
-    return gpu->kernel != NULL;
 }
 
 void wfs_mapped_begin(wfs_pump *pump)
@@ -52,7 +39,7 @@ void wfs_mapped_begin(wfs_pump *pump)
     bool is_auto = settings->copy == WFS_PATH_AUTO;
     if (settings->copy == WFS_PATH_STAGED || (is_auto && settings->io == WFS_IO_DIRECT))
         pump->unmappable = WFS_BY_OPTION;
-    else if (needs_kernel(gpu) && !load_kernel(gpu))
+    else if (needs_kernel(gpu) && !wfs_kernel_load(gpu, WFS_COPY_KERNEL))
         pump->unmappable = WFS_REFUSED;
     const wfs_transfer *transfer = pump->transfer;
     pump->is_alone =
@@ -99,7 +86,7 @@ static uint64_t next_size(const wfs_pump *pump, size_t readers)
     uint64_t size = wfs_pace_window(&pump->pace, pump->window_size,
                                     pump->transfer->layout.length - pump->cursor,
                                     pump->shares ? readers : 0, wfs_ring_size(gpu, WFS_RING_CACHE));
-    return within_limit(gpu, size);
+    return within_limit(gpu, pump->consumer ? wfs_min(size, WFS_CONSUMED_WINDOW) : size);
 }
 
 /* Takes ranges into WINDOW, which is empty at the start of range INDEX or inside it, up to LIMIT in
@@ -165,7 +152,8 @@ static void measure(const wfs_pump *pump, uint64_t size, wfs_window *window)
     window->pages.start = window->pages.end = range->from + (at - range->offset);
     size = keeps ? grid_size(pump->gpu, window->pages.source) : size;
     uint64_t limit = limit_of(pump, range, window->pages.start, size);
-    size_t pieces = extend(layout, index, limit, window);
+    uint64_t room = wfs_min(pump->limit - at, limit - window->pages.start);
+    size_t pieces = extend(layout, index, window->pages.start + room, window);
     size_t target = wfs_transfer_seek(transfer, at);
     pieces += wfs_transfer_seek(transfer, span->end - 1) - target;
 
@@ -185,7 +173,7 @@ static void measure(const wfs_pump *pump, uint64_t size, wfs_window *window)
 static bool may_deal(const wfs_pump *pump)
 {
     uint64_t pending = wfs_jobs_pending(&pump->window_jobs);
-    return pump->cursor < pump->transfer->layout.length && pending < WFS_WINDOWS_AHEAD &&
+    return wfs_pump_may_deal(pump) && pending < WFS_WINDOWS_AHEAD &&
            pump->span_count + pending < WFS_MAX_SPANS &&
            (!pump->span_count || pump->cursor - pump->spans[0].start < MAX_LEAD);
 }
@@ -242,8 +230,9 @@ static int launch(wfs_pump *pump, CUdeviceptr to, char *from, unsigned long long
     unsigned blocks = (unsigned)wfs_min(wfs_divide_up(length, WFS_KERNEL_WORD * WFS_KERNEL_THREADS),
                                         WFS_KERNEL_BLOCKS);
     WFS_CUDA_TRY(gpu->cu, "launching the copy kernel",
-                 LaunchKernel(gpu->kernel, blocks, 1, 1, WFS_KERNEL_THREADS, 1, 1, 0,
-                              wfs_queue_stream(pump->queue), arguments, NULL));
+                 LaunchKernel(gpu->kernels[WFS_COPY_KERNEL].function, blocks, 1, 1,
+                              WFS_KERNEL_THREADS, 1, 1, 0, wfs_queue_stream(pump->queue), arguments,
+                              NULL));
     pump->traffic.kernel += length;
     return 0;
 }
@@ -364,7 +353,7 @@ int wfs_mapped_send(wfs_pump *pump, wfs_error *error)
         return 1;
     }
     int result = send_pieces(pump, window, error);
-    wfs_batch batch = {.length = span->end - span->start, .pin = WFS_STEAL(window->pin)};
+    wfs_batch batch = {span->start, span->end - span->start, .pin = WFS_STEAL(window->pin)};
     int issued = wfs_queue_issue(pump->queue, batch, result < 0 ? NULL : error);
     pump->sent += batch.length;
     WFS_TRY(result);

@@ -23,33 +23,11 @@ endif
 
 if with_cuda
   cuda_headers = declare_dependency(compile_args: cuda_arguments)
-  # Machine code for Ampere and Hopper; the driver compiles the PTX for any other GPU.
-  kernel_image = custom_target(
-    input: 'copy_kernel.cu',
-    output: 'copy_kernel.fatbin',
-    depend_files: 'copy_kernel.h',
-    command: [
-      nvcc,
-      '-fatbin',
-      '-gencode=arch=compute_75,code=compute_75',
-      '-gencode=arch=compute_80,code=sm_80',
-      '-gencode=arch=compute_90,code=sm_90',
-      get_option('werror') ? ['-Werror=all-warnings'] : [],
-      '-o',
-      '@OUTPUT@',
-      '@INPUT@',
-    ],
-  )
-  kernel_source = custom_target(
-    input: kernel_image,
-    output: 'kernel_image.c',
-    command: [find_program('embed'), 'wfs_copy_kernel_image', '@INPUT@'],
-    capture: true,
-  )
   cuda_sources = files(
     'backend.c',
     'driver.c',
     'gpu.c',
+    'kernels.c',
     'mapped.c',
     'mapper.c',
     'pins.c',
@@ -58,8 +36,35 @@ if with_cuda
     'ring.c',
     'staged.c',
     'turn.c',
+    'unpack.c',
+    'unpack_plan.c',
   )
-  cuda_sources += kernel_source
+  foreach kernel : ['copy_kernel', 'unpack_kernel']
+    # Machine code for Ampere and Hopper; the driver compiles the PTX for any other GPU.
+    image = custom_target(
+      input: kernel + '.cu',
+      output: kernel + '.fatbin',
+      depend_files: [kernel + '.h', '../../core/decode/packed_block.h'],
+      command: [
+        nvcc,
+        '-fatbin',
+        '-I' + meson.project_source_root() / 'src',
+        '-gencode=arch=compute_75,code=compute_75',
+        '-gencode=arch=compute_80,code=sm_80',
+        '-gencode=arch=compute_90,code=sm_90',
+        get_option('werror') ? ['-Werror=all-warnings'] : [],
+        '-o',
+        '@OUTPUT@',
+        '@INPUT@',
+      ],
+    )
+    cuda_sources += custom_target(
+      input: image,
+      output: kernel + '_image.c',
+      command: [find_program('embed'), 'wfs_' + kernel + '_image', '@INPUT@'],
+      capture: true,
+    )
+  endforeach
 else
   cuda_headers = declare_dependency()
   cuda_sources = files('absent.c')

@@ -207,8 +207,32 @@ void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin)
     }
 }
 
+/* Makes SCRATCH the spare one. Returns whether there was another, which is freed. */
+static bool replace_scratch(wfs_gpu *gpu, CUdeviceptr scratch)
+{
+    CUdeviceptr former = atomic_exchange(&gpu->spare_scratch, scratch);
+    if (former && !wfs_gpu_was_reset(gpu))
+        gpu->cu->MemFree(former);
+    return former != 0;
+}
+
+CUdeviceptr wfs_scratch_take(wfs_gpu *gpu, uint64_t size)
+{
+    CUdeviceptr scratch = atomic_exchange(&gpu->spare_scratch, 0);
+    return scratch || gpu->cu->MemAlloc(&scratch, size) == CUDA_SUCCESS ? scratch : 0;
+}
+
+void wfs_scratch_return(wfs_gpu *gpu, CUdeviceptr scratch)
+{
+    replace_scratch(gpu, scratch);
+    if (gpu->settings.pin)
+        replace_scratch(gpu, 0);
+    wfs_pins_release_later(gpu);
+}
+
 void wfs_pins_drop(wfs_gpu *gpu)
 {
+    replace_scratch(gpu, 0);
     while (drop_oldest(gpu, NULL))
         ;
     WFS_LOCK(&gpu->pins_lock);
@@ -252,7 +276,8 @@ static void watch_exit(void)
 static bool release_one(wfs_gpu *gpu)
 {
     WFS_AUTO(wfs_cuda_scope) scope = {0};
-    return wfs_cuda_enter(&scope, gpu->device, NULL) == 0 && drop_oldest(gpu, NULL);
+    return wfs_cuda_enter(&scope, gpu->device, NULL) == 0 &&
+           (replace_scratch(gpu, 0) || drop_oldest(gpu, NULL));
 }
 
 /* Under the lock. */
@@ -261,7 +286,7 @@ static bool has_unused(const wfs_gpu *gpu)
     const wfs_pin *pin = gpu->pins;
     while (pin && pin->users)
         pin = pin->next;
-    return pin != NULL;
+    return pin || gpu->spare_scratch;
 }
 
 /* Waits for the link to fall idle. False, with the releaser signed off, if its work is over. */

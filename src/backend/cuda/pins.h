@@ -56,6 +56,11 @@ CUresult wfs_pin_register(wfs_gpu *gpu, wfs_pin *pin);
 /* Ends the use that finding or mapping began. PIN may be NULL. */
 void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin);
 
+/* GPU memory of always the same SIZE, or 0 if there is no room. Freeing waits for the whole GPU
+ * too, so one that is returned serves the next copy, or goes with the pins. */
+CUdeviceptr wfs_scratch_take(wfs_gpu *gpu, uint64_t size);
+void wfs_scratch_return(wfs_gpu *gpu, CUdeviceptr scratch);
+
 /* Sees to it that the unused pins are released, without `pin`. */
 void wfs_pins_release_later(wfs_gpu *gpu);
 /* Releases them now. */

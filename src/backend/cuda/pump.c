@@ -112,6 +112,26 @@ static void retire(wfs_pump *pump)
     wfs_pin_return(pump->gpu, batch.pin);
 }
 
+/* Everything before this has been sent. */
+static uint64_t first_unsent(const wfs_pump *pump)
+{
+    uint64_t first = pump->span_count ? pump->spans->start : pump->cursor;
+    for (uint64_t i = pump->window_jobs.sent; i < pump->window_jobs.dealt; i++)
+        first = wfs_min(first, pump->windows[i % WFS_WINDOWS_AHEAD].span.start);
+    for (uint64_t i = pump->slot_jobs.sent; i < pump->slot_jobs.dealt; i++)
+        first = wfs_min(first, pump->slots[i % pump->ring->slot_count].span.start);
+    return first;
+}
+
+static int consume(wfs_pump *pump, wfs_error *error)
+{
+    const wfs_consumer *consumer = pump->consumer;
+    if (!consumer)
+        return 0;
+    uint64_t arrived = wfs_min(first_unsent(pump), wfs_queue_first(pump->queue));
+    return consumer->consume(consumer->context, arrived, &pump->limit, error);
+}
+
 /* Does what is due, and returns 1; or returns 0 if nothing is. */
 static int advance(crew *c, const wfs_progress_hook *progress, wfs_error *error)
 {
@@ -124,6 +144,7 @@ static int advance(crew *c, const wfs_progress_hook *progress, wfs_error *error)
     while ((result = wfs_staged_send(pump, error)) > 0)
         continue;
     WFS_TRY(result);
+    WFS_TRY(consume(pump, error));
     int hired = c->is_closed ? 0 : deal(c, progress, error);
     WFS_TRY(hired);
     int mapped = wfs_mapped_send(pump, error);
@@ -132,17 +153,6 @@ static int advance(crew *c, const wfs_progress_hook *progress, wfs_error *error)
         return hired || mapped;
     pump->gpu->sent_at = wfs_now();
     return 1;
-}
-
-/* Everything before this has been sent. */
-static uint64_t first_unsent(const wfs_pump *pump)
-{
-    uint64_t first = pump->span_count ? pump->spans->start : pump->cursor;
-    for (uint64_t i = pump->window_jobs.sent; i < pump->window_jobs.dealt; i++)
-        first = wfs_min(first, pump->windows[i % WFS_WINDOWS_AHEAD].span.start);
-    for (uint64_t i = pump->slot_jobs.sent; i < pump->slot_jobs.dealt; i++)
-        first = wfs_min(first, pump->slots[i % pump->ring->slot_count].span.start);
-    return first;
 }
 
 /* Lets the readers finish the jobs that they have, and take no more. */
@@ -164,6 +174,7 @@ static int send_all(crew *c, const wfs_progress_hook *progress, wfs_error *error
 {
     wfs_pump *pump = &c->pump;
     const wfs_transfer *transfer = pump->transfer;
+    uint64_t least = wfs_max(transfer->done + 1, pump->consumer ? pump->consumer->least : 0);
     double since = wfs_now();
     double deadline = since + WFS_PROGRESS_PERIOD;
     for (bool is_stopping = false; !pump->failed;) {
@@ -180,7 +191,7 @@ static int send_all(crew *c, const wfs_progress_hook *progress, wfs_error *error
         else
             pause_since(c, since);
         /* A caller that stops and goes on again and again must get somewhere each time. */
-        if (is_stopping && !c->is_closed && first_unsent(pump) > transfer->done)
+        if (is_stopping && !c->is_closed && first_unsent(pump) >= least)
             close_jobs(c);
         if (is_stopping || wfs_now() < deadline)
             continue;
@@ -259,8 +270,8 @@ static wfs_pace recall_pace(wfs_gpu *gpu)
     return gpu->pace;
 }
 
-int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
-                 wfs_error *error)
+int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consumer,
+                 const wfs_progress_hook *progress, wfs_error *error)
 {
     if (transfer->done == transfer->layout.length)
         return 0;
@@ -271,7 +282,9 @@ int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *
                        .transfer = transfer,
                        .processors = processors.count,
                        .pace = recall_pace(gpu),
-                       .cursor = transfer->done},
+                       .consumer = consumer,
+                       .cursor = transfer->done,
+                       .limit = UINT64_MAX},
               .may_spin = processors.count >= MANY_PROCESSORS && !processors.is_quota};
     wfs_pump *pump = &c.pump;
     wfs_mapped_begin(pump);

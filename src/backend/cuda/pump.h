@@ -55,8 +55,10 @@ typedef struct wfs_pump {
     size_t processors;
     wfs_pace pace;
     wfs_queue *queue;
+    const wfs_consumer *consumer;
     uint64_t cursor;
-    uint64_t sent; /* bytes, on both paths */
+    uint64_t limit; /* the consumer's, which the cursor may not pass; or UINT64_MAX */
+    uint64_t sent;  /* bytes, on both paths */
     wfs_traffic traffic;
     uint64_t staged_for[WFS_REASON_COUNT];
 
@@ -85,6 +87,15 @@ typedef struct wfs_pump {
     atomic_bool failed;
     wfs_error error; /* written by the reader that set `failed` */
 } wfs_pump;
+
+/* The most that is dealt at once before a consumer, whose room has to last through several. */
+#define WFS_CONSUMED_WINDOW (32 * WFS_MIB)
+
+static inline bool wfs_pump_may_deal(const wfs_pump *pump)
+{
+    return pump->cursor < pump->transfer->layout.length &&
+           pump->cursor + WFS_CONSUMED_WINDOW <= pump->limit;
+}
 
 /* Set in `taken` once no more jobs may be taken, which `goal` then counts. */
 #define WFS_JOBS_CLOSED ((uint64_t)1 << 63)

@@ -112,6 +112,14 @@ int wfs_queue_wait(const wfs_queue *queue, wfs_error *error)
     return wfs_cuda_check(queue->cu, first, "copying", error);
 }
 
+uint64_t wfs_queue_first(const wfs_queue *queue)
+{
+    uint64_t first = UINT64_MAX;
+    for (uint64_t i = queue->retired; i < queue->issued; i++)
+        first = wfs_min(first, queue->batches[i % WFS_QUEUE_DEPTH].start);
+    return first;
+}
+
 wfs_batch wfs_queue_retire(wfs_queue *queue)
 {
     wfs_batch batch = queue->batches[queue->retired++ % WFS_QUEUE_DEPTH];

@@ -7,6 +7,7 @@
 #define WFS_QUEUE_DEPTH 32
 
 typedef struct wfs_batch {
+    uint64_t start; /* in the layout */
     uint64_t length;
     uint64_t slots;      /* of the ring, which are free once it has arrived */
     struct wfs_pin *pin; /* or the pages that it reads */
@@ -49,5 +50,7 @@ int wfs_queue_poll(const wfs_queue *queue, wfs_error *error);
 bool wfs_queue_is_idle(const wfs_queue *queue);
 /* Waits until every batch has arrived, on every stream even if one fails. */
 int wfs_queue_wait(const wfs_queue *queue, wfs_error *error);
+/* The least start of those in flight, or UINT64_MAX. */
+uint64_t wfs_queue_first(const wfs_queue *queue);
 /* Takes the oldest batch, which has arrived, off the queue. */
 wfs_batch wfs_queue_retire(wfs_queue *queue);

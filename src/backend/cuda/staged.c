@@ -44,7 +44,7 @@ static bool needs_disk(const wfs_transfer *transfer, wfs_io io)
 /* Why bytes at the cursor may be staged now, if they may. */
 static wfs_reason reason_at_cursor(const wfs_pump *pump, size_t readers)
 {
-    if (pump->cursor == pump->transfer->layout.length)
+    if (!wfs_pump_may_deal(pump))
         return WFS_NO_REASON;
     wfs_reason obstacle = wfs_mapped_obstacle(pump);
     if (obstacle || !pump->shares || pump->processors == 1)
@@ -58,7 +58,7 @@ static wfs_reason reason_at_cursor(const wfs_pump *pump, size_t readers)
 
 static wfs_span cut_slot(wfs_pump *pump, wfs_reason reason)
 {
-    wfs_span rest = {pump->cursor, pump->transfer->layout.length, reason};
+    wfs_span rest = {pump->cursor, wfs_min(pump->transfer->layout.length, pump->limit), reason};
     wfs_span *from = pump->span_count ? pump->spans : &rest;
     wfs_span cut = *from;
     from->start = cut.end = wfs_min(from->end, from->start + pump->ring->slot_size);
@@ -176,7 +176,7 @@ int wfs_staged_send(wfs_pump *pump, wfs_error *error)
     }
     for (size_t i = 0; i < count; i++)
         pump->staged_for[slots[i].span.reason] += slots[i].span.end - slots[i].span.start;
-    wfs_batch batch = {.length = end - slots->span.start, .slots = count};
+    wfs_batch batch = {slots->span.start, end - slots->span.start, .slots = count};
     pump->slot_jobs.sent += count;
     pump->traffic.staged += batch.length;
     pump->sent += batch.length;

@@ -26,10 +26,19 @@ static bool changes_values(const wfs_decoder *decoder)
            decoder->operation > WFS_OP_ASSEMBLE;
 }
 
+static bool has_stages(const wfs_decoder *decoder)
+{
+    return decoder->operation || decoder->strides.rank || changes_values(decoder);
+}
+
 bool wfs_decoder_is_plain(const wfs_decoder *decoder)
 {
-    return !decoder->operation && wfs_extent_is_plain(&decoder->extent) && !decoder->strides.rank &&
-           !changes_values(decoder);
+    return wfs_extent_is_plain(&decoder->extent) && !has_stages(decoder);
+}
+
+bool wfs_decoder_only_unpacks(const wfs_decoder *decoder)
+{
+    return decoder->extent.coding.spelling == WFS_SPELT_PACKED && !has_stages(decoder);
 }
 
 bool wfs_strides_merge(wfs_strides *merged, const uint64_t *shape, const uint64_t *strides,

@@ -41,8 +41,7 @@ int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
         return fail_truncated(source, error);
     if (end < wfs_source_size(source))
         return wfs_fail(error, EIO, "%s: it should end after %ju bytes", path, (uintmax_t)end);
-    *original =
-        (wfs_extent){.size = head.size, .coding = {WFS_SPELT_PACKED, .outer_size = head.size}};
+    *original = wfs_packed_original(head.size);
     return 0;
 }
 

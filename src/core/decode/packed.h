@@ -26,6 +26,11 @@ static inline uint64_t wfs_packed_blocks(uint64_t size)
     return wfs_divide_up(size, WFS_BLOCK);
 }
 
+static inline wfs_extent wfs_packed_original(uint64_t size)
+{
+    return (wfs_extent){.size = size, .coding = {WFS_SPELT_PACKED, .outer_size = size}};
+}
+
 /* Checks the head and the length of a packed file, and gives all of its original. */
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error);
 

@@ -43,8 +43,41 @@ typedef struct wfs_block_parts {
     size_t escapes;
 } wfs_block_parts;
 
+/* For the decoder on a GPU too. */
+#ifdef __CUDACC__
+#define WFS_BOTH_DECODERS static inline __device__
+#else
+#define WFS_BOTH_DECODERS static inline
+#endif
+
+WFS_BOTH_DECODERS bool wfs_block_size_is_possible(uint64_t size)
+{
+    return size >= sizeof(wfs_block_head) && size <= WFS_MAX_BLOCK && size % sizeof(uint64_t) == 0;
+}
+
+WFS_BOTH_DECODERS bool wfs_block_head_is_known(const wfs_block_head *head)
+{
+    wfs_block_kind kind = head->kind;
+    unsigned unused = head->exponents[WFS_ESCAPE];
+    for (size_t i = 0; i < sizeof(head->zeros); i++)
+        unused |= head->zeros[i];
+    return !unused && kind.width <= 4 && kind.width != 3 && kind.spare <= 4 &&
+           (!kind.lead || kind.lead < kind.width);
+}
+
 /* KIND is sound, and LENGTH is that of the original. */
-wfs_block_parts wfs_block_parts_of(wfs_block_kind kind, size_t length);
+WFS_BOTH_DECODERS wfs_block_parts wfs_block_parts_of(wfs_block_kind kind, size_t length)
+{
+    wfs_block_parts parts;
+    parts.groups =
+        kind.width && length > kind.lead ? (length - kind.lead) / kind.width / WFS_GROUP : 0;
+    parts.lows = sizeof(wfs_block_head);
+    parts.planes = parts.lows + parts.groups * WFS_GROUP * (kind.width - 1u);
+    parts.loose = parts.planes + parts.groups * sizeof(uint32_t) * (WFS_CODE_PLANES + kind.spare);
+    parts.escapes = parts.loose + length - parts.groups * WFS_GROUP * kind.width;
+    return parts;
+}
+
 /* Of block NUMBER, which has SIZE bytes. */
 void wfs_block_sum(const uint8_t *block, size_t size, uint64_t number, uint64_t sums[2]);
 

@@ -13,16 +13,6 @@ typedef struct unpacking {
     const uint8_t *escape; /* the next */
 } unpacking;
 
-wfs_block_parts wfs_block_parts_of(wfs_block_kind kind, size_t length)
-{
-    wfs_block_parts parts = {.lows = sizeof(wfs_block_head)};
-    parts.groups = kind.width ? wfs_sub_sat(length, kind.lead) / kind.width / WFS_GROUP : 0;
-    parts.planes = parts.lows + parts.groups * WFS_GROUP * wfs_sub_sat(kind.width, 1);
-    parts.loose = parts.planes + parts.groups * sizeof(uint32_t) * (WFS_CODE_PLANES + kind.spare);
-    parts.escapes = parts.loose + length - parts.groups * WFS_GROUP * kind.width;
-    return parts;
-}
-
 /* Neither sum can overflow, so no change of one or two words leaves both as they were. Unlike a
  * CRC, they may be taken in any order. Here each lane adds up its own running sum, which weighs a
  * word by the rounds that are left. */
@@ -93,18 +83,15 @@ const char *wfs_block_check(const uint8_t *block, size_t size, uint64_t number, 
 {
     unpacking u = {block};
     uint64_t sums[2];
-    if (size < sizeof(u.head) || size > WFS_MAX_BLOCK || size % sizeof(uint64_t))
+    if (!wfs_block_size_is_possible(size))
         return "its size is impossible";
     memcpy(&u.head, block, sizeof(u.head));
     wfs_block_sum(block, size, number, sums);
     if (memcmp(sums, u.head.sums, sizeof(sums)) != 0)
         return "its checksum is wrong";
-    wfs_block_kind kind = u.head.kind;
-    if (kind.width > 4 || kind.width == 3 || kind.spare > 4 ||
-        (kind.lead && kind.lead >= kind.width) || u.head.exponents[WFS_ESCAPE] ||
-        memcmp(u.head.zeros, (uint8_t[sizeof(u.head.zeros)]){0}, sizeof(u.head.zeros)) != 0)
+    if (!wfs_block_head_is_known(&u.head))
         return "its kind is unknown";
-    u.parts = wfs_block_parts_of(kind, length);
+    u.parts = wfs_block_parts_of(u.head.kind, length);
     if (u.parts.escapes > size)
         return "it is too short";
     size_t escapes = HAS_VECTOR_TARGET ? count_in_vectors(&u) : escapes_before(&u, u.parts.groups);

@@ -54,13 +54,20 @@ int wfs_call_extent(wfs_call *call, wfs_error *error)
     at = is_inside ? range->offset : at;
     uint64_t end = range ? range->offset + (is_inside ? range->length : 0) : layout->length;
     *extent = (struct wfs_ioc_extent){call->header, at, wfs_sub_sat(end, at)};
-    if (!is_inside || range->decoder != WFS_PLAIN)
+    bool is_packed = is_inside && call->header.flags & WFS_IOC_EXTENT_PACKED &&
+                     wfs_range_only_unpacks(layout, range);
+    if (!is_inside || (range->decoder != WFS_PLAIN && !is_packed))
         return 0;
     const char *path = wfs_source_path(layout->sources[range->source]);
     if (snprintf(extent->source, sizeof(extent->source), "%s", path) >= PATH_MAX)
         return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", path);
     const wfs_stamp *stamp = wfs_source_stamp(layout->sources[range->source]);
     extent->source_offset = range->from;
+    if (is_packed) {
+        const wfs_decoder *decoder = &layout->decoders[range->decoder];
+        extent->source_offset += decoder->extent.coding.offset + decoder->start;
+        extent->original_size = decoder->extent.coding.outer_size;
+    }
     extent->source_device = stamp->device;
     extent->source_inode = stamp->inode;
     extent->source_size = stamp->size;

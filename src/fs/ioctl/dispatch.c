@@ -30,7 +30,7 @@ static const wfs_command commands[] = {
     {WFS_IOC_DESCRIBE, 15416, wfs_call_describe, false, 0, RESERVED(wfs_ioc_describe)},
     {WFS_IOC_EVICT_NAME, 5200, wfs_call_evict_name, true, WFS_IOC_EVICT_SPARE_KEPT,
      RESERVED(wfs_ioc_evict)},
-    {WFS_IOC_EXTENT, 5232, wfs_call_extent, false, 0, RESERVED(wfs_ioc_extent)},
+    {WFS_IOC_EXTENT, 5232, wfs_call_extent, false, WFS_IOC_EXTENT_PACKED, RESERVED(wfs_ioc_extent)},
 };
 
 int wfs_call_manifest(const wfs_call *call, bool tensor_will_do, const wfs_manifest **manifest,

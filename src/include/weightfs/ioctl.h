@@ -205,6 +205,8 @@ struct wfs_ioc_tensor {
     uint64_t layout_offset;
 };
 
+#define WFS_IOC_EXTENT_PACKED 1u /* the caller can decode X.packed, so name such a source too */
+
 /* On any regular file: where the run of bytes that holds `offset` is stored. */
 struct wfs_ioc_extent {
     struct wfs_ioc_header header;
@@ -217,7 +219,8 @@ struct wfs_ioc_extent {
     uint64_t source_size;
     int64_t source_seconds;
     int64_t source_nanoseconds;
-    uint64_t reserved[4];
+    uint64_t original_size; /* if the source is packed; source_offset then counts in its original */
+    uint64_t reserved[3];
     char source[4096]; /* its path; empty where the mount makes the bytes, or decodes them */
 };
 

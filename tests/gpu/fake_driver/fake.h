@@ -28,6 +28,7 @@ CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd);
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "backend/cuda/unpack_kernel.h"
 #include "base/cleanup.h"
 
 #define MAX_GPUS 4
@@ -124,3 +125,8 @@ CUresult work_finish(void);
 /* From any host memory. */
 CUresult work_copy(CUdeviceptr to, const void *from, size_t length, CUstream stream);
 void work_drop(CUcontext context);
+CUresult device_read(void *to, CUdeviceptr from, size_t length);
+CUresult device_write(CUdeviceptr to, const void *from, size_t length);
+
+/* unpack.c; under the lock */
+CUresult unpack_run(const wfs_unpack_launch *launch, size_t count);

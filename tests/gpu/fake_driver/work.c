@@ -33,6 +33,7 @@ struct CUevent_st {
 
 struct CUmod_st {
     owned owner;
+    bool unpacks;
 };
 
 typedef struct work {
@@ -44,6 +45,8 @@ typedef struct work {
     size_t length;
     unsigned char value;
     bool pinned;
+    size_t job_count; /* of an unpacking, which has only its launch besides */
+    wfs_unpack_launch launch;
 } work;
 
 static void *owned_new(size_t size)
@@ -116,6 +119,8 @@ static CUresult fault(void)
 
 static CUresult perform(const work *job)
 {
+    if (job->job_count)
+        return unpack_run(&job->launch, job->job_count);
     char pattern[16384];
     memset(pattern, job->value, sizeof(pattern));
     for (size_t done = 0; done < job->length;) {
@@ -131,6 +136,29 @@ static CUresult perform(const work *job)
         if (written < 0)
             return errno == EFAULT && job->pinned ? CUDA_SUCCESS : fault();
         done += (size_t)written;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult device_write(CUdeviceptr to, const void *from, size_t length)
+{
+    return is_device_range(to, length) ? perform(&(work){.to = to, .from = from, .length = length})
+                                       : VIOLATION("the destination is not inside one allocation");
+}
+
+CUresult device_read(void *to, CUdeviceptr from, size_t length)
+{
+    if (!is_device_range(from, length))
+        return VIOLATION("the source is not inside one allocation");
+    for (size_t done = 0; done < length;) {
+        size_t part = length - done;
+        const region *r = device_part(from + done, &part);
+        if (r->access == CU_MEM_ACCESS_FLAGS_PROT_NONE)
+            return VIOLATION("the mapping was given no access");
+        ssize_t got = pread(r->fd, (char *)to + done, part, (off_t)(from + done - r->base));
+        if (got <= 0)
+            return VIOLATION("the destination cannot be written");
+        done += (size_t)got;
     }
     return CUDA_SUCCESS;
 }
@@ -346,20 +374,18 @@ CUresult cuMemcpyDtoH_v2(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount)
 {
     ENTER(true);
     TRY(finish((mark){0, driver.serial}));
-    if (!is_device_range(srcDevice, ByteCount))
-        return VIOLATION("the source is not inside one allocation");
-    for (size_t done = 0; done < ByteCount;) {
-        size_t part = ByteCount - done;
-        const region *r = device_part(srcDevice + done, &part);
-        if (r->access == CU_MEM_ACCESS_FLAGS_PROT_NONE)
-            return VIOLATION("the mapping was given no access");
-        ssize_t got =
-            pread(r->fd, (char *)dstHost + done, part, (off_t)(srcDevice + done - r->base));
-        if (got <= 0)
-            return VIOLATION("the destination cannot be written");
-        done += (size_t)got;
-    }
-    return CUDA_SUCCESS;
+    return device_read(dstHost, srcDevice, ByteCount);
+}
+
+/* Into pageable memory, so it returns with the bytes. */
+CUresult cuMemcpyDtoHAsync_v2(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount,
+                              CUstream hStream)
+{
+    ENTER(true);
+    mark now;
+    TRY(mark_now(hStream, &now, __func__));
+    TRY(finish(now));
+    return device_read(dstHost, srcDevice, ByteCount);
 }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
@@ -383,7 +409,9 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
     ENTER(true);
     TRY(check_owned(hmod, __func__));
     *hfunc = (CUfunction)hmod;
-    return strcmp(name, WFS_KERNEL_NAME) == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+    hmod->unpacks = strcmp(name, WFS_UNPACK_NAME) == 0;
+    return hmod->unpacks || strcmp(name, WFS_KERNEL_NAME) == 0 ? CUDA_SUCCESS
+                                                               : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
@@ -393,9 +421,19 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
 {
     ENTER(true);
     TRY(check_owned(f, __func__));
-    if (!gridDimX || blockDimX != WFS_KERNEL_THREADS ||
-        gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || !kernelParams || extra)
-        return VIOLATION("this is not the shape of the copy kernel's launch");
+    bool unpacks = ((CUmodule)f)->unpacks;
+    if (!gridDimX || blockDimX != (unpacks ? WFS_UNPACK_THREADS : WFS_KERNEL_THREADS) ||
+        gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || !kernelParams || extra ||
+        (unpacks && gridDimX > WFS_UNPACK_JOBS))
+        return VIOLATION("this is not the shape of that kernel's launch");
+    if (unpacks) {
+        const wfs_unpack_launch *launch = kernelParams[0];
+        return enqueue((work){.to = launch->damage,
+                              .length = sizeof(uint64_t),
+                              .job_count = gridDimX,
+                              .launch = *launch},
+                       hStream, __func__);
+    }
     uintptr_t from = *(CUdeviceptr *)kernelParams[1];
     work job = {.to = *(CUdeviceptr *)kernelParams[0], .length = *(uint64_t *)kernelParams[2]};
     const region *source = region_holding(PINNED | ALIAS, from, job.length);

@@ -127,7 +127,8 @@ class Extent(Structure):
         ("header", Header),
         *_fields(c_uint64, "offset length source_offset source_device source_inode source_size"),
         *_fields(ctypes.c_int64, "source_seconds source_nanoseconds"),
-        ("reserved", c_uint64 * 4),
+        ("original_size", c_uint64),
+        ("reserved", c_uint64 * 3),
         ("source", c_char * 4096),
     )
 
