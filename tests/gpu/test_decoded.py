@@ -57,6 +57,22 @@ def test_assembled_and_spelt_tensors_arrive_whole(bench, gpu, tmp_path, options)
                 assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
 
 
+def test_raw_typed_and_external_tensors_of_onnx_arrive_whole(bench, gpu, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    values = np.random.default_rng(5).integers(-(1 << 20), 1 << 20, (301, 1013), "<i4")
+    tensors = [onnx.numpy_helper.from_array(values, name) for name in ("raw", "external")]
+    tensors.append(onnx.helper.make_tensor("typed", onnx.TensorProto.INT32, values.shape, values))
+    onnx.external_data_helper.set_external_data(tensors[1], "weights.data")
+    graph = onnx.helper.make_graph([], "graph", [], [], tensors)
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx")
+    found = bench.mount(source=tmp_path).meta(tmp_path / "model.onnx")["tensors"]
+    assert len(found) == 3 and (tmp_path / "weights.data").stat().st_size == values.nbytes
+    with Checkpoint(tmp_path) as checkpoint, cuda.Memory(checkpoint.size) as memory:
+        checkpoint.copy_whole(memory.address)
+        parts = [(tensor["layout_offset"], values.tobytes()) for tensor in found]
+        assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
+
+
 @pytest.mark.parametrize("options", ["copy=staged", "pin"])
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_derived_checkpoint_is_loaded_and_attached(

@@ -4,12 +4,10 @@
 
 #include "base/size.h"
 #include "format/reader.h"
+#include "format/safetensors/header.h"
 #include "format/writer.h"
 
-#define LENGTH_FIELD 8
 #define METADATA_KEY "__metadata__"
-/* The reference reader's. */
-#define MAX_HEADER 100000000
 
 static bool is_pickle(const wfs_manifest *manifest)
 {
@@ -119,7 +117,7 @@ static wfs_slice name_in_file(const wfs_manifest *manifest, const wfs_manifest_t
 static void add_entry(wfs_text *out, wfs_slice name, const wfs_manifest_tensor *stored,
                       uint64_t offset)
 {
-    wfs_text_add(out, ",", out->length > LENGTH_FIELD + 1);
+    wfs_text_add(out, ",", out->length > WFS_SAFETENSORS_LENGTH_FIELD + 1);
     wfs_text_json(out, name.bytes, name.length);
     wfs_text_puts(out, ":{\"dtype\":");
     wfs_text_json_string(out, stored->info.dtype);
@@ -134,7 +132,7 @@ static int set_header(const wfs_manifest *manifest, const wfs_manifest_tensor **
                       size_t count, bool converts, wfs_layout *layout, wfs_error *error)
 {
     WFS_AUTO(wfs_text) header = {0};
-    wfs_text_extend(&header, LENGTH_FIELD);
+    wfs_text_extend(&header, WFS_SAFETENSORS_LENGTH_FIELD);
     wfs_text_puts(&header, "{");
     add_metadata(&header, manifest, converts);
     uint64_t offset = 0;
@@ -146,8 +144,8 @@ static int set_header(const wfs_manifest *manifest, const wfs_manifest_tensor **
     char *bytes = wfs_text_take(&header);
     if (!bytes)
         return wfs_fail_memory(error);
-    for (size_t i = 0; i < LENGTH_FIELD; i++)
-        bytes[i] = (char)((uint64_t)(length - LENGTH_FIELD) >> (8 * i));
+    for (size_t i = 0; i < WFS_SAFETENSORS_LENGTH_FIELD; i++)
+        bytes[i] = (char)((uint64_t)(length - WFS_SAFETENSORS_LENGTH_FIELD) >> (8 * i));
     wfs_layout_set_header(layout, bytes, length);
     return 0;
 }
@@ -238,11 +236,11 @@ static int write_layout(const wfs_manifest *manifest, wfs_span span, wfs_layout 
                         wfs_error *error)
 {
     WFS_TRY(write_span(manifest, span, false, layout, error));
-    if (layout->header_length - LENGTH_FIELD <= MAX_HEADER)
+    if (layout->header_length - WFS_SAFETENSORS_LENGTH_FIELD <= WFS_SAFETENSORS_MAX_HEADER)
         return 0;
     return wfs_fail(error, EIO,
                     "%s: as one safetensors file, its header would be over the limit of %d bytes",
-                    wfs_source_path(manifest->sources[0]), MAX_HEADER);
+                    wfs_source_path(manifest->sources[0]), WFS_SAFETENSORS_MAX_HEADER);
 }
 
 const wfs_writer wfs_safetensors_writer = {"safetensors", has_dtype,    refuses_name,

@@ -7,9 +7,8 @@
 #include "format/io/json_scan.h"
 #include "format/io/stream.h"
 #include "format/reader.h"
+#include "format/safetensors/header.h"
 
-#define LENGTH_FIELD 8
-#define MAX_HEADER 100000000
 /* A metadata value that is not a string is shown as JSON up to this size, else as its text. */
 #define MAX_STRUCTURED_VALUE WFS_MIB
 
@@ -44,21 +43,21 @@ static void parsing_clear(parsing *p)
 
 static bool recognises(const wfs_head *head)
 {
-    if (head->length < LENGTH_FIELD)
+    if (head->length < WFS_SAFETENSORS_LENGTH_FIELD)
         return false;
-    if (wfs_head_starts(head, WFS_PACKED_MAGIC, LENGTH_FIELD))
+    if (wfs_head_starts(head, WFS_PACKED_MAGIC, WFS_SAFETENSORS_LENGTH_FIELD))
         return true;
-    uint64_t length = wfs_number_at(head->bytes, LENGTH_FIELD, false);
-    wfs_scanner scanner =
-        wfs_scan((const char *)head->bytes + LENGTH_FIELD, head->length - LENGTH_FIELD);
+    uint64_t length = wfs_number_at(head->bytes, WFS_SAFETENSORS_LENGTH_FIELD, false);
+    wfs_scanner scanner = wfs_scan((const char *)head->bytes + WFS_SAFETENSORS_LENGTH_FIELD,
+                                   head->length - WFS_SAFETENSORS_LENGTH_FIELD);
     if (wfs_scan_peek(&scanner) == '{')
         return length >= 2 && length <= UINT32_MAX;
-    return scanner.at == scanner.end && length >= 2 && length <= MAX_HEADER;
+    return scanner.at == scanner.end && length >= 2 && length <= WFS_SAFETENSORS_MAX_HEADER;
 }
 
 static int fail_syntax(const parsing *p, const wfs_slice *tensor, wfs_error *error)
 {
-    size_t at = LENGTH_FIELD + (size_t)(p->scanner.at - p->scanner.start);
+    size_t at = WFS_SAFETENSORS_LENGTH_FIELD + (size_t)(p->scanner.at - p->scanner.start);
     if (tensor)
         return wfs_builder_fail(p->builder, error, "tensor %.*s: %s at byte %zu of the header",
                                 WFS_SLICE_ARGS(*tensor), p->scanner.problem, at);
@@ -256,7 +255,7 @@ static int check_extents(const parsing *p, size_t first, wfs_error *error)
 
 static int read_file(wfs_builder *builder, wfs_error *error)
 {
-    char field[LENGTH_FIELD];
+    char field[WFS_SAFETENSORS_LENGTH_FIELD];
     WFS_TRY(wfs_source_read(builder->source, 0, field, sizeof(field), error));
     wfs_extent file = {.size = wfs_source_size(builder->source)};
     if (memcmp(field, WFS_PACKED_MAGIC, sizeof(field)) == 0) {
@@ -265,19 +264,21 @@ static int read_file(wfs_builder *builder, wfs_error *error)
             return wfs_builder_fail(builder, error, "what is packed in it is not safetensors");
         WFS_TRY(wfs_extent_read(&file, builder->source, 0, field, sizeof(field), error));
     }
-    uint64_t length = wfs_number_at(field, LENGTH_FIELD, false);
-    if (length > MAX_HEADER)
+    uint64_t length = wfs_number_at(field, WFS_SAFETENSORS_LENGTH_FIELD, false);
+    if (length > WFS_SAFETENSORS_MAX_HEADER)
         return wfs_builder_fail(builder, error, "a header of %ju bytes is over the limit of %d",
-                                (uintmax_t)length, MAX_HEADER);
-    if (LENGTH_FIELD + length > file.size)
-        return wfs_builder_truncated(builder, LENGTH_FIELD + length, error);
+                                (uintmax_t)length, WFS_SAFETENSORS_MAX_HEADER);
+    if (WFS_SAFETENSORS_LENGTH_FIELD + length > file.size)
+        return wfs_builder_truncated(builder, WFS_SAFETENSORS_LENGTH_FIELD + length, error);
     WFS_AUTOFREE char *text = malloc(length);
     if (!text)
         return wfs_fail_memory(error);
-    WFS_TRY(wfs_extent_read(&file, builder->source, LENGTH_FIELD, text, length, error));
+    WFS_TRY(
+        wfs_extent_read(&file, builder->source, WFS_SAFETENSORS_LENGTH_FIELD, text, length, error));
 
     size_t first = builder->manifest->tensor_count;
-    WFS_AUTO(parsing) p = {builder, wfs_scan(text, length), LENGTH_FIELD + length, file};
+    WFS_AUTO(parsing) p = {builder, wfs_scan(text, length), WFS_SAFETENSORS_LENGTH_FIELD + length,
+                           file};
     WFS_TRY(read_header(&p, error));
     return check_extents(&p, first, error);
 }
