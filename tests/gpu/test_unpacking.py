@@ -17,7 +17,7 @@ from rig.mount import Fault, eventually
 from rig.paths import MIB
 
 WIDTHS = {"BF16": 2, "F32": 4, "F16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1}
-RING = 224 * MIB
+RING = 248 * MIB
 
 
 def weights(dtype, count, seed=0):
@@ -102,7 +102,7 @@ def test_many_tensors_and_their_gaps_arrive_on_every_path(gpu, mixed, options):
 def test_only_packed_bytes_travel_round_the_ring_and_a_stopped_copy_goes_on(
     bench, gpu, tmp_path, options
 ):
-    data = weights("BF16", 5 * MIB + 1) * 36
+    data = weights("BF16", 5 * MIB + 1) * 40
     path = pack(tmp_path, {"w": ("BF16", data)})
     assert RING * 1.1 < path.stat().st_size < 0.72 * len(data)
     mount = bench.mount(options, source=path.parent)

@@ -33,6 +33,29 @@ static void mapping_pauses_only_where_staging_alone_is_faster(void **state)
     assert_true(after(100, 2e9, 2).paused_until > 0);
 }
 
+/* The same with a link that is never seen idle, since staging adds STAGED bytes to each window. */
+static bool pauses_beside(uint64_t staged, size_t processors)
+{
+    wfs_pace pace = {0};
+    double each = WINDOW / 18e9;
+    for (size_t i = 1; i <= 100; i++)
+        wfs_pace_note(&pace, &(wfs_pace_step){.now = (double)i * each,
+                                              .elapsed = each,
+                                              .sent = WINDOW + staged,
+                                              .staged = staged,
+                                              .window = WINDOW,
+                                              .reader_rate = 4e9,
+                                              .processors = processors});
+    return pace.paused_until > 0;
+}
+
+static void it_pauses_where_staging_does_half_and_could_do_more_but_not_on_a_slow_link(void **state)
+{
+    assert_true(pauses_beside(WINDOW, 16));
+    assert_false(pauses_beside(WINDOW, 8));
+    assert_false(pauses_beside(0, 16));
+}
+
 static void a_hiccup_is_no_reason_to_pause_and_a_long_stall_pauses_for_long(void **state)
 {
     assert_true(after(2, WINDOW, 16).paused_until == 0);
@@ -67,6 +90,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mapping_pauses_only_where_staging_alone_is_faster),
+        cmocka_unit_test(
+            it_pauses_where_staging_does_half_and_could_do_more_but_not_on_a_slow_link),
         cmocka_unit_test(a_hiccup_is_no_reason_to_pause_and_a_long_stall_pauses_for_long),
         cmocka_unit_test(windows_grow_from_the_start_and_shrink_towards_the_end),
         cmocka_unit_test(many_readers_need_short_registrations),

@@ -173,7 +173,7 @@ static void measure(const wfs_pump *pump, uint64_t size, wfs_window *window)
 static bool may_deal(const wfs_pump *pump)
 {
     uint64_t pending = wfs_jobs_pending(&pump->window_jobs);
-    return wfs_pump_may_deal(pump) && pending < WFS_WINDOWS_AHEAD &&
+    return wfs_pump_may_deal(pump, WFS_CONSUMED_WINDOW) && pending < WFS_WINDOWS_AHEAD &&
            pump->span_count + pending < WFS_MAX_SPANS &&
            (!pump->span_count || pump->cursor - pump->spans[0].start < MAX_LEAD);
 }
@@ -290,6 +290,7 @@ static wfs_reason register_pin(wfs_pump *pump, wfs_pin *pin)
         &(wfs_pace_step){.now = now,
                          .elapsed = now - pump->noted_at,
                          .sent = pump->sent - pump->noted_sent,
+                         .staged = pump->traffic.staged - pump->noted_staged,
                          .window = pin->length,
                          .registering = now - reserved,
                          .blocked = now - began,
@@ -300,6 +301,7 @@ static wfs_reason register_pin(wfs_pump *pump, wfs_pin *pin)
     pump->registering += now - reserved;
     pump->noted_at = now;
     pump->noted_sent = pump->sent;
+    pump->noted_staged = pump->traffic.staged;
     return WFS_NO_REASON;
 }
 

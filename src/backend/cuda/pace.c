@@ -31,7 +31,12 @@
 #define MAX_DOUBT 4
 /* Staging takes several times the processor time, so it has to promise this much more. */
 #define MARGIN 1.2
+/* Signs that mapping, and not the link, sets the pace: of the time, and of the bytes. */
 #define STARVED_SHARE 0.25
+#define STAGED_SHARE 0.33
+/* With so many, staging alone has twice the readers that it has beside mapping. Where it does most
+ * of the work it is then faster, whatever their rate promises while registering slows them. */
+#define AMPLE_PROCESSORS 14
 /* The weight of the newest measurement. */
 #define SMOOTHING 0.25
 
@@ -43,6 +48,17 @@ static double register_rate(const wfs_pace *pace)
 static double reader_rate(const wfs_pace *pace)
 {
     return pace->reader_rate > 0 ? pace->reader_rate : READER_RATE;
+}
+
+static bool is_worse_than_staging(const wfs_pace *pace, size_t processors)
+{
+    const struct wfs_period *period = &pace->period;
+    double sent = (double)period->sent;
+    double staged = processors >= AMPLE_PROCESSORS ? (double)period->staged : 0;
+    bool is_behind =
+        period->starved > period->length * STARVED_SHARE || staged > sent * STAGED_SHARE;
+    double promised = pace->reader_rate * (double)processors * period->length;
+    return staged > sent / 2 || (is_behind && promised > sent * MARGIN);
 }
 
 void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
@@ -57,12 +73,11 @@ void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
     struct wfs_period *period = &pace->period;
     period->length += step->elapsed;
     period->sent += step->sent;
+    period->staged += step->staged;
     period->starved += step->is_link_idle ? step->blocked : 0;
     if (period->length < PERIOD)
         return;
-    double staged_alone = pace->reader_rate * (double)step->processors * period->length;
-    bool is_bad = period->starved > period->length * STARVED_SHARE &&
-                  staged_alone > (double)period->sent * MARGIN;
+    bool is_bad = is_worse_than_staging(pace, step->processors);
     double pause = period->length * PAUSE_PERIODS;
     *period = (struct wfs_period){0};
     pace->doubt = is_bad ? pace->doubt + BAD_PERIOD : pace->doubt - (pace->doubt > 0);

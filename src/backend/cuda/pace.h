@@ -21,6 +21,7 @@ typedef struct wfs_pace {
         double length;
         double starved; /* in registrations at whose end the link was idle */
         uint64_t sent;
+        uint64_t staged;
     } period;
 } wfs_pace;
 
@@ -29,6 +30,7 @@ typedef struct wfs_pace_step {
     double now;
     double elapsed;
     uint64_t sent; /* on both paths */
+    uint64_t staged;
     uint64_t window;
     double registering;
     double blocked; /* registering, and making room within host_limit= */

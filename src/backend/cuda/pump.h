@@ -69,13 +69,15 @@ typedef struct wfs_pump {
     bool keeps;           /* windows lie on a grid, where later copies find their pins */
     bool is_alone;        /* the GPU's mapper makes them, since starting a reader takes too long */
     uint64_t window_size; /* of the last one dealt */
-    double noted_at;      /* the last step of the pace, and `sent` then */
+    double noted_at;      /* the last step of the pace, and the counts then */
     uint64_t noted_sent;
+    uint64_t noted_staged;
     wfs_window windows[WFS_WINDOWS_AHEAD];
 
     wfs_span spans[WFS_MAX_SPANS]; /* what lies behind the cursor and must be staged */
     size_t span_count;
     wfs_ring *ring;   /* NULL until something is staged */
+    bool is_paused;   /* mapping was, when the ring was last sized */
     uint64_t arrived; /* slots, which are then free again */
     wfs_slot slots[WFS_MAX_SLOTS];
 
@@ -91,10 +93,10 @@ typedef struct wfs_pump {
 /* The most that is dealt at once before a consumer, whose room has to last through several. */
 #define WFS_CONSUMED_WINDOW (32 * WFS_MIB)
 
-static inline bool wfs_pump_may_deal(const wfs_pump *pump)
+/* Whether something is left to deal, and the consumer has room for SIZE bytes of it. */
+static inline bool wfs_pump_may_deal(const wfs_pump *pump, uint64_t size)
 {
-    return pump->cursor < pump->transfer->layout.length &&
-           pump->cursor + WFS_CONSUMED_WINDOW <= pump->limit;
+    return pump->cursor < pump->transfer->layout.length && pump->cursor + size <= pump->limit;
 }
 
 /* Set in `taken` once no more jobs may be taken, which `goal` then counts. */

@@ -3,6 +3,7 @@
 
 #include "backend/cuda/pump.h"
 #include "base/clock.h"
+#include "os/pages.h"
 
 /* With this many batches in flight the link is busy, so the next waits until it is full. */
 #define BUSY_DEPTH 2
@@ -44,7 +45,7 @@ static bool needs_disk(const wfs_transfer *transfer, wfs_io io)
 /* Why bytes at the cursor may be staged now, if they may. */
 static wfs_reason reason_at_cursor(const wfs_pump *pump, size_t readers)
 {
-    if (!wfs_pump_may_deal(pump))
+    if (!wfs_pump_may_deal(pump, WFS_HUGE_PAGE))
         return WFS_NO_REASON;
     wfs_reason obstacle = wfs_mapped_obstacle(pump);
     if (obstacle || !pump->shares || pump->processors == 1)
@@ -70,20 +71,40 @@ static wfs_span cut_slot(wfs_pump *pump, wfs_reason reason)
 
 /* Beside the mapped path it has to last through a registration. By itself, half is enough, and
  * stays in the processor's cache, from where the link then takes the bytes. */
+static void size_ring(wfs_pump *pump, bool is_alone)
+{
+    wfs_ring *ring = pump->ring;
+    bool is_halved = ring->kind == WFS_RING_CACHE && is_alone;
+    ring->slot_count = is_halved ? wfs_max(ring->capacity / 2, 2) : ring->capacity;
+}
+
 static int take_ring(wfs_pump *pump, const wfs_progress_hook *progress, wfs_error *error)
 {
     wfs_ring_kind kind = needs_disk(pump->transfer, pump->io) ? WFS_RING_DISK : WFS_RING_CACHE;
     WFS_TRY(wfs_ring_take(pump->gpu, kind, progress, &pump->ring, error));
-    wfs_ring *ring = pump->ring;
-    bool is_halved = ring->kind == WFS_RING_CACHE && !wfs_jobs_pending(&pump->window_jobs);
-    ring->slot_count = is_halved ? wfs_max(ring->capacity / 2, 2) : ring->capacity;
+    size_ring(pump, pump->is_paused || !wfs_jobs_pending(&pump->window_jobs));
     return 0;
+}
+
+/* When mapping pauses or goes on, the ring runs empty and changes its size. False meanwhile. */
+static bool follow_pause(wfs_pump *pump)
+{
+    bool is_paused = wfs_mapped_obstacle(pump) == WFS_MAPPING_SLOW;
+    if (is_paused != pump->is_paused && pump->ring) {
+        if (pump->slot_jobs.dealt != pump->arrived)
+            return false;
+        size_ring(pump, is_paused);
+    }
+    pump->is_paused = is_paused;
+    return true;
 }
 
 int wfs_staged_deal(wfs_pump *pump, size_t readers, const wfs_progress_hook *progress,
                     wfs_error *error)
 {
     wfs_jobs *jobs = &pump->slot_jobs;
+    if (!follow_pause(pump))
+        return 0;
     while (!pump->ring || jobs->dealt - pump->arrived < pump->ring->slot_count) {
         wfs_reason reason =
             pump->span_count ? pump->spans->reason : reason_at_cursor(pump, readers);

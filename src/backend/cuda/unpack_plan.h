@@ -9,7 +9,7 @@
 #include "core/transfer.h"
 
 /* What is dealt out, registered or travelling has its place in it. */
-#define WFS_UNPACK_RING (224 * WFS_MIB)
+#define WFS_UNPACK_RING (248 * WFS_MIB)
 
 typedef struct wfs_unpack_step {
     wfs_unpack_job job;
