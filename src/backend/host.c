@@ -65,7 +65,8 @@ static int load(wfs_backend *self, wfs_transfer *transfer, uint64_t size, int no
         result = wfs_transfer_fill(transfer, settings, true, progress, error);
     munmap(bytes, size);
     WFS_TRY(result);
-    if (fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
+    int seals = transfer->stays_writable ? 0 : F_SEAL_WRITE | F_SEAL_SEAL;
+    if (fcntl(fd, F_ADD_SEALS, seals | F_SEAL_SHRINK | F_SEAL_GROW) < 0)
         return wfs_fail(error, errno, "cannot seal the shared memory: %m");
     return wfs_steal_fd(&fd);
 }

@@ -2,14 +2,11 @@
 #include <weightfs/resident.h>
 
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 
-#include "backend/cuda/gpu.h"
-#include "base/path.h"
 #include "client/checkpoint.h"
+#include "client/lease.h"
 #include "client/mount.h"
-#include "client/service.h"
 #include "os/socket.h"
 
 /* A token is void if the copy is evicted before it is traded, which rarely happens twice. */
@@ -19,16 +16,6 @@
 
 /* Seconds. The token has expired by then. */
 #define TOKEN_TIMEOUT 6
-
-struct wfs_lease {
-    int socket;
-    pid_t gpu_owner; /* the process that `block` is mapped in, if it is */
-    wfs_gpu_block block;
-    void *mapping; /* of a copy on "cpu" */
-    uint64_t size;
-};
-
-WFS_DEFINE_AUTOPTR(wfs_lease, wfs_lease_release)
 
 static int ask_service(const wfs_checkpoint *checkpoint, wfs_ask ask, const wfs_device *device,
                        const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
@@ -64,23 +51,10 @@ static int ask_mount(const wfs_checkpoint *checkpoint, uint32_t flags, const wfs
     }
 }
 
-/* Where this process sees the socket that the daemon calls NAMED. The caller frees it. */
-static char *socket_path(const char *named)
-{
-    const char *given = secure_getenv("WEIGHTFS_SOCKET");
-    struct stat status;
-    if (!given || !*given)
-        return strdup(named);
-    if (stat(given, &status) < 0 || !S_ISDIR(status.st_mode))
-        return strdup(given);
-    const char *slash = strrchr(named, '/');
-    return wfs_path_join(given, slash ? slash + 1 : named);
-}
-
 static int trade_token(struct wfs_ioc_attach *granted, wfs_answer *answer, wfs_error *error)
 {
     granted->socket[sizeof(granted->socket) - 1] = '\0';
-    WFS_AUTOFREE char *path = socket_path(granted->socket);
+    WFS_AUTOFREE char *path = wfs_mount_socket(granted->socket);
     if (!path)
         return wfs_fail_memory(error);
     WFS_AUTOCLOSE int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
@@ -122,71 +96,26 @@ static int lease_from_mount(const wfs_checkpoint *checkpoint, const wfs_device *
     }
 }
 
-/* Private even when read-only, since kernels before 6.7 refuse to share a sealed memfd. */
-static int map_on_host(wfs_lease *lease, const wfs_answer *answer, unsigned flags, wfs_error *error)
+static int attach(wfs_lease *lease, const wfs_checkpoint *checkpoint,
+                  const wfs_progress_hook *progress, wfs_error *error)
 {
-    int protection = flags & WFS_ATTACH_COPY_ON_WRITE ? PROT_READ | PROT_WRITE : PROT_READ;
-    void *mapping =
-        mmap(NULL, answer->size, protection, MAP_PRIVATE | MAP_NORESERVE, answer->fd, 0);
-    if (mapping == MAP_FAILED)
-        return wfs_fail(error, errno, "the resident copy cannot be mapped: %m");
-    lease->mapping = mapping;
-    lease->size = answer->size;
-    return 0;
-}
-
-static int take_lease(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *name,
-                      unsigned flags, const wfs_progress_hook *progress, wfs_error *error)
-{
-    int ordinal;
-    WFS_TRY(wfs_device_ordinal(name, &ordinal, error));
-    if (flags & ~WFS_ATTACH_COPY_ON_WRITE)
-        return wfs_fail(error, EINVAL, "wfs_attach: unknown flags %#x", flags);
-    if (flags && ordinal >= 0)
-        return wfs_fail(error, EINVAL, "only a copy on cpu can be mapped copy-on-write");
-    wfs_device device;
-    WFS_TRY(wfs_device_parse(name, &device, error));
-    WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
+    wfs_answer *answer = &lease->answer;
     WFS_TRY(wfs_checkpoint_is_mounted(checkpoint)
-                ? lease_from_mount(checkpoint, &device, progress, &answer, error)
-                : ask_service(checkpoint, WFS_ASK_ATTACH, &device, progress, &answer, error));
-    lease->socket = wfs_steal_fd(&answer.socket);
-    if (device.type == WFS_DEVICE_CPU)
-        return map_on_host(lease, &answer, flags, error);
-    lease->gpu_owner = getpid();
-    return wfs_gpu_import(&device, answer.fd, answer.size, &lease->block, error);
+                ? lease_from_mount(checkpoint, &lease->device, progress, answer, error)
+                : ask_service(checkpoint, WFS_ASK_ATTACH, &lease->device, progress, answer, error));
+    WFS_AUTOCLOSE int fd = wfs_steal_fd(&answer->fd);
+    WFS_TRY(wfs_lease_reserve(lease, answer->size, error));
+    WFS_TRY(wfs_lease_extend(lease, fd, answer->size, error));
+    return wfs_lease_settle(lease, error);
 }
 
 wfs_lease *wfs_attach(wfs_checkpoint *checkpoint, const char *device, unsigned flags,
                       wfs_progress progress, void *context, wfs_error *error)
 {
-    WFS_AUTOPTR(wfs_lease) lease = malloc(sizeof(*lease));
-    if (!lease)
-        return wfs_fail_memory_null(error);
-    *lease = (wfs_lease){.socket = -1};
-    if (take_lease(lease, checkpoint, device, flags, &(wfs_progress_hook){progress, context},
-                   error) < 0)
+    WFS_AUTOPTR(wfs_lease) lease = wfs_lease_new(__func__, device, flags, error);
+    if (!lease || attach(lease, checkpoint, &(wfs_progress_hook){progress, context}, error) < 0)
         return NULL;
     return WFS_STEAL(lease);
-}
-
-void *wfs_lease_data(const wfs_lease *lease)
-{
-    return lease->mapping ? lease->mapping : wfs_pointer(lease->block.address);
-}
-
-void wfs_lease_release(wfs_lease *lease)
-{
-    if (!lease)
-        return;
-    if (lease->mapping)
-        munmap(lease->mapping, lease->size);
-    wfs_gpu_block_clear(&lease->block);
-    /* A forked child shares the connection. It shares a mapping on "cpu" too, but none on a GPU. */
-    if (lease->gpu_owner == getpid())
-        shutdown(lease->socket, SHUT_RDWR);
-    wfs_cleanup_close(&lease->socket);
-    free(lease);
 }
 
 int wfs_keep(wfs_checkpoint *checkpoint, const char *device, wfs_progress progress, void *context,

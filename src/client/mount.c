@@ -1,10 +1,15 @@
 #include "client/mount.h"
 
 #include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <sys/xattr.h>
 #include <unistd.h>
+
+#include "base/path.h"
 
 /* What another FUSE file system answers to a request that it does not know. */
 static bool means_unknown(int code)
@@ -73,4 +78,16 @@ int wfs_mount_open(const char *path, wfs_error *error)
         return wfs_fail_unmounted(error, ENOTTY, path);
     int fd = (int)TEMP_FAILURE_RETRY(open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
     return fd < 0 ? fail_open(path, error) : fd;
+}
+
+char *wfs_mount_socket(const char *named)
+{
+    const char *given = secure_getenv("WEIGHTFS_SOCKET");
+    struct stat status;
+    if (!given || !*given)
+        return strdup(named);
+    if (stat(given, &status) < 0 || !S_ISDIR(status.st_mode))
+        return strdup(given);
+    const char *slash = strrchr(named, '/');
+    return wfs_path_join(given, slash ? slash + 1 : named);
 }

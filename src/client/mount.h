@@ -24,5 +24,8 @@ int wfs_mount_describe(int fd, const char *path, uint32_t subject, uint64_t vers
  * on any other, or does not exist. */
 int wfs_mount_open(const char *path, wfs_error *error);
 
+/* Where this process sees the socket that the daemon calls NAMED. The caller frees it. */
+char *wfs_mount_socket(const char *named);
+
 #define wfs_fail_unmounted(error, code, path)                                                      \
     wfs_fail((error), (code), "%s: not inside a weightfs mount", (path))

@@ -24,6 +24,7 @@ typedef struct call {
     const wfs_layout *layout;
     const wfs_progress_hook *progress;
     wfs_answer *answer;
+    bool starts;
     wfs_service_report report;
 } call;
 
@@ -110,6 +111,21 @@ static int receive(const call *c, void *packet, size_t size, wfs_error *error)
                       : 0;
 }
 
+static int await_final(call *c, wfs_error *error)
+{
+    for (c->report = (wfs_service_report){0}; !c->report.is_final;) {
+        WFS_TRY(receive(c, &c->report, sizeof(c->report), error));
+        if (!c->report.is_final && wfs_progress_stops(c->progress, c->report.done, c->report.total))
+            return wfs_fail_stopped(error);
+    }
+    c->answer->size = c->report.size;
+    c->answer->total = c->report.total;
+    const wfs_error *problem = &c->report.error;
+    return problem->code ? wfs_fail(error, problem->code, "%.*s", (int)sizeof(problem->message),
+                                    problem->message)
+                         : 0;
+}
+
 static int converse(call *c, wfs_error *error)
 {
     wfs_answer *answer = c->answer;
@@ -122,29 +138,17 @@ static int converse(call *c, wfs_error *error)
                         answer->address, (int)sizeof(reply.message), reply.message);
     int result = c->layout ? wfs_layout_send(answer->socket, c->layout, error) : 0;
     /* A service that hung up has said why, or has ended. */
-    if (result < 0 && result != -EPIPE)
-        return result;
-    for (c->report = (wfs_service_report){0}; !c->report.is_final;) {
-        WFS_TRY(receive(c, &c->report, sizeof(c->report), error));
-        if (!c->report.is_final && wfs_progress_stops(c->progress, c->report.done, c->report.total))
-            return wfs_fail_stopped(error);
-    }
-    answer->size = c->report.size;
-    const wfs_error *problem = &c->report.error;
-    return problem->code ? wfs_fail(error, problem->code, "%.*s", (int)sizeof(problem->message),
-                                    problem->message)
-                         : 0;
+    return result < 0 && result != -EPIPE ? result : await_final(c, error);
 }
 
 static int ask_once(call *c, wfs_error *error)
 {
-    bool starts = c->request->ask == WFS_ASK_ATTACH || c->request->ask == WFS_ASK_KEEP;
     wfs_answer_clear(c->answer);
     WFS_TRY(try_connect(c->answer, error));
-    if (c->answer->socket < 0 && starts)
+    if (c->answer->socket < 0 && c->starts)
         WFS_TRY(connect_or_start(c, error));
     if (c->answer->socket < 0)
-        return starts ? fail_gone(c, error) : 0;
+        return wfs_asks_for_copy(c->request) ? fail_gone(c, error) : 0;
     return converse(c, error);
 }
 
@@ -154,11 +158,20 @@ int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_la
     request->protocol = WFS_PROTOCOL;
     if (snprintf(request->name, sizeof(request->name), "%s", name) >= (int)sizeof(request->name))
         return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", name);
-    WFS_TRY(wfs_service_address(NULL, answer->address, error));
-    call c = {request, layout, progress, answer};
+    bool is_own = !answer->address[0];
+    if (is_own)
+        WFS_TRY(wfs_service_address(NULL, answer->address, error));
+    call c = {request, layout, progress, answer, is_own && wfs_asks_for_copy(request)};
     for (int attempt = 1;; attempt++) {
         int result = ask_once(&c, error);
         if ((result != -EPIPE && result != -ENOKEY) || attempt == MAX_ATTEMPTS)
             return result;
     }
+}
+
+int wfs_service_step(wfs_answer *answer, wfs_claim_step step, int fd, wfs_error *error)
+{
+    call c = {.answer = answer};
+    return wfs_packet_send(answer->socket, &step, sizeof(step), fd) < 0 ? fail_gone(&c, error)
+                                                                        : await_final(&c, error);
 }

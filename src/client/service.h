@@ -8,14 +8,17 @@ typedef struct wfs_answer {
     int socket; /* the lease, after WFS_ASK_ATTACH; -1 if no service is running */
     int fd;
     uint64_t size;
-    char address[PATH_MAX];
+    uint64_t total;
+    char address[PATH_MAX]; /* the caller may set it, to ask a mount's service instead */
 } wfs_answer;
 
 #define WFS_NO_ANSWER ((wfs_answer){-1, -1})
 
 void wfs_answer_clear(wfs_answer *answer);
 
-/* Sends REQUEST under NAME, with LAYOUT unless that is NULL, and waits. Attaching and keeping start
+/* Sends REQUEST under NAME, with LAYOUT unless that is NULL, and waits. Asking for a copy starts
  * a service if none is running; the others then succeed, and do nothing. */
 int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_layout *layout,
                     const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error);
+/* Takes the next step of a claim, with FD unless that is -1. */
+int wfs_service_step(wfs_answer *answer, wfs_claim_step step, int fd, wfs_error *error);

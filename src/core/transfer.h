@@ -30,6 +30,7 @@ typedef struct wfs_transfer {
     uint64_t done; /* everything before this has arrived; a copy starts here and advances it */
     wfs_traffic traffic;
     bool wants_huge_pages; /* for a load into host memory: insist, though that takes one thread */
+    bool stays_writable;   /* for a load: a client is going to fill the memory */
     /* Not 0 if the caller copies its one source piece by piece, and this is one piece. What is made
      * ready for the rest serves only those with the same number. */
     uint64_t series;

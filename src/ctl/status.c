@@ -85,6 +85,10 @@ static void add_copy(wfs_text *out, const json_t *copy)
     wfs_text_safe(out, string_at(copy, "checkpoint"));
     wfs_text_printf(out, ": %s on ", size_at(copy, "size").text);
     wfs_text_safe(out, string_at(copy, "device"));
+    if (json_is_string(json_object_get(copy, "key"))) {
+        wfs_text_puts(out, ", published as ");
+        wfs_text_safe(out, string_at(copy, "key"));
+    }
     if (strcmp(string_at(copy, "state"), "loading") == 0)
         wfs_text_printf(out, ", loading (%s so far)", size_at(copy, "loaded").text);
     if (json_is_true(json_object_get(copy, "kept")))

@@ -2,10 +2,17 @@
  *
  * The client sends a request, and a wfs_lease_reply accepts or refuses it. The layout follows, if
  * there is one. Reports come back until the final one, which for WFS_ASK_ATTACH carries the copy's
- * descriptor and makes the connection a lease. Hanging up ends the wait, and the load goes on. */
+ * descriptor and makes the connection a lease. Hanging up ends the wait, and the load goes on.
+ *
+ * A claim goes on in steps, each of which has a final report. The first report's `total` is the
+ * size of the published copy, or 0 for the one who is to build it. Each step then gets the next
+ * chunk's descriptor, and the last step that of the note. A builder that hangs up drops the copy.
+ */
 #pragma once
 
 #include <limits.h>
+
+#include <weightfs/resident.h>
 
 #include "backend/backend.h"
 
@@ -26,6 +33,7 @@ typedef enum wfs_ask {
     WFS_ASK_KEEP,
     WFS_ASK_EVICT,
     WFS_ASK_STATUS, /* the final report carries a descriptor of the JSON */
+    WFS_ASK_CLAIM,
 } wfs_ask;
 
 /* Beside WFS_IOC_EVICT_ALL and WFS_IOC_EVICT_SPARE_KEPT: no layout follows. */
@@ -39,7 +47,19 @@ typedef struct wfs_service_request {
     wfs_device device;
     uint64_t version; /* this and the name only label the copy */
     char name[PATH_MAX + NAME_MAX + 1];
+    char key[WFS_MAX_KEY + 33]; /* of a claim, with room for what the library adds */
 } wfs_service_request;
+
+static inline bool wfs_asks_for_copy(const wfs_service_request *request)
+{
+    return request->ask == WFS_ASK_ATTACH || request->ask == WFS_ASK_KEEP ||
+           request->ask == WFS_ASK_CLAIM;
+}
+
+typedef struct wfs_claim_step {
+    uint64_t is_last; /* a builder's comes with its note, in a sealed memfd */
+    uint64_t total;   /* in a builder's first, the size of the copy */
+} wfs_claim_step;
 
 typedef struct wfs_service_report {
     uint64_t is_final;

@@ -12,6 +12,8 @@ void wfs_resident_free(wfs_resident *copy)
     wfs_transfer_clear(&copy->transfer);
     wfs_identity_clear(&copy->identity);
     wfs_labels_clear(&copy->labels);
+    free(copy->key);
+    free(copy->chunks);
     free(copy);
 }
 
@@ -19,6 +21,8 @@ void wfs_resident_discharge(wfs_resident *copy)
 {
     for (size_t i = 0; i < copy->replicas; i++)
         wfs_cleanup_close(&copy->fds[i]);
+    while (copy->chunk_count)
+        close(copy->chunks[--copy->chunk_count]);
     if (copy->device.type == WFS_DEVICE_CPU)
         copy->table->devices->host_budget->active -= wfs_resident_bytes(copy);
 }

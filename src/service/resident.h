@@ -23,7 +23,8 @@ typedef struct wfs_lease_record {
 
 /* LOADING becomes READY, or ENDED if it fails. An eviction drops what is READY, and turns LOADING
  * into STOPPING, which becomes ENDED when the loader returns. Only LOADING and READY can be found.
- * ENDED has no memory, and is listed only until its waiters have seen its error. */
+ * ENDED has no memory, and is listed only until its waiters have seen its error. A published copy
+ * is LOADING while its builder has the one lease on it, and ENDED if that lease ends first. */
 typedef enum wfs_resident_state {
     WFS_RESIDENT_LOADING,
     WFS_RESIDENT_READY,
@@ -44,6 +45,11 @@ typedef struct wfs_resident {
     bool as_file;
     int nodes[WFS_MAX_NODES];
     int fds[WFS_MAX_NODES];
+
+    char *key;   /* of a published copy, whose `fds[0]` is its note; else NULL */
+    int *chunks; /* its memory; all but the last have `chunk_size` */
+    size_t chunk_count;
+    uint64_t chunk_size;
 
     wfs_transfer transfer; /* this and `replica` are the loader's */
     size_t replica;

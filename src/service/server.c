@@ -151,7 +151,7 @@ static void finish(wfs_server *server, entry *connection, wfs_exchange *exchange
     if (wfs_packet_send(connection->socket, report, sizeof(*report), fd) < 0 || !stays || fd < 0)
         discard(server, connection);
     server->jobs--;
-    if (exchange->request.ask == WFS_ASK_ATTACH || exchange->request.ask == WFS_ASK_KEEP)
+    if (wfs_asks_for_copy(&exchange->request))
         server->used = wfs_now();
     pthread_cond_broadcast(&server->answered);
 }

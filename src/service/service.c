@@ -7,6 +7,7 @@
 #include "backend/worker/client.h"
 #include "core/wire.h"
 #include "os/socket.h"
+#include "service/publishing.h"
 
 /* A client that does not read gets no reports, so there is always room for the final one. */
 static int report_progress(void *context, uint64_t done, uint64_t total)
@@ -32,8 +33,12 @@ static int attach(wfs_service *service, wfs_exchange *exchange, wfs_error *error
                                  (int)request->node,
                                  geteuid(),
                                  .keep = request->ask == WFS_ASK_KEEP};
-    WFS_TRY(wfs_residents_attach(&service->table, &attachment,
-                                 &(wfs_progress_hook){report_progress, exchange}, error));
+    wfs_progress_hook progress = {report_progress, exchange};
+    if (request->ask == WFS_ASK_CLAIM) {
+        attachment.key = request->key;
+        return wfs_publishing_answer(&service->table, &attachment, exchange, &progress, error);
+    }
+    WFS_TRY(wfs_residents_attach(&service->table, &attachment, &progress, error));
     exchange->report.size = attachment.size;
     exchange->lease = attachment.lease;
     return 0;
@@ -68,12 +73,12 @@ static int describe(const wfs_service *service, wfs_exchange *exchange, wfs_erro
 
 static int check(const wfs_service_request *request, wfs_error *error)
 {
-    bool attaches = request->ask == WFS_ASK_ATTACH || request->ask == WFS_ASK_KEEP;
+    bool attaches = wfs_asks_for_copy(request);
     uint32_t flags = request->ask == WFS_ASK_EVICT
                          ? WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT | WFS_ASK_BY_NAME
                          : 0;
     const wfs_device *device = &request->device;
-    if (request->ask < WFS_ASK_ATTACH || request->ask > WFS_ASK_STATUS || request->flags & ~flags)
+    if (request->ask < WFS_ASK_ATTACH || request->ask > WFS_ASK_CLAIM || request->flags & ~flags)
         return wfs_fail(error, EINVAL, "request %u with the flags %#x is unknown", request->ask,
                         request->flags);
     if (!wfs_device_is_valid(device) || (attaches && device->type == WFS_DEVICE_ANY))
@@ -82,6 +87,9 @@ static int check(const wfs_service_request *request, wfs_error *error)
     if (!memchr(request->name, '\0', sizeof(request->name)) ||
         (attaches && request->name[0] != '/'))
         return wfs_fail(error, EINVAL, "the request's name is no absolute path");
+    if (!memchr(request->key, '\0', sizeof(request->key)) ||
+        (request->ask == WFS_ASK_CLAIM) != (request->key[0] != '\0'))
+        return wfs_fail(error, EINVAL, "a claim has a key, and no other request has");
     return 0;
 }
 

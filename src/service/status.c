@@ -125,6 +125,7 @@ static void add_copy(wfs_text *out, const wfs_resident *copy)
         wfs_text_json_string(out, copy->labels.items[i].name);
     }
     wfs_text_puts(out, "]");
+    add_string(out, "key", copy->key);
     add_string(out, "device", wfs_device_name(&copy->device).text);
     add_number(out, "size", wfs_resident_bytes(copy), true);
     add_string(out, "state", copy->state == WFS_RESIDENT_READY ? "ready" : "loading");

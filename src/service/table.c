@@ -1,18 +1,11 @@
 #include "service/table.h"
 
-#include <sys/resource.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/size.h"
 #include "os/threads.h"
-#include "service/admission.h"
-#include "service/usage.h"
-
-/* Copies that stand for files. Each keeps a descriptor, and the table is searched from end to end.
- * This is several times the tensors of any dense model. */
-#define MAX_FILES 4096
-/* The rest of the descriptors are left for sources. */
-#define DESCRIPTOR_SHARE 4
+#include "service/room.h"
 
 void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
 {
@@ -65,6 +58,7 @@ static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a,
 {
     for (wfs_resident *copy = table->copies; copy; copy = copy->next)
         if (wfs_resident_can_be_found(copy) && copy->as_file == a->as_file &&
+            strcmp(copy->key ? copy->key : "", a->key ? a->key : "") == 0 &&
             wfs_device_equal(&copy->device, &a->device) &&
             wfs_identity_equal(&copy->identity, identity))
             return copy;
@@ -90,9 +84,8 @@ static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
                 const wfs_progress_hook *progress, wfs_memory *memory, wfs_error *error)
 {
     wfs_devices *devices = copy->table->devices;
-    for (size_t i = 0; unpin && i < devices->gpu_count; i++)
-        if (devices->gpus[i].has_answered)
-            devices->gpus[i].backend->unpin(devices->gpus[i].backend, progress);
+    if (unpin)
+        wfs_room_unpin(devices, progress);
     WFS_TRY(wfs_devices_get(devices, &a->device, progress, &copy->backend, error));
     WFS_TRY(copy->backend->memory(copy->backend, memory, progress, error));
     if (!memory->granule)
@@ -101,13 +94,15 @@ static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
                         "load it instead",
                         a->name, wfs_device_name(&a->device).text);
 
-    bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file &&
+    bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file && !a->key &&
                   devices->settings.numa.strategy == WFS_NUMA_MIRROR;
     copy->replicas = mirror ? wfs_numa_nodes(copy->nodes) : 1;
     if (copy->replicas == 1)
         copy->nodes[0] = -1;
     for (size_t i = 0; i < copy->replicas; i++)
         copy->fds[i] = -1;
+    if (a->key)
+        return (copy->key = strdup(a->key)) ? 0 : wfs_fail_memory(error);
     copy->transfer.wants_huge_pages = a->as_file;
     copy->size = wfs_round_up(wfs_max(a->layout->length, 1), memory->granule);
     copy->total = a->layout->length * copy->replicas;
@@ -117,58 +112,21 @@ static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
     return 0;
 }
 
-/* Keeps the count of files within bounds, by dropping the one that has been idle for longest. */
-static bool admit_file(wfs_residents *table)
+static int start_loader(wfs_resident *copy, const wfs_attachment *a, const wfs_memory *memory,
+                        bool may_unpin, wfs_error *error)
 {
-    struct rlimit files = {0};
-    getrlimit(RLIMIT_NOFILE, &files);
-    wfs_resident *oldest = NULL;
-    size_t count = 0;
-    for (wfs_resident *copy = table->copies; copy; copy = copy->next) {
-        count += copy->as_file;
-        if (copy->as_file && wfs_resident_is_idle(copy) &&
-            (!oldest || copy->idle_since < oldest->idle_since))
-            oldest = copy;
-    }
-    if (count < wfs_min(MAX_FILES, files.rlim_cur / DESCRIPTOR_SHARE))
-        return true;
-    if (oldest)
-        wfs_resident_drop(oldest);
-    return oldest != NULL;
+    WFS_TRY(wfs_room_take(copy, memory, may_unpin, error));
+    copy->transfer.layout = *a->layout;
+    *a->layout = (wfs_layout){0};
+    copy->waiters = 1;
+    int result = wfs_thread_start(NULL, load, copy, error);
+    if (result < 0)
+        wfs_resident_discharge(copy);
+    return result;
 }
 
-/* Makes room for COPY, and charges for it. EAGAIN if MAY_UNPIN, and that could make the room. */
-static int admit(wfs_resident *copy, const wfs_memory *memory, bool may_unpin, wfs_error *error)
-{
-    wfs_residents *table = copy->table;
-    if (copy->as_file && !admit_file(table))
-        return wfs_fail(error, ENOMEM, "%s: too many tensors are preloaded",
-                        wfs_resident_name(copy));
-    WFS_AUTOFREE wfs_victim *idle = NULL;
-    size_t count = 0;
-    for (wfs_resident *other = table->copies; other; other = other->next) {
-        wfs_victim victim = {other, wfs_resident_bytes(other), other->idle_since};
-        if (wfs_resident_is_on(other, &copy->device) && wfs_resident_is_idle(other) &&
-            !WFS_APPEND(idle, count, victim))
-            return wfs_fail_memory(error);
-    }
-    struct wfs_ioc_memory use = wfs_usage_of(table, &copy->device, memory);
-    uint64_t needed = wfs_resident_bytes(copy);
-    size_t chosen;
-    if (!wfs_admit(needed, use.headroom, idle, count, &chosen))
-        return may_unpin && wfs_admit(needed, use.headroom + use.mapped, idle, count, &chosen)
-                   ? -EAGAIN
-                   : wfs_usage_refuse(copy, use.headroom, error);
-    for (size_t i = 0; i < wfs_min(chosen, count); i++)
-        wfs_resident_drop(idle[i].resident);
-    /* A worker may have pinned more meanwhile; it finds the budget spent and pins no further. */
-    if (copy->device.type == WFS_DEVICE_CPU)
-        table->devices->host_budget->active += needed;
-    return 0;
-}
-
-/* Starts a load unless another caller did while the lock was let go. */
-static int start_load(wfs_residents *table, const wfs_attachment *a, const wfs_identity *identity,
+/* Starts a load, or a building, unless another caller did while the lock was let go. */
+static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identity *identity,
                       bool unpin, const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_resident) copy = malloc(sizeof(*copy));
@@ -177,8 +135,7 @@ static int start_load(wfs_residents *table, const wfs_attachment *a, const wfs_i
     *copy = (wfs_resident){.table = table,
                            .identity.births = identity->births,
                            .device = a->device,
-                           .as_file = a->as_file,
-                           .waiters = 1};
+                           .as_file = a->as_file};
     wfs_text_add(&copy->identity.key, identity->key.data, identity->key.length);
     if (copy->identity.key.failed || !wfs_labels_add(&copy->labels, a->name, a->version))
         return wfs_fail_memory(error);
@@ -188,14 +145,9 @@ static int start_load(wfs_residents *table, const wfs_attachment *a, const wfs_i
     pthread_mutex_lock(&table->lock);
     if (result < 0 || find(table, a, identity))
         return result;
-    WFS_TRY(admit(copy, &memory, !unpin, error));
-    copy->transfer.layout = *a->layout;
-    *a->layout = (wfs_layout){0};
-    result = wfs_thread_start(NULL, load, copy, error);
-    if (result < 0) {
-        wfs_resident_discharge(copy);
-        return result;
-    }
+    a->builds = a->key != NULL;
+    if (!a->builds)
+        WFS_TRY(start_loader(copy, a, &memory, !unpin, error));
     copy->next = table->copies;
     table->copies = WFS_STEAL(copy);
     return 0;
@@ -212,7 +164,8 @@ static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
     a->lease = malloc(sizeof(*a->lease));
     if (!a->lease)
         return wfs_fail_memory(error);
-    *a->lease = (wfs_lease_record){copy->leases, copy, copy->fds[0], .uid = a->uid};
+    *a->lease =
+        (wfs_lease_record){copy->leases, copy, copy->fds[0], a->key != NULL, a->uid, a->pid};
     for (size_t i = 1; i < copy->replicas; i++)
         if (copy->nodes[i] == a->node)
             a->lease->fd = copy->fds[i];
@@ -220,18 +173,24 @@ static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
     return 0;
 }
 
-int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
-                         const wfs_progress_hook *progress, wfs_error *error)
+/* EOWNERDEAD if the copy's builder gives up. */
+static int attach_once(wfs_residents *table, wfs_attachment *attachment,
+                       const wfs_identity *identity, const wfs_progress_hook *progress,
+                       wfs_error *error)
 {
-    WFS_AUTO(wfs_identity) identity = {0};
-    WFS_TRY(wfs_identity_of(&identity, attachment->layout, true, error));
     WFS_LOCK(&table->lock);
-    supersede(table, attachment->name, &identity);
+    supersede(table, attachment->name, identity);
     wfs_resident *copy;
-    for (bool unpin = false; !(copy = find(table, attachment, &identity)); unpin = true) {
-        int result = start_load(table, attachment, &identity, unpin, progress, error);
+    for (bool unpin = false; !(copy = find(table, attachment, identity)); unpin = true) {
+        int result = start_load(table, attachment, identity, unpin, progress, error);
         if (result < 0 && (result != -EAGAIN || unpin))
             return result;
+    }
+    if (attachment->builds) {
+        int result = grant(copy, attachment, error);
+        if (result < 0)
+            wfs_resident_drop(copy);
+        return result;
     }
     if (!wfs_labels_add(&copy->labels, attachment->name, attachment->version))
         return wfs_fail_memory(error);
@@ -239,8 +198,9 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
     for (bool stop = false; copy->state == WFS_RESIDENT_LOADING && !stop;) {
         wfs_wait_until(&table->changed, &table->lock, wfs_now() + WFS_PROGRESS_PERIOD);
         uint64_t loaded = copy->loaded;
+        uint64_t total = copy->total;
         pthread_mutex_unlock(&table->lock);
-        stop = wfs_progress_stops(progress, loaded, copy->total);
+        stop = wfs_progress_stops(progress, loaded, total);
         pthread_mutex_lock(&table->lock);
     }
     attachment->loaded = copy->loaded;
@@ -250,6 +210,31 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
                                                      : grant(copy, attachment, error);
     wfs_resident_stop_waiting(copy);
     return result;
+}
+
+int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
+                         const wfs_progress_hook *progress, wfs_error *error)
+{
+    WFS_AUTO(wfs_identity) identity = {0};
+    WFS_TRY(wfs_identity_of(&identity, attachment->layout, true, error));
+    /* The building may take long, and needs none of its descriptors. */
+    if (attachment->key)
+        wfs_layout_clear(attachment->layout);
+    int result;
+    do
+        result = attach_once(table, attachment, &identity, progress, error);
+    while (attachment->key && result == -EOWNERDEAD);
+    return result;
+}
+
+static void abandon(wfs_resident *copy)
+{
+    copy->state = WFS_RESIDENT_ENDED;
+    wfs_error_set(&copy->error, EOWNERDEAD, "its builder has given up");
+    wfs_resident_discharge(copy);
+    pthread_cond_broadcast(&copy->table->changed);
+    if (!copy->waiters)
+        wfs_resident_drop(copy);
 }
 
 int wfs_lease_activate(wfs_residents *table, wfs_lease_record *lease, pid_t pid)
@@ -269,6 +254,8 @@ void wfs_lease_end(wfs_residents *table, wfs_lease_record *lease)
             link = &(*link)->next;
         *link = lease->next;
         lease->copy->idle_since = wfs_now();
+        if (lease->copy->state == WFS_RESIDENT_LOADING)
+            abandon(lease->copy);
     }
     free(lease);
 }

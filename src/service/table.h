@@ -10,10 +10,13 @@ typedef struct wfs_attachment {
     wfs_device device;
     int node;
     uid_t uid;
-    bool keep;    /* until it is evicted, instead of granting a lease */
-    bool as_file; /* one host copy, whose descriptor ends where the layout does */
+    bool keep;       /* until it is evicted, instead of granting a lease */
+    bool as_file;    /* one host copy, whose descriptor ends where the layout does */
+    const char *key; /* for the copy that is published under it, with a lease that is active... */
+    pid_t pid;       /* ...for this process */
 
     wfs_lease_record *lease; /* this and the rest are results */
+    bool builds;             /* the published copy is empty, and the caller's to fill */
     uint64_t size;
     uint64_t loaded;
     uint64_t total;

@@ -45,12 +45,12 @@ void wfs_usage_holders(wfs_text *out, const wfs_resident *copy)
                                                                  : " being attached");
 }
 
-int wfs_usage_refuse(const wfs_resident *copy, uint64_t headroom, wfs_error *error)
+int wfs_usage_refuse(const wfs_resident *copy, uint64_t needed, uint64_t headroom, wfs_error *error)
 {
     WFS_AUTO(wfs_text) holders = {0};
     uint64_t evictable = 0;
     for (const wfs_resident *other = copy->table->copies; other; other = other->next) {
-        if (!wfs_resident_is_on(other, &copy->device))
+        if (other == copy || !wfs_resident_is_on(other, &copy->device))
             continue;
         if (wfs_resident_is_idle(other)) {
             evictable += wfs_resident_bytes(other);
@@ -59,7 +59,6 @@ int wfs_usage_refuse(const wfs_resident *copy, uint64_t headroom, wfs_error *err
             wfs_usage_holders(&holders, other);
         }
     }
-    uint64_t needed = wfs_resident_bytes(copy);
     return wfs_fail(
         error, ENOMEM,
         "%s does not fit on %s: it needs %ju bytes (%s), the headroom is %ju bytes (%s) "

@@ -14,11 +14,13 @@ import multiprocessing
 import os
 import platform
 import random
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import loaders_report
@@ -124,6 +126,7 @@ def in_child(timeout, function, *arguments):
         try:
             sender.send(function(*arguments))
         except Exception as error:
+            traceback.print_exc()
             sender.send({"error": f"{type(error).__name__}: {error}".splitlines()[0][:300]})
 
     child = multiprocessing.get_context("fork").Process(target=main)
@@ -170,6 +173,19 @@ def program_environment():
 def control(*arguments):
     command = [CTL, *arguments, "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@contextlib.contextmanager
+def own_service():
+    """Within this, processes start a service of their own, which ends with it."""
+    with tempfile.TemporaryDirectory() as directory:
+        os.environ["WEIGHTFS_SOCKET"] = directory
+        try:
+            yield
+        finally:
+            if pid := control("status")["pid"]:
+                os.kill(pid, signal.SIGTERM)
+            del os.environ["WEIGHTFS_SOCKET"]
 
 
 class Benchmark:

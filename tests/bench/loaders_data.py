@@ -63,11 +63,37 @@ def llama(scale):
     return config, shapes | {"model.norm.weight": [width]}
 
 
+def mixtral(scale):
+    """A mixture of eight experts, each stored by itself: 6.6 GB at scale 1."""
+    width, narrow, inner, words = 2048, 512, 4096, 32000
+    config = {
+        "architectures": ["MixtralForCausalLM"],
+        "model_type": "mixtral",
+        "dtype": "bfloat16",
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "num_hidden_layers": max(1, round(15 * scale)),
+        "vocab_size": words,
+    }
+    layer = {"input_layernorm": [width], "post_attention_layernorm": [width]}
+    layer |= {f"self_attn.{x}_proj": [narrow if x in "kv" else width, width] for x in "qkvo"}
+    layer["block_sparse_moe.gate"] = [8, width]
+    for expert in range(8):
+        parts = {"w1": [inner, width], "w2": [width, inner], "w3": [inner, width]}
+        layer |= {f"block_sparse_moe.experts.{expert}.{n}": shape for n, shape in parts.items()}
+    shapes = {"lm_head.weight": [words, width], "model.embed_tokens.weight": [words, width]}
+    for number in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{number}.{name}.weight": shape for name, shape in layer.items()}
+    return config, shapes | {"model.norm.weight": [width]}
+
+
 class Workload:
     def __init__(self, directory, name, scale, shapes=None):
         self.name = name
         self.directory = directory / name
-        self.config, self.shapes = llama(scale)
+        self.config, self.shapes = (mixtral if name == "experts" else llama)(scale)
         self.shapes = shapes or self.shapes
         if name == "small":
             self.shapes = {f"experts.{i}.weight": [96, 256] for i in range(round(40_000 * scale))}

@@ -14,7 +14,19 @@ from rig.checks import refused
 from rig.library import Checkpoint
 from rig.models import Model
 from rig.mount import eventually, has_ended
-from rig.service import CAST, EVICT, F32, PLAIN, SCALE, STATUS, ask, decoder, operand, request
+from rig.service import (
+    CAST,
+    CLAIM,
+    EVICT,
+    F32,
+    PLAIN,
+    SCALE,
+    STATUS,
+    ask,
+    decoder,
+    operand,
+    request,
+)
 
 
 def checksum(path):
@@ -269,6 +281,9 @@ def test_every_part_of_a_request_is_checked(raw):
         (errno.EINVAL, {"head": request(device=3)}),
         (errno.EINVAL, {"head": request(name=b"/" * 4352)}),
         (errno.EINVAL, {"head": request(name=b"relative")}),
+        (errno.EINVAL, {"head": request(key=b"key")}),
+        (errno.EINVAL, {"head": request(CLAIM)}),
+        (errno.EINVAL, {"head": request(CLAIM, key=b"k" * 288)}),
         (errno.EINVAL, {"ranges": [(0, 16, 1, 0, PLAIN)]}),
         (errno.EINVAL, {"ranges": [(0, 16, 0, 1, PLAIN)]}),
         (errno.EINVAL, {"ranges": DECODED}),

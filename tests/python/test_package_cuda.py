@@ -278,13 +278,11 @@ def test_a_llama_gives_the_same_logits_loaded_and_shared(source, mount, tied):
     assert not any(parameter.requires_grad for parameter in model.parameters())
 
 
-def test_a_mixtral_is_shared_only_with_allow_copy(source, mount):
+def test_a_mixtral_gives_the_same_logits_loaded_and_shared(source, mount):
     auto = need("transformers").AutoModelForCausalLM
     mounted = mount(save_model(source, "mixtral", torch.bfloat16))
     expected = logits(auto.from_pretrained(source, device_map=GPU))
-    with pytest.raises(ValueError, match="allow_copy=True"):
-        weightfs.from_pretrained(auto, mounted, GPU, shared=True)
-    for arguments in ({"shared": True, "allow_copy": True}, {}):
+    for arguments in ({"shared": True}, {"shared": True, "allow_copy": True}, {}):
         model = weightfs.from_pretrained(auto, mounted, GPU, **arguments)
         assert torch.equal(logits(model), expected)
 

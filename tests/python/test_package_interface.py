@@ -16,6 +16,7 @@ SIGNATURES = {
     "attach": f"({SELECTION}, progress=False)",
     "from_pretrained": "(cls, path, device='cpu', *, shared=False, allow_copy=False,"
     " progress=False, **arguments)",
+    "publish": "(path, key, build, device='cpu')",
     "describe": "(path)",
     "status": "(path=None)",
     "evict": "(path=None, device=None, *, all=False)",

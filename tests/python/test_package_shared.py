@@ -114,18 +114,3 @@ def test_a_missing_config_is_named(source):
     (save_model(source, "llama") / "config.json").unlink()
     with pytest.raises(FileNotFoundError, match=r"no config\.json"):
         weightfs.from_pretrained(Auto, source)
-
-
-def test_sharing_refuses_a_cast(source, mount):
-    mounted = mount(save_model(source, "llama"))
-    with pytest.raises(ValueError, match=r"100% .* casts torch.float32 to torch.bfloat16"):
-        weightfs.from_pretrained(Auto, mounted, shared=True, dtype=torch.bfloat16)
-
-
-def test_sharing_a_mixtral_needs_allow_copy(source, mount):
-    mounted = mount(save_model(source, "mixtral"))
-    expected = logits(Auto.from_pretrained(source))
-    with pytest.raises(ValueError, match=r"fuses the experts.*allow_copy=True"):
-        weightfs.from_pretrained(Auto, mounted, shared=True)
-    for arguments in ({"shared": True, "allow_copy": True}, {}):
-        assert torch.equal(logits(weightfs.from_pretrained(Auto, mounted, **arguments)), expected)

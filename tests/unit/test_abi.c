@@ -32,6 +32,7 @@ static void constants_and_requests_keep_their_numbers(void **state)
     assert_int_equal(WFS_FEATURE_OMISSIONS, 1);
     assert_int_equal(WFS_FEATURE_PLAIN_COPIES, 2);
     assert_int_equal(WFS_FEATURE_EXTENTS, 4);
+    assert_int_equal(WFS_FEATURE_PUBLISHING, 8);
     assert_int_equal(WFS_IOC_MAGIC, 0xbf);
     assert_int_equal(WFS_IOC_INFO, 0xc5a0bf01);
     assert_int_equal(WFS_IOC_GPU_COPY, 0xf458bf02);
@@ -169,6 +170,7 @@ static void ioctl_structs_keep_their_layout(void **state)
     PIN(wfs_ioc_extent, source_size, 1080);
     PIN(wfs_ioc_extent, source_seconds, 1088);
     PIN(wfs_ioc_extent, source_nanoseconds, 1096);
+    PIN(wfs_ioc_extent, original_size, 1104);
     PIN(wfs_ioc_extent, source, 1136);
 
     PIN_SIZE(wfs_ioc_tensor, 32);

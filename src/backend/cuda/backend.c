@@ -109,10 +109,16 @@ static int fill_and_export(wfs_gpu *gpu, const wfs_cuda_scope *scope,
                            CUmemGenericAllocationHandle handle, wfs_transfer *transfer,
                            uint64_t size, const wfs_progress_hook *progress, wfs_error *error)
 {
-    uint64_t address = 0;
-    WFS_TRY(wfs_cuda_map(scope, handle, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, &address, error));
-    int result = fill(gpu, transfer, address, size, progress, error);
-    wfs_cuda_unmap(gpu->cu, address, size);
+    CUdeviceptr address;
+    WFS_CUDA_TRY(gpu->cu, "reserving addresses", MemAddressReserve(&address, size, 0, 0, 0));
+    int result = wfs_cuda_check(gpu->cu, gpu->cu->MemMap(address, size, 0, handle, 0),
+                                "mapping a resident copy", error);
+    uint64_t mapped = result == 0 ? size : 0;
+    if (result == 0)
+        result = wfs_cuda_allow(scope, address, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, error);
+    if (result == 0)
+        result = fill(gpu, transfer, address, size, progress, error);
+    wfs_cuda_unmap(gpu->cu, address, mapped, size);
     WFS_TRY(result);
     int fd;
     WFS_CUDA_TRY(gpu->cu, "exporting a resident copy",

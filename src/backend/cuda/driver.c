@@ -151,24 +151,17 @@ unsigned long long wfs_cuda_context_id(const wfs_cuda *cu)
     return id;
 }
 
-int wfs_cuda_map(const wfs_cuda_scope *scope, CUmemGenericAllocationHandle handle, uint64_t size,
-                 CUmemAccess_flags access, uint64_t *address, wfs_error *error)
+int wfs_cuda_allow(const wfs_cuda_scope *scope, uint64_t address, uint64_t size,
+                   CUmemAccess_flags access, wfs_error *error)
 {
-    const wfs_cuda *cu = scope->cu;
-    CUdeviceptr base;
-    WFS_CUDA_TRY(cu, "reserving addresses", MemAddressReserve(&base, size, 0, 0, 0));
     CUmemAccessDesc rights = {{CU_MEM_LOCATION_TYPE_DEVICE, scope->device}, access};
-    CUresult result = cu->MemMap(base, size, 0, handle, 0);
-    if (result != CUDA_SUCCESS)
-        cu->MemAddressFree(base, size);
-    else if ((result = cu->MemSetAccess(base, size, &rights, 1)) != CUDA_SUCCESS)
-        wfs_cuda_unmap(cu, base, size);
-    *address = base;
-    return wfs_cuda_check(cu, result, "mapping a resident copy", error);
+    WFS_CUDA_TRY(scope->cu, "mapping a resident copy", MemSetAccess(address, size, &rights, 1));
+    return 0;
 }
 
-void wfs_cuda_unmap(const wfs_cuda *cu, uint64_t address, uint64_t size)
+void wfs_cuda_unmap(const wfs_cuda *cu, uint64_t address, uint64_t mapped, uint64_t size)
 {
-    cu->MemUnmap(address, size);
+    if (mapped)
+        cu->MemUnmap(address, mapped);
     cu->MemAddressFree(address, size);
 }

@@ -106,7 +106,8 @@ unsigned long long wfs_cuda_context_id(const wfs_cuda *cu);
 int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_error *error);
 #define WFS_CUDA_TRY(cu, doing, call) WFS_TRY(wfs_cuda_check((cu), (cu)->call, (doing), error))
 
-/* Maps a virtual-memory allocation at a new address, and the reverse. */
-int wfs_cuda_map(const wfs_cuda_scope *scope, CUmemGenericAllocationHandle handle, uint64_t size,
-                 CUmemAccess_flags access, uint64_t *address, wfs_error *error);
-void wfs_cuda_unmap(const wfs_cuda *cu, uint64_t address, uint64_t size);
+/* Gives the scope's GPU that ACCESS to whole virtual-memory mappings. */
+int wfs_cuda_allow(const wfs_cuda_scope *scope, uint64_t address, uint64_t size,
+                   CUmemAccess_flags access, wfs_error *error);
+/* Frees SIZE reserved addresses, of which the first are MAPPED. */
+void wfs_cuda_unmap(const wfs_cuda *cu, uint64_t address, uint64_t mapped, uint64_t size);

@@ -59,21 +59,42 @@ static void hand_over(wfs_cuda_scope *scope, wfs_gpu_block *block, wfs_gpu_block
     wfs_cuda_leave(scope);
 }
 
-int wfs_gpu_import(const wfs_device *device, int fd, uint64_t size, wfs_gpu_block *block,
-                   wfs_error *error)
+int wfs_gpu_reserve(const wfs_device *device, uint64_t size, wfs_gpu_block *block, wfs_error *error)
 {
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     WFS_TRY(enter_device(&scope, device, error));
+    CUdeviceptr address;
+    WFS_CUDA_TRY(scope.cu, "reserving addresses", MemAddressReserve(&address, size, 0, 0, 0));
+    hand_over(&scope, block, (wfs_gpu_block){address, size, .is_reserved = true});
+    return 0;
+}
+
+int wfs_gpu_import(wfs_gpu_block *block, int fd, uint64_t size, bool is_writable, wfs_error *error)
+{
+    static const char doing[] = "importing a resident copy";
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(wfs_cuda_enter(&scope, block->device, error));
     CUmemGenericAllocationHandle handle;
     WFS_CUDA_TRY(
-        scope.cu, "importing a resident copy",
+        scope.cu, doing,
         MemImport(&handle, (void *)(intptr_t)fd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
-    uint64_t address = 0;
-    int result = wfs_cuda_map(&scope, handle, size, CU_MEM_ACCESS_FLAGS_PROT_READ, &address, error);
+    uint64_t at = block->address + block->imported;
+    CUresult result = scope.cu->MemMap(at, size, 0, handle, 0);
     scope.cu->MemRelease(handle);
-    WFS_TRY(result);
-    hand_over(&scope, block, (wfs_gpu_block){address, size, .imported = true});
-    return 0;
+    WFS_TRY(wfs_cuda_check(scope.cu, result, doing, error));
+    block->imported += size;
+    return is_writable ? wfs_cuda_allow(&scope, at, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, error)
+                       : 0;
+}
+
+int wfs_gpu_protect(const wfs_gpu_block *block, bool was_written, wfs_error *error)
+{
+    WFS_AUTO(wfs_cuda_scope) scope = {0};
+    WFS_TRY(wfs_cuda_enter(&scope, block->device, error));
+    if (was_written)
+        WFS_CUDA_TRY(scope.cu, "finishing a published copy", CtxSynchronize());
+    return wfs_cuda_allow(&scope, block->address, block->imported, CU_MEM_ACCESS_FLAGS_PROT_READ,
+                          error);
 }
 
 int wfs_gpu_allocate(const wfs_device *device, uint64_t size, wfs_gpu_block *block,
@@ -93,10 +114,10 @@ void wfs_gpu_block_clear(wfs_gpu_block *block)
 {
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     if (block->address && wfs_cuda_enter(&scope, block->device, NULL) == 0) {
-        if (block->imported) {
+        if (block->is_reserved) {
             /* Unlike cuMemFree, unmapping does not wait for the kernels that still read it. */
             scope.cu->CtxSynchronize();
-            wfs_cuda_unmap(scope.cu, block->address, block->size);
+            wfs_cuda_unmap(scope.cu, block->address, block->imported, block->size);
         } else {
             scope.cu->MemFree(block->address);
         }

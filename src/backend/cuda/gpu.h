@@ -32,12 +32,18 @@ typedef struct wfs_gpu_block {
     uint64_t address;
     uint64_t size;
     int device;
-    bool imported;
+    bool is_reserved; /* it is addresses, of which the first `imported` have memory */
+    uint64_t imported;
 } wfs_gpu_block;
 
-/* Maps SIZE bytes of the resident copy behind FD, read-only. FD stays the caller's. */
-int wfs_gpu_import(const wfs_device *device, int fd, uint64_t size, wfs_gpu_block *block,
-                   wfs_error *error);
+/* Addresses for a resident copy. */
+int wfs_gpu_reserve(const wfs_device *device, uint64_t size, wfs_gpu_block *block,
+                    wfs_error *error);
+/* Maps its next SIZE bytes, from FD, which stays the caller's. Unless IS_WRITABLE, they have no
+ * access yet. */
+int wfs_gpu_import(wfs_gpu_block *block, int fd, uint64_t size, bool is_writable, wfs_error *error);
+/* Makes them all read-only. If WAS_WRITTEN, it first waits for this process's work on the GPU. */
+int wfs_gpu_protect(const wfs_gpu_block *block, bool was_written, wfs_error *error);
 int wfs_gpu_allocate(const wfs_device *device, uint64_t size, wfs_gpu_block *block,
                      wfs_error *error);
 void wfs_gpu_block_clear(wfs_gpu_block *block);

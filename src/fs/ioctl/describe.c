@@ -13,7 +13,8 @@ int wfs_call_info(wfs_call *call, wfs_error *error)
     const wfs_node *node = call->handle->node;
     struct wfs_ioc_info *info = &call->info;
     *info = (struct wfs_ioc_info){.abi = WFS_ABI_VERSION,
-                                  .features = WFS_FEATURE_OMISSIONS | WFS_FEATURE_EXTENTS};
+                                  .features = WFS_FEATURE_OMISSIONS | WFS_FEATURE_EXTENTS |
+                                              WFS_FEATURE_PUBLISHING};
     if (wfs_settings_copy_plainly(&call->mount->service.devices.settings))
         info->features |= WFS_FEATURE_PLAIN_COPIES;
     info->header.version = node->content.parsed ? node->content.parsed->fileset->version : 0;

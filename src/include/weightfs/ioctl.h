@@ -15,7 +15,8 @@
 /* No option of the mount concerns copies, so a client that can read SOURCE may as well make its
  * own. */
 #define WFS_FEATURE_PLAIN_COPIES 2u
-#define WFS_FEATURE_EXTENTS 4u /* WFS_IOC_EXTENT */
+#define WFS_FEATURE_EXTENTS 4u    /* WFS_IOC_EXTENT */
+#define WFS_FEATURE_PUBLISHING 8u /* its service takes wfs_claim_copy */
 
 #define WFS_MAX_RANK 32
 

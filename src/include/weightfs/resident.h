@@ -21,6 +21,28 @@ WFS_API wfs_lease *wfs_attach(wfs_checkpoint *checkpoint, const char *device, un
 WFS_API void *wfs_lease_data(const wfs_lease *lease);
 WFS_API void wfs_lease_release(wfs_lease *lease);
 
+/* Publishing: sharing what a program makes from a checkpoint, rather than its raw tensors. */
+#define WFS_MAX_KEY 255
+#define WFS_MAX_NOTE (64 << 20)
+
+/* Attaches the copy that was published for this version of CHECKPOINT under KEY, a text that must
+ * cover all else that shapes its bytes. If another process is building it, this waits. If none is,
+ * the lease has no note, and the caller is the builder: it fills the copy and publishes it, or
+ * releases the lease, and then the next one builds. FLAGS are those of wfs_attach. */
+WFS_API wfs_lease *wfs_claim_copy(wfs_checkpoint *checkpoint, const char *key, const char *device,
+                                  unsigned flags, wfs_progress progress, void *context,
+                                  wfs_error *error);
+/* What the builder gave to wfs_publish, or NULL. Owned by the lease. SIZE may be NULL. */
+WFS_API const void *wfs_lease_note(const wfs_lease *lease, size_t *size);
+/* Makes the first SIZE bytes at wfs_lease_data writable; new ones are zero. TOTAL is the copy's
+ * size, the same in each call. Growing in steps lets the builder free its own tensors as it goes.
+ */
+WFS_API int wfs_lease_grow(wfs_lease *lease, uint64_t size, uint64_t total, wfs_error *error);
+/* Ends the building of a copy that has grown to its total. NOTE tells the others where things lie
+ * in it. The lease is then like theirs, at the same address. ESTALE if the checkpoint has changed.
+ */
+WFS_API int wfs_publish(wfs_lease *lease, const void *note, size_t size, wfs_error *error);
+
 /* Makes CHECKPOINT resident on DEVICE and keeps it there until wfs_evict. */
 WFS_API int wfs_keep(wfs_checkpoint *checkpoint, const char *device, wfs_progress progress,
                      void *context, wfs_error *error);

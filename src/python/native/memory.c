@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "backend/cuda/gpu.h"
+#include "client/lease.h"
 #include "os/pages.h"
 
 #define CAPSULE "weightfs.memory"
@@ -93,15 +94,65 @@ PyObject *wfs_py_attach(PyObject *module, PyObject *arguments)
     wfs_checkpoint *checkpoint;
     const char *device;
     PyObject *callback;
-    if (!PyArg_ParseTuple(arguments, "O&sO", wfs_py_to_checkpoint, &checkpoint, &device, &callback))
+    const char *key = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&sO|s", wfs_py_to_checkpoint, &checkpoint, &device,
+                          &callback, &key))
         return NULL;
     memory made = {.on_gpu = strcmp(device, "cpu") != 0};
     unsigned flags = made.on_gpu ? 0 : WFS_ATTACH_COPY_ON_WRITE;
     wfs_error error;
-    made.lease = WFS_UNLOCKED(wfs_attach(checkpoint, device, flags, report, callback, &error));
+    made.lease =
+        WFS_UNLOCKED(key ? wfs_claim_copy(checkpoint, key, device, flags, report, callback, &error)
+                         : wfs_attach(checkpoint, device, flags, report, callback, &error));
     if (!made.lease)
         return PyErr_Occurred() ? NULL : wfs_py_raise(&error);
     return wrap(made, wfs_lease_data(made.lease));
+}
+
+static int to_lease(PyObject *capsule, void *lease)
+{
+    const memory *self = PyCapsule_GetPointer(capsule, CAPSULE);
+    if (self && !self->lease)
+        PyErr_SetString(PyExc_TypeError, "that memory is no resident copy");
+    return self && (*(wfs_lease **)lease = self->lease);
+}
+
+PyObject *wfs_py_note(PyObject *module, PyObject *capsule)
+{
+    wfs_lease *lease;
+    size_t size;
+    if (!to_lease(capsule, &lease))
+        return NULL;
+    const char *note = wfs_lease_note(lease, &size);
+    return Py_BuildValue("y#K", note, (Py_ssize_t)size, (unsigned long long)lease->size);
+}
+
+PyObject *wfs_py_grow(PyObject *module, PyObject *arguments)
+{
+    wfs_lease *lease;
+    unsigned long long size;
+    unsigned long long total;
+    wfs_error error;
+    if (!PyArg_ParseTuple(arguments, "O&KK", to_lease, &lease, &size, &total))
+        return NULL;
+    return WFS_UNLOCKED(wfs_lease_grow(lease, size, total, &error)) < 0
+               ? wfs_py_raise(&error)
+               : PyLong_FromVoidPtr(wfs_lease_data(lease));
+}
+
+PyObject *wfs_py_publish(PyObject *module, PyObject *arguments)
+{
+    wfs_lease *lease;
+    const char *note;
+    Py_ssize_t size;
+    wfs_error error;
+    if (!PyArg_ParseTuple(arguments, "O&z#", to_lease, &lease, &note, &size))
+        return NULL;
+    if (!note)
+        wfs_lease_give_up(lease);
+    else if (WFS_UNLOCKED(wfs_publish(lease, note, (size_t)size, &error)) < 0)
+        return wfs_py_raise(&error);
+    return Py_BuildValue("");
 }
 
 /* Copy-on-write, since frameworks have no read-only tensors. */

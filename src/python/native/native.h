@@ -3,6 +3,7 @@
  * A capsule owns what it points to. _native.pyi gives each function's Python signature. */
 #pragma once
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <weightfs/weightfs.h>
@@ -50,6 +51,9 @@ PyObject *wfs_py_pack(PyObject *module, PyObject *arguments);
 
 PyObject *wfs_py_allocate(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_attach(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_note(PyObject *module, PyObject *capsule);
+PyObject *wfs_py_grow(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_publish(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_map(PyObject *module, PyObject *arguments);
 
 PyObject *wfs_py_start(PyObject *module, PyObject *arguments);

@@ -8,6 +8,7 @@ from ._checkpoint import describe
 from ._loading import iterate, load
 from ._native import VERSION as __version__
 from ._pretrained import from_pretrained
+from ._publishing import publish
 
 __all__ = [
     "__version__",
@@ -17,5 +18,6 @@ __all__ = [
     "from_pretrained",
     "iterate",
     "load",
+    "publish",
     "status",
 ]

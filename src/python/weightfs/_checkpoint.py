@@ -71,8 +71,8 @@ class Checkpoint:
 
     @functools.cached_property
     def file_names(self) -> set[str]:
-        """Those of its files that lie in its own directory."""
-        files = self.meta()["files"]
+        """Those of its files that lie in its own directory, as aligned/ shows them."""
+        files = [file.removesuffix(".packed") for file in self.meta()["files"]]
         return {name for at, name in map(os.path.split, files) if at == os.path.dirname(files[-1])}
 
     def select(

@@ -166,6 +166,11 @@ class Torch(Framework):
         )
         return super().tensors(entries, slab, places) if made is None else made
 
+    def bytes_at(self, slab: Slab, at: int, size: int) -> Any:
+        """SIZE bytes of SLAB, as a tensor with a storage of just those."""
+        where = slab.address + at if size else 0, self.device_type, self.ordinal
+        return self._from_dlpack(_native.export(slab.owner, *where, *BYTE[1:], False, (size,)))
+
     def synchronize(self) -> None:
         if self.on_gpu:
             self._torch.cuda.current_stream(self.ordinal).synchronize()

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ._sharing import load_or_attach
 from ._supply import Supply
 
 # The libraries' own loading changes global state too, such as torch's default dtype.
@@ -98,17 +99,26 @@ def _load_into_meta(
 
 def _warm_up(supply: Supply, original: Any, *given: Any, **named: Any) -> None:
     """The libraries reserve the model's size on the GPU first, which a shared one never uses."""
-    if not supply.shared:
+    if not supply.shared and not supply.is_building:
         original(*given, **named)
+
+
+def _load_model(supply: Supply, original: Any, *given: Any, **named: Any) -> Any:
+    load = functools.partial(original, *given, **named)
+    if supply.publish == "never":
+        return load()
+    return load_or_attach(supply, _signature(original).bind(*given, **named).arguments, load)
 
 
 HOOKS: list[tuple[str, str, Callable[..., Any]]] = [
     ("transformers.modeling_utils", "safe_open", _safe_open),
     ("transformers.modeling_utils", "load_state_dict", _load_state_dict),
     ("transformers.modeling_utils", "caching_allocator_warmup", _warm_up),
+    ("transformers.modeling_utils", "PreTrainedModel._load_pretrained_model", _load_model),
     ("transformers.core_model_loading", "spawn_materialize", _spawn_materialize),
     ("diffusers.models.modeling_utils", "load_state_dict", _load_state_dict),
     ("diffusers.models.modeling_utils", "_caching_allocator_warmup", _warm_up),
+    ("diffusers.models.modeling_utils", "ModelMixin._load_pretrained_model", _load_model),
     ("diffusers.models.model_loading_utils", "load_state_dict", _load_state_dict),
     ("diffusers.models.model_loading_utils", "load_model_dict_into_meta", _load_into_meta),
 ]
@@ -116,18 +126,22 @@ HOOKS: list[tuple[str, str, Callable[..., Any]]] = [
 
 @contextlib.contextmanager
 def _hooked(module: Any, name: str, hook: Callable[..., Any], supply: Supply) -> Iterator[None]:
-    original = getattr(module, name)
+    *classes, name = name.split(".")
+    owner = functools.reduce(getattr, classes, module)
+    found = inspect.getattr_static(owner, name)
+    is_method = isinstance(found, staticmethod | classmethod)
+    original = found.__func__ if is_method else found
     thread = threading.get_ident()
 
     def call(*given: Any, **named: Any) -> Any:
         is_ours = threading.get_ident() == thread
         return hook(supply, original, *given, **named) if is_ours else original(*given, **named)
 
-    setattr(module, name, call)
+    setattr(owner, name, type(found)(call) if is_method else call)
     try:
         yield
     finally:
-        setattr(module, name, original)
+        setattr(owner, name, found)
 
 
 @contextlib.contextmanager

@@ -2,26 +2,31 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ._checkpoint import Path
 from ._frameworks import choose, device_name
 from ._hooks import supplying
 from ._model_path import DIFFUSERS, TRANSFORMERS, ModelPath, model_path
-from ._supply import Supply
-
-# The part of a model's bytes that may be copies before it no longer counts as shared.
-MAX_COPIED = 0.05
+from ._publishing import Unshareable
+from ._sharing import MAX_COPIED
+from ._supply import Publish, Supply
 
 
 def _is_from(cls: Any, library: str) -> bool:
     return any(base.__module__.partition(".")[0] == library for base in cls.__mro__)
 
 
-def _modules(model: Any) -> list[Any]:
+def _model(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result  # with output_loading_info
+
+
+def _modules(result: Any) -> list[Any]:
     """The model, or a pipeline's."""
     import torch
 
+    model = _model(result)
     parts = [model] if isinstance(model, torch.nn.Module) else model.components.values()
     return [part for part in parts if isinstance(part, torch.nn.Module)]
 
@@ -56,29 +61,23 @@ def _read_config(cls: Any, arguments: dict[str, Any]) -> None:
     arguments["config"] = config
 
 
-def _refuse_copies(modules: list[Any], supply: Supply, path: str) -> None:
-    stored = {n: t for tensors in supply.in_place.values() for n, t in tensors.items()}
-    addresses = {t.data_ptr() for tensors in supply.in_place.values() for t in tensors.values()}
-    parameters = [pair for module in modules for pair in module.named_parameters()]
-    copies = [(name, p) for name, p in parameters if p.data_ptr() not in addresses]
-    copied = sum(parameter.nbytes for _, parameter in copies)
-    total = sum(parameter.nbytes for _, parameter in parameters)
-    if copied <= MAX_COPIED * total:
-        return
-    name, largest = max(copies, key=lambda pair: pair[1].nbytes)
-    why = f"builds tensors such as {name} anew, as when it fuses the experts of a mixture"
-    if not stored:
-        why = "has read the files by itself"
-    elif (like := stored.get(name, max(stored.values(), key=_size))).dtype != largest.dtype:
-        why = f"casts {like.dtype} to {largest.dtype}; give dtype={like.dtype}"
-    raise ValueError(
-        f"{path}: {copied / total:.0%} of the model would be this process's own copy, because "
-        f"its library {why}. allow_copy=True accepts that"
-    )
+def _copied_share(modules: list[Any], supply: Supply) -> float:
+    """The part of the parameters' bytes that is this process's own."""
+    raw = {t.data_ptr() for tensors in supply.in_place.values() for t in tensors.values()}
+    copied = total = 0
+    for tensor in (t for module in modules for p in module.parameters() for t in _inside(p)):
+        address = tensor.data_ptr()
+        is_shared = address in raw or any(address in span for span in supply.published)
+        total += tensor.nbytes
+        copied += 0 if is_shared else tensor.nbytes
+    return copied / max(total, 1)
 
 
-def _size(tensor: Any) -> int:
-    return int(tensor.nbytes)
+def _inside(tensor: Any) -> list[Any]:
+    """The tensors that hold the bytes of one that may be a quantised wrapper."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [t for name in tensor.__tensor_flatten__()[0] for t in _inside(getattr(tensor, name))]
 
 
 def _leave_stand_in(model: Any, path: ModelPath) -> None:
@@ -88,6 +87,23 @@ def _leave_stand_in(model: Any, path: ModelPath) -> None:
         model.register_to_config(_name_or_path=path.name)
     else:
         model.name_or_path = model.config.name_or_path = path.name
+
+
+def _share(load: Callable[[Publish], tuple[Any, Supply]], given: str) -> Any:
+    """The library's result, with its parameters in the raw copy or in published ones."""
+    result, supply = load("if need be")
+    copied = _copied_share(_modules(result), supply)
+    if copied > MAX_COPIED and supply.in_place and supply.seen:
+        # The shapes were the stored ones, but the library has made other tensors all the same.
+        del result, supply
+        result, supply = load("always")
+        copied = _copied_share(_modules(result), supply)
+    if copied > MAX_COPIED:
+        raise Unshareable(
+            f"{given}: {copied:.0%} of the model would be this process's own copy, because its "
+            "library initialises that much, spreads it over devices, or reads the files by itself"
+        )
+    return result
 
 
 def from_pretrained(
@@ -106,26 +122,31 @@ def from_pretrained(
         cls: A model class or an Auto class of transformers, or a model or pipeline of diffusers.
         path: What `cls` takes, or what `load` takes, with config.json beside the checkpoint.
         device: The device that the model is put on, in place of `device_map`.
-        shared: Use the resident copy, as `attach` does. The parameters come frozen.
-        allow_copy: With `shared`, accept that the library copies more than 5% of the bytes.
+        shared: Use one copy of the parameters for all processes. They come frozen.
+        allow_copy: With `shared`, publish nothing: what the library converts is a private copy.
         progress: Whether to draw a bar on stderr.
     """
     given = os.fsdecode(path)
     names = DIFFUSERS if _is_from(cls, "diffusers") else TRANSFORMERS
     _read_config(cls, arguments)
-    with (
-        _place(cls, device, arguments),
-        model_path(given, names, arguments) as found,
-        Supply(found, shared, progress) as supply,
-        supplying(supply),
-    ):
-        result = cls.from_pretrained(found.given, **arguments)
-    model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
-    if found.checkpoint:
-        _leave_stand_in(model, found)
-    if shared:
-        for module in _modules(model):
-            module.requires_grad_(False)
-        if not allow_copy:
-            _refuse_copies(_modules(model), supply, given)
+
+    def load(publish: Publish) -> tuple[Any, Supply]:
+        passed = dict(arguments)
+        with (
+            _place(cls, device, passed),
+            model_path(given, names, passed) as found,
+            Supply(found, shared, publish, progress) as supply,
+            supplying(supply),
+        ):
+            result = cls.from_pretrained(found.given, **passed)
+        if found.checkpoint:
+            _leave_stand_in(_model(result), found)
+        return result, supply
+
+    try:
+        result = _share(load, given) if shared and not allow_copy else load("never")[0]
+    except Unshareable as error:
+        raise ValueError(f"{error}. allow_copy=True accepts a private copy") from error
+    for module in _modules(result) if shared else ():
+        module.requires_grad_(False)
     return result

@@ -4,9 +4,10 @@ The library's own lazy tensors stay the reference. One is replaced only by a ten
 file, name, type and shape, so whatever weightfs cannot serve is read as it would have been anyway.
 """
 
+import contextlib
 import os
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from ._attach import share
 from ._checkpoint import Checkpoint, Entry
@@ -17,6 +18,8 @@ from ._loading import Loader
 from ._model_path import ModelPath
 from ._plan import SLAB_SIZE
 from ._progress import Bar
+
+Publish = Literal["never", "if need be", "always"]
 
 
 class _Offer(NamedTuple):
@@ -32,7 +35,8 @@ class _Stream:
     needs room for the whole checkpoint.
     """
 
-    def __init__(self, loader: Loader, progress: bool) -> None:
+    def __init__(self, loader: Loader, progress: bool, is_frugal: bool) -> None:
+        self._is_frugal = is_frugal
         self._loader = loader
         self._progress = progress
         self._waiting: dict[str, tuple[Entry, Any]] = {}
@@ -47,7 +51,8 @@ class _Stream:
         entries = [entry for entry, _ in wanted.values()]
         # The link rests between batches, and beside a large model longer ones take little room.
         is_large = sum(entry.size for entry in entries) > 16 * SLAB_SIZE
-        batches = self._loader.plan(entries, 2 * SLAB_SIZE if is_large else SLAB_SIZE)
+        size = SLAB_SIZE // 4 if self._is_frugal else 2 * SLAB_SIZE if is_large else SLAB_SIZE
+        batches = self._loader.plan(entries, size)
         with Bar(self._progress, sum(batch.size for batch in batches)) as bar:
             for name, tensor in self._loader.stream(batches, bar):
                 yield name, tensor.to(wanted[name][1] or tensor.dtype)
@@ -75,7 +80,7 @@ class _Stream:
         self._arriving = None
 
 
-def _is_same(stored: Any, entry: Entry) -> bool:
+def is_same(stored: Any, entry: Entry) -> bool:
     import torch
 
     if entry.dtype not in DTYPES:
@@ -101,8 +106,12 @@ def _attribute(item: tuple[str, Any]) -> str | None:
 
 
 class Supply:
-    def __init__(self, path: ModelPath, shared: bool, progress: bool) -> None:
-        self.shared = shared
+    def __init__(self, path: ModelPath, shared: bool, publish: Publish, progress: bool) -> None:
+        self.shared = shared  # the raw copy; not while a model is built to be published
+        self.is_building = False
+        self.publish = publish
+        self.seen: dict[int, Any] = {}  # the models that have been loaded
+        self.published: list[range] = []
         self.in_place: dict[tuple[Checkpoint, str], dict[str, Any]] = {}
         self._path = path
         self._progress = progress
@@ -121,6 +130,18 @@ class Supply:
 
     def __bool__(self) -> bool:
         return bool(self._offers)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Within this the tensors are the process's own, and nothing of them is kept here."""
+        before = self.in_place
+        self.shared, self.is_building, self.in_place = False, True, {}
+        try:
+            yield
+        finally:
+            self.__exit__()
+            self._streams.clear()
+            self.shared, self.is_building, self.in_place = True, False, before
 
     def stands_in(self, file: str) -> bool:
         return self._path.checkpoint is not None and os.path.dirname(file) == self._path.given
@@ -167,7 +188,7 @@ class Supply:
             self._entries[checkpoint] = {entry.name: entry for entry in checkpoint.select()}
         for name, stored in tensors.items():
             entry = self._entries[checkpoint].get(name)
-            if entry and _is_same(stored, entry):
+            if entry and is_same(stored, entry):
                 self._offers[id(stored)] = _Offer(stored, checkpoint, entry)
 
     def _target(self, device: object) -> Framework | None:
@@ -204,7 +225,7 @@ class Supply:
         key = offer.checkpoint, target.device
         if key not in self._streams:
             loader = Loader(offer.checkpoint, target, Alone(), own_storage=True)
-            self._streams[key] = _Stream(loader, self._progress)
+            self._streams[key] = _Stream(loader, self._progress, self.is_building)
         stream = self._streams[key]
         stream.want(offer.entry, dtype)
         return lambda: stored if (tensor := stream.take(name)) is None else tensor

@@ -25,6 +25,23 @@ class Actions:
         with library.Checkpoint(path) as checkpoint:
             self.lease = checkpoint.attach(device)
 
+    def claim(self, path, key, device):
+        """Whether this process is to build the copy."""
+        with library.Checkpoint(path) as checkpoint:
+            self.lease = checkpoint.claim(key, device)
+        return self.lease.note() is None
+
+    def half_build(self, value):
+        self.lease.grow(self.lease.size, self.lease.size)
+        self.lease.write(value)
+
+    def build(self, value):
+        self.half_build(value)
+        self.lease.publish(b"")
+
+    def values(self):
+        return sorted(set(self.lease.read()))
+
     def release(self):
         self.lease.close()
 

@@ -36,6 +36,10 @@ def load():
         ("copy_to_gpu", c_int, [p, p, c_size_t, p, p, p]),
         ("copy_from_mapping", c_int, [p, p, p, c_uint64, p, p]),
         ("attach", p, [p, c_char_p, c_uint, p, p, p]),
+        ("claim_copy", p, [p, c_char_p, c_char_p, c_uint, p, p, p]),
+        ("lease_note", p, [p, p]),
+        ("lease_grow", c_int, [p, c_uint64, c_uint64, p]),
+        ("publish", c_int, [p, c_char_p, c_size_t, p]),
         ("lease_data", p, [p]),
         ("lease_release", None, [p]),
     ):
@@ -93,21 +97,42 @@ class Checkpoint:
         pointer = call("attach", self.pointer, device.encode(), flags, _callback(progress), None)
         return Lease(pointer, device, self.size)
 
+    def claim(self, key, device):
+        pointer = call("claim_copy", self.pointer, key.encode(), device.encode(), 0, None, None)
+        return Lease(pointer, device, 4096)
+
 
 class Lease:
     def __init__(self, pointer, device, size):
         self.pointer, self.device, self.size = pointer, device, size
-        self.address = load().wfs_lease_data(pointer)
 
-    def read(self):
+    @property
+    def address(self):
+        return load().wfs_lease_data(self.pointer)
+
+    def read(self, size=None):
         reader = ctypes.string_at if self.device == "cpu" else cuda.read
-        return reader(self.address, self.size)
+        return reader(self.address, size or self.size)
+
+    def fill(self, at, size, value):
+        if self.device == "cpu":
+            ctypes.memset(self.address + at, value, size)
+        else:
+            cuda.fill(self.address + at, size, value)
 
     def write(self, value):
-        if self.device == "cpu":
-            ctypes.memset(self.address, value, 4096)
-        else:
-            cuda.fill(self.address, 4096, value)
+        self.fill(0, 4096, value)
+
+    def note(self):
+        size = c_size_t()
+        address = load().wfs_lease_note(self.pointer, byref(size))
+        return address and ctypes.string_at(address, size.value)
+
+    def grow(self, size, total):
+        call("lease_grow", self.pointer, size, total)
+
+    def publish(self, note):
+        call("publish", self.pointer, note, len(note))
 
     def close(self):
         load().wfs_lease_release(self.pointer)

@@ -11,7 +11,7 @@ import subprocess
 from . import paths
 from .mount import eventually, has_ended
 
-ATTACH, KEEP, EVICT, STATUS = 1, 2, 3, 4
+ATTACH, KEEP, EVICT, STATUS, CLAIM = 1, 2, 3, 4, 5
 PLAIN = 2**32 - 1
 CAST, SCALE = 2, 4
 F32 = 18
@@ -61,8 +61,8 @@ class Service:
             eventually(lambda: has_ended(pid))
 
 
-def request(ask=ATTACH, protocol=1, flags=0, device=1, name=b"/raw"):
-    return struct.pack("<6I16xQ4352s", protocol, ask, flags, 0, device, 0, 0, name)
+def request(ask=ATTACH, protocol=1, flags=0, device=1, name=b"/raw", key=b""):
+    return struct.pack("<6I16xQ4352s288s", protocol, ask, flags, 0, device, 0, 0, name, key)
 
 
 def _strides(strides, rank=None):

@@ -1,0 +1,158 @@
+"""publish: sharing the tensors that a program makes from a checkpoint."""
+
+import hashlib
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._checkpoint import Checkpoint, Path
+from ._frameworks import Slab, Torch, device_name, uncollected
+
+if TYPE_CHECKING:
+    from ._pickling import Block
+
+ALIGNMENT = 512  # as torch's own allocator has
+# Bytes that are copied before the memory that they came from goes back to the driver.
+FREED_TOGETHER = 64 << 20
+
+
+class Unshareable(ValueError):
+    """Nothing has been changed yet when this is raised."""
+
+
+class Claim:
+    """The copy of CHECKPOINT on DEVICE under KEY, or else the duty to build it.
+
+    LABEL is for `status`. Leaving the `with` block without having published passes the duty on.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, label: str, key: str, device: object) -> None:
+        self._framework = Torch(device_name(device), None)
+        self._location = checkpoint.location
+        whole = repr((_native.VERSION, key)).encode()
+        shown = label.encode(errors="replace")[:160].decode(errors="ignore").replace("\0", " ")
+        name = f"{shown} {hashlib.sha256(whole).hexdigest()}"
+        self._slab = Slab(
+            *_native.attach(checkpoint.handle, self._framework.device, lambda *_: None, name)
+        )
+        self._note, self.size = _native.note(self._slab.owner)
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _native.publish(self._slab.owner, None)
+
+    @property
+    def is_published(self) -> bool:
+        return self._note is not None
+
+    @property
+    def addresses(self) -> range:
+        return range(self._slab.address, self._slab.address + self.size)
+
+    def _move(self, block: "Block", at: int) -> None:
+        """Its tensors go with it, so that whoever else has them does not keep the old memory."""
+        import torch
+
+        from ._pickling import bytes_of, form_of, view_of
+
+        there = self._framework.bytes_at(self._slab, at, block.size)
+        there.copy_(bytes_of(block.tensors[0].untyped_storage()))
+        for tensor in block.tensors:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = view_of(there.untyped_storage(), form_of(tensor))
+
+    def _fill(self, blocks: list["Block"]) -> dict[int, int]:
+        """Returns their places. In the order of addresses, torch's segments empty soon."""
+        import torch
+
+        total = sum(block.size + -block.size % ALIGNMENT for block in blocks) or 1
+        places, end, freed = {}, 0, -FREED_TOGETHER
+        for block in blocks:
+            if self._framework.on_gpu and end - freed >= FREED_TOGETHER:
+                torch.cuda.empty_cache()
+                freed = end
+            at = places[block.number] = end
+            end += block.size + -block.size % ALIGNMENT
+            self._slab = Slab(self._slab.owner, _native.grow(self._slab.owner, end or 1, total))
+            self._move(block, at)
+        _native.grow(self._slab.owner, total, total)
+        if self._framework.on_gpu:
+            torch.cuda.empty_cache()
+        return places
+
+    def publish(
+        self,
+        value: Any,
+        weights: list[Any],
+        written: Iterable[Any] = (),
+        known: Mapping[int, tuple[Any, ...]] | None = None,
+    ) -> None:
+        """Publishes VALUE, whose tensors move into the copy.
+
+        Each process will get its own clone of those that are not among WEIGHTS or inside them, or
+        that share a storage with WRITTEN. KNOWN names the objects that each has of its own, by id.
+        """
+        from ._pickling import Packer
+
+        packer = Packer(self._framework.device, known or {})
+        try:
+            packer.dump(weights)
+            shared = len(packer.blocks)
+            packer.dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise Unshareable(f"{self._location}: it cannot be shared: {error}") from error
+        private = {id(tensor) for tensor in written}
+        blocks = packer.blocks.values()
+        is_cloned = [
+            block.number >= shared or any(id(tensor) in private for tensor in block.tensors)
+            for block in blocks
+        ]
+        places = self._fill([block for _, block in sorted(packer.blocks.items())])
+        records = [(places[b.number], b.size, is_cloned[b.number]) for b in blocks]
+        _native.publish(self._slab.owner, pickle.dumps((records, packer.file.getvalue())))
+        self._note, self.size = _native.note(self._slab.owner)
+
+    def read(self, find: Callable[[Any], Any] | None = None) -> Any:
+        """The published value. FIND turns the name of a known object into this process's own."""
+        from ._pickling import Unpacker
+
+        records, data = pickle.loads(self._note or b"")
+        storages = []
+        with uncollected():
+            for at, size, is_cloned in records:
+                block = self._framework.bytes_at(self._slab, at, size)
+                storages.append((block.clone() if is_cloned else block).untyped_storage())
+            unpacker = Unpacker(data, storages, find)
+            unpacker.load()
+            return unpacker.load()
+
+
+def publish(
+    path: Path, key: str, build: Callable[[], Mapping[str, Any]], device: object = "cpu"
+) -> dict[str, Any]:
+    """The torch tensors that BUILD makes from the checkpoint at PATH, shared as `attach`'s are.
+
+    One process calls BUILD, and the others wait for its result. They are built again if the
+    checkpoint changes, or after an eviction. Ties and strides survive.
+
+    Args:
+        path: The checkpoint, as for `load`.
+        key: Text that covers everything else on which the tensors depend.
+        build: Returns tensors on `device`, by name. They become parts of the copy.
+        device: As for `load`.
+    """
+    import torch
+
+    where = torch.device(Torch(device_name(device), None).device)
+    with Claim(Checkpoint(path), key, key, where) as claim:
+        if not claim.is_published:
+            tensors = dict(build())
+            for name, tensor in tensors.items():
+                if not isinstance(tensor, torch.Tensor) or tensor.device != where:
+                    raise ValueError(f"build gave {name!r}, which is no tensor on {where}")
+            claim.publish(tensors, list(tensors.values()))
+        published: dict[str, Any] = claim.read()
+        return published

@@ -1,0 +1,39 @@
+"""What the loaders for vLLM and SGLang have in common, since one's default is the other's child."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ._redirection import Redirection
+
+
+class Redirecting:
+    """Goes before a DefaultModelLoader, which still chooses, downloads and filters the files."""
+
+    log: Any
+    _redirection: Redirection | None = None
+    _files: list[str] = []  # noqa: RUF012
+
+    @contextlib.contextmanager
+    def _redirected(self, model: Any) -> Iterator[None]:
+        self._redirection = redirection = Redirection()
+        try:
+            with redirection.into(model):
+                yield
+        finally:
+            self._redirection = None
+        moved, offered = redirection.moved, redirection.offered
+        self.log.info("weightfs moved %d bytes, of %d in the checkpoint", moved, offered)
+
+    def _prepare_weights(self, *given: Any, **named: Any) -> Any:
+        prepared = super()._prepare_weights(*given, **named)  # type: ignore[misc]
+        _, files, is_safetensors, *_ = prepared
+        self._files = list(files) if is_safetensors else []
+        return prepared
+
+    def _get_weights_iterator(self, source: Any, *rest: Any, **named: Any) -> Any:
+        self._files = []
+        weights = super()._get_weights_iterator(source, *rest, **named)  # type: ignore[misc]
+        if not self._redirection:
+            return weights
+        return self._redirection.mark(weights, self._files, source.prefix)

@@ -1,0 +1,43 @@
+"""--load-format weightfs for SGLang."""
+
+import copy
+import logging
+from typing import Any
+
+from sglang.srt.configs.load_config import LoadFormat
+from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
+
+from ._plugins import NAME, expect
+from ._serving import Redirecting
+
+expect(
+    DefaultModelLoader,
+    _prepare_weights="self model_name_or_path",
+    _get_weights_iterator="self source",
+    load_weights_and_postprocess="model weights target_device",
+    load_weights_only="model weights target_device",
+    postprocess_weights="model target_device",
+)
+
+
+class Loader(Redirecting, DefaultModelLoader):  # type: ignore[misc]
+    log = logging.getLogger("sglang.weightfs")
+
+    def __init__(self, load_config: Any) -> None:
+        usual = copy.copy(load_config)
+        usual.load_format = LoadFormat.AUTO
+        super().__init__(usual)
+
+    def load_model(self, *, model_config: Any, **named: Any) -> Any:
+        usual = type(get_model_loader(self.load_config, model_config))
+        if usual is not DefaultModelLoader:
+            raise ValueError(f"this model needs {usual.__name__}; leave out --load-format {NAME}")
+        return super().load_model(model_config=model_config, **named)
+
+    def load_weights_and_postprocess(self, model: Any, weights: Any, target_device: Any) -> None:
+        if self.load_config.draft_model_idx is not None:  # its iterator renames the tensors
+            self.load_weights_only(model, weights, target_device)
+        else:
+            with self._redirected(model):
+                self.load_weights_only(model, weights, target_device)
+        self.postprocess_weights(model, target_device)

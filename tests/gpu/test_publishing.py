@@ -1,0 +1,177 @@
+"""Publishing: one process fills a copy under a key, and the others attach it."""
+
+import errno
+import os
+import select
+import types
+
+import pytest
+from rig import cuda, library
+from rig.checks import refused
+from rig.library import Checkpoint
+from rig.models import Model
+from rig.mount import eventually
+from rig.paths import MIB
+
+# Of three chunks, the last of them short.
+LARGE = 130 * MIB + 5
+
+
+@pytest.fixture(params=["the user's", "a mount's"])
+def served(request, bench, service, source):
+    """A checkpoint's path, and the arguments that name its service."""
+    if request.param == "the user's":
+        return types.SimpleNamespace(path=source.mixed.path, where=())
+    mount = bench.shared()
+    return types.SimpleNamespace(path=mount.checkpoint(source.mixed), where=(mount.path,))
+
+
+def claim(path, device, key="key"):
+    with Checkpoint(path) as checkpoint:
+        return checkpoint.claim(key, device.name)
+
+
+def published(path, device, value, key="key", size=4096):
+    with claim(path, device, key) as lease:
+        if lease.note() is None:
+            lease.grow(size, size)
+            lease.fill(0, size, value)
+            lease.publish(b"made")
+        return set(lease.read(size))
+
+
+def test_what_one_has_filled_in_steps_all_get_read_only(bench, service, served, device):
+    with claim(served.path, device) as lease:
+        assert lease.note() is None
+        lease.grow(1, LARGE)
+        address = lease.address
+        lease.fill(0, MIB, 1)
+        (copy,) = service.resident(*served.where)
+        assert (copy["state"], copy["key"], copy["size"]) == ("loading", "key", 64 * MIB)
+        assert [holder["pid"] for holder in copy["holders"]] == [os.getpid()]
+        lease.grow(LARGE, LARGE)
+        lease.fill(63 * MIB, LARGE - 63 * MIB, 2)
+        lease.publish(b"a\0note")
+        expected = b"\1" * MIB + bytes(62 * MIB) + b"\2" * (LARGE - 63 * MIB)
+        assert (lease.address, lease.note()) == (address, b"a\0note")
+        assert lease.read(LARGE) == expected
+    with claim(served.path, device) as lease:
+        assert lease.note() == b"a\0note" and lease.read(LARGE) == expected
+    assert "published as key" in service.ctl("status", *served.where)
+    for builds in (False, True):
+        writer = bench.client(device.name)
+        assert writer.call("claim", served.path, f"key{'2' * builds}", device.name) == builds
+        if builds:
+            writer.call("build", 7)
+        with pytest.raises(ChildProcessError if device.name == "cpu" else cuda.CudaError):
+            writer.call("write")
+
+
+@pytest.mark.seconds(90)
+def test_of_eight_one_builds_and_if_it_dies_another(bench, service, served, device):
+    clients = [bench.client(device.name) for _ in range(8)]
+    for client in clients:
+        client.receive()
+        client.send("claim", served.path, "key", device.name)
+
+    def next_builder():
+        (pipe,), _, _ = select.select([client.process.stdout for client in clients], [], [])
+        builder = next(client for client in clients if client.process.stdout is pipe)
+        clients.remove(builder)
+        assert builder.receive() is True
+        return builder
+
+    doomed = next_builder()
+    doomed.call("half_build", 1)
+    doomed.kill()
+    next_builder().call("release")
+    next_builder().call("build", 3)
+    assert [client.receive() for client in clients] == [False] * 5
+    assert [client.call("values") for client in clients] == [[3]] * 5
+    (copy,) = service.resident(*served.where)
+    assert len(copy["holders"]) == 6
+
+
+def test_the_key_and_the_checkpoints_version_choose_the_copy(service, tmp_path, device):
+    model = Model(tmp_path, "model", {"w": 4096})
+    assert published(model.path, device, 1) == published(model.path, device, 2) == {1}
+    assert published(model.path, device, 3, "other") == {3}
+    with Checkpoint(model.path) as checkpoint, checkpoint.attach(device.name) as raw:
+        assert (raw.note(), raw.read()) == (None, model.tensors["w"])
+    assert sorted(str(copy["key"]) for copy in service.resident()) == ["None", "key", "other"]
+    Model(tmp_path, "model", {"w": 4096}, seed=1)
+    assert published(model.path, device, 4) == {4}
+    eventually(lambda: len(service.resident()) == 1)
+
+
+def test_what_is_built_while_the_checkpoint_changes_is_not_published(service, tmp_path, device):
+    model = Model(tmp_path, "model", {"w": 4096})
+    with claim(model.path, device) as lease:
+        lease.grow(1, 1)
+        Model(tmp_path, "model", {"w": 4096}, seed=1)
+        with refused(errno.ESTALE, model.name):
+            lease.publish(b"")
+        eventually(lambda: service.resident() == [])
+
+
+def test_an_evicted_copy_is_built_again_and_one_in_the_making_stays(service, served, device):
+    assert published(served.path, device, 1) == {1}
+    assert service.ctl("evict", served.path, "--json")["freed"] >= 4096
+    with claim(served.path, device) as lease:
+        assert lease.note() is None
+        assert str(os.getpid()) in service.ctl("evict", served.path, status=1)
+    assert published(served.path, device, 2) == {2}
+
+
+def test_it_counts_against_the_limit_and_idle_copies_give_way(service, source, device):
+    service.serve(f"{device.limit}=200M")
+    path = source.mixed.path
+    published(path, device, 1, "idle", 100 * MIB)
+    with claim(path, device, "too large") as lease:
+        with refused(errno.ENOMEM, device.limit, path.name):
+            lease.grow(1, 201 * MIB)
+        assert published(path, device, 2, "too large") == {2}
+    with claim(path, device) as lease:
+        lease.grow(LARGE, LARGE)
+        assert "idle" not in [copy["key"] for copy in service.resident()]
+        with claim(path, device, "beside") as other, refused(errno.ENOMEM, os.getpid()):
+            other.grow(1, 100 * MIB)
+    service.ctl("evict", "--all")
+    assert {entry["active"] for entry in service.status()["devices"]} == {0}
+
+
+def test_misuse_is_refused(service, source, device):
+    for key in "", "k" * 256:
+        with refused(errno.EINVAL, "key"):
+            claim(source.mixed.path, device, key)
+    with claim(source.mixed.path, device, "k" * 255) as lease:
+        for size, total in (0, 1), (2, 1):
+            with refused(errno.EINVAL, "total"):
+                lease.grow(size, total)
+        with refused(errno.EINVAL, "whole size"):
+            lease.publish(b"")
+        lease.grow(1, LARGE)
+        with refused(errno.EINVAL, "same total"):
+            lease.grow(2, 2)
+        with refused(errno.EINVAL, "whole size"):
+            lease.publish(b"")
+        lease.grow(LARGE, LARGE)
+        with refused(errno.EINVAL, "note"):
+            library.call("publish", lease.pointer, b"", (64 << 20) + 1)
+        lease.publish(b"")
+        assert lease.note() == b""
+        with refused(errno.EPERM, "not building"):
+            lease.grow(1, LARGE)
+    with claim(source.mixed.path, device) as lease, refused(errno.EINVAL, "cannot have"):
+        lease.grow(1, 2**63)
+
+
+def test_the_services_end_fails_the_builder_and_harms_no_holder(service, source, device):
+    process = service.serve()
+    published(source.mixed.path, device, 1)
+    with claim(source.mixed.path, device) as held, claim(source.mixed.path, device, "2") as lease:
+        process.terminate()
+        assert process.wait() == 0
+        with refused(errno.EPIPE, "ended"):
+            lease.grow(1, 1)
+        assert set(held.read(4096)) == {1}

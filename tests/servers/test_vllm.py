@@ -1,0 +1,82 @@
+"""--load-format weightfs beside vLLM's default loader."""
+
+import subprocess
+import sys
+
+import pytest
+import weightfs
+from loading import ENVIRONMENT, load, moved
+
+OURS = {"load_format": "weightfs"}
+SHARED = OURS | {"model_loader_extra_config": {"shared": True}}
+HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_each_model_loads_as_with_the_default_loader(models):
+    cases = [{"model": m} for m in (models.dense, models.tied, models.experts, models.fp8, HUB_ID)]
+    loads = [case | how for case in cases for how in ({}, OURS)]
+    ((*outcomes, control),) = load("vllm", *loads, cases[0] | {"load_format": "dummy"})
+    for default, ours in zip(outcomes[::2], outcomes[1::2], strict=True):
+        assert ours["state"] == default["state"] and moved(ours) > 0.999
+    assert control["state"] != outcomes[0]["state"]
+
+
+def test_a_cast_and_a_packed_model_load_as_with_the_default_loader(models, packed):
+    cast = {"model": models.dense, "dtype": "float16"}
+    (outcomes,) = load("vllm", cast, cast | OURS, {"model": models.dense}, {"model": packed} | OURS)
+    assert outcomes[0]["state"] == outcomes[1]["state"] != outcomes[2]["state"]
+    assert outcomes[2]["state"] == outcomes[3]["state"] and moved(outcomes[3]) == 1
+
+
+def test_a_rank_moves_only_its_own_part(models):
+    cases = [{"model": models.dense}, {"model": models.experts}]
+    ranks = load("vllm", *(case | how for case in cases for how in ({}, OURS, SHARED)), ranks=2)
+    for outcomes in ranks:
+        for default, ours, shared in (outcomes[:3], outcomes[3:]):
+            assert default["state"] == ours["state"] == shared["state"]
+            assert 0.5 <= moved(ours) < 0.502
+            assert 1 <= ours["read"] / ours["size"] < 1.05, "as the kernel counts"
+    assert ranks[0][1]["state"] != ranks[1][1]["state"]
+    assert len(weightfs.status()["resident"]) == 4
+
+
+def test_a_later_server_copies_nothing_and_counts_what_it_shares(models):
+    cases = [
+        {"model": m} for m in (models.dense, models.tuned, models.tied, models.experts, models.fp8)
+    ]
+    (first,) = load("vllm", *(case | how for case in cases for how in (SHARED, {})))
+    (later,) = load("vllm", *(case | SHARED | {"gpu_memory_utilization": 0.3} for case in cases))
+    for builder, default, attached in zip(first[::2], first[1::2], later, strict=True):
+        assert builder["state"] == default["state"] and attached["state"] == default["state"]
+        assert "published" in builder["log"] and "copied none" in attached["log"]
+        assert builder["counted"] == 0 and attached["counted"] >= attached["size"]
+        assert builder["shared"] == attached["shared"] > 0.99 * attached["size"]
+    assert later[0]["state"] != later[1]["state"]
+
+
+def test_what_cannot_be_honoured_is_refused_at_the_start(models):
+    refusals = {
+        "weight updates": SHARED | {"weight_transfer_config": {"backend": "ipc"}},
+        "offloading": SHARED | {"cpu_offload_gb": 1},
+        "true or false": OURS | {"model_loader_extra_config": {"shared": "yes"}},
+        "Unexpected": OURS | {"model_loader_extra_config": {"shard": True}},
+    }
+    (outcomes,) = load("vllm", *(how | {"model": models.dense} for how in refusals.values()))
+    for words, outcome in zip(refusals, outcomes, strict=True):
+        assert words in outcome["error"]
+
+
+@pytest.mark.parametrize("later", ["", "import vllm.model_executor.model_loader"])
+def test_a_server_that_does_not_use_it_imports_nothing_for_it(later, monkeypatch):
+    script = f"""
+import sys, vllm.engine.arg_utils, vllm.plugins
+before = set(sys.modules)
+vllm.plugins.load_general_plugins()
+assert "weightfs._plugins" in sys.modules
+assert "vllm.model_executor.model_loader" not in set(sys.modules) - before
+{later}
+assert "weightfs._vllm" not in sys.modules
+"""
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    subprocess.run([sys.executable, "-c", script], check=True)
