@@ -49,6 +49,15 @@ typedef struct wfs_slot {
 typedef struct wfs_pump {
     wfs_jobs window_jobs;
     wfs_jobs slot_jobs;
+
+    /* The readers' sums of bytes staged, and of the microseconds that this took. */
+    _Alignas(WFS_CACHE_LINE) _Atomic uint64_t read_bytes;
+    _Atomic uint64_t read_time;
+    _Atomic uint64_t processor_time;
+    _Atomic uint64_t direct_bytes;
+    atomic_bool failed;
+    wfs_error error; /* written by the reader that set `failed` */
+
     wfs_gpu *gpu;
     wfs_transfer *transfer;
     wfs_io io;
@@ -68,6 +77,7 @@ typedef struct wfs_pump {
     bool shares;          /* staging may take what could be mapped */
     bool keeps;           /* windows lie on a grid, where later copies find their pins */
     bool is_alone;        /* the GPU's mapper makes them, since starting a reader takes too long */
+    bool is_paused;       /* mapping was, when the ring was last sized */
     uint64_t window_size; /* of the last one dealt */
     double noted_at;      /* the last step of the pace, and the counts then */
     uint64_t noted_sent;
@@ -77,17 +87,8 @@ typedef struct wfs_pump {
     wfs_span spans[WFS_MAX_SPANS]; /* what lies behind the cursor and must be staged */
     size_t span_count;
     wfs_ring *ring;   /* NULL until something is staged */
-    bool is_paused;   /* mapping was, when the ring was last sized */
     uint64_t arrived; /* slots, which are then free again */
     wfs_slot slots[WFS_MAX_SLOTS];
-
-    /* The readers' sums of bytes staged, and of the microseconds that this took. */
-    _Alignas(WFS_CACHE_LINE) _Atomic uint64_t read_bytes;
-    _Atomic uint64_t read_time;
-    _Atomic uint64_t processor_time;
-    _Atomic uint64_t direct_bytes;
-    atomic_bool failed;
-    wfs_error error; /* written by the reader that set `failed` */
 } wfs_pump;
 
 /* The most that is dealt at once before a consumer, whose room has to last through several. */

@@ -202,7 +202,7 @@ INLINE void join(size_t width, const uint8_t *restrict tops, const uint8_t *rest
 /* COUNT bytes from OFFSET among those of the groups. */
 INLINE void unpack_groups(unpacking *u, size_t offset, uint8_t *to, size_t count, bool has_vectors)
 {
-    _Alignas(WFS_GROUP) uint8_t tops[STRETCH * WFS_GROUP];
+    _Alignas(WFS_GROUP) uint8_t tops[STRETCH * WFS_GROUP] = {0};
     uint8_t edge[WFS_GROUP * sizeof(uint32_t)];
     size_t width = u->head.kind.width;
     size_t unit = WFS_GROUP * width;
