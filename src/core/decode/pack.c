@@ -7,6 +7,10 @@
 
 /* The exponents are chosen from one element in so many. A prime, so as to meet every column. */
 #define SAMPLE_STEP 7
+#define TALLIES 4
+/* Escapes that are written for every group, whether or not it has them: a branch on their count
+ * would often be mispredicted. */
+#define USUAL_ESCAPES 2
 /* Of a block's bytes, in twentieths. */
 #define MAX_SHARE 19
 
@@ -33,14 +37,22 @@ INLINE void split(size_t width, const uint8_t *restrict from, uint8_t *restrict 
 
 static void choose_exponents(wfs_block_head *head, const uint8_t *tops, size_t count)
 {
+    /* Most samples are alike, and would wait for one another on a single counter. */
+    uint16_t tallies[TALLIES][256] = {0};
     int32_t seen[256] = {0};
     size_t step = (size_t)1 << head->kind.spare;
     for (size_t i = 0; i < count; i += SAMPLE_STEP)
-        seen[tops[i] & -step]++;
+        tallies[i % TALLIES][tops[i] & -step]++;
+    for (size_t t = 0; t < TALLIES; t++)
+        for (size_t top = 0; top < WFS_COUNT(seen); top++)
+            seen[top] += tallies[t][top];
     for (size_t code = 0; code < WFS_ESCAPE; code++) {
         size_t best = 0;
-        for (size_t top = 0; top < WFS_COUNT(seen); top += step)
-            best = seen[top] > seen[best] ? top : best;
+        int32_t most = seen[0];
+        for (size_t top = 0; top < WFS_COUNT(seen); top += step) {
+            best = seen[top] > most ? top : best;
+            most = seen[top] > most ? seen[top] : most;
+        }
         head->exponents[code] = (uint8_t)best;
         seen[best] = -1;
     }
@@ -64,11 +76,10 @@ INLINE uint32_t plane_of(const uint8_t *bytes, size_t bit)
 
 /* Returns the end of the escapes, or 0 if that would pass LIMIT. */
 INLINE size_t encode(wfs_block_head *head, const uint8_t *from, wfs_block_parts parts, size_t limit,
-                     uint8_t *block)
+                     size_t spare, uint8_t *block)
 {
     uint8_t tops[WFS_BLOCK] = {0};
     size_t end = parts.escapes;
-    size_t spare = head->kind.spare;
     uint8_t mask = (uint8_t)(UINT8_MAX << spare);
     split(head->kind.width, from, tops, block + parts.lows, parts.groups * WFS_GROUP);
     choose_exponents(head, tops, parts.groups * WFS_GROUP);
@@ -89,8 +100,13 @@ INLINE size_t encode(wfs_block_head *head, const uint8_t *from, wfs_block_parts 
         for (size_t p = 0; p < WFS_CODE_PLANES + spare; p++)
             memcpy(block + parts.planes + (p * parts.groups + group) * sizeof(*planes), &planes[p],
                    sizeof(*planes));
-        for (uint32_t escaped = planes[0] & planes[1] & planes[2]; escaped; escaped &= escaped - 1)
-            block[end++] = top[__builtin_ctz(escaped)] & mask;
+        uint32_t escaped = planes[0] & planes[1] & planes[2];
+        size_t at = end;
+        end += (size_t)__builtin_popcount(escaped);
+        for (size_t i = 0; i < USUAL_ESCAPES; i++, escaped &= escaped - 1)
+            block[at++] = top[__builtin_ctz(escaped | 1u << (WFS_GROUP - 1))] & mask;
+        for (; escaped; escaped &= escaped - 1)
+            block[at++] = top[__builtin_ctz(escaped)] & mask;
     }
     return end <= limit ? end : 0;
 }
@@ -98,7 +114,8 @@ INLINE size_t encode(wfs_block_head *head, const uint8_t *from, wfs_block_parts 
 VECTOR_TARGET static size_t encode_in_vectors(wfs_block_head *head, const uint8_t *from,
                                               wfs_block_parts parts, size_t limit, uint8_t *block)
 {
-    return encode(head, from, parts, limit, block);
+    return head->kind.spare ? encode(head, from, parts, limit, head->kind.spare, block)
+                            : encode(head, from, parts, limit, 0, block);
 }
 
 size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, uint64_t number,
@@ -110,7 +127,7 @@ size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, 
     size_t end = !parts.groups ? 0
                  : HAS_VECTOR_TARGET
                      ? encode_in_vectors(&head, bytes + kind.lead, parts, limit, block)
-                     : encode(&head, bytes + kind.lead, parts, limit, block);
+                     : encode(&head, bytes + kind.lead, parts, limit, kind.spare, block);
     if (!end) {
         head = (wfs_block_head){0};
         parts = wfs_block_parts_of(head.kind, length);
