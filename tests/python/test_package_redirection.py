@@ -1,5 +1,6 @@
 """The servers' plug-ins, as far as they go without a server. tests/servers has the rest."""
 
+import os
 import random
 
 import pytest
@@ -115,6 +116,15 @@ def test_a_name_that_two_files_have_is_left_to_the_server(files, source):
     found = []
     loaded(both, "cpu", lambda p, w: found.append(torch.equal(p["b"].copy_(w), w)), redirection)
     assert all(found) and redirection.offered - redirection.moved == 2 * SIDE * SIDE * 4
+
+
+def test_packed_shards_under_aligned_are_one_checkpoint(files, tmp_path, mount, weightfsctl):
+    weightfsctl("pack", os.path.dirname(files[0]), tmp_path / "packed")
+    mounted = mount(tmp_path / "packed")
+    shown = [str(mounted / "aligned" / os.path.basename(file)) for file in files]
+    loader, redirection = PARTS["all"][1], Redirection()
+    assert_same(loaded(shown, "cpu", loader, redirection), loaded(files, "cpu", loader))
+    assert redirection.moved == redirection.offered
 
 
 def fake_vllm(top):
