@@ -68,7 +68,7 @@ static int add_file(copying *c, const FTSENT *entry, const char *below, wfs_erro
 {
     char original[NAME_MAX + 1];
     wfs_stamp stamp = wfs_stamp_of(entry->fts_statp);
-    const char *name = strrchr(entry->fts_path, '/') + 1;
+    const char *name = wfs_path_name(entry->fts_path);
     if (!WFS_APPEND(c->files, c->count,
                     (file){.mode = entry->fts_statp->st_mode, .content.size = stamp.size}))
         return wfs_fail_memory(error);
@@ -98,7 +98,7 @@ static int add_entry(copying *c, const FTSENT *entry, size_t top_length, wfs_err
 {
     const char *path = entry->fts_path;
     const char *below =
-        entry->fts_level ? path + top_length + (path[top_length] == '/') : strrchr(path, '/') + 1;
+        entry->fts_level ? path + top_length + (path[top_length] == '/') : wfs_path_name(path);
     switch (entry->fts_info) {
     case FTS_F:
         return add_file(c, entry, below, error);

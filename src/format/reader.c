@@ -1,5 +1,6 @@
 #include "format/reader.h"
 
+#include "base/path.h"
 #include "base/size.h"
 #include "format/discover/file_name.h"
 
@@ -20,8 +21,8 @@ const wfs_reader *wfs_reader_for(const wfs_head *head)
 const wfs_reader *wfs_reader_of(const char *path, const wfs_head *head)
 {
     char ignored[NAME_MAX + 1];
-    return wfs_derivation_name(strrchr(path, '/') + 1, ignored) ? &wfs_derived_reader
-                                                                : wfs_reader_for(head);
+    return wfs_derivation_name(wfs_path_name(path), ignored) ? &wfs_derived_reader
+                                                             : wfs_reader_for(head);
 }
 
 wfs_claim wfs_head_claim(const wfs_head *head)

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "base/clock.h"
+#include "base/path.h"
 #include "base/size.h"
 #include "format/discover/unread.h"
 #include "format/reader.h"
@@ -19,7 +20,7 @@ static const char *unread_format(const wfs_builder *builder, const wfs_head *hea
 {
     const char *by_content = wfs_unread_by_content(head);
     return by_content ? by_content
-                      : wfs_unread_by_name(strrchr(wfs_source_path(builder->source), '/') + 1);
+                      : wfs_unread_by_name(wfs_path_name(wfs_source_path(builder->source)));
 }
 
 static int fail_unrecognised(const wfs_builder *builder, const wfs_head *head, wfs_error *error)

@@ -37,7 +37,7 @@ static void search_clear(search *self)
 
 static int merit_of(const search *self, const char *path)
 {
-    const char *name = strrchr(path, '/') + 1;
+    const char *name = wfs_path_name(path);
     if (!self->for_secondary || wfs_is_training_state(name))
         return 0;
     return strcmp(name, "model.onnx") == 0 ? 2 : 1;

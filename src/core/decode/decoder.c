@@ -7,7 +7,6 @@
 #include "core/decode/extent.h"
 #include "core/decode/gather.h"
 #include "core/decode/narrow.h"
-#include "core/decode/packed.h"
 #include "core/decode/scale.h"
 #include "core/decode/words.h"
 
@@ -239,13 +238,10 @@ static int read_arranged(const decoding *d, uint64_t offset, void *to, size_t le
         return read_cast(d, offset / decoder->unit, length / decoder->unit, to, error);
     if (decoder->operation)
         return wfs_assemble_read(decoder, d->inputs, offset, to, length, error);
-    if (decoder->extent.coding.spelling == WFS_SPELT_PACKED && !decoder->strides.rank &&
-        d->inputs && wfs_within(decoder->start + offset, length, decoder->extent.size))
-        return wfs_packed_read(&decoder->extent, d->source, decoder->start + offset, to, length,
-                               d->inputs->unpacker, error);
-    return decoder->strides.rank ? wfs_gather_read(decoder, d->source, offset, to, length, error)
-                                 : wfs_extent_read(&decoder->extent, d->source,
-                                                   decoder->start + offset, to, length, error);
+    if (decoder->strides.rank)
+        return wfs_gather_read(decoder, d->source, offset, to, length, error);
+    return wfs_extent_read_with(&decoder->extent, d->source, decoder->start + offset, to, length,
+                                d->inputs ? d->inputs->unpacker : NULL, error);
 }
 
 static int decode_units(const decoding *d, uint64_t first, size_t count, uint8_t *to,

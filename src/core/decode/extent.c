@@ -207,13 +207,19 @@ static int get_chunk(chunk *c, wfs_cache_entry **entry, wfs_error *error)
 int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
                     size_t length, wfs_error *error)
 {
+    return wfs_extent_read_with(extent, source, offset, to, length, NULL, error);
+}
+
+int wfs_extent_read_with(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
+                         size_t length, wfs_unpacker *unpacker, wfs_error *error)
+{
     if (!wfs_within(offset, length, extent->size))
         return wfs_fail(error, EINVAL, "%s: %zu bytes at %ju pass the end of a tensor's data",
                         wfs_source_path(source), length, (uintmax_t)offset);
     if (wfs_extent_is_plain(extent))
         return wfs_source_read(source, extent->file_offset + offset, to, length, error);
     if (extent->coding.spelling == WFS_SPELT_PACKED)
-        return wfs_packed_read(extent, source, offset, to, length, NULL, error);
+        return wfs_packed_read(extent, source, offset, to, length, unpacker, error);
     if (extent->coding.spelling == WFS_SPELT_NOWHERE) {
         memcpy(to, (const char *)&extent->coding.offset + offset, length);
         return 0;

@@ -52,6 +52,10 @@ bool wfs_extent_is_sound(const wfs_extent *extent, uint64_t file_size);
 /* Bytes that can only be read from their start go through the cache. */
 int wfs_extent_read(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
                     size_t length, wfs_error *error);
+/* The same for one of many reads. UNPACKER, which may be NULL, serves a packed extent. */
+struct wfs_unpacker;
+int wfs_extent_read_with(const wfs_extent *extent, wfs_source *source, uint64_t offset, void *to,
+                         size_t length, struct wfs_unpacker *unpacker, wfs_error *error);
 /* The first LENGTH bytes, whole elements, for a header that is read once: they are not cached. */
 int wfs_extent_read_start(const wfs_extent *extent, wfs_source *source, void *to, size_t length,
                           wfs_error *error);

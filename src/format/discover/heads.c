@@ -1,5 +1,6 @@
 #include "format/discover/heads.h"
 
+#include "base/path.h"
 #include "base/text.h"
 #include "format/discover/file_name.h"
 #include "format/discover/ollama.h"
@@ -139,8 +140,7 @@ bool wfs_group_secondary(wfs_grouping *g, const wfs_dirent *file, bool is_named)
         return (!sample->problem.code && !sample->index.shard_count) ||
                add(g, file->name, file, sample, true);
     if (strcmp(file->name, WFS_DISTRIBUTED_HEAD) == 0 && sample->reader == &wfs_distributed_reader)
-        return add(g, directory[1] ? strrchr(directory, '/') + 1 : "checkpoint", file, sample,
-                   false);
+        return add(g, directory[1] ? wfs_path_name(directory) : "checkpoint", file, sample, false);
     return (!is_named && !is_nominated(file, nomination, sample)) ||
            add(g, file->name, file, sample, false);
 }

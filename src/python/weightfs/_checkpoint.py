@@ -103,6 +103,21 @@ class Checkpoint:
         return found
 
 
+class Checkpoints:
+    """Opens each checkpoint once, by whichever of its shards is named first."""
+
+    def __init__(self) -> None:
+        self._opened: dict[str, dict[str, Checkpoint]] = {}
+
+    def of(self, file: str) -> Checkpoint:
+        directory, name = os.path.split(file)
+        opened = self._opened.setdefault(directory, {})
+        if name not in opened:
+            holders = (earlier for earlier in opened.values() if name in earlier.file_names)
+            opened[name] = next(holders, None) or Checkpoint(file)
+        return opened[name]
+
+
 def _slice(entry: Entry, wanted: Slice) -> Entry:
     shape = entry.shape
     try:

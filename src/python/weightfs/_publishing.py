@@ -18,7 +18,7 @@ FREED_TOGETHER = 64 << 20
 
 
 class Unshareable(ValueError):
-    """Nothing has been changed yet when this is raised."""
+    """The model cannot be published; the message says why."""
 
 
 class Claim:

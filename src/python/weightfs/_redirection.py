@@ -10,7 +10,6 @@ import bisect
 import contextlib
 import errno
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import _native
-from ._checkpoint import Checkpoint, Entry
+from ._checkpoint import Checkpoint, Checkpoints, Entry
 from ._loading import PERIOD
 from ._pickling import is_wrapper
 from ._plan import LAYOUT, Piece
@@ -117,16 +116,10 @@ def _pieces(to: torch.Tensor, source: torch.Tensor, entry: Entry) -> list[Piece]
 
 def _origins(files: list[str]) -> dict[str, _Origin]:
     """Leaves out every tensor whose name could mean another."""
-    checkpoints: dict[str, Checkpoint] = {}
-    for file in files:
-        if file not in checkpoints:
-            checkpoint = Checkpoint(file)
-            names = checkpoint.file_names if len(files) > 1 else ()
-            shards = (os.path.join(os.path.dirname(file), name) for name in names)
-            checkpoints |= dict.fromkeys([file, *shards], checkpoint)
-    if any(checkpoint.omissions for checkpoint in checkpoints.values()):
+    checkpoints = set(map(Checkpoints().of, files))
+    if any(checkpoint.omissions for checkpoint in checkpoints):
         return {}
-    found = [_Origin(c, entry) for c in set(checkpoints.values()) for entry in c.select()]
+    found = [_Origin(c, entry) for c in checkpoints for entry in c.select()]
     found.sort(key=lambda origin: origin.entry.name)
     groups = (list(same) for _, same in itertools.groupby(found, lambda o: o.entry.name))
     return {origin.entry.name: origin for origin, *others in groups if not others}
@@ -218,9 +211,10 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
         if is_watched or not (to.is_cuda or to.is_cpu):
             return False
         if to.dtype != source.dtype:
-            if to.is_cuda and to.dim():
-                self._cast(to, source)
-            return bool(to.is_cuda and to.dim())
+            if not to.is_cuda or not to.dim():
+                return False
+            self._cast(to, source)
+            return True
         if not (pieces := _pieces(to, source, origin.entry)):
             return False
         batch = self._gathering

@@ -52,6 +52,8 @@ def _understand(call: dict[str, Any]) -> _Loading | None:
 
 def _is_stored_as_wanted(loading: _Loading, checkpoint: Checkpoint) -> bool:
     """By types and shapes alone, since the library renames tensors."""
+    if loading.quantizer:
+        return False
     stored = collections.Counter(
         (f"torch.{DTYPES[e.dtype].name}", e.shape) for e in checkpoint.select() if e.dtype in DTYPES
     )
@@ -63,7 +65,7 @@ def _is_stored_as_wanted(loading: _Loading, checkpoint: Checkpoint) -> bool:
             stored[form] -= 1
             total += parameter.nbytes
             copied += parameter.nbytes if stored[form] < 0 else 0
-    return not loading.quantizer and copied <= MAX_COPIED * total
+    return copied <= MAX_COPIED * total
 
 
 def _key(loading: _Loading, other_files: list[str]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ._attach import share
-from ._checkpoint import Checkpoint, Entry
+from ._checkpoint import Checkpoint, Checkpoints, Entry
 from ._dtypes import DTYPES
 from ._frameworks import Framework, choose
 from ._group import Alone
@@ -107,7 +107,7 @@ def _attribute(item: tuple[str, Any]) -> str | None:
 
 class Supply:
     def __init__(self, path: ModelPath, shared: bool, publish: Publish, progress: bool) -> None:
-        self.shared = shared  # the raw copy; not while a model is built to be published
+        self._wants_shared = shared
         self.is_building = False
         self.publish = publish
         self.seen: dict[int, Any] = {}  # the models that have been loaded
@@ -116,7 +116,7 @@ class Supply:
         self._path = path
         self._progress = progress
         self._entries: dict[Checkpoint, dict[str, Entry]] = {}
-        self._opened: dict[str, Checkpoint] = {}
+        self._checkpoints = Checkpoints()
         self._offers: dict[int, _Offer] = {}
         self._targets: dict[object, Framework | None] = {}
         self._streams: dict[tuple[Checkpoint, str], _Stream] = {}
@@ -131,30 +131,30 @@ class Supply:
     def __bool__(self) -> bool:
         return bool(self._offers)
 
+    @property
+    def shared(self) -> bool:
+        """Whether the tensors are those of the raw resident copy."""
+        return self._wants_shared and not self.is_building
+
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Within this the tensors are the process's own, and nothing of them is kept here."""
         before = self.in_place
-        self.shared, self.is_building, self.in_place = False, True, {}
+        self.is_building, self.in_place = True, {}
         try:
             yield
         finally:
             self.__exit__()
             self._streams.clear()
-            self.shared, self.is_building, self.in_place = True, False, before
+            self.is_building, self.in_place = False, before
 
     def stands_in(self, file: str) -> bool:
         return self._path.checkpoint is not None and os.path.dirname(file) == self._path.given
 
     def open(self, file: str) -> Checkpoint:
-        """The checkpoint of FILE, which is opened once for all of its shards."""
-        directory, name = os.path.split(file)
         if self._path.checkpoint and self.stands_in(file):
             return self._path.checkpoint
-        earlier = self._opened.get(directory)
-        if not earlier or name not in earlier.file_names:
-            self._opened[directory] = Checkpoint(file)
-        return self._opened[directory]
+        return self._checkpoints.of(file)
 
     def read(self, file: str) -> dict[str, Any]:
         """All tensors of a file that the library cannot read."""
