@@ -121,3 +121,34 @@ with safetensors.safe_open(filename="src/m.safetensors", framework="pt", device=
         file.get_tensor("absent")
 END
 }
+
+@test "safetensors reads no tensor of a mount until the program does" {
+    need_mount
+    need_python safetensors torch
+    checkpoint m.safetensors a:F32:2048,1024 b:BF16:4096,1024 c:I64:1024,1024 none:F32:0,4
+    weightfsctl pack m.safetensors src/packed
+    mount_weights
+    weightfsctl run "${WEIGHTFS_PYTHON:-python3}" - <<'END'
+import json, subprocess, pytest, safetensors, torch
+def served():
+    status = subprocess.check_output(["weightfsctl", "status", "--json", "mnt"])
+    return json.loads(status)["counters"]["read_bytes"]
+def views(file):
+    slices = [file.get_slice(name) for name in file.keys()]
+    assert slices[0].get_shape() == [2048, 1024]
+    return [*map(file.get_tensor, file.keys()), *(s[...] for s in slices), slices[1][5:, :7]]
+with safetensors.safe_open("mnt/aligned/packed/m.safetensors", "pt") as file:
+    assert isinstance(file, safetensors.safe_open)
+    for_the_header = served()
+    found = views(file)
+    assert served() == for_the_header
+    with pytest.raises(safetensors.SafetensorError, match="absent"):
+        file.get_slice("absent")
+    with torch.device("meta"):
+        assert file.get_slice("a")[...].is_meta
+for ours, usual in zip(found, views(safetensors.safe_open("m.safetensors", "pt")), strict=True):
+    assert (ours.dtype, ours.shape, ours.stride()) == (usual.dtype, usual.shape, usual.stride())
+    assert ours.view(torch.uint8).equal(usual.view(torch.uint8))
+assert served() > for_the_header
+END
+}

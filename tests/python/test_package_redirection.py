@@ -9,6 +9,7 @@ from package import assert_same, built, need, run
 built()
 torch = need("torch")
 reference = need("safetensors.torch")
+import weightfs  # noqa: E402
 from safetensors import safe_open  # noqa: E402
 from weightfs._redirection import Redirection  # noqa: E402
 
@@ -125,6 +126,24 @@ def test_packed_shards_under_aligned_are_one_checkpoint(files, tmp_path, mount, 
     loader, redirection = PARTS["all"][1], Redirection()
     assert_same(loaded(shown, "cpu", loader, redirection), loaded(files, "cpu", loader))
     assert redirection.moved == redirection.offered
+
+
+def test_tensors_under_aligned_are_not_read_through_the_mount(tmp_path, mount, weightfsctl):
+    tensors = {f"t{i}": torch.randn(2048, 1024) for i in range(6)}
+    reference.save_file(tensors, tmp_path / "m.safetensors")
+    weightfsctl("pack", tmp_path / "m.safetensors", tmp_path / "packed")
+    mounted = mount(tmp_path / "packed")
+    shown = [str(mounted / "aligned/m.safetensors")]
+    found = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+    redirection = Redirection()
+    with redirection.into(torch.nn.Module()):
+        for name, tensor in redirection.mark(stored(shown), shown, "p."):
+            found[name.removeprefix("p.")].copy_(tensor)
+    assert_same(found, tensors)
+    served = weightfs.status(mounted)["counters"]["read_bytes"]
+    for _ in stored(shown):
+        pass
+    assert served <= 2 << 20 and served < weightfs.status(mounted)["counters"]["read_bytes"]
 
 
 def fake_vllm(top):

@@ -248,6 +248,10 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         if function in HARMLESS or (function is torch.Tensor.__getitem__ and _is_basic(given[1])):
             return function(*given, **named or {})
+        if function is torch.asarray and given and isinstance(given[0], torch.UntypedStorage):
+            # Of a storage it would read the first byte, and the kernel all that lies around it.
+            viewed = torch.empty(0, dtype=torch.uint8, device=given[0].device).set_(given[0])
+            given = (viewed,) if (named or {}).get("dtype") is torch.uint8 else given
         with torch._C.DisableTorchFunctionSubclass():
             if function is torch.Tensor.copy_ and len(given) > 1:
                 if self._take(*given[:2]):
