@@ -113,9 +113,7 @@ static bool add_record(wfs_manifest *manifest, const struct wfs_ioc_tensor *reco
                                            record->size, record->layout_offset},
                                   .file = file,
                                   .dtype = (uint16_t)wfs_dtype_find(dtype, record->dtype_length)};
-    return wfs_table_set(&manifest->by_name, name, record->name_length,
-                         (uint32_t)manifest->tensor_count) &&
-           WFS_APPEND(manifest->tensors, manifest->tensor_count, stored);
+    return WFS_APPEND(manifest->tensors, manifest->tensor_count, stored);
 }
 
 wfs_manifest *wfs_manifest_from_records(const char *records, size_t length, uint64_t version,
@@ -135,6 +133,12 @@ wfs_manifest *wfs_manifest_from_records(const char *records, size_t length, uint
         if (!add_record(manifest, record))
             return wfs_fail_memory_null(error);
         at += record->record_size;
+    }
+    if (!wfs_table_reserve(&manifest->by_name, manifest->tensor_count))
+        return wfs_fail_memory_null(error);
+    for (uint32_t i = 0; i < manifest->tensor_count; i++) {
+        const wfs_tensor *tensor = &manifest->tensors[i].info;
+        wfs_table_add(&manifest->by_name, tensor->name, tensor->name_length, i);
     }
     return WFS_STEAL(manifest);
 }
