@@ -65,9 +65,9 @@ static bool extend_last(wfs_layout *layout, const wfs_range *next)
     return true;
 }
 
-bool wfs_layout_append(wfs_layout *layout, wfs_range range)
+bool wfs_layout_append(wfs_layout *layout, const wfs_range *range)
 {
-    return extend_last(layout, &range) || WFS_APPEND(layout->ranges, layout->range_count, range);
+    return extend_last(layout, range) || WFS_APPEND(layout->ranges, layout->range_count, *range);
 }
 
 int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
@@ -88,7 +88,7 @@ int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
                            .decoder = decoder ? (uint32_t)layout->decoder_count : WFS_PLAIN};
         if (!wfs_layout_list_source(layout, source, &range.source) ||
             (decoder && !WFS_APPEND(layout->decoders, layout->decoder_count, *decoder)) ||
-            !wfs_layout_append(layout, range))
+            !wfs_layout_append(layout, &range))
             return wfs_fail_memory(error);
     }
     layout->length = offset + length;

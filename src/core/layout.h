@@ -51,7 +51,7 @@ int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
 
 /* The same for a range whose source and decoder are listed, but it leaves `length` to the caller.
  * False when memory runs out. */
-bool wfs_layout_append(wfs_layout *layout, wfs_range range);
+bool wfs_layout_append(wfs_layout *layout, const wfs_range *range);
 
 static inline bool wfs_range_only_unpacks(const wfs_layout *layout, const wfs_range *range)
 {

@@ -1,6 +1,9 @@
 #include "backend/cuda/unpack_plan.h"
 
+#include <assert.h>
+
 #include "core/decode/packed.h"
+#include "os/pages.h"
 
 /* Less is decoded sooner by the processor. */
 #define MIN_PACKED WFS_MIB
@@ -30,7 +33,7 @@ void wfs_unpack_plan_clear(wfs_unpack_plan *plan)
 {
     free(plan->carried.layout.ranges);
     free(plan->carried.targets);
-    free(plan->steps);
+    wfs_pages_free(plan->steps, plan->capacity * sizeof(*plan->steps));
 }
 
 bool wfs_unpack_is_worthwhile(const wfs_transfer *transfer)
@@ -48,8 +51,8 @@ static int carry(planner *p, const wfs_range *range, uint64_t length, uint64_t b
                  uint64_t address, wfs_error *error)
 {
     wfs_layout *layout = &p->plan->carried.layout;
-    if (range && !wfs_layout_append(layout, (wfs_range){layout->length, length, range->from,
-                                                        range->source, range->decoder}))
+    if (range && !wfs_layout_append(layout, &(wfs_range){layout->length, length, range->from,
+                                                         range->source, range->decoder}))
         return wfs_fail_memory(error);
     layout->length += length;
     return wfs_transfer_add_target(&p->plan->carried, buffer, address, error);
@@ -113,8 +116,10 @@ static int add_step(planner *p, const wfs_range *piece, uint64_t to, wfs_error *
     const wfs_decoder *decoder = &layout->decoders[piece->decoder];
     const wfs_coding *coding = &decoder->extent.coding;
     uint64_t original = coding->offset + decoder->start + piece->from;
-    wfs_unpack_step step = {{to, original / WFS_BLOCK, .skip = original % WFS_BLOCK}, p->at};
-    wfs_unpack_job *job = &step.job;
+    assert(p->plan->count < p->plan->capacity);
+    wfs_unpack_step *step = &p->plan->steps[p->plan->count];
+    *step = (wfs_unpack_step){{to, original / WFS_BLOCK, .skip = original % WFS_BLOCK}, p->at};
+    wfs_unpack_job *job = &step->job;
     job->length = (uint32_t)wfs_min(coding->outer_size - job->number * WFS_BLOCK, WFS_BLOCK);
     job->count = (uint32_t)wfs_min(job->length - job->skip, piece->length);
     const uint64_t *bounds = NULL;
@@ -122,9 +127,9 @@ static int add_step(planner *p, const wfs_range *piece, uint64_t to, wfs_error *
                        error));
     if (!bounds)
         return 0;
-    WFS_TRY(bring(p, piece->source, bounds, &step, error));
-    return WFS_APPEND(p->plan->steps, p->plan->count, step) ? (int)job->count
-                                                            : wfs_fail_memory(error);
+    WFS_TRY(bring(p, piece->source, bounds, step, error));
+    p->plan->count++;
+    return (int)job->count;
 }
 
 /* Plans some of what lies at the cursor, up to the end of RANGE or of the gap before it. */
@@ -153,12 +158,22 @@ static int plan_piece(planner *p, const wfs_range *range, const wfs_target *targ
     return count ? 0 : carry(p, is_gap ? NULL : &piece, length, target->buffer, to, error);
 }
 
+/* A step ends with its block, its range or its target. */
+static size_t max_steps(const wfs_transfer *transfer)
+{
+    const wfs_layout *layout = &transfer->layout;
+    return (layout->length - transfer->done) / WFS_BLOCK + 2 * layout->range_count +
+           transfer->target_count;
+}
+
 int wfs_unpack_plan_make(wfs_unpack_plan *plan, const wfs_transfer *transfer, uint64_t ring,
                          wfs_error *error)
 {
     const wfs_layout *layout = &transfer->layout;
     WFS_AUTOFREE planner *p = malloc(sizeof(*p));
-    if (!p)
+    /* The link waits for the plan, half of whose time would be faults on small pages. */
+    plan->capacity = max_steps(transfer);
+    if (!p || !(plan->steps = wfs_pages_new(plan->capacity * sizeof(*plan->steps))))
         return wfs_fail_memory(error);
     *p = (planner){plan, transfer, ring, .at = transfer->done};
     wfs_transfer *carried = &plan->carried;

@@ -23,6 +23,7 @@ typedef struct wfs_unpack_plan {
     wfs_transfer carried; /* its layout borrows all but the ranges */
     wfs_unpack_step *steps;
     size_t count;
+    size_t capacity;
 } wfs_unpack_plan;
 
 void wfs_unpack_plan_clear(wfs_unpack_plan *plan);
