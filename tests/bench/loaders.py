@@ -10,6 +10,7 @@ import functools
 import gc
 import importlib.metadata
 import json
+import math
 import multiprocessing
 import os
 import platform
@@ -280,10 +281,13 @@ class Benchmark:
             if row["loader"] in NEED_MOUNT and case["cached"]:
                 row["first"] = run(row, "")
             elif len(settings) > 1:
-                trials = {name: run(row, name).get("seconds", float("inf")) for name in settings}
-                row["setting"] = min(trials, key=trials.get)
+                trials = {name: run(row, name) for name in settings}
+                row["setting"] = min(trials, key=lambda name: trials[name].get("seconds", math.inf))
+                if self.arguments.quick_peers and "seconds" in trials[row["setting"]]:
+                    row["runs"].append(trials[row["setting"]])
+        repeated = [row for row in rows if not row["runs"]]
         for _ in range(self.arguments.runs if case["cached"] else self.arguments.cold_runs):
-            for row in self.shuffled(row for row in rows if "error" not in row):
+            for row in self.shuffled(row for row in repeated if "error" not in row):
                 result = run(row, row["setting"])
                 if "error" in result:
                     row |= result
@@ -357,6 +361,7 @@ def parse_arguments():
     add("--runs", type=int, default=3, help="of each cached load (3)")
     add("--cold-runs", type=int, default=3, help="of each load from the disk (3)")
     add("--token-runs", type=int, default=3, help="of each first token (3; 0 for none)")
+    add("--quick-peers", action="store_true", help="a peer's fastest trial is its only run")
     add("--only", nargs="+", choices=LOADERS, default=list(LOADERS), help="these loaders")
     add(
         "--cases",

@@ -2,10 +2,12 @@
 """Runs the whole of vLLM on a GPU with each loader, and compares tokens and log-probabilities.
 
 It needs vLLM, and weightfs installed. Each engine is forked after the imports, runs eagerly in its
-process, and is ended by SIGKILL. The models are generated, and take 22 GB.
+process, and is ended by SIGKILL. The models are generated, and take 22 GB. Under `weightfsctl run`,
+the way "default" times a stock server.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import tempfile
@@ -25,8 +27,9 @@ os.environ.update(
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import torch
-from loaders import CTL, in_child, measure_link, mounted, name_gpu, own_service
+from loaders import CTL, control, in_child, measure_link, mounted, name_gpu, own_service
 from loaders_data import Packed, Workload
+from processors import confinement
 from safetensors.torch import load_file, save_file
 from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -63,7 +66,8 @@ def time_method(cls, name, figures):
     setattr(cls, name, timed)
 
 
-def run_engine(arguments):
+def run_engine(arguments, confine):
+    confine()
     figures = {}
     for name in "load_weights", "load_model":
         time_method(Loader if "load_format" in arguments else DefaultModelLoader, name, figures)
@@ -119,23 +123,28 @@ def prepare(name, arguments, mount):
     return workload.directory, workload.directory, workload.size
 
 
-def compare(name, arguments, mount):
+def compare(case, arguments, mount):
+    name, cores, state = (*case.split(":"), "", "")[:3]
     usual, ours, size = prepare(name, arguments, mount)
+    if state == "aligned":
+        usual = ours = ours if name == "packed" else Path(mount, "aligned", ours.name)
     link = in_child(60, measure_link, "cuda", size)["seconds"]
     answers = set()
-    with own_service():
+    with own_service(), confinement(cores) as confine:
         for way in arguments.ways:
             model = {"model": str(ours if WAYS[way] else usual)}
             model |= {"quantization": "fp8"} if name == "quantised" else {}
-            found = in_child(200, run_engine, model | WAYS[way] | arguments.engine)
+            served = control("status", mount)["counters"]["read_bytes"]
+            found = in_child(200, run_engine, model | WAYS[way] | arguments.engine, confine)
             if "error" in found:
-                print(f"| {name} | {way} | did not run: {found['error']} |", flush=True)
+                print(f"| {case} | {way} | did not run: {found['error']} |", flush=True)
                 continue
-            answers.add(json.dumps(found["answer"]))
+            served = control("status", mount)["counters"]["read_bytes"] - served
+            answers.add(answer := hashlib.sha256(repr(found["answer"]).encode()).hexdigest()[:8])
             seconds, more = found.get("load_weights"), found.get("load_weights took", 0) >> 20
             loading = f"{seconds:.3f} | {link / seconds:.2f} | {more}" if seconds else "| |"
-            rest = f"{found['load_model']:.3f} | {found['blocks']} | {len(answers) == 1}"
-            print(f"| {name} | {way} | {loading} | {rest} |", flush=True)
+            rest = f"{found['load_model']:.3f} | {found['blocks']} | {served >> 20} | {answer}"
+            print(f"| {case} | {way} | {loading} | {rest} |", flush=True)
     return len(answers) == 1
 
 
@@ -144,14 +153,21 @@ def main():
     add = parser.add_argument
     add("directory", type=lambda path: Path(path).resolve(), help="for the models")
     add(
-        "--models", nargs="+", choices=MODELS, default=MODELS, help="quantised: to FP8, as it loads"
+        "--models",
+        nargs="+",
+        default=MODELS,
+        metavar="MODEL[:CORES[:aligned]]",
+        help=f"of {', '.join(MODELS)}; quantised: to FP8, as it loads",
     )
     add("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     add("--engine", type=json.loads, default={}, help="more of the engine's arguments, as JSON")
     add("--scale", type=float, default=1, help="of the models, for a trial (1)")
     arguments = parser.parse_args()
     print(in_child(60, name_gpu, "cuda"))
-    print("| model | loader | weights s | of the link | more MiB | model s | KV blocks | equal |")
+    heads = "model, loader, weights s, of the link, more MiB, model s, KV blocks, FUSE MiB, answer"
+    print("|", heads.replace(",", " |"), "|")
+    if unknown := {case.partition(":")[0] for case in arguments.models} - set(MODELS):
+        parser.error(f"there is no model {unknown.pop()}")
     arguments.directory.mkdir(exist_ok=True)
     with mounted(arguments.directory, None) as mount:
         are_equal = [compare(name, arguments, mount) for name in arguments.models]

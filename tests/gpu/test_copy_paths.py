@@ -14,6 +14,8 @@ from rig.mount import eventually
 from rig.paths import CHUNK, KIB, MAPPED_CHUNK, MIB, MIN_MAPPED
 
 WORD = 16
+# copy=auto with too few readers to begin by staging, on any machine.
+FEW = "threads=2"
 
 
 @pytest.mark.parametrize("extra", range(WORD))
@@ -50,15 +52,22 @@ def test_other_chunk_sizes_give_the_same_bytes(bench, gpu, cached, options, tuni
         assert bool(copy_whole(mount, model, gpu).mapped_bytes) == (options == "copy=mapped")
 
 
-@pytest.mark.parametrize("options", ["", "copy=mapped"])
+@pytest.mark.parametrize("options", [FEW, "copy=mapped"])
 def test_cached_pages_are_mapped_and_released_soon_after(bench, gpu, cached, options):
     mount = bench.mount(options)
     growth = copy_whole(mount, cached.large, gpu)
-    assert growth.mapped_bytes >= (16 * CHUNK if options else CHUNK)
+    assert growth.mapped_bytes >= (CHUNK if options == FEW else 16 * CHUNK)
     assert growth.mapped_bytes + growth.staged_bytes == 16 * CHUNK
     assert growth.kernel_bytes == growth.mapped_bytes * gpu.uses_host_page_tables
     assert growth.direct_bytes == 0
     eventually(lambda: mount.stats().host.mapped == 0)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 14, reason="this needs 14 processors")
+def test_on_ample_processors_a_copy_begins_by_staging(bench, gpu, cached):
+    mount = bench.mount("verbose")
+    growth = copy_whole(mount, cached.large, gpu)
+    assert growth.staged_bytes and "mapping is slower here" in mount.log()
 
 
 @pytest.mark.fake_driver
@@ -71,16 +80,16 @@ def test_the_caller_does_not_wait_for_the_release(bench, gpu, cached):
     eventually(lambda: mount.stats().host.mapped == 0)
 
 
-@pytest.mark.parametrize("options", ["", "copy=mapped"])
+@pytest.mark.parametrize("options", [FEW, "copy=mapped"])
 def test_a_file_larger_than_host_limit_is_mapped_in_turns(bench, gpu, huge, options):
     limit = 8 * CHUNK
-    mount = bench.mount(f"host_limit={limit},{options}".strip(","), source=huge.path.parent)
-    assert copy_whole(mount, huge, gpu).mapped_bytes > (limit if options else 0)
+    mount = bench.mount(f"host_limit={limit},{options}", source=huge.path.parent)
+    assert copy_whole(mount, huge, gpu).mapped_bytes > (0 if options == FEW else limit)
     assert mount.stats().host.mapped <= limit
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("options", ["", "copy=mapped,host_limit=16M", "pin,threads=3"])
+@pytest.mark.parametrize("options", ["", FEW, "copy=mapped,host_limit=16M", "pin,threads=3"])
 def test_random_pieces_of_the_layout_arrive_whatever_the_path(bench, gpu, cached, options, seed):
     pick = random.Random(seed)
     model = pick.choice([cached.mixed, cached.large, cached.sharded])
@@ -210,7 +219,7 @@ def test_a_large_pinned_file_is_registered_in_larger_chunks(bench, gpu, huge):
 
 
 @pytest.mark.fake_driver
-@pytest.mark.parametrize("options", ["verbose", "verbose,pin", "verbose,copy=mapped"])
+@pytest.mark.parametrize("options", [f"verbose,{FEW}", "verbose,pin", "verbose,copy=mapped"])
 def test_a_mapping_that_cannot_be_registered_is_staged(bench, gpu, cached, options):
     mount = bench.mount(options)
     with mount.fault("cuMemHostRegister_v2", error=cuda.NOT_SUPPORTED):
@@ -221,7 +230,7 @@ def test_a_mapping_that_cannot_be_registered_is_staged(bench, gpu, cached, optio
 
 @pytest.mark.fake_driver
 def test_where_registering_is_slow_most_is_staged(bench, gpu, huge):
-    mount = bench.mount("verbose", source=huge.path.parent)
+    mount = bench.mount(f"verbose,{FEW}", source=huge.path.parent)
     copy_whole(mount, huge, gpu)
     with mount.fault("cuMemHostRegister_v2", delay=300):
         growth = copy_whole(mount, huge, gpu)
@@ -235,7 +244,7 @@ def test_where_registering_is_slow_most_is_staged(bench, gpu, huge):
         ("copy=mapped", "aligned", "mapped 12.0 MiB, which took"),
         ("copy=staged", "aligned", "staged 12.0 MiB: copy= or io= says so"),
         ("host_limit=1K,copy=mapped", "aligned", "staged 12.0 MiB: host_limit= leaves no room"),
-        ("copy=auto", "small", ": its pieces are small"),
+        (FEW, "small", ": its pieces are small"),
     ],
 )
 def test_verbose_says_which_path_was_taken_and_why(bench, gpu, cached, options, name, said):

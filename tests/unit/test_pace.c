@@ -8,9 +8,8 @@
 #define RING (64 * WFS_MIB)
 
 /* Registers COUNT windows at RATE, beside PROCESSORS that could each stage 4 GB/s. */
-static wfs_pace after(size_t count, double rate, size_t processors)
+static wfs_pace going_on(wfs_pace pace, size_t count, double rate, size_t processors)
 {
-    wfs_pace pace = {0};
     double each = WINDOW / rate;
     for (size_t i = 1; i <= count; i++)
         wfs_pace_note(&pace, &(wfs_pace_step){.now = (double)i * each,
@@ -25,6 +24,11 @@ static wfs_pace after(size_t count, double rate, size_t processors)
     return pace;
 }
 
+static wfs_pace after(size_t count, double rate, size_t processors)
+{
+    return going_on((wfs_pace){0}, count, rate, processors);
+}
+
 static void mapping_pauses_only_where_staging_alone_is_faster(void **state)
 {
     assert_true(after(100, 30e9, 4).paused_until == 0);
@@ -33,27 +37,38 @@ static void mapping_pauses_only_where_staging_alone_is_faster(void **state)
     assert_true(after(100, 2e9, 2).paused_until > 0);
 }
 
-/* The same with a link that is never seen idle, since staging adds STAGED bytes to each window. */
-static bool pauses_beside(uint64_t staged, size_t processors)
+/* Stages alone at RATE for so many MILLISECONDS, from the time 0. */
+static wfs_pace after_staging(size_t milliseconds, double rate)
 {
     wfs_pace pace = {0};
-    double each = WINDOW / 18e9;
-    for (size_t i = 1; i <= 100; i++)
-        wfs_pace_note(&pace, &(wfs_pace_step){.now = (double)i * each,
-                                              .elapsed = each,
-                                              .sent = WINDOW + staged,
-                                              .staged = staged,
-                                              .window = WINDOW,
-                                              .reader_rate = 4e9,
-                                              .processors = processors});
-    return pace.paused_until > 0;
+    for (size_t i = 1; i <= milliseconds; i++)
+        wfs_pace_note_alone(&pace, (double)i / 1e3, 1e-3, (uint64_t)(rate / 1e3));
+    return pace;
 }
 
-static void it_pauses_where_staging_does_half_and_could_do_more_but_not_on_a_slow_link(void **state)
+static void on_ample_processors_mapping_waits_until_staging_proves_slow(void **state)
 {
-    assert_true(pauses_beside(WINDOW, 16));
-    assert_false(pauses_beside(WINDOW, 8));
-    assert_false(pauses_beside(0, 16));
+    wfs_pace fast = after_staging(100, 40e9);
+    assert_true(wfs_pace_is_paused(&fast, 0.1, 16));
+    assert_false(wfs_pace_is_paused(&fast, 0.1, 8));
+    wfs_pace starting = after_staging(10, 10e9);
+    assert_true(wfs_pace_is_paused(&starting, 0.01, 16));
+    wfs_pace slow = after_staging(100, 10e9);
+    assert_false(wfs_pace_is_paused(&slow, 0.1, 16));
+    assert_true(wfs_pace_is_paused(&slow, 1, 16));
+}
+
+static void what_staging_reached_counts_for_more_than_what_its_readers_promise(void **state)
+{
+    assert_true(after(100, 28e9, 16).paused_until > 0);
+    assert_true(going_on(after_staging(30, 25e9), 100, 28e9, 16).paused_until == 0);
+    assert_true(going_on(after_staging(30, 25e9), 100, 12e9, 16).paused_until > 0);
+}
+
+static void few_readers_get_a_small_ring(void **state)
+{
+    assert_in_range(wfs_pace_ring(1, RING), 4 * WFS_MIB, RING / 4);
+    assert_int_equal(wfs_pace_ring(16, RING), RING);
 }
 
 static void a_hiccup_is_no_reason_to_pause_and_a_long_stall_pauses_for_long(void **state)
@@ -69,7 +84,7 @@ static void windows_grow_from_the_start_and_shrink_towards_the_end(void **state)
     size_t count = 0;
     for (uint64_t left = 4096 * WFS_MIB, size = 0; left; left = wfs_sub_sat(left, size)) {
         assert_true(count < COUNT(sizes));
-        sizes[count++] = size = wfs_pace_window(&pace, size, left, 1, RING);
+        sizes[count++] = size = wfs_pace_window(&pace, size, left, 0, RING);
         assert_int_equal(size % (2 * WFS_MIB), 0);
     }
     assert_int_equal(sizes[0], 4 * WFS_MIB);
@@ -90,8 +105,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mapping_pauses_only_where_staging_alone_is_faster),
-        cmocka_unit_test(
-            it_pauses_where_staging_does_half_and_could_do_more_but_not_on_a_slow_link),
+        cmocka_unit_test(on_ample_processors_mapping_waits_until_staging_proves_slow),
+        cmocka_unit_test(what_staging_reached_counts_for_more_than_what_its_readers_promise),
+        cmocka_unit_test(few_readers_get_a_small_ring),
         cmocka_unit_test(a_hiccup_is_no_reason_to_pause_and_a_long_stall_pauses_for_long),
         cmocka_unit_test(windows_grow_from_the_start_and_shrink_towards_the_end),
         cmocka_unit_test(many_readers_need_short_registrations),

@@ -52,9 +52,16 @@ void wfs_mapped_begin(wfs_pump *pump)
     pump->noted_at = wfs_now();
 }
 
+static size_t staging_processors(const wfs_pump *pump)
+{
+    uint64_t threads = pump->gpu->settings.threads;
+    return wfs_min(threads ? threads : WFS_MAX_READERS, pump->processors);
+}
+
 wfs_reason wfs_mapped_obstacle(const wfs_pump *pump)
 {
-    if (!pump->unmappable && pump->shares && wfs_now() < pump->pace.paused_until)
+    if (!pump->unmappable && pump->shares &&
+        wfs_pace_is_paused(&pump->pace, wfs_now(), staging_processors(pump)))
         return WFS_MAPPING_SLOW;
     return pump->unmappable;
 }
@@ -284,24 +291,20 @@ static wfs_reason register_pin(wfs_pump *pump, wfs_pin *pin)
         return WFS_REFUSED;
     double now = wfs_now();
     double reading = (double)pump->read_time / 1e6;
-    uint64_t threads = pump->gpu->settings.threads;
     wfs_pace_note(
         &pump->pace,
         &(wfs_pace_step){.now = now,
                          .elapsed = now - pump->noted_at,
                          .sent = pump->sent - pump->noted_sent,
-                         .staged = pump->traffic.staged - pump->noted_staged,
                          .window = pin->length,
                          .registering = now - reserved,
                          .blocked = now - began,
                          .is_link_idle = wfs_queue_is_idle(pump->queue),
                          .reader_rate = reading > 0 ? (double)pump->read_bytes / reading : 0,
-                         .processors =
-                             wfs_min(threads ? threads : WFS_MAX_READERS, pump->processors)});
+                         .processors = staging_processors(pump)});
     pump->registering += now - reserved;
     pump->noted_at = now;
     pump->noted_sent = pump->sent;
-    pump->noted_staged = pump->traffic.staged;
     return WFS_NO_REASON;
 }
 

@@ -17,11 +17,14 @@
 
 /* The ring holds what is travelling, what waits for that, and what is being read. */
 #define RING_PARTS 3
+/* More would allow longer windows, but a process's first copy pays 0.25 ms for each MiB. */
+#define RING_FOR_A_READER (8 * WFS_MIB)
 /* Registrations' worth of work that a reader has waiting. */
 #define READING_AHEAD 1.5
 
 /* Seconds. */
 #define PERIOD 0.005
+#define ALONE_PERIOD 0.02
 #define PAUSE 0.5
 /* Or this many times the period that led to it, so that trying again costs little. */
 #define PAUSE_PERIODS 30
@@ -31,11 +34,11 @@
 #define MAX_DOUBT 4
 /* Staging takes several times the processor time, so it has to promise this much more. */
 #define MARGIN 1.2
-/* Signs that mapping, and not the link, sets the pace: of the time, and of the bytes. */
+/* What both paths together reach, for mapping's own rate. */
+#define SHARING_GAIN 1.3
+/* Of the time: a sign that mapping, and not the link, sets the pace. */
 #define STARVED_SHARE 0.25
-#define STAGED_SHARE 0.33
-/* With so many, staging alone has twice the readers that it has beside mapping. Where it does most
- * of the work it is then faster, whatever their rate promises while registering slows them. */
+/* With so many, staging alone is usually faster than both paths, which slow each other. */
 #define AMPLE_PROCESSORS 14
 /* The weight of the newest measurement. */
 #define SMOOTHING 0.25
@@ -50,15 +53,13 @@ static double reader_rate(const wfs_pace *pace)
     return pace->reader_rate > 0 ? pace->reader_rate : READER_RATE;
 }
 
-static bool is_worse_than_staging(const wfs_pace *pace, size_t processors)
+static bool is_worse_than_staging(const wfs_pace *pace, const wfs_pace_step *step)
 {
     const struct wfs_period *period = &pace->period;
-    double sent = (double)period->sent;
-    double staged = processors >= AMPLE_PROCESSORS ? (double)period->staged : 0;
-    bool is_behind =
-        period->starved > period->length * STARVED_SHARE || staged > sent * STAGED_SHARE;
-    double promised = pace->reader_rate * (double)processors * period->length;
-    return staged > sent / 2 || (is_behind && promised > sent * MARGIN);
+    double promised = step->now < pace->needed_until ? pace->alone_rate
+                                                     : pace->reader_rate * (double)step->processors;
+    return period->starved > period->length * STARVED_SHARE &&
+           promised * period->length > (double)period->sent * MARGIN;
 }
 
 void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
@@ -73,11 +74,10 @@ void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
     struct wfs_period *period = &pace->period;
     period->length += step->elapsed;
     period->sent += step->sent;
-    period->staged += step->staged;
     period->starved += step->is_link_idle ? step->blocked : 0;
     if (period->length < PERIOD)
         return;
-    bool is_bad = is_worse_than_staging(pace, step->processors);
+    bool is_bad = is_worse_than_staging(pace, step);
     double pause = period->length * PAUSE_PERIODS;
     *period = (struct wfs_period){0};
     pace->doubt = is_bad ? pace->doubt + BAD_PERIOD : pace->doubt - (pace->doubt > 0);
@@ -87,13 +87,38 @@ void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
     }
 }
 
+void wfs_pace_note_alone(wfs_pace *pace, double now, double elapsed, uint64_t sent)
+{
+    struct wfs_period *alone = &pace->alone;
+    alone->length += elapsed;
+    alone->sent += sent;
+    if (alone->length < ALONE_PERIOD)
+        return;
+    pace->alone_rate = (double)alone->sent / alone->length;
+    if (pace->alone_rate < register_rate(pace) * SHARING_GAIN)
+        pace->needed_until = now + PAUSE;
+    *alone = (struct wfs_period){0};
+}
+
+bool wfs_pace_is_paused(const wfs_pace *pace, double now, size_t processors)
+{
+    return now < pace->paused_until ||
+           (processors >= AMPLE_PROCESSORS && now >= pace->needed_until);
+}
+
+uint64_t wfs_pace_ring(size_t readers, uint64_t most)
+{
+    return wfs_min(readers * RING_FOR_A_READER, most);
+}
+
 uint64_t wfs_pace_window(const wfs_pace *pace, uint64_t previous, uint64_t left, size_t readers,
                          uint64_t ring)
 {
     uint64_t window = wfs_min(wfs_min(2 * previous, left / 2), MAX_WINDOW);
     double supply = (double)readers * reader_rate(pace);
     if (readers) {
-        double lasts = (double)ring / RING_PARTS / (supply < STAGING_RATE ? supply : STAGING_RATE);
+        double lasts = (double)wfs_pace_ring(readers, ring) / RING_PARTS /
+                       (supply < STAGING_RATE ? supply : STAGING_RATE);
         window =
             wfs_min(window, wfs_max((uint64_t)(lasts * register_rate(pace)), MIN_STEADY_WINDOW));
     }

@@ -3,7 +3,8 @@
  * Mapping costs the least processor time, so it goes first, and staging fills the time for which
  * it would leave the link idle. But the driver takes no other call while it registers a window. So
  * a window may take only as long as the staging ring lasts, and where that is still slower than
- * staging alone would be, mapping pauses. */
+ * staging alone would be, mapping pauses. On ample processors it is the other way round: staging
+ * goes first, and mapping joins it if both would be faster. */
 #pragma once
 
 #include <stdbool.h>
@@ -16,13 +17,14 @@ typedef struct wfs_pace {
     double register_rate;
     double reader_rate; /* one thread's, as it stages */
     double paused_until;
+    double needed_until; /* mapping is, since staging alone reached only this rate: */
+    double alone_rate;
     unsigned doubt; /* grows with each period in which staging alone would have been faster */
     struct wfs_period {
         double length;
         double starved; /* in registrations at whose end the link was idle */
         uint64_t sent;
-        uint64_t staged;
-    } period;
+    } period, alone; /* with mapping, and without */
 } wfs_pace;
 
 /* One registration, and what has happened since the one before it in this copy. */
@@ -30,7 +32,6 @@ typedef struct wfs_pace_step {
     double now;
     double elapsed;
     uint64_t sent; /* on both paths */
-    uint64_t staged;
     uint64_t window;
     double registering;
     double blocked; /* registering, and making room within host_limit= */
@@ -40,6 +41,12 @@ typedef struct wfs_pace_step {
 } wfs_pace_step;
 
 void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step);
+/* While mapping was paused, SENT bytes were staged in the ELAPSED seconds up to NOW. */
+void wfs_pace_note_alone(wfs_pace *pace, double now, double elapsed, uint64_t sent);
+/* Whether mapping is, where PROCESSORS could stage. */
+bool wfs_pace_is_paused(const wfs_pace *pace, double now, size_t processors);
+/* The bytes of a ring of at most MOST that READERS need beside mapping. */
+uint64_t wfs_pace_ring(size_t readers, uint64_t most);
 /* The size of the window after one of PREVIOUS bytes (0 at first), while LEFT are still to deal
  * out, and READERS threads stage through a ring of RING bytes. */
 uint64_t wfs_pace_window(const wfs_pace *pace, uint64_t previous, uint64_t left, size_t readers,

@@ -79,9 +79,8 @@ typedef struct wfs_pump {
     bool is_alone;        /* the GPU's mapper makes them, since starting a reader takes too long */
     bool is_paused;       /* mapping was, when the ring was last sized */
     uint64_t window_size; /* of the last one dealt */
-    double noted_at;      /* the last step of the pace, and the counts then */
+    double noted_at;      /* the last step of the pace, and the count then */
     uint64_t noted_sent;
-    uint64_t noted_staged;
     wfs_window windows[WFS_WINDOWS_AHEAD];
 
     wfs_span spans[WFS_MAX_SPANS]; /* what lies behind the cursor and must be staged */

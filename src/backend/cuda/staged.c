@@ -71,29 +71,33 @@ static wfs_span cut_slot(wfs_pump *pump, wfs_reason reason)
 
 /* Beside the mapped path it has to last through a registration. By itself, half is enough, and
  * stays in the processor's cache, from where the link then takes the bytes. */
-static void size_ring(wfs_pump *pump, bool is_alone)
+static void size_ring(wfs_pump *pump, size_t readers, bool is_alone)
 {
     wfs_ring *ring = pump->ring;
-    bool is_halved = ring->kind == WFS_RING_CACHE && is_alone;
-    ring->slot_count = is_halved ? wfs_max(ring->capacity / 2, 2) : ring->capacity;
+    uint64_t whole = ring->capacity * ring->slot_size;
+    uint64_t size = ring->kind != WFS_RING_CACHE ? whole
+                    : is_alone                   ? whole / 2
+                                                 : wfs_pace_ring(readers, whole);
+    ring->slot_count = wfs_max(size / ring->slot_size, 2);
 }
 
-static int take_ring(wfs_pump *pump, const wfs_progress_hook *progress, wfs_error *error)
+static int take_ring(wfs_pump *pump, size_t readers, const wfs_progress_hook *progress,
+                     wfs_error *error)
 {
     wfs_ring_kind kind = needs_disk(pump->transfer, pump->io) ? WFS_RING_DISK : WFS_RING_CACHE;
     WFS_TRY(wfs_ring_take(pump->gpu, kind, progress, &pump->ring, error));
-    size_ring(pump, pump->is_paused || !wfs_jobs_pending(&pump->window_jobs));
+    size_ring(pump, readers, pump->is_paused || !wfs_jobs_pending(&pump->window_jobs));
     return 0;
 }
 
 /* When mapping pauses or goes on, the ring runs empty and changes its size. False meanwhile. */
-static bool follow_pause(wfs_pump *pump)
+static bool follow_pause(wfs_pump *pump, size_t readers)
 {
     bool is_paused = wfs_mapped_obstacle(pump) == WFS_MAPPING_SLOW;
     if (is_paused != pump->is_paused && pump->ring) {
         if (pump->slot_jobs.dealt != pump->arrived)
             return false;
-        size_ring(pump, is_paused);
+        size_ring(pump, readers, is_paused);
     }
     pump->is_paused = is_paused;
     return true;
@@ -103,7 +107,7 @@ int wfs_staged_deal(wfs_pump *pump, size_t readers, const wfs_progress_hook *pro
                     wfs_error *error)
 {
     wfs_jobs *jobs = &pump->slot_jobs;
-    if (!follow_pause(pump))
+    if (!follow_pause(pump, readers))
         return 0;
     while (!pump->ring || jobs->dealt - pump->arrived < pump->ring->slot_count) {
         wfs_reason reason =
@@ -111,7 +115,7 @@ int wfs_staged_deal(wfs_pump *pump, size_t readers, const wfs_progress_hook *pro
         if (!reason)
             break;
         if (!pump->ring)
-            WFS_TRY(take_ring(pump, progress, error));
+            WFS_TRY(take_ring(pump, readers, progress, error));
         wfs_slot *slot = &pump->slots[jobs->dealt % pump->ring->slot_count];
         slot->span = cut_slot(pump, reason);
         slot->is_ready = false;
@@ -171,6 +175,16 @@ static size_t next_batch(const wfs_pump *pump)
     return is_due && depth < WFS_QUEUE_DEPTH ? ready : 0;
 }
 
+/* The ring's first turns also start the readers, and fault in its pages. */
+static void note_alone(wfs_pump *pump)
+{
+    double now = wfs_now();
+    if (pump->slot_jobs.sent > 2 * pump->ring->capacity)
+        wfs_pace_note_alone(&pump->pace, now, now - pump->noted_at, pump->sent - pump->noted_sent);
+    pump->noted_at = now;
+    pump->noted_sent = pump->sent;
+}
+
 int wfs_staged_send(wfs_pump *pump, wfs_error *error)
 {
     wfs_ring *ring = pump->ring;
@@ -201,6 +215,8 @@ int wfs_staged_send(wfs_pump *pump, wfs_error *error)
     pump->slot_jobs.sent += count;
     pump->traffic.staged += batch.length;
     pump->sent += batch.length;
+    if (pump->is_paused)
+        note_alone(pump);
     WFS_TRY(wfs_queue_issue(pump->queue, batch, error));
     return 1;
 }
