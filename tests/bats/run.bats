@@ -4,6 +4,9 @@
 
 load helpers
 
+# A weightfsctl that is started under `run` may be built with that sanitizer.
+export ASAN_OPTIONS=${ASAN_OPTIONS:-}:verify_asan_link_order=0
+
 # Each test holds with and without -v, which is a process more.
 both() {
     "$@" weightfsctl run --
@@ -80,9 +83,7 @@ END
 }
 
 @test "what is set already stays, and a run inside a run adds nothing" {
-    # The inner weightfsctl may be built with that sanitizer.
-    local ours ASAN_OPTIONS=${ASAN_OPTIONS:-}:verify_asan_link_order=0
-    export ASAN_OPTIONS
+    local ours
     ours=$(realpath "$BUILD/src/preload")
     same "$(PYTHONPATH=mine weightfsctl run weightfsctl run printenv PYTHONPATH)" "$ours:mine"
     same "$(weightfsctl run weightfsctl run printenv LD_PRELOAD)" "$ours/libweightfs-run.so"
