@@ -25,6 +25,8 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_TARGET_DEVICE": "cpu",
 }
+# What serves only to load other weights later, which a shared model refuses.
+FOR_RELOADING = ("load_weights", "_is_hf_initialized", "_ckpt_", "_required_params")
 
 
 def load(server, *loads, ranks=1):
@@ -70,7 +72,7 @@ def describe(model):
         for name, value in own.items():
             if isinstance(value, torch.Tensor):
                 found[f"{path}:{name}"] = fingerprint(value)
-            elif name not in ("load_weights", "_is_hf_initialized"):
+            elif not name.startswith(FOR_RELOADING):
                 is_plain = isinstance(value, int | float | None)
                 found[f"{path}:{name}"] = repr(value) if is_plain else type(value).__name__
     return found
@@ -98,7 +100,7 @@ def fit_vllm_to_the_processor():
     from vllm.platforms.cpu import CpuPlatform
 
     operators = torch.ops._C
-    operators.silu_and_mul = None
+    operators.silu_and_mul = operators.gelu_new = None
     operators.static_scaled_fp8_quant = lambda to, x, scale, _: to.copy_(
         (x.float() / scale).clamp(-448, 448)
     )
@@ -110,7 +112,8 @@ def fit_vllm_to_the_processor():
     from vllm.model_executor.layers import utils
 
     # It would keep each weight in a closure or in oneDNN, which cannot be shared.
-    utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: None
+    state = (lambda: None) if os.environ.get("KERNELS_KEEP_CLOSURES") else None
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", state)
     check = CpuPlatform.check_and_update_config
     CpuPlatform.check_and_update_config = mock.patch.object(vllm.triton_utils, "HAS_TRITON", True)(
         lambda _, config: check(config)

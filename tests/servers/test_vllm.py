@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import weightfs
@@ -9,16 +10,23 @@ from loading import ENVIRONMENT, load, moved
 
 OURS = {"load_format": "weightfs"}
 SHARED = OURS | {"model_loader_extra_config": {"shared": True}}
-HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HUB_ID = "distilbert/distilgpt2"
 
 
 def test_each_model_loads_as_with_the_default_loader(models):
-    cases = [{"model": m} for m in (models.dense, models.tied, models.experts, models.fp8, HUB_ID)]
+    cases = [{"model": m} for m in (models.dense, models.tied, models.experts, models.fp8)]
     loads = [case | how for case in cases for how in ({}, OURS)]
     ((*outcomes, control),) = load("vllm", *loads, cases[0] | {"load_format": "dummy"})
     for default, ours in zip(outcomes[::2], outcomes[1::2], strict=True):
         assert ours["state"] == default["state"] and moved(ours) > 0.999
     assert control["state"] != outcomes[0]["state"]
+
+
+def test_a_hub_id_loads_as_with_the_default_loader():
+    case = {"model": HUB_ID, "dtype": "float32"}
+    ((default, ours),) = load("vllm", case, case | OURS)
+    assert ours["state"] == default["state"]
+    assert 0.44 < moved(ours) < 0.45, "the rest is transposed matrices, and masks that vLLM skips"
 
 
 def test_a_cast_and_a_packed_model_load_as_with_the_default_loader(models, packed):
@@ -64,6 +72,22 @@ def test_what_cannot_be_honoured_is_refused_at_the_start(models):
     (outcomes,) = load("vllm", *(how | {"model": models.dense} for how in refusals.values()))
     for words, outcome in zip(refusals, outcomes, strict=True):
         assert words in outcome["error"]
+
+
+def test_reloading_in_place_is_refused(models, monkeypatch):
+    if "VLLM_RELOAD_MODE" not in pytest.importorskip("vllm.envs").environment_variables:
+        pytest.skip("this vLLM has no modes of reloading")
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    ((outcome,),) = load("vllm", SHARED | {"model": models.dense})
+    assert "VLLM_RELOAD_MODE=direct writes to the weights" in outcome["error"]
+
+
+def test_state_that_cannot_be_passed_on_is_refused_with_the_versions(models, monkeypatch):
+    monkeypatch.setenv("KERNELS_KEEP_CLOSURES", "1")
+    ((outcome,),) = load("vllm", SHARED | {"model": models.dense})
+    assert "it cannot be shared" in outcome["error"]
+    assert f"This is vLLM {version('vllm')}, and sharing was tested with" in outcome["error"]
+    assert not weightfs.status()["resident"]
 
 
 @pytest.mark.parametrize("later", ["", "import vllm.model_executor.model_loader"])

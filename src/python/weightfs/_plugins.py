@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 NAME = "weightfs"
-TESTED = {"vllm": "0.26 and 0.35", "sglang": "0.5.23 and 1.0.1"}
+TESTED = {"vllm": "0.26 and 0.36", "sglang": "0.5.23 and 1.0.1"}
 
 
 class Misfit(RuntimeError):

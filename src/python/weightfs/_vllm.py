@@ -15,7 +15,14 @@ from ._changes import replay
 from ._plugins import expect, fitting
 from ._publishing import Claim
 from ._serving import Redirecting
-from ._vllm_sharing import check_shareable, claim_for, is_target, refuse_updates, snapshot_of
+from ._vllm_sharing import (
+    building,
+    check_shareable,
+    claim_for,
+    is_target,
+    refuse_updates,
+    snapshot_of,
+)
 
 expect(
     DefaultModelLoader,
@@ -108,8 +115,9 @@ class Loader(Redirecting, DefaultModelLoader):  # type: ignore[misc]
                 replay(claim, model)
                 self.log.info("weightfs attached %d bytes, and copied none", claim.size)
             else:
-                model = super().load_model(vllm_config, model_config, prefix)
-                self._snapshot.publish(claim, least=MIN_SHARED)
+                with building():
+                    model = super().load_model(vllm_config, model_config, prefix)
+                    self._snapshot.publish(claim, least=MIN_SHARED)
                 self._snapshot = None
                 self.log.info("weightfs published %d bytes", claim.size)
         refuse_updates(model)

@@ -1,21 +1,24 @@
 """What vLLM can share, and under which key."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm import envs
+from vllm import __version__, envs
 from vllm.distributed import get_world_group
 
 from ._changes import Snapshot
 from ._checkpoint import Checkpoint
 from ._keys import libraries, spell, versions_of
-from ._plugins import fitting
-from ._publishing import Claim
+from ._plugins import TESTED, fitting
+from ._publishing import Claim, Unshareable
 
 # Other kernels may keep addresses, or state outside the model, that another process could not use.
 QUANTIZATIONS = (None, "fp8")
 READ_ONLY = "shared weights are read-only"
+RELOAD_MODE = "VLLM_RELOAD_MODE"
 # Each process has its own of these, and loading does not change them.
 OUTSIDE = ("vllm.config", "vllm.distributed", "vllm.platforms", "vllm.compilation")
 
@@ -38,6 +41,9 @@ def check_shareable(config: Any) -> None:
         obstacles = {
             "sleep mode frees the weights' memory, which is the service's": model.enable_sleep_mode,
             f"weight updates write to them, and {READ_ONLY}": config.weight_transfer_config,
+            f"{RELOAD_MODE}=direct writes to the weights, and {READ_ONLY}": (
+                getattr(envs, RELOAD_MODE, None) == "direct"
+            ),
             f"balancing moves experts, and {READ_ONLY}": parallel.enable_eplb,
             "offloading moves the weights": offload.uva.cpu_offload_gb
             or offload.prefetch.offload_group_size,
@@ -87,6 +93,20 @@ def claim_for(config: Any, files: list[str]) -> Claim:
     return Claim(
         Checkpoint(files[0]), label, _spelt[id(config)][1] + spell(versions_of(files)), device
     )
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Around loading and publishing. In any other mode vLLM leaves records in the model for
+    reloading it in place, which would not hold in another process."""
+    vars(envs)[RELOAD_MODE] = "layerwise"
+    try:
+        yield
+    except Unshareable as error:
+        tested = f"This is vLLM {__version__}, and sharing was tested with {TESTED['vllm']}"
+        raise Unshareable(f'{error}. {tested}. Leave out "shared"') from error
+    finally:
+        del vars(envs)[RELOAD_MODE]
 
 
 def snapshot_of(model: torch.nn.Module) -> Snapshot:
