@@ -207,8 +207,11 @@ class Benchmark:
         if "error" in self.results:
             sys.exit(f"cannot use {arguments.device}: {self.results['error']}")
 
-    def record(self, label, result):
+    def save(self):
         self.arguments.json.write_text(json.dumps(self.results, indent=1))
+
+    def record(self, label, result):
+        self.save()
         outcome = result.get("error") or f"{result['seconds']:.4f} s"
         print(f"[{time.monotonic() - self.start:4.0f} s] {label}: {outcome}", flush=True)
 
@@ -401,6 +404,7 @@ def main():
         benchmark.run_case(generated(name), cores, cached=state != "cold")
     if arguments.token_runs:
         benchmark.first_tokens(generated("dense"))
+    benchmark.save()
     print(loaders_report.tables(benchmark.results))
 
 
