@@ -25,8 +25,6 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_TARGET_DEVICE": "cpu",
 }
-# What serves only to load other weights later, which a shared model refuses.
-FOR_RELOADING = ("load_weights", "_is_hf_initialized", "_ckpt_", "_required_params")
 
 
 def load(server, *loads, ranks=1):
@@ -72,7 +70,7 @@ def describe(model):
         for name, value in own.items():
             if isinstance(value, torch.Tensor):
                 found[f"{path}:{name}"] = fingerprint(value)
-            elif not name.startswith(FOR_RELOADING):
+            elif name not in ("load_weights", "_is_hf_initialized"):
                 is_plain = isinstance(value, int | float | None)
                 found[f"{path}:{name}"] = repr(value) if is_plain else type(value).__name__
     return found
@@ -107,6 +105,7 @@ def fit_vllm_to_the_processor():
     operators.prepack_moe_weight = lambda weight, to, _: to.copy_(weight.flip(-1))
     base = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
     CpuPlatform.get_device_communicator_cls = staticmethod(lambda: base)
+    CpuPlatform.is_sleep_mode_available = lambda _: True  # or vLLM would refuse it first
     vllm.platforms._current_platform = CpuPlatform()
     import vllm.triton_utils
     from vllm.model_executor.layers import utils

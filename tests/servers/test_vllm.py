@@ -11,6 +11,12 @@ from loading import ENVIRONMENT, load, moved
 OURS = {"load_format": "weightfs"}
 SHARED = OURS | {"model_loader_extra_config": {"shared": True}}
 HUB_ID = "distilbert/distilgpt2"
+FOR_RELOADING = {":_ckpt_modules", ":_ckpt_owner", ":_ckpt_param_names", ":_required_params"}
+
+
+def as_shared(outcome):
+    """The state without vLLM's records for reloading in place, which a shared model lacks."""
+    return {name: value for name, value in outcome["state"].items() if name not in FOR_RELOADING}
 
 
 def test_each_model_loads_as_with_the_default_loader(models):
@@ -41,7 +47,7 @@ def test_a_rank_moves_only_its_own_part(models):
     ranks = load("vllm", *(case | how for case in cases for how in ({}, OURS, SHARED)), ranks=2)
     for outcomes in ranks:
         for default, ours, shared in (outcomes[:3], outcomes[3:]):
-            assert default["state"] == ours["state"] == shared["state"]
+            assert default["state"] == ours["state"] and as_shared(default) == shared["state"]
             assert 0.5 <= moved(ours) < 0.502
             assert 1 <= ours["read"] / ours["size"] < 1.05, "as the kernel counts"
     assert ranks[0][1]["state"] != ranks[1][1]["state"]
@@ -55,7 +61,7 @@ def test_a_later_server_copies_nothing_and_counts_what_it_shares(models):
     (first,) = load("vllm", *(case | how for case in cases for how in (SHARED, {})))
     (later,) = load("vllm", *(case | SHARED | {"gpu_memory_utilization": 0.3} for case in cases))
     for builder, default, attached in zip(first[::2], first[1::2], later, strict=True):
-        assert builder["state"] == default["state"] and attached["state"] == default["state"]
+        assert builder["state"] == as_shared(default) == attached["state"]
         assert "published" in builder["log"] and "copied none" in attached["log"]
         assert builder["counted"] == 0 and attached["counted"] >= attached["size"]
         assert builder["shared"] == attached["shared"] > 0.99 * attached["size"]
@@ -64,6 +70,7 @@ def test_a_later_server_copies_nothing_and_counts_what_it_shares(models):
 
 def test_what_cannot_be_honoured_is_refused_at_the_start(models):
     refusals = {
+        "sleep mode frees": SHARED | {"enable_sleep_mode": True},
         "weight updates": SHARED | {"weight_transfer_config": {"backend": "ipc"}},
         "offloading": SHARED | {"cpu_offload_gb": 1},
         "true or false": OURS | {"model_loader_extra_config": {"shared": "yes"}},
