@@ -15,6 +15,9 @@ TOP = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
 PATIENCE = 30  # seconds; generous, since sanitizers and busy machines are slow
 
+# A shell's background job inherits SIGINT as ignored, and so would the programs that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def skip_or_fail(switch, reason):
     if os.environ.get(switch) == "1":

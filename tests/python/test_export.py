@@ -179,8 +179,7 @@ def test_progress_shows_and_an_interruption_leaves_nothing(build, source, tmp_pa
     torch.save({"w": torch.ones(3, 1).expand(3, 1 << 26).T}, source / "m.pt")
     terminal, theirs = pty.openpty()
     command = [build / "src/ctl/weightfsctl", "export", source / "m.pt", out / "m.safetensors"]
-    # A shell's background job inherits SIGINT as ignored.
-    with subprocess.Popen(["env", "--default-signal=INT", *command], stderr=theirs) as process:
+    with subprocess.Popen(command, stderr=theirs) as process:
         os.close(theirs)
         assert b"%" in os.read(terminal, 999)
         process.send_signal(ending)

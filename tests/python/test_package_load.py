@@ -258,7 +258,6 @@ def test_ctrl_c_from_another_thread_stops_a_load(source):
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     try:
         weightfs.load(sys.argv[1], framework="numpy", options="threads=1")

@@ -32,12 +32,7 @@ def client(build):
 
     def start(*command):
         env = os.environ | {"PYTHONPATH": str(build / "src/python")}
-        # A shell's background job inherits SIGINT as ignored.
-        started.append(
-            subprocess.Popen(
-                ["env", "--default-signal=INT", *command], stdout=subprocess.PIPE, env=env
-            )
-        )
+        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, env=env))
         return started[-1]
 
     yield start
