@@ -146,13 +146,16 @@ def compare(arguments, ways, dense, mount, program, case):
     return [program, cores, state, *figures, f"{served / 2**20:.0f}"]
 
 
-def start_up(prefix):
-    def once():
+def start_up():
+    """Without `run` and with it, in turns."""
+
+    def once(prefix):
         start = time.perf_counter()
         subprocess.run([*prefix, sys.executable, "-c", ""], check=True)
         return time.perf_counter() - start
 
-    return statistics.median(once() for _ in range(15))
+    turns = [(once([]), once([CTL, "run", "--"])) for _ in range(25)]
+    return map(statistics.median, zip(*turns, strict=True))
 
 
 def main():
@@ -190,7 +193,7 @@ def main():
             if case.endswith("cold"):
                 dense.set_cached(False)
                 print("disk:", measure_disk(dense))
-        print(f"Python starts in {start_up([]):.4f} s, and under run in {start_up(RUN[:2]):.4f} s")
+        print("Python starts in {:.4f} s, and under run in {:.4f} s".format(*start_up()))
 
 
 if __name__ == "__main__":

@@ -34,16 +34,31 @@ static void mapping_pauses_only_where_staging_alone_is_faster(void **state)
     assert_true(after(100, 30e9, 4).paused_until == 0);
     assert_true(after(100, 12e9, 2).paused_until == 0);
     assert_true(after(100, 12e9, 16).paused_until > 0);
+    assert_true(after(100, 15e9, 4).paused_until > 0);
     assert_true(after(100, 2e9, 2).paused_until > 0);
 }
 
 /* Stages alone at RATE for so many MILLISECONDS, from the time 0. */
-static wfs_pace after_staging(size_t milliseconds, double rate)
+static wfs_pace staging(wfs_pace pace, size_t milliseconds, double rate)
 {
-    wfs_pace pace = {0};
     for (size_t i = 1; i <= milliseconds; i++)
         wfs_pace_note_alone(&pace, (double)i / 1e3, 1e-3, (uint64_t)(rate / 1e3));
     return pace;
+}
+
+static wfs_pace after_staging(size_t milliseconds, double rate)
+{
+    return staging((wfs_pace){0}, milliseconds, rate);
+}
+
+static void a_pause_ends_once_staging_proves_slower_and_is_not_tried_again(void **state)
+{
+    wfs_pace paused = after(100, 15e9, 4);
+    wfs_pace won = staging(paused, 100, 18e9);
+    assert_true(wfs_pace_is_paused(&won, 0.1, 4));
+    wfs_pace lost = staging(paused, 30, 12e9);
+    assert_false(wfs_pace_is_paused(&lost, 0.03, 4));
+    assert_true(going_on(lost, 100, 15e9, 4).paused_until == 0);
 }
 
 static void on_ample_processors_mapping_waits_until_staging_proves_slow(void **state)
@@ -105,6 +120,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mapping_pauses_only_where_staging_alone_is_faster),
+        cmocka_unit_test(a_pause_ends_once_staging_proves_slower_and_is_not_tried_again),
         cmocka_unit_test(on_ample_processors_mapping_waits_until_staging_proves_slow),
         cmocka_unit_test(what_staging_reached_counts_for_more_than_what_its_readers_promise),
         cmocka_unit_test(few_readers_get_a_small_ring),

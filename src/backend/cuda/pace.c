@@ -32,7 +32,8 @@
  * and on few processors a wrong pause costs much. */
 #define BAD_PERIOD 2
 #define MAX_DOUBT 4
-/* Staging takes several times the processor time, so it has to promise this much more. */
+/* Staging takes several times the processor time, so once it has been tried, it has to have been
+ * this much faster. Its readers' promise needs no margin: they are slower beside mapping. */
 #define MARGIN 1.2
 /* What both paths together reach, for mapping's own rate. */
 #define SHARING_GAIN 1.3
@@ -56,10 +57,10 @@ static double reader_rate(const wfs_pace *pace)
 static bool is_worse_than_staging(const wfs_pace *pace, const wfs_pace_step *step)
 {
     const struct wfs_period *period = &pace->period;
-    double promised = step->now < pace->needed_until ? pace->alone_rate
+    double promised = step->now < pace->needed_until ? pace->alone_rate / MARGIN
                                                      : pace->reader_rate * (double)step->processors;
     return period->starved > period->length * STARVED_SHARE &&
-           promised * period->length > (double)period->sent * MARGIN;
+           promised * period->length > (double)period->sent;
 }
 
 void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
@@ -79,6 +80,8 @@ void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
         return;
     bool is_bad = is_worse_than_staging(pace, step);
     double pause = period->length * PAUSE_PERIODS;
+    double rate = (double)period->sent / period->length;
+    pace->shared_rate += (rate - pace->shared_rate) * (pace->shared_rate > 0 ? SMOOTHING : 1);
     *period = (struct wfs_period){0};
     pace->doubt = is_bad ? pace->doubt + BAD_PERIOD : pace->doubt - (pace->doubt > 0);
     if (pace->doubt > MAX_DOUBT) {
@@ -95,7 +98,10 @@ void wfs_pace_note_alone(wfs_pace *pace, double now, double elapsed, uint64_t se
     if (alone->length < ALONE_PERIOD)
         return;
     pace->alone_rate = (double)alone->sent / alone->length;
-    if (pace->alone_rate < register_rate(pace) * SHARING_GAIN)
+    bool has_lost = now < pace->paused_until && pace->alone_rate < pace->shared_rate;
+    if (has_lost)
+        pace->paused_until = 0;
+    if (has_lost || pace->alone_rate < register_rate(pace) * SHARING_GAIN)
         pace->needed_until = now + PAUSE;
     *alone = (struct wfs_period){0};
 }

@@ -3,8 +3,9 @@
  * Mapping costs the least processor time, so it goes first, and staging fills the time for which
  * it would leave the link idle. But the driver takes no other call while it registers a window. So
  * a window may take only as long as the staging ring lasts, and where that is still slower than
- * staging alone would be, mapping pauses. On ample processors it is the other way round: staging
- * goes first, and mapping joins it if both would be faster. */
+ * staging alone promises to be, mapping pauses, for as long as staging keeps that promise. On ample
+ * processors it is the other way round: staging goes first, and mapping joins it if both would be
+ * faster. */
 #pragma once
 
 #include <stdbool.h>
@@ -16,6 +17,7 @@
 typedef struct wfs_pace {
     double register_rate;
     double reader_rate; /* one thread's, as it stages */
+    double shared_rate; /* of both paths together */
     double paused_until;
     double needed_until; /* mapping is, since staging alone reached only this rate: */
     double alone_rate;
