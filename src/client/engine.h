@@ -13,6 +13,8 @@ struct wfs_engine {
         _Atomic uint64_t end;
     } mounted[16];
     atomic_size_t mounted_count;
+    /* Hashes of recent copies that were declined as the program's own bytes. */
+    _Atomic uint64_t declined[64];
     wfs_extents extents;
 };
 

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/gpu.h"
 #include "base/clock.h"
+#include "base/hash.h"
 #include "base/size.h"
 #include "client/engine.h"
 #include "client/mount.h"
@@ -19,7 +20,11 @@
 #define FINE_TICK 0.02
 #define COARSE_TICK 2.0
 
+/* Seconds for which a copy of the program's own bytes is remembered, at most. */
+#define OWN_PERIOD 0.1
+
 #define decline(error, reason) wfs_fail((error), ENOTSUP, reason)
+#define OWN "the program made or changed those bytes itself"
 #define REPLACED "the file was deleted or replaced after it was mapped"
 
 typedef struct pointer {
@@ -54,9 +59,6 @@ static void note_mounted(wfs_engine *engine, const pointer *p)
 static int find_part(pointer *p, wfs_file_part *part, wfs_error *error)
 {
     wfs_mapping *mapping = &p->mapping;
-    /* A program's own data, which is most of what comes here, is told apart soonest by a page. */
-    if (wfs_has_private_pages(p->address, 1) > 0)
-        return decline(error, "the program made or changed those bytes itself");
     if (!wfs_mapping_find(p->address, mapping) || !mapping->inode || !mapping->is_readable)
         return decline(error, "the source is not a file's mapping");
     if (p->length > mapping->end - p->address)
@@ -156,13 +158,28 @@ static int check_pages(const pointer *p, wfs_error *error)
     int found = p->mapping.is_shared ? 0 : wfs_has_private_pages(p->address, p->length);
     if (found < 0)
         return decline(error, "/proc/self/pagemap does not say which pages the program changed");
-    return found ? decline(error, "the program made or changed those bytes itself") : 0;
+    return found ? decline(error, OWN) : 0;
+}
+
+/* A program's own data is most of what comes here, and is told apart soonest by a page. A training
+ * loop repeats its copies, and even that would slow it. To decline wrongly only costs time. */
+static bool is_own(wfs_engine *engine, uint64_t from, uint64_t length)
+{
+    uint64_t copy[] = {from, length, (uint64_t)(wfs_now() / OWN_PERIOD)};
+    uint64_t hash = wfs_hash(0, copy, sizeof(copy));
+    _Atomic uint64_t *place = &engine->declined[hash % WFS_COUNT(engine->declined)];
+    if (*place != hash && wfs_has_private_pages(from, 1) <= 0)
+        return false;
+    *place = hash;
+    return true;
 }
 
 static int carry(wfs_engine *engine, uint64_t to, uint64_t from, uint64_t length, void *stream,
                  wfs_error *error)
 {
     WFS_TRY(wfs_gpu_check_pageable(from, error));
+    if (is_own(engine, from, length))
+        return decline(error, OWN);
     WFS_AUTO(pointer) p = {from, length};
     WFS_TRY(make_layout(engine, &p, error));
     WFS_TRY(check_source(&p.transfer, error));

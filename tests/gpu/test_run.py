@@ -161,6 +161,21 @@ def test_an_address_that_is_mapped_again_gives_what_is_there_now(model, other):
     assert_counts(run(script, model.path, other.path), 3, several_mappings=1)
 
 
+def test_an_address_that_held_the_programs_own_bytes_is_carried_once_it_maps_a_file(model):
+    script = """
+    import time
+    address = map_file(path, length=4 * MIB)
+    for value in range(3):
+        ctypes.memset(address, value, 4 * MIB)
+        check(address, 4 * MIB)
+    map_file(path, length=4 * MIB, at=address)
+    check(address, 3 * MIB)
+    time.sleep(0.11)
+    check(address, 4 * MIB)
+    """
+    assert_counts(run(script, model.path), 2, itself=3)
+
+
 @pytest.mark.parametrize(
     "stream, flags", [("stream()", 0), ("None", 0), ("None", stock.PER_THREAD)]
 )
@@ -421,3 +436,17 @@ def test_the_function_copies_or_says_why_not(model):
         with refused(errno.EINVAL, "not GPU memory"):
             library.call("copy_from_mapping", engine, host, address, MIB, None)
     library.load().wfs_engine_unref(engine)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one processor reads nothing ahead")
+def test_what_follows_a_tensor_that_was_not_cached_is_read_ahead_but_not_far(gpu, tmp_path):
+    model = Model(tmp_path, "long", {"w": 192 * MIB})
+    drop_cache(model.path)
+    stock.settle()
+    address = stock.map_file(model.path) + 4097
+    engine = library.call("engine_new", None)
+    with cuda.Memory(8 * MIB) as memory:
+        library.call("copy_from_mapping", engine, memory.address, address, 8 * MIB, None)
+        assert_same(memory.read(), model.tensors["w"][: 8 * MIB])
+    library.load().wfs_engine_unref(engine)
+    assert 0.33 < cached_fraction(model.path) < 0.7

@@ -6,6 +6,9 @@
 
 /* Windows: a layer or so, within which programs take tensors in any order. */
 #define AHEAD 8
+/* Of those, the ones that are read if they are not cached, so that the disk has work while the
+ * program does its own. More would cost a program that wants only some of the tensors. */
+#define FETCHED 2
 #define MAX_READY (2 * AHEAD)
 /* Seconds. */
 #define LINGER 0.05
@@ -69,16 +72,22 @@ static void map_next(wfs_mapper *mapper)
         return;
     }
     mapper->next = window;
-    mapper->wanted--;
+    bool is_near = AHEAD - mapper->wanted-- < FETCHED;
     wfs_pin *pin = wfs_pin_find(mapper->gpu, &window);
     if (!pin && !find_ready(mapper, &window)) {
         WFS_AUTOPTR(wfs_source) source = wfs_source_ref(window.source);
         mapper->busy = window;
         pthread_mutex_unlock(&mapper->lock);
-        wfs_pin_map(&window, &pin);
+        wfs_reason reason = wfs_pin_map(&window, &pin);
         pthread_mutex_lock(&mapper->lock);
         mapper->busy.source = NULL;
         pthread_cond_broadcast(&mapper->changed);
+        if (reason == WFS_NOT_CACHED && is_near) {
+            pthread_mutex_unlock(&mapper->lock);
+            wfs_pages_fetch(&window);
+            pthread_mutex_lock(&mapper->lock);
+            return;
+        }
         if (!pin) {
             mapper->wanted = 0;
             return;

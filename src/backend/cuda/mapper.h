@@ -1,7 +1,8 @@
 /* A thread that maps a series' windows before they are wanted, also between its pieces.
  *
  * Filling a window's page tables takes half as long as registering it, or more, and unlike that
- * holds up nobody. The thread calls no CUDA, and ends soon after the series pauses. */
+ * holds up nobody. Registering here too gains nothing, since it holds up the program's own calls.
+ * So the thread calls no CUDA. It ends soon after the series pauses. */
 #pragma once
 
 #include "backend/cuda/pins.h"

@@ -89,6 +89,23 @@ wfs_reason wfs_pin_map(const wfs_pages *pages, wfs_pin **pin)
     return reason;
 }
 
+/* By faults, since advice would cache them in pages of 4 KiB, which are slow to register. */
+void wfs_pages_fetch(const wfs_pages *pages)
+{
+    int fd = wfs_source_hold(pages->source, NULL);
+    if (fd < 0)
+        return;
+    uint64_t length = pages->end - pages->start;
+    char *bytes = mmap(NULL, length, PROT_READ, MAP_SHARED, fd, (off_t)pages->start);
+    if (bytes != MAP_FAILED) {
+        madvise(bytes, length, MADV_DONTFORK);
+        madvise(bytes, length, MADV_HUGEPAGE);
+        madvise(bytes, length, MADV_POPULATE_READ);
+        munmap(bytes, length);
+    }
+    wfs_source_release(pages->source);
+}
+
 /* Under the lock. */
 static void append(wfs_gpu *gpu, wfs_pin *pin)
 {

@@ -48,6 +48,8 @@ wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_pages *pages);
 /* Maps them and fills their page tables, if they are cached. It may stall with the source, and
  * calls no CUDA. */
 wfs_reason wfs_pin_map(const wfs_pages *pages, wfs_pin **pin);
+/* Reads them into the page cache as far as it can, and waits for that. */
+void wfs_pages_fetch(const wfs_pages *pages);
 /* Counts a mapped pin against the limit, for which others may go. False if there is no room. With
  * `pin`, those of LAYOUT stay, or a checkpoint over the limit would push out its own pages. */
 bool wfs_pin_reserve(wfs_gpu *gpu, const wfs_pin *pin, const wfs_layout *layout);
