@@ -439,14 +439,19 @@ def test_the_function_copies_or_says_why_not(model):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one processor reads nothing ahead")
-def test_what_follows_a_tensor_that_was_not_cached_is_read_ahead_but_not_far(gpu, tmp_path):
+@pytest.mark.parametrize(
+    "options, least, most", [(None, 0.33, 0.7), (b"copy=mapped,io=direct", 0, 0.2)]
+)
+def test_what_follows_a_tensor_that_was_not_cached_is_read_ahead_as_far_as_io_allows(
+    gpu, tmp_path, options, least, most
+):
     model = Model(tmp_path, "long", {"w": 192 * MIB})
     drop_cache(model.path)
     stock.settle()
     address = stock.map_file(model.path) + 4097
-    engine = library.call("engine_new", None)
+    engine = library.call("engine_new", options)
     with cuda.Memory(8 * MIB) as memory:
         library.call("copy_from_mapping", engine, memory.address, address, 8 * MIB, None)
         assert_same(memory.read(), model.tensors["w"][: 8 * MIB])
     library.load().wfs_engine_unref(engine)
-    assert 0.33 < cached_fraction(model.path) < 0.7
+    assert least < cached_fraction(model.path) < most

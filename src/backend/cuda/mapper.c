@@ -82,7 +82,7 @@ static void map_next(wfs_mapper *mapper)
         pthread_mutex_lock(&mapper->lock);
         mapper->busy.source = NULL;
         pthread_cond_broadcast(&mapper->changed);
-        if (reason == WFS_NOT_CACHED && is_near) {
+        if (reason == WFS_NOT_CACHED && is_near && mapper->gpu->settings.io != WFS_IO_DIRECT) {
             pthread_mutex_unlock(&mapper->lock);
             wfs_pages_fetch(&window);
             pthread_mutex_lock(&mapper->lock);
