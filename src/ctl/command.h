@@ -18,7 +18,8 @@ typedef struct wfs_arguments {
     const char *paths[2];  /* the words after the command, of which the second may be a name */
     const char *device;    /* NULL if not given */
     const char **prefixes; /* ends with NULL */
-    wfs_engine *engine;    /* made from -o */
+    const char *options;   /* every -o, each followed by a comma; NULL if not given */
+    wfs_engine *engine;    /* made from those, except for `run` */
     char **command;        /* of `run`; ends with NULL */
     uint64_t shard_size;   /* 0 for one file */
     unsigned runs;
@@ -27,6 +28,7 @@ typedef struct wfs_arguments {
     bool cold;
     bool force;
     bool hashes;
+    bool keep_going;
     bool raw;
     bool npy;
     bool tree;

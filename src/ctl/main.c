@@ -10,7 +10,7 @@
 
 static const char usage[] =
     "Usage: weightfsctl COMMAND PATH [OPTION...]\n"
-    "       weightfsctl run [-v] -- PROGRAM [ARGUMENT...]\n"
+    "       weightfsctl run [-v] [-o OPTION,...] -- PROGRAM [ARGUMENT...]\n"
     "\n"
     "  run -- PROGRAM     run it unchanged, and carry its weights to the GPU\n"
     "  ls PATH            list a checkpoint's tensors\n"
@@ -39,11 +39,12 @@ static const char usage[] =
     "  --raw            diff, stats: leave scales that are separate tensors unapplied\n"
     "  --shard-size N   export: start another file where the tensors pass N, as in 5G\n"
     "  --force          export: replace files that exist\n"
+    "  --keep-going     unpack: write all that is not damaged, and say what is\n"
     "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
     "  --all            evict: every copy that no process holds; PATH may be left out\n"
     "  --runs N         bench: how many loads to time after the first (default 5)\n"
     "  --cold           bench: drop the files from the page cache before each load\n"
-    "  -o OPTION,...    bench, check: for copies in this process, as in threads=8,io=direct\n"
+    "  -o OPTION,...    run, bench, check: how to copy, as in threads=8,io=direct\n"
     "  -v, --verbose    run: say at the end what was carried, and why not the rest\n"
     "  -h, --help       print this\n"
     "  -V, --version    print the release\n"
@@ -52,15 +53,25 @@ static const char usage[] =
     "program's.\n";
 
 static const struct option long_options[] = {
-    {"all", no_argument, NULL, 'a'},          {"cold", no_argument, NULL, 'c'},
-    {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},         {"options", required_argument, NULL, 'o'},
-    {"runs", required_argument, NULL, 'r'},   {"strip-prefix", required_argument, NULL, 's'},
-    {"values", no_argument, NULL, 'f'},       {"verbose", no_argument, NULL, 'v'},
-    {"version", no_argument, NULL, 'V'},      {"force", no_argument, NULL, 'F'},
-    {"raw", no_argument, NULL, 'R'},          {"shard-size", required_argument, NULL, 'S'},
-    {"hashes", no_argument, NULL, 'H'},       {"npy", no_argument, NULL, 'n'},
-    {"tree", no_argument, NULL, 't'},         {0},
+    {"all", no_argument, NULL, 'a'},
+    {"cold", no_argument, NULL, 'c'},
+    {"device", required_argument, NULL, 'd'},
+    {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},
+    {"options", required_argument, NULL, 'o'},
+    {"runs", required_argument, NULL, 'r'},
+    {"strip-prefix", required_argument, NULL, 's'},
+    {"values", no_argument, NULL, 'f'},
+    {"verbose", no_argument, NULL, 'v'},
+    {"version", no_argument, NULL, 'V'},
+    {"force", no_argument, NULL, 'F'},
+    {"raw", no_argument, NULL, 'R'},
+    {"shard-size", required_argument, NULL, 'S'},
+    {"hashes", no_argument, NULL, 'H'},
+    {"npy", no_argument, NULL, 'n'},
+    {"tree", no_argument, NULL, 't'},
+    {"keep-going", no_argument, NULL, 'k'},
+    {0},
 };
 
 typedef struct command {
@@ -82,10 +93,10 @@ static const command commands[] = {
     {"load", wfs_command_load, 1, 1, "one path", "dj"},
     {"ls", wfs_command_ls, 1, 1, "one path", "jt"},
     {"pack", wfs_command_pack, 2, 2, "a path and a directory to write", "j"},
-    {"run", wfs_command_run, 1, INT_MAX, "a program", "v"},
+    {"run", wfs_command_run, 1, INT_MAX, "a program", "ov"},
     {"stats", wfs_command_stats, 1, 2, "a path and at most one pattern", "jR"},
     {"status", wfs_command_status, 0, 1, "one path", "j"},
-    {"unpack", wfs_command_unpack, 2, 2, "a path and a directory to write", "j"},
+    {"unpack", wfs_command_unpack, 2, 2, "a path and a directory to write", "jk"},
 };
 
 typedef struct invocation {
@@ -155,6 +166,8 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
     arguments->all = self->given['a'];
     arguments->cold = self->given['c'];
     arguments->force = self->given['F'];
+    arguments->keep_going = self->given['k'];
+    arguments->options = self->options.data;
     arguments->raw = self->given['R'];
     arguments->hashes = self->given['H'];
     arguments->npy = self->given['n'];
