@@ -55,6 +55,8 @@ static void prepare(wfs_outputs *outputs)
     struct rlimit files;
     struct sigaction before;
     current = outputs;
+    outputs->umask = umask(0);
+    umask(outputs->umask);
     signal(SIGXFSZ, SIG_IGN);
     for (size_t i = 0; i < WFS_COUNT(endings); i++)
         if (sigaction(endings[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN)
@@ -72,9 +74,13 @@ void wfs_outputs_clear(wfs_outputs *outputs)
         wfs_cleanup_close(&outputs->files[i].fd);
         free(outputs->files[i].path);
         free(outputs->files[i].hidden);
+        free(outputs->files[i].old);
     }
     for (size_t i = 0; i < outputs->directory_count; i++)
         free(outputs->directories[i].path);
+    for (size_t i = 0; i < outputs->stale_count; i++)
+        free(outputs->stale[i]);
+    free(outputs->stale);
     free(outputs->directories);
     free(outputs->files);
     current = NULL;
@@ -85,19 +91,24 @@ static int fail_exists(const char *path, wfs_error *error)
     return wfs_fail(error, EEXIST, "%s: it exists; choose another name, or give --force", path);
 }
 
-/* NAME in the directory where PATH waits. The caller frees it. */
-static char *staged(const wfs_outputs *outputs, const char *path, const char *name)
+static int fail_at(const char *path, wfs_error *error)
 {
-    WFS_AUTOFREE char *copy = strdup(path);
-    return copy ? wfs_format("%s/%s", outputs->staging ? outputs->staging : dirname(copy), name)
-                : NULL;
+    return wfs_fail(error, errno, "%s: %m", path);
 }
 
-static char *hidden_name(const wfs_outputs *outputs, const char *path, size_t number)
+/* The caller frees it. */
+static char *directory_of(const char *path)
 {
-    char name[NAME_MAX + 1];
-    snprintf(name, sizeof(name), ".weightfs-%jd-%zu.tmp", (intmax_t)getpid(), number);
-    return staged(outputs, path, name);
+    WFS_AUTOFREE char *copy = strdup(path);
+    return copy ? strdup(dirname(copy)) : NULL;
+}
+
+/* The caller frees it. DIRECTORY is NULL if memory ran out. */
+static char *hidden_name(const char *directory, size_t number, const char *extension)
+{
+    if (!directory)
+        return NULL;
+    return wfs_format("%s/.weightfs-%jd-%zu.%s", directory, (intmax_t)getpid(), number, extension);
 }
 
 int wfs_outputs_check(const wfs_outputs *outputs, const char *path, wfs_error *error)
@@ -106,26 +117,34 @@ int wfs_outputs_check(const wfs_outputs *outputs, const char *path, wfs_error *e
     return !outputs->may_replace && lstat(path, &status) == 0 ? fail_exists(path, error) : 0;
 }
 
-int wfs_outputs_add(wfs_outputs *outputs, const char *path, uint64_t size, wfs_error *error)
+int wfs_outputs_add_file(wfs_outputs *outputs, const char *path, uint64_t size, mode_t mode,
+                         wfs_error *error)
 {
     UNINTERRUPTED;
     if (!outputs->count)
         prepare(outputs);
-    WFS_AUTOFREE char *hidden = hidden_name(outputs, path, outputs->count);
-    WFS_AUTOFREE char *directory = staged(outputs, path, ".");
-    if (!hidden || !directory ||
-        !WFS_APPEND(outputs->files, outputs->count, (wfs_output){.fd = -1}))
+    WFS_AUTOFREE char *directory = outputs->staging ? strdup(outputs->staging) : directory_of(path);
+    WFS_AUTOFREE char *hidden = hidden_name(directory, outputs->count, "tmp");
+    if (!hidden || !WFS_APPEND(outputs->files, outputs->count, (wfs_output){.fd = -1}))
         return wfs_fail_memory(error);
     wfs_output *output = &outputs->files[outputs->count - 1];
     if (!(output->path = strdup(path)))
         return wfs_fail_memory(error);
-    output->fd = open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
-    if (output->fd < 0 && errno == EOPNOTSUPP &&
-        (output->fd = open(hidden, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666)) >= 0)
-        output->hidden = WFS_STEAL(hidden);
+    mode &= ACCESSPERMS;
+    output->fd = open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
+    if (output->fd < 0 && errno == EOPNOTSUPP) {
+        /* Others may be let into the staging directory who are kept out of the file's own. */
+        if (outputs->staging) {
+            output->later_mode = mode & ~outputs->umask;
+            mode &= S_IRWXU;
+        }
+        output->fd = open(hidden, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
+        if (output->fd >= 0)
+            output->hidden = WFS_STEAL(hidden);
+    }
     if (output->fd < 0 ||
         (size && fallocate(output->fd, 0, 0, (off_t)size) < 0 && errno != EOPNOTSUPP))
-        return wfs_fail(error, errno, "%s: %m", path);
+        return fail_at(path, error);
     return 0;
 }
 
@@ -136,7 +155,7 @@ int wfs_output_write(const wfs_output *output, uint64_t offset, const void *byte
         ssize_t n = TEMP_FAILURE_RETRY(
             pwrite(output->fd, (const char *)bytes + done, length - done, (off_t)(offset + done)));
         if (n < 0)
-            return wfs_fail(error, errno, "%s: %m", output->path);
+            return fail_at(output->path, error);
         done += (size_t)n;
     }
     return 0;
@@ -177,57 +196,195 @@ int wfs_outputs_add_directory(wfs_outputs *outputs, char *path, mode_t mode, wfs
     return wfs_fail_memory(error);
 }
 
-/* Whatever may fail for lack of room is done here, before any file is replaced. A network file
- * system tells of a full disk only at the close. */
-static int close_hidden(wfs_outputs *outputs, size_t number, wfs_error *error)
+int wfs_outputs_supersede(wfs_outputs *outputs, const char *path, wfs_error *error)
 {
-    wfs_output *output = &outputs->files[number];
-    WFS_AUTOFREE char *hidden = output->hidden ? NULL : hidden_name(outputs, output->path, number);
-    WFS_AUTOFREE char *link = wfs_format("/proc/self/fd/%d", output->fd);
-    if (!link || (!hidden && !output->hidden))
+    WFS_AUTOFREE char *copy = strdup(path);
+    if (!copy || !WFS_APPEND(outputs->stale, outputs->stale_count, copy))
         return wfs_fail_memory(error);
-    if (hidden && linkat(AT_FDCWD, link, AT_FDCWD, hidden, AT_SYMLINK_FOLLOW) < 0)
-        return wfs_fail(error, errno, "%s: %m", output->path);
-    if (hidden)
+    copy = NULL; /* NOLINT(clang-analyzer-deadcode.DeadStores): its cleanup reads it */
+    return 0;
+}
+
+int wfs_outputs_sync(const wfs_outputs *outputs, wfs_error *error)
+{
+    for (size_t i = 0; i < outputs->count; i++)
+        if (fsync(outputs->files[i].fd) < 0)
+            return fail_at(outputs->files[i].path, error);
+    return 0;
+}
+
+/* Puts on the disk the names in the directory of PATH. SYNCED is the directory for which that was
+ * done last, or NULL; the caller frees it. */
+static int sync_name(const char *path, char **synced, wfs_error *error)
+{
+    char *directory = directory_of(path);
+    if (!directory)
+        return wfs_fail_memory(error);
+    bool is_done = *synced && strcmp(*synced, directory) == 0;
+    free(*synced);
+    *synced = directory;
+    if (is_done)
+        return 0;
+    WFS_AUTOCLOSE int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0 && errno == EACCES) {
+        sync(); /* A directory may be writable without being readable. */
+        return 0;
+    }
+    /* A network file system that has no fsync for directories changes them synchronously. */
+    if (fd < 0 || (fsync(fd) < 0 && errno != EINVAL))
+        return fail_at(directory, error);
+    return 0;
+}
+
+static int sync_names(const wfs_output *files, size_t count, wfs_error *error)
+{
+    WFS_AUTOFREE char *synced = NULL;
+    for (size_t i = 0; i < count; i++)
+        WFS_TRY(sync_name(files[i].path, &synced, error));
+    return 0;
+}
+
+static int make_directories(wfs_outputs *outputs, wfs_error *error)
+{
+    WFS_AUTOFREE char *synced = NULL;
+    for (; outputs->directories_made < outputs->directory_count; outputs->directories_made++) {
+        const struct wfs_new_directory *next = &outputs->directories[outputs->directories_made];
+        if (mkdir(next->path, next->mode) < 0)
+            return fail_at(next->path, error);
+    }
+    for (size_t i = 0; i < outputs->directory_count; i++)
+        WFS_TRY(sync_name(outputs->directories[i].path, &synced, error));
+    return 0;
+}
+
+/* Whatever may fail for lack of room is done here, before any file is replaced. */
+static int close_hidden(wfs_output *output, size_t number, wfs_error *error)
+{
+    if (!output->hidden) {
+        WFS_AUTOFREE char *directory = directory_of(output->path);
+        WFS_AUTOFREE char *hidden = hidden_name(directory, number, "tmp");
+        WFS_AUTOFREE char *link = wfs_format("/proc/self/fd/%d", output->fd);
+        if (!link || !hidden)
+            return wfs_fail_memory(error);
+        if (linkat(AT_FDCWD, link, AT_FDCWD, hidden, AT_SYMLINK_FOLLOW) < 0)
+            return fail_at(output->path, error);
         output->hidden = WFS_STEAL(hidden);
-    return close(wfs_steal_fd(&output->fd)) == 0 ? 0
-                                                 : wfs_fail(error, errno, "%s: %m", output->path);
+        /* Without a journal, the count of links does not reach the disk with the name. */
+        if (fsync(output->fd) < 0)
+            return fail_at(output->path, error);
+    }
+    return close(wfs_steal_fd(&output->fd)) == 0 ? 0 : fail_at(output->path, error);
+}
+
+/* Like rename, but fails with EEXIST if TO exists. */
+static int rename_to_new(const char *from, const char *to)
+{
+    int result = renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_NOREPLACE);
+    /* NFS has no such flag, but a link never replaces either. */
+    if (result < 0 && errno == EINVAL && (result = link(from, to)) == 0)
+        unlink(from);
+    return result;
+}
+
+static bool exists(const char *path)
+{
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
+/* Old and new shards under one set of names would load as a model that never was. So unless one
+ * rename, the last, replaces all that is to be replaced, the old files leave first. */
+static int set_old_aside(wfs_outputs *outputs, wfs_error *error)
+{
+    bool would_mix = false;
+    for (size_t i = 0; outputs->may_replace && i + 1 < outputs->count; i++)
+        would_mix |= exists(outputs->files[i].path);
+    if (!would_mix)
+        return 0;
+    for (size_t i = outputs->count; i-- > 0;) {
+        wfs_output *output = &outputs->files[i];
+        WFS_AUTOFREE char *directory = directory_of(output->path);
+        WFS_AUTOFREE char *old = hidden_name(directory, i, "old");
+        if (!old)
+            return wfs_fail_memory(error);
+        if (rename_to_new(output->path, old) == 0)
+            output->old = WFS_STEAL(old);
+        else if (errno != ENOENT)
+            return fail_at(output->path, error);
+    }
+    return sync_names(outputs->files, outputs->count, error);
 }
 
 static int publish(wfs_output *output, bool may_replace, wfs_error *error)
 {
-    int result = renameat2(AT_FDCWD, output->hidden, AT_FDCWD, output->path,
-                           may_replace ? 0 : RENAME_NOREPLACE);
-    /* NFS has no such flag, but a link never replaces either. */
-    if (result < 0 && errno == EINVAL && (result = link(output->hidden, output->path)) == 0)
-        unlink(output->hidden);
+    int result = may_replace ? rename(output->hidden, output->path)
+                             : rename_to_new(output->hidden, output->path);
     if (result < 0)
-        return errno == EEXIST ? fail_exists(output->path, error)
-                               : wfs_fail(error, errno, "%s: %m", output->path);
+        return errno == EEXIST ? fail_exists(output->path, error) : fail_at(output->path, error);
     free(WFS_STEAL(output->hidden));
     output->is_published = true;
+    if (output->later_mode)
+        chmod(output->path, output->later_mode); /* Not every file system has modes. */
+    return 0;
+}
+
+static int publish_all(wfs_outputs *outputs, wfs_error *error)
+{
+    WFS_TRY(make_directories(outputs, error));
+    for (size_t i = 0; i < outputs->count; i++)
+        WFS_TRY(close_hidden(&outputs->files[i], i, error));
+    WFS_TRY(set_old_aside(outputs, error));
+    for (size_t i = 0; i < outputs->count; i++) {
+        if (i + 1 == outputs->count)
+            WFS_TRY(sync_names(outputs->files, i, error));
+        WFS_TRY(publish(&outputs->files[i], outputs->may_replace, error));
+    }
+    return 0;
+}
+
+static void roll_back(wfs_outputs *outputs)
+{
+    remove_hidden(outputs);
+    for (size_t i = 0; i < outputs->count; i++)
+        if (outputs->files[i].is_published)
+            unlink(outputs->files[i].path);
+    for (size_t i = 0; i < outputs->count; i++)
+        if (outputs->files[i].old)
+            rename(outputs->files[i].old, outputs->files[i].path);
+    while (outputs->directories_made)
+        rmdir(outputs->directories[--outputs->directories_made].path);
+}
+
+static int remove_superseded(const wfs_outputs *outputs, wfs_error *error)
+{
+    WFS_AUTOFREE char *synced = NULL;
+    for (size_t i = 0; i < outputs->stale_count; i++)
+        if (unlink(outputs->stale[i]) < 0 && errno != ENOENT)
+            return wfs_fail(error, errno, "%s: the new files are whole, but this old one stays: %m",
+                            outputs->stale[i]);
+    for (size_t i = 0; i < outputs->count; i++)
+        if (outputs->files[i].old && unlink(outputs->files[i].old) < 0)
+            return fail_at(outputs->files[i].old, error);
+    for (size_t i = 0; i < outputs->stale_count; i++)
+        WFS_TRY(sync_name(outputs->stale[i], &synced, error));
+    for (size_t i = 0; i < outputs->count; i++)
+        if (outputs->files[i].old)
+            WFS_TRY(sync_name(outputs->files[i].old, &synced, error));
     return 0;
 }
 
 int wfs_outputs_commit(wfs_outputs *outputs, wfs_error *error)
 {
+    WFS_TRY(wfs_outputs_sync(outputs, error));
     UNINTERRUPTED;
-    int result = 0;
-    for (size_t i = 0; i < outputs->count; i++)
-        WFS_TRY(close_hidden(outputs, i, error));
-    size_t made = 0;
-    while (result == 0 && made < outputs->directory_count) {
-        const struct wfs_new_directory *next = &outputs->directories[made];
-        result =
-            mkdir(next->path, next->mode) == 0 ? 0 : wfs_fail(error, errno, "%s: %m", next->path);
-        made += result == 0;
-    }
-    for (size_t i = 0; result == 0 && i < outputs->count; i++)
-        result = publish(&outputs->files[i], outputs->may_replace, error);
-    for (size_t i = 0; result < 0 && !outputs->may_replace && i < outputs->count; i++)
-        if (outputs->files[i].is_published)
-            unlink(outputs->files[i].path);
-    while (result < 0 && made)
-        rmdir(outputs->directories[--made].path);
+    int result = publish_all(outputs, error);
+    /* What the last rename replaced cannot be brought back, so its successors must stay. */
+    bool is_final = result == 0 && outputs->may_replace;
+    if (result == 0 && outputs->count)
+        result = sync_names(&outputs->files[outputs->count - 1], 1, error);
+    if (result == 0)
+        return remove_superseded(outputs, error);
+    if (!is_final)
+        roll_back(outputs);
     return result;
 }

@@ -176,7 +176,7 @@ static int prepare_out(copying *c, const char *path, wfs_error *error)
                                      is_directory ? status.st_mode : 0777, error);
 }
 
-static int write_file(copying *c, const file *f, mode_t mask, wfs_error *error)
+static int write_file(copying *c, const file *f, wfs_error *error)
 {
     WFS_AUTO(wfs_layout) layout = {0};
     wfs_decoder decoder = wfs_decoder_new(f->content, WFS_DTYPE_UNKNOWN);
@@ -185,13 +185,12 @@ static int write_file(copying *c, const file *f, mode_t mask, wfs_error *error)
                            wfs_extent_is_plain(&f->content) ? NULL : &decoder, 0, f->content.size,
                            error));
     WFS_TRY(wfs_layout_hold(&layout, error));
-    WFS_TRY(wfs_outputs_add(&c->outputs, f->path, f->manifest ? 0 : layout.length, error));
+    WFS_TRY(wfs_outputs_add_file(&c->outputs, f->path, f->manifest ? 0 : layout.length, f->mode,
+                                 error));
     const wfs_output *output = &c->outputs.files[c->outputs.count - 1];
-    /* Not every file system has modes. */
-    fchmod(output->fd, f->mode & 0777 & ~mask);
     WFS_TRY(f->manifest ? wfs_pack_file(f->manifest, output, &c->jobs, error)
                         : wfs_output_fill(output, &layout, &c->jobs, error));
-    if (fstat(output->fd, &status) < 0 || (c->packs && fdatasync(output->fd) < 0))
+    if (fstat(output->fd, &status) < 0)
         return wfs_fail(error, errno, "%s: %m", f->path);
     c->sizes[1] += (uint64_t)status.st_size;
     return 0;
@@ -220,18 +219,12 @@ static int report(const copying *c, bool json, wfs_error *error)
 static int copy(const wfs_arguments *arguments, bool packs, wfs_error *error)
 {
     WFS_AUTO(copying) c = {packs, arguments->paths[1]};
-    mode_t mask = umask(0);
-    umask(mask);
     WFS_TRY(prepare_out(&c, arguments->paths[0], error));
     WFS_TRY(list(&c, arguments->paths[0], error));
     for (size_t i = 0; i < c.count; i++)
-        WFS_TRY(write_file(&c, &c.files[i], mask, error));
+        WFS_TRY(write_file(&c, &c.files[i], error));
     WFS_TRY(wfs_outputs_commit(&c.outputs, error));
     wfs_jobs_clear(&c.jobs);
-    /* The original may be deleted next, so the names must be on the disk too. */
-    WFS_AUTOCLOSE int fd = packs ? open(c.out, O_RDONLY | O_CLOEXEC) : -1;
-    if (packs && (fd < 0 || syncfs(fd) < 0))
-        return wfs_fail(error, errno, "%s: %m", c.out);
     return report(&c, arguments->json, error);
 }
 
