@@ -16,6 +16,7 @@ bool wfs_glob_parse(wfs_glob *glob, wfs_slice pattern)
     const char *end = pattern.bytes + pattern.length;
     const char *start = pattern.bytes;
     glob->stars = 0;
+    glob->meter = NULL;
     for (const char *at = start; at < end;
          at +=
          *at == '\\' && at + 1 < end ? 2 : wfs_max(*at == '[' ? bracket_length(at, end) : 0, 1)) {
@@ -56,12 +57,17 @@ static bool is_in_bracket(const char *at, const char *end, uint32_t character)
     return is_in != is_negated;
 }
 
-/* Where PIECE ends if it matches at AT; else NULL. */
-static const char *match_piece(wfs_slice piece, const char *at, const char *end)
+/* Where PIECE ends if it matches at AT; else NULL. Adds the bytes that it reads to COST. */
+static const char *match_piece(wfs_slice piece, const char *at, const char *end, uint64_t *cost)
 {
     const char *last = piece.bytes + piece.length;
     for (const char *p = piece.bytes; p < last;) {
-        size_t bracket = *p == '[' ? bracket_length(p, last) : 0;
+        size_t bracket = 0;
+        if (*p == '[') {
+            bracket = bracket_length(p, last);
+            *cost += bracket ? bracket : (size_t)(last - p);
+        }
+        ++*cost;
         if (at == end)
             return NULL;
         if (bracket || *p == '?') {
@@ -79,10 +85,10 @@ static const char *match_piece(wfs_slice piece, const char *at, const char *end)
 }
 
 /* Each piece after the first takes the last place that leaves room for those after it. */
-bool wfs_glob_match(const wfs_glob *glob, wfs_slice name, wfs_slice captures[WFS_MAX_STARS])
+static bool match(const wfs_glob *glob, wfs_slice name, wfs_slice *captures, uint64_t *cost)
 {
     const char *end = name.bytes + name.length;
-    const char *floor = match_piece(glob->pieces[0], name.bytes, end);
+    const char *floor = match_piece(glob->pieces[0], name.bytes, end, cost);
     if (!floor || !glob->stars)
         return floor == end;
     const char *limit = end;
@@ -91,7 +97,7 @@ bool wfs_glob_match(const wfs_glob *glob, wfs_slice name, wfs_slice captures[WFS
         const char *after;
         while (!(after = at < end && (*at & 0xc0) == 0x80 && at > floor
                              ? NULL
-                             : match_piece(glob->pieces[i], at, limit)) ||
+                             : match_piece(glob->pieces[i], at, limit, cost)) ||
                (i == glob->stars && after != end))
             if (at-- == floor)
                 return false;
@@ -102,6 +108,18 @@ bool wfs_glob_match(const wfs_glob *glob, wfs_slice name, wfs_slice captures[WFS
     if (captures)
         captures[0] = (wfs_slice){floor, (size_t)(limit - floor)};
     return true;
+}
+
+bool wfs_glob_match(const wfs_glob *glob, wfs_slice name, wfs_slice captures[WFS_MAX_STARS])
+{
+    if (glob->meter && wfs_glob_meter_is_spent(glob->meter))
+        return false;
+    /* Whoever asks goes on to hash or copy the name. */
+    uint64_t cost = name.length;
+    bool is_match = match(glob, name, captures, &cost);
+    if (glob->meter)
+        wfs_glob_meter_add(glob->meter, cost);
+    return is_match;
 }
 
 void wfs_glob_fill(wfs_text *out, const wfs_glob *glob, const wfs_slice *captures)

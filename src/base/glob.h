@@ -9,10 +9,31 @@
 
 #define WFS_MAX_STARS 16
 
-/* Borrows the pattern. */
+/* A match may read as many bytes as the name's length times the pattern's. A meter counts what each
+ * reads beyond an allowance, which the names of real models stay within. */
+#define WFS_GLOB_ALLOWANCE 512
+#define WFS_GLOB_BUDGET 300000000
+
+typedef struct wfs_glob_meter {
+    uint64_t excess;
+} wfs_glob_meter;
+
+static inline void wfs_glob_meter_add(wfs_glob_meter *meter, uint64_t bytes)
+{
+    if (bytes > WFS_GLOB_ALLOWANCE)
+        meter->excess += bytes - WFS_GLOB_ALLOWANCE;
+}
+
+static inline bool wfs_glob_meter_is_spent(const wfs_glob_meter *meter)
+{
+    return meter->excess > WFS_GLOB_BUDGET;
+}
+
+/* Borrows the pattern and the meter. */
 typedef struct wfs_glob {
     wfs_slice pieces[WFS_MAX_STARS + 1]; /* between the stars */
     size_t stars;
+    wfs_glob_meter *meter; /* or NULL. Once it is spent nothing matches, so its owner must look. */
 } wfs_glob;
 
 /* False if it has too many stars. */

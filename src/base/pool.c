@@ -30,6 +30,7 @@ void wfs_pool_absorb(wfs_pool *pool, wfs_pool *other)
         end = &(*end)->next;
     *end = pool->blocks;
     pool->blocks = other->blocks;
+    pool->size += other->size;
     *other = (wfs_pool){0};
 }
 
@@ -49,9 +50,12 @@ void *wfs_pool_new(wfs_pool *pool, size_t size)
         return NULL;
     block->next = pool->blocks;
     pool->blocks = block;
-    if (!alone)
-        *pool = (wfs_pool){
-            .blocks = block, .next = block->bytes + size, .left = usual - size, .usual = usual};
+    pool->size += alone ? size : usual;
+    if (!alone) {
+        pool->next = block->bytes + size;
+        pool->left = usual - size;
+        pool->usual = usual;
+    }
     return block->bytes;
 }
 

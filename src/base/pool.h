@@ -10,6 +10,7 @@ typedef struct wfs_pool {
     char *next; /* in the newest block of the usual size */
     size_t left;
     size_t usual;
+    size_t size; /* of all the blocks */
 } wfs_pool;
 
 void wfs_pool_clear(wfs_pool *pool);

@@ -5,6 +5,7 @@ format_library = static_library(
   'derived/dequantize.c',
   'derived/derived.c',
   'derived/draft.c',
+  'derived/effort.c',
   'derived/floats.c',
   'derived/integers.c',
   'derived/members.c',

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shutil
+import subprocess
 
 import pytest
 from derivations import derive, derived, load
@@ -223,6 +224,8 @@ def test_a_mistake_is_told_with_its_step(source, weightfsctl, step, cause):
         ('{"version": 1, "Steps": []}', 'the key "Steps" is unknown'),
         ('{"version": 1, "steps": [{"add": "a", "add": "b"}]}', "duplicate"),
         ('{"version": 1, "steps": [{"add": "base"},\n]}', "line 2"),
+        ("", 'this edit is empty; it should hold steps, as in {"version": 1, "steps": [{"add"'),
+        ("\ufeff \r\n", "this edit is empty"),
         (json.dumps({"version": 1, "steps": [ADD] * 4097}), "the limit of 4096"),
         (json.dumps({"version": 1, "steps": [ADD] * 2049}), "the limit of 2048"),
     ],
@@ -231,7 +234,8 @@ def test_a_mistake_is_told_with_its_step(source, weightfsctl, step, cause):
 def test_a_file_that_is_no_derivation_is_refused(source, weightfsctl, text, cause):
     path = derived(source, {"a": torch.ones(1)})
     path.write_text(text)
-    assert cause in refusal(weightfsctl, path)
+    message = refusal(weightfsctl, path)
+    assert cause in message and "download" not in message
 
 
 def test_a_byte_order_mark_line_ends_and_capitals_change_nothing(source):
@@ -250,6 +254,44 @@ def test_depth_and_chains_have_limits(source, weightfsctl):
     assert "limit of 8" in refusal(weightfsctl, paths[8])
     derive(source / "d0", {"add": "d2"})
     assert "a cycle" in refusal(weightfsctl, paths[1])
+
+
+def bytes_read(build, path):
+    """What `ls` reads of all files. A shell's count takes in that of a child that has ended."""
+    script = '"$0" ls "$1" >/dev/null && grep rchar /proc/$$/io; :'
+    command = ["sh", "-c", script, build / "src/ctl/weightfsctl", path]
+    return int(subprocess.check_output(command).split()[1])
+
+
+def test_a_checkpoint_is_read_once_however_often_it_is_added(build, source):
+    if not os.path.exists("/proc/self/io"):
+        pytest.skip("the kernel does not count the bytes that a process reads")
+    tensors = {f"{i:0200}": stwriter.tensor() for i in range(2000)}
+    stwriter.write_shards(source / "base", [tensors])
+    spellings = ["base", "./base/", "base/model.safetensors", "base/../base"]
+    for i in range(20):
+        derive(source / f"inner{i}", {"add": spellings[i % 4], "match": f"*{i:04}"})
+    steps = [{"add": spellings[i % 4], "match": f"*{i:04}"} for i in range(20, 100)]
+    many = derive(source / "many", *steps, *({"add": f"inner{i}"} for i in range(20)))
+    assert {n: raw(t) for n, t in load(many).items()} == {
+        name: tensors[name].data for name in list(tensors)[:100]
+    }
+    assert bytes_read(build, many) < 4 * bytes_read(build, derive(source / "once", ADD))
+
+
+def test_work_has_limits_that_ordinary_names_do_not_reach(source, weightfsctl):
+    stwriter.write(source / "long.safetensors", {"a" * 1000 + "b" + "a" * 60000: stwriter.tensor()})
+    steps = [{"cast": f"*{'a' * 1000}b*", "to": "F16"}] * 4000
+    path = derive(source / "slow", {"add": "long.safetensors"}, *steps)
+    assert "reads more bytes than the limit of 300000000" in refusal(weightfsctl, path)
+
+    names = [f"model.layers.{i // 500}.mlp.experts.{i % 500}.up_proj.weight" for i in range(25000)]
+    stwriter.write(source / "base/model.safetensors", dict.fromkeys(names, stwriter.tensor()))
+    steps = [{"drop": f"*.experts.{i}.*"} for i in range(20)]
+    listed = weightfsctl("ls", "--json", derive(source / "pruned", ADD, *steps)).stdout
+    assert len(json.loads(listed)["tensors"]) == 24000
+    path = derive(source / "endless", ADD, *[{"cast": "*", "to": "F16"}] * 4000)
+    assert "step 1: the steps times the tensors are over" in refusal(weightfsctl, path)
 
 
 def test_a_change_to_any_file_makes_a_new_version(source, mount):

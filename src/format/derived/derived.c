@@ -1,5 +1,6 @@
 /* Reads X.derive.json: applies its steps to the checkpoints that it adds. */
 #include "format/derived/dequantize.h"
+#include "format/derived/effort.h"
 #include "format/derived/members.h"
 #include "format/derived/steps.h"
 #include "format/discover/file_name.h"
@@ -8,16 +9,40 @@
 #include "format/reader.h"
 #include "format/writer.h"
 
-/* Of a tensor by a step, in all. */
-#define MAX_VISITS 100000000
+/* What a derivation shares with those that it adds, so that each checkpoint is parsed once. */
+typedef struct family {
+    wfs_pool *pool; /* of the outermost one's manifest. It takes over those of the others. */
+    struct parsed {
+        const wfs_fileset *fileset;
+        wfs_manifest *manifest;
+    } * parsed;
+    size_t count;
+    uint64_t held; /* bytes that those have outside the pool */
+    wfs_effort effort;
+} family;
+
+static void family_clear(family *f)
+{
+    for (size_t i = 0; i < f->count; i++)
+        wfs_manifest_unref(f->parsed[i].manifest);
+    free(f->parsed);
+}
+
+/* A checkpoint that this derivation has added, and the number that its sources start at. */
+typedef struct input {
+    const wfs_manifest *manifest;
+    uint32_t first;
+} input;
 
 typedef struct deriving {
     wfs_builder *builder;
+    family *family;
     const wfs_writer *writer; /* or NULL */
     wfs_draft draft;
     wfs_configs configs;
     size_t added;
-    uint64_t visits;
+    input *inputs;
+    size_t input_count;
     wfs_text name;
 } deriving;
 
@@ -25,7 +50,77 @@ static void deriving_clear(deriving *d)
 {
     wfs_draft_clear(&d->draft);
     wfs_configs_clear(&d->configs);
+    free(d->inputs);
     wfs_text_clear(&d->name);
+}
+
+static uint64_t held_outside_pool(const wfs_manifest *manifest)
+{
+    return manifest->tensor_count * sizeof(*manifest->tensors) +
+           manifest->metadata_count * sizeof(*manifest->metadata) +
+           manifest->source_count * sizeof(wfs_source *);
+}
+
+static int check_effort(const deriving *d, uint64_t visits_to_come, wfs_error *error)
+{
+    const family *f = d->family;
+    const wfs_pool *own = &d->builder->manifest->pool;
+    uint64_t memory = f->held + f->pool->size + (own == f->pool ? 0 : own->size);
+    return wfs_effort_check(&f->effort, visits_to_come, memory, error);
+}
+
+static int derive(wfs_builder *builder, family *f, wfs_error *error);
+
+/* Only as far as adding it needs. The outermost fileset has its files too, and vouches for them. */
+static wfs_manifest *parse_nested(const wfs_fileset *fileset, family *f, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(fileset->directory, fileset->files, error);
+    if (!source)
+        return NULL;
+    WFS_AUTO(wfs_builder) builder = {
+        .manifest = wfs_manifest_new(fileset->version), .fileset = fileset, .source = source};
+    if (!builder.manifest)
+        return wfs_fail_memory_null(error);
+    builder.manifest->format = wfs_derived_reader.format;
+    if (wfs_source_hold(source, error) < 0)
+        return NULL;
+    int result = derive(&builder, f, error);
+    wfs_source_release(source);
+    return result < 0 ? NULL : WFS_STEAL(builder.manifest);
+}
+
+/* The result is the family's. */
+static const wfs_manifest *parse_once(family *f, const wfs_fileset *fileset, wfs_error *error)
+{
+    for (const struct parsed *p = f->parsed; p && p < f->parsed + f->count; p++)
+        if (p->fileset->version == fileset->version && wfs_fileset_equal(p->fileset, fileset))
+            return p->manifest;
+    WFS_AUTOPTR(wfs_manifest) manifest =
+        fileset->is_derived ? parse_nested(fileset, f, error) : wfs_fileset_parse(fileset, error);
+    if (!manifest)
+        return NULL;
+    if (!WFS_APPEND(f->parsed, f->count, (struct parsed){fileset, manifest}))
+        return wfs_fail_memory_null(error);
+    wfs_pool_absorb(f->pool, &manifest->pool);
+    f->held += held_outside_pool(manifest);
+    return WFS_STEAL(manifest);
+}
+
+/* Sets FIRST to the number that the sources of MEMBER start at. */
+static int take_input(deriving *d, const wfs_manifest *member, uint32_t *first, wfs_error *error)
+{
+    for (size_t i = 0; i < d->input_count; i++) {
+        if (d->inputs[i].manifest == member) {
+            *first = d->inputs[i].first;
+            return 0;
+        }
+    }
+    WFS_TRY(wfs_draft_take_sources(&d->draft, member, first, error));
+    for (size_t i = 0; i < member->omission_count; i++)
+        WFS_TRY(wfs_manifest_omit(d->builder->manifest, error, "%s", member->omissions[i]));
+    if (!WFS_APPEND(d->inputs, d->input_count, (input){member, *first}))
+        return wfs_fail_memory(error);
+    return 0;
 }
 
 static int check_metadatum(const deriving *d, const wfs_metadatum *datum, wfs_error *error)
@@ -43,7 +138,11 @@ static int take_metadata(deriving *d, const wfs_manifest *member, uint32_t first
     for (size_t i = 0; i < member->metadata_count; i++) {
         wfs_metadatum datum = member->metadata[i];
         datum.typed.source += first;
+        d->family->effort.visits++;
+        wfs_glob_meter_add(&d->family->effort.matching, datum.key_length);
         if (member->shard_count > 1 && wfs_gguf_is_split_key(datum.key))
+            continue;
+        if (wfs_builder_find_metadatum(d->builder, (wfs_slice){datum.key, datum.key_length}))
             continue;
         WFS_TRY(check_metadatum(d, &datum, error));
         WFS_TRY(wfs_builder_metadatum(d->builder, datum, error));
@@ -53,27 +152,24 @@ static int take_metadata(deriving *d, const wfs_manifest *member, uint32_t first
 
 static int add(deriving *d, const wfs_step *step, size_t *matched, wfs_error *error)
 {
-    wfs_manifest *manifest = d->builder->manifest;
     const wfs_fileset *fileset = d->builder->fileset;
     if (d->added == fileset->member_count)
         return wfs_fail(error, ESTALE, "%s: it has changed", wfs_source_path(d->builder->source));
-    WFS_AUTOPTR(wfs_manifest) member = wfs_fileset_parse(fileset->members[d->added++], error);
+    const wfs_manifest *member = parse_once(d->family, fileset->members[d->added++], error);
     if (!member)
         return wfs_fail_with(error, error);
-    wfs_pool_absorb(&manifest->pool, &member->pool);
     uint32_t first;
-    WFS_TRY(wfs_draft_take_sources(&d->draft, member, &first, error));
+    WFS_TRY(take_input(d, member, &first, error));
     for (size_t i = 0; i < member->tensor_count; i++) {
         const wfs_tensor *info = &member->tensors[i].info;
-        if (step->pattern &&
-            !wfs_glob_match(&step->glob, (wfs_slice){info->name, info->name_length}, NULL))
+        if (!step->pattern)
+            wfs_glob_meter_add(&d->family->effort.matching, info->name_length);
+        else if (!wfs_glob_match(&step->glob, (wfs_slice){info->name, info->name_length}, NULL))
             continue;
         WFS_TRY(wfs_draft_put(&d->draft, &member->tensors[i], first, !member->is_derived, error));
         ++*matched;
     }
-    d->visits += member->tensor_count;
-    for (size_t i = 0; i < member->omission_count; i++)
-        WFS_TRY(wfs_manifest_omit(manifest, error, "%s", member->omissions[i]));
+    d->family->effort.visits += member->tensor_count;
     return d->added == 1 || !step->pattern ? take_metadata(d, member, first, error) : 0;
 }
 
@@ -99,16 +195,16 @@ static int rename_all(deriving *d, const wfs_step *step, wfs_item **items, size_
 {
     for (size_t i = 0; i < count; i++) {
         wfs_slice captures[WFS_MAX_STARS];
-        wfs_glob_match(&step->glob, wfs_item_name(items[i]), captures);
+        /* It has matched before, so only the meter can say no. */
+        if (!wfs_glob_match(&step->glob, wfs_item_name(items[i]), captures))
+            return check_effort(d, 0, error);
         wfs_text_reset(&d->name);
         wfs_glob_fill(&d->name, &step->new_name, captures);
         WFS_TRY(d->name.failed
                     ? wfs_fail_memory(error)
                     : wfs_draft_restore(&d->draft, items[i],
                                         (wfs_slice){d->name.data, d->name.length}, error));
-        /* Each name is kept, so it costs as much as many visits. */
-        if ((d->visits += 8 + d->name.length / 8) > MAX_VISITS)
-            break;
+        WFS_TRY(check_effort(d, 0, error));
         if (d->writer && d->writer->refuses_name &&
             d->writer->refuses_name(wfs_item_name(items[i])))
             items[i]->step = d->draft.step;
@@ -160,7 +256,13 @@ static int set_metadatum(deriving *d, const char *key, const json_t *value, wfs_
     return old ? 0 : wfs_builder_metadatum(builder, datum, error);
 }
 
-static int take_step(deriving *d, const wfs_step *step, wfs_error *error)
+static bool visits_all(const wfs_step *step)
+{
+    return step->kind != WFS_STEP_ADD && step->pattern;
+}
+
+/* SWEEPS is the number of steps after this one that visit all the tensors. */
+static int take_step(deriving *d, const wfs_step *step, size_t sweeps, wfs_error *error)
 {
     size_t matched = 0;
     const char *key;
@@ -173,23 +275,36 @@ static int take_step(deriving *d, const wfs_step *step, wfs_error *error)
                                      error));
     else if (step->pattern)
         WFS_TRY(edit(d, step, &matched, error));
-    d->visits += step->kind == WFS_STEP_ADD || !step->pattern ? 0 : d->draft.count;
-    if (d->visits > MAX_VISITS)
-        return wfs_fail(error, EIO, "the steps times the tensors are over the limit of %d",
-                        MAX_VISITS);
+    if (visits_all(step))
+        d->family->effort.visits += d->draft.count;
+    WFS_TRY(check_effort(d, (uint64_t)sweeps * d->draft.count, error));
     if (step->pattern && !matched)
         return wfs_fail(error, EIO, "the pattern %s matches no tensor", step->pattern);
     return 0;
 }
 
-static int read_file(wfs_builder *builder, wfs_error *error)
+static int take_steps(deriving *d, wfs_derivation *derivation, wfs_error *error)
+{
+    size_t sweeps = 0;
+    for (size_t i = 0; i < derivation->count; i++)
+        sweeps += visits_all(&derivation->steps[i]);
+    for (; d->draft.step < derivation->count; d->draft.step++) {
+        wfs_step *step = &derivation->steps[d->draft.step];
+        step->glob.meter = &d->family->effort.matching;
+        sweeps -= visits_all(step);
+        if (take_step(d, step, sweeps, error) < 0)
+            return wfs_fail_at_step(wfs_source_path(d->builder->source), d->draft.step, error);
+    }
+    return 0;
+}
+
+static int derive(wfs_builder *builder, family *f, wfs_error *error)
 {
     const char *path = wfs_source_path(builder->source);
-    if (!builder->fileset || !builder->fileset->is_derived)
-        return wfs_builder_fail(builder, error, "a derivation cannot be a shard");
     WFS_AUTO(wfs_derivation) derivation = {0};
     WFS_TRY(wfs_derivation_read(&derivation, builder->source, error));
     WFS_AUTO(deriving) d = {builder,
+                            f,
                             wfs_writer_for_derivation(builder->fileset->files->name),
                             {builder->manifest},
                             {builder->fileset}};
@@ -201,15 +316,21 @@ static int read_file(wfs_builder *builder, wfs_error *error)
                          "the name %s is taken, so loaders will not find this edit; rename it, or "
                          "move it to a directory of its own",
                          name);
-    for (; d.draft.step < derivation.count; d.draft.step++)
-        if (take_step(&d, &derivation.steps[d.draft.step], error) < 0)
-            return wfs_fail_at_step(path, d.draft.step, error);
+    WFS_TRY(take_steps(&d, &derivation, error));
     wfs_builder_close_metadata(builder);
     for (size_t i = 0; d.writer && i < d.draft.count; i++)
         if (!d.draft.items[i].is_gone &&
             wfs_writer_check(d.writer, &d.draft.items[i].stored, error) < 0)
             return wfs_fail_at_step(path, d.draft.items[i].step, error);
     return wfs_draft_finish(&d.draft, error);
+}
+
+static int read_file(wfs_builder *builder, wfs_error *error)
+{
+    if (!builder->fileset || !builder->fileset->is_derived)
+        return wfs_builder_fail(builder, error, "a derivation cannot be a shard");
+    WFS_AUTO(family) f = {&builder->manifest->pool};
+    return derive(builder, &f, error);
 }
 
 const wfs_reader wfs_derived_reader = {"derived", NULL, read_file,

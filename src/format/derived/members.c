@@ -10,12 +10,33 @@
 /* In a derivation and all that it leads to. */
 #define MAX_ADDS 2048
 
+/* What one listing has found, so that no index or derivation is read again for each `add`. */
+typedef struct findings {
+    size_t adds;
+    struct finding {
+        wfs_fileset *member;
+        size_t adds; /* that it has itself */
+    } * all;
+    size_t count;
+    wfs_table by_key;
+    wfs_pool keys;
+} findings;
+
+static void findings_clear(findings *f)
+{
+    for (size_t i = 0; i < f->count; i++)
+        wfs_fileset_unref(f->all[i].member);
+    free(f->all);
+    wfs_table_clear(&f->by_key);
+    wfs_pool_clear(&f->keys);
+}
+
 /* The derivations that lead to the present one, and that itself. */
 struct wfs_trail {
     const struct wfs_trail *up;
     const char *path;
     size_t depth;
-    size_t *adds;
+    findings *findings;
     bool dequantizes; /* so the models' configurations count among the files */
 };
 
@@ -161,6 +182,34 @@ static wfs_fileset *find_member(target *t, const char *path, wfs_error *error)
     return find_in(t, member->files->name, member->files->name, error);
 }
 
+/* The key has all that the result depends on, for a derivation too. */
+static wfs_fileset *find_once(target *t, const char *path, wfs_error *error)
+{
+    const struct wfs_trail *trail = t->scope.trail;
+    findings *f = trail->findings;
+    WFS_AUTO(wfs_text) key = {0};
+    wfs_text_printf(&key, "%zu %d %s%c%s%c%s", trail->depth, trail->dequantizes, t->real, '\0',
+                    t->name ? t->name : "", '\0', t->folder ? t->folder : "");
+    if (key.failed)
+        return wfs_fail_memory_null(error);
+    uint32_t known = wfs_table_get(&f->by_key, key.data, key.length);
+    if (known != WFS_ABSENT) {
+        f->adds += f->all[known].adds;
+        return wfs_fileset_ref(f->all[known].member);
+    }
+    size_t before = f->adds;
+    WFS_AUTOPTR(wfs_fileset) member = find_member(t, path, error);
+    if (!member)
+        return NULL;
+    const char *kept = wfs_pool_copy(&f->keys, key.data, key.length);
+    if (!kept || !WFS_APPEND(f->all, f->count, (struct finding){member, f->adds - before}))
+        return wfs_fail_memory_null(error);
+    wfs_fileset_ref(member);
+    if (!wfs_table_set(&f->by_key, kept, key.length, (uint32_t)f->count - 1))
+        return wfs_fail_memory_null(error);
+    return WFS_STEAL(member);
+}
+
 static int add_file(wfs_index *index, const target *t, const char *name, wfs_error *error)
 {
     uint32_t ignored;
@@ -178,15 +227,22 @@ static int add_directory(wfs_index *index, const target *t, const char *below, w
                : wfs_fail_memory(error);
 }
 
+static int check_adds(const struct wfs_trail *trail, wfs_error *error)
+{
+    if (trail->findings->adds > MAX_ADDS)
+        return wfs_fail(error, EIO, "more checkpoints are added than the limit of %d", MAX_ADDS);
+    return 0;
+}
+
 static int add_member(wfs_index *index, target *t, const char *path, const wfs_scope *scope,
                       wfs_error *error)
 {
     const struct wfs_trail *trail = t->scope.trail;
-    if (++*trail->adds > MAX_ADDS)
-        return wfs_fail(error, EIO, "more checkpoints are added than the limit of %d", MAX_ADDS);
+    trail->findings->adds++;
+    WFS_TRY(check_adds(trail, error));
     WFS_TRY(find_directory(t, path, scope, error));
     WFS_TRY(add_directory(index, t, ".", error));
-    WFS_AUTOPTR(wfs_fileset) member = find_member(t, path, error);
+    WFS_AUTOPTR(wfs_fileset) member = find_once(t, path, error);
     if (!member)
         return wfs_fail_with(error, error);
     for (size_t i = 0; i < member->file_count; i++)
@@ -198,6 +254,7 @@ static int add_member(wfs_index *index, target *t, const char *path, const wfs_s
             WFS_TRY(add_file(index, t, wfs_config_names[i], error));
     if (member->problem)
         return wfs_fail(error, EIO, "%s", member->problem);
+    WFS_TRY(check_adds(trail, error));
     if (!wfs_grow(&index->members, index->member_count, sizeof(wfs_fileset *)))
         return wfs_fail_memory(error);
     index->members[index->member_count++] = WFS_STEAL(member);
@@ -208,8 +265,8 @@ int wfs_derived_list(wfs_source *source, const wfs_scope *scope, wfs_index *inde
 {
     const char *path = wfs_source_path(source);
     const struct wfs_trail *up = scope->trail;
-    size_t adds = 0;
-    struct wfs_trail trail = {up, path, up ? up->depth + 1 : 1, up ? up->adds : &adds,
+    WFS_AUTO(findings) found = {0};
+    struct wfs_trail trail = {up, path, up ? up->depth + 1 : 1, up ? up->findings : &found,
                               up && up->dequantizes};
     for (const struct wfs_trail *above = up; above; above = above->up)
         if (strcmp(above->path, path) == 0)

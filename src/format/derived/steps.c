@@ -2,6 +2,7 @@
 
 #include "core/decode/narrow.h"
 #include "format/discover/index.h"
+#include "format/io/head.h"
 #include "format/pytorch/view.h"
 
 #define VERSION 1
@@ -145,9 +146,28 @@ static int check_top(json_t *root, const char *path, wfs_error *error)
     return 0;
 }
 
+/* People write this file, so the advice that suits a download would mislead. */
+static int check_not_empty(wfs_source *source, wfs_error *error)
+{
+    wfs_head head;
+    WFS_TRY(wfs_head_read(source, &head, error));
+    /* White space, the bytes of byte order marks, and the NUL that ends this. */
+    static const char blanks[] = " \t\r\n\xef\xbb\xbf\xfe\xff";
+    bool is_blank = head.length == wfs_source_size(source);
+    for (size_t i = 0; is_blank && i < head.length; i++)
+        is_blank = memchr(blanks, head.bytes[i], sizeof(blanks)) != NULL;
+    if (!is_blank && !wfs_head_is_blank(&head))
+        return 0;
+    return wfs_fail(error, EIO,
+                    "%s: this edit is empty; it should hold steps, as in "
+                    "{\"version\": %d, \"steps\": [{\"add\": \"PATH\"}]}",
+                    wfs_source_path(source), VERSION);
+}
+
 int wfs_derivation_read(wfs_derivation *derivation, wfs_source *source, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
+    WFS_TRY(check_not_empty(source, error));
     WFS_TRY(wfs_json_file_load(source, "a derivation", MAX_FILE, JSON_REJECT_DUPLICATES,
                                &derivation->root, error));
     WFS_TRY(check_top(derivation->root, path, error));
