@@ -20,9 +20,9 @@ static int add(wfs_layout *layout, const wfs_known_extent *known, const wfs_file
                wfs_error *error)
 {
     uint64_t skipped = part->offset + layout->length - known->offset;
-    wfs_decoder original = wfs_decoder_new(wfs_packed_original(known->original_size), WFS_DTYPE_U8);
+    wfs_decoder original = wfs_decoder_new(known->original, WFS_DTYPE_U8);
     return wfs_layout_add(layout, layout->length, known->source,
-                          known->original_size ? &original : NULL, known->source_offset + skipped,
+                          known->original.size ? &original : NULL, known->source_offset + skipped,
                           wfs_min(known->length - skipped, part->length - layout->length), error);
 }
 
@@ -52,6 +52,7 @@ int wfs_extents_ask(wfs_extents *extents, const wfs_file_part *part, int fd, wfs
                     wfs_error *error)
 {
     WFS_AUTOPTR(wfs_source) source = NULL;
+    wfs_extent original = {0};
     while (layout->length < part->length) {
         uint64_t offset = part->offset + layout->length;
         struct wfs_ioc_extent extent = {.header.flags = WFS_IOC_EXTENT_PACKED, .offset = offset};
@@ -68,8 +69,13 @@ int wfs_extents_ask(wfs_extents *extents, const wfs_file_part *part, int fd, wfs
             !wfs_stamp_equal(&stamp, wfs_source_stamp(source)))
             return wfs_fail(error, ENOTSUP,
                             "the mount makes those bytes, which no file stores as they are");
-        wfs_known_extent known = {part->file,           extent.offset,        extent.length, source,
-                                  extent.source_offset, extent.original_size, expires};
+        if (extent.original_size && !original.size && wfs_packed_open(source, &original, NULL) < 0)
+            return wfs_fail(error, ENOTSUP,
+                            "the program cannot reach the mount's source, or that has changed");
+        if (extent.original_size != original.size)
+            return wfs_fail(error, ENOTSUP, "the mount's source has changed");
+        wfs_known_extent known = {part->file,           extent.offset, extent.length, source,
+                                  extent.source_offset, original,      expires};
         WFS_TRY(add(layout, &known, part, error));
         remember(extents, known);
     }

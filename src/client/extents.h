@@ -11,7 +11,7 @@ typedef struct wfs_known_extent {
     uint64_t length;
     wfs_source *source;
     uint64_t source_offset;
-    uint64_t original_size; /* if the source is packed */
+    wfs_extent original; /* if the source is packed; else zero */
     double expires;
 } wfs_known_extent;
 
