@@ -6,6 +6,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/clock.h"
+#include "base/hash.h"
 #include "base/size.h"
 #include "core/decode/cache.h"
 
@@ -15,10 +17,23 @@
  */
 #define CACHE_SAMPLES 3
 
+/* Seconds. The kernel sets the ctime before it changes a name or the count of links. */
+#define SETTLING 0.01
+
+/* What else moves a file's ctime than a write, as hashes. */
+typedef struct metadata {
+    uint64_t attributes;
+    uint64_t name; /* 0 if it was not looked at */
+} metadata;
+
 struct wfs_source {
     wfs_refs refs;
     wfs_stamp stamp;
-    pthread_mutex_t lock; /* guards the opening and closing of what follows */
+    _Atomic uint64_t changed; /* the latest ctime at which the file was still this version */
+    pthread_mutex_t lock;     /* guards every change of that, and of what follows */
+    bool was_opened;
+    _Atomic(wfs_watch *) watch;
+    metadata metadata; /* as of `changed` */
     atomic_size_t holds;
     int fd;
     atomic_int direct_fd;
@@ -28,8 +43,13 @@ struct wfs_source {
 
 wfs_stamp wfs_stamp_of(const struct stat *status)
 {
-    return (wfs_stamp){status->st_dev, status->st_ino, (uint64_t)status->st_size,
-                       status->st_mtim.tv_sec, status->st_mtim.tv_nsec};
+    return (wfs_stamp){status->st_dev,
+                       status->st_ino,
+                       (uint64_t)status->st_size,
+                       status->st_mtim.tv_sec,
+                       status->st_mtim.tv_nsec,
+                       (uint64_t)status->st_ctim.tv_sec * 1000000000 +
+                           (uint64_t)status->st_ctim.tv_nsec};
 }
 
 bool wfs_stamp_equal(const wfs_stamp *a, const wfs_stamp *b)
@@ -42,10 +62,99 @@ wfs_source *wfs_source_new(const char *path, const wfs_stamp *stamp)
     wfs_source *source = malloc(sizeof(*source) + strlen(path) + 1);
     if (!source)
         return NULL;
-    *source = (wfs_source){.refs = 1, .stamp = *stamp, .fd = -1, .direct_fd = NOT_TRIED};
+    *source = (wfs_source){
+        .refs = 1, .stamp = *stamp, .changed = stamp->changed, .fd = -1, .direct_fd = NOT_TRIED};
     pthread_mutex_init(&source->lock, NULL);
     memcpy(source->path, path, strlen(path) + 1);
     return source;
+}
+
+/* Whether STATUS is of this version in all but its ctime. */
+static bool may_be_this_version(const wfs_source *source, const struct stat *status)
+{
+    wfs_stamp stamp = wfs_stamp_of(status);
+    stamp.changed = source->stamp.changed;
+    return wfs_stamp_equal(&stamp, &source->stamp);
+}
+
+static bool is_as_last_seen(const wfs_source *source, const struct stat *status)
+{
+    return may_be_this_version(source, status) && wfs_stamp_of(status).changed == source->changed;
+}
+
+/* FD is the file's, or -1. */
+static metadata metadata_of(const struct stat *status, int fd)
+{
+    uint64_t attributes[] = {status->st_mode, status->st_uid, status->st_gid, status->st_nlink};
+    char link[32];
+    char name[PATH_MAX];
+    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+    ssize_t length = fd < 0 ? -1 : readlink(link, name, sizeof(name));
+    return (metadata){wfs_hash(0, attributes, sizeof(attributes)),
+                      length < 0 ? 0 : wfs_hash(0, name, (size_t)length)};
+}
+
+/* Takes the file's present ctime as this version's, if something else than a write has moved it.
+ * FD is the file's, or -1 to look at the path. The caller has the lock. */
+static bool accept_ctime(wfs_source *source, int fd)
+{
+    struct stat status;
+    int result = fd < 0 ? stat(source->path, &status) : fstat(fd, &status);
+    if (result < 0 || !may_be_this_version(source, &status))
+        return false;
+    if (is_as_last_seen(source, &status))
+        return true;
+    metadata now = metadata_of(&status, fd);
+    if (!now.name)
+        now.name = source->metadata.name;
+    bool is_explained = memcmp(&now, &source->metadata, sizeof(now)) != 0;
+    wfs_writes writes = wfs_watch_writes(source->watch);
+    if (writes == WFS_WRITES_SEEN || (writes == WFS_WRITES_UNKNOWN && !is_explained))
+        return false;
+    source->metadata = now;
+    source->changed = wfs_stamp_of(&status).changed;
+    return true;
+}
+
+/* STATUS is of FD, or with -1 of the path. The caller has the lock. */
+static bool is_this_version(wfs_source *source, int fd, const struct stat *status)
+{
+    if (is_as_last_seen(source, status))
+        return true;
+    if (!source->was_opened || !may_be_this_version(source, status))
+        return false;
+    if (accept_ctime(source, fd))
+        return true;
+    wfs_sleep(SETTLING);
+    return accept_ctime(source, fd);
+}
+
+/* The same, for a caller that has not the lock, and seldom needs it. */
+static bool is_still_this_version(wfs_source *source, int fd, const struct stat *status)
+{
+    if (is_as_last_seen(source, status))
+        return true;
+    if (!may_be_this_version(source, status))
+        return false;
+    WFS_LOCK(&source->lock);
+    return is_this_version(source, fd, status);
+}
+
+/* The watch begins before the look, so that no write falls between them. */
+static void open_first(wfs_source *source, int fd)
+{
+    struct stat status;
+    wfs_watch *watch = wfs_watch_begin(fd);
+    bool has_status = fstat(fd, &status) == 0;
+    if (has_status && !source->changed)
+        source->changed = wfs_stamp_of(&status).changed;
+    if (!has_status || !is_as_last_seen(source, &status)) {
+        wfs_watch_unref(watch);
+        return;
+    }
+    source->watch = watch;
+    source->metadata = metadata_of(&status, fd);
+    source->was_opened = true;
 }
 
 wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd)
@@ -57,6 +166,7 @@ wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd)
     }
     source->fd = fd;
     source->holds = 1;
+    open_first(source, fd);
     return source;
 }
 
@@ -97,6 +207,7 @@ void wfs_source_unref(wfs_source *source)
         return;
     wfs_cache_forget(source);
     close_file(source);
+    wfs_watch_unref(source->watch);
     pthread_mutex_destroy(&source->lock);
     free(source);
 }
@@ -114,12 +225,6 @@ const wfs_stamp *wfs_source_stamp(const wfs_source *source)
 uint64_t wfs_source_size(const wfs_source *source)
 {
     return source->stamp.size;
-}
-
-static bool is_this_version(const wfs_source *source, const struct stat *status)
-{
-    wfs_stamp stamp = wfs_stamp_of(status);
-    return wfs_stamp_equal(&stamp, &source->stamp);
 }
 
 static int fail_replaced(const wfs_source *source, wfs_error *error)
@@ -150,7 +255,9 @@ int wfs_source_hold(wfs_source *source, wfs_error *error)
             return fail_replaced(source, error);
         if (fd < 0 || fstat(fd, &status) < 0)
             return wfs_fail(error, errno, "%s: %m", source->path);
-        if (!is_this_version(source, &status))
+        if (!source->was_opened && may_be_this_version(source, &status))
+            open_first(source, fd);
+        if (!is_this_version(source, fd, &status))
             return fail_replaced(source, error);
         source->fd = wfs_steal_fd(&fd);
     }
@@ -172,25 +279,15 @@ int wfs_source_descriptor(const wfs_source *source)
     return source->fd;
 }
 
-/* Only what the kernel has at hand: some FUSE file systems never answer the question. */
-uint64_t wfs_source_birth(wfs_source *source)
+wfs_watch *wfs_source_watch(wfs_source *source)
 {
-    struct statx status;
-    bool is_held = adjust_holds(source, 1, 1);
-    int result =
-        is_held ? statx(source->fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_BTIME, &status)
-                : statx(AT_FDCWD, source->path, AT_STATX_DONT_SYNC, STATX_BTIME, &status);
-    if (is_held)
-        wfs_source_release(source);
-    if (result < 0 || !(status.stx_mask & STATX_BTIME))
-        return 0;
-    return (uint64_t)status.stx_btime.tv_sec * 1000000000 + status.stx_btime.tv_nsec;
+    return source->watch;
 }
 
-int wfs_source_check_path(const wfs_source *source, wfs_error *error)
+int wfs_source_check_path(wfs_source *source, wfs_error *error)
 {
     struct stat status;
-    if (stat(source->path, &status) < 0 || !is_this_version(source, &status))
+    if (stat(source->path, &status) < 0 || !is_still_this_version(source, -1, &status))
         return fail_replaced(source, error);
     return 0;
 }
@@ -200,8 +297,16 @@ int wfs_source_verify(wfs_source *source, wfs_error *error)
     struct stat status;
     if (fstat(source->fd, &status) < 0)
         return wfs_fail(error, EIO, "%s: %m", source->path);
-    if (!is_this_version(source, &status))
+    if (!is_still_this_version(source, source->fd, &status))
         return wfs_fail(error, EIO, "%s: changed while it was being read", source->path);
+    return 0;
+}
+
+int wfs_source_present_stamp(wfs_source *source, wfs_stamp *stamp, wfs_error *error)
+{
+    WFS_TRY(wfs_source_verify(source, error));
+    *stamp = source->stamp;
+    stamp->changed = source->changed;
     return 0;
 }
 

@@ -2,7 +2,11 @@
  *
  * A source is reference-counted and safe to share between threads. It has a descriptor only while
  * it is held, so thousands of them fit under a small descriptor limit; while it is held, it goes on
- * reading the same file even if another is renamed over it. */
+ * reading the same file even if another is renamed over it.
+ *
+ * A file whose ctime has moved is listed as a new version. But a source that has opened it before
+ * goes on, if what moved the ctime was no write: a watch says so or, without one, the file's mode,
+ * owner, links or name have changed with it. */
 #pragma once
 
 #include <stdint.h>
@@ -11,14 +15,16 @@
 
 #include "base/cleanup.h"
 #include "base/error.h"
+#include "os/watch.h"
 
-/* What tells one version of a file from another. Not ctime, which a rename changes. */
+/* What tells one version of a file from another. */
 typedef struct wfs_stamp {
     uint64_t device;
     uint64_t inode;
     uint64_t size;
     int64_t seconds;
     int64_t nanoseconds;
+    uint64_t changed; /* the ctime in nanoseconds; if 0, a source takes the one that it finds */
 } wfs_stamp;
 
 wfs_stamp wfs_stamp_of(const struct stat *status);
@@ -47,11 +53,13 @@ void wfs_source_release(wfs_source *source);
 /* That of a source which the caller holds. */
 int wfs_source_descriptor(const wfs_source *source);
 
-/* When the file was made, in nanoseconds; 0 where the file system does not say. */
-uint64_t wfs_source_birth(wfs_source *source);
+/* Borrowed. NULL until the source has been held. */
+wfs_watch *wfs_source_watch(wfs_source *source);
+/* Verifies a held source, and gives the STAMP by which another process would know it now. */
+int wfs_source_present_stamp(wfs_source *source, wfs_stamp *stamp, wfs_error *error);
 
 /* Whether the path still names this version; -ESTALE if not. */
-int wfs_source_check_path(const wfs_source *source, wfs_error *error);
+int wfs_source_check_path(wfs_source *source, wfs_error *error);
 /* Whether the held file is unchanged; -EIO if not. What was read before a good answer is right. */
 int wfs_source_verify(wfs_source *source, wfs_error *error);
 

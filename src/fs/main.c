@@ -9,6 +9,7 @@
 #include "base/size.h"
 #include "fs/kernel/session.h"
 #include "os/background.h"
+#include "os/watch.h"
 #include "service/standalone.h"
 
 static void prepare_process(void)
@@ -51,6 +52,7 @@ static int serve(const wfs_options *options, int ready)
 
 int main(int argc, char **argv)
 {
+    wfs_watch_enable();
     if (argc == 2 && strcmp(argv[1], WFS_WORKER_ARGUMENT) == 0)
         return wfs_worker_main();
     prepare_process();

@@ -9,6 +9,7 @@ os_library = static_library(
   'pages.c',
   'socket.c',
   'threads.c',
+  'watch.c',
   dependencies: [base, numa],
   kwargs: internal,
 )

@@ -42,7 +42,8 @@ static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_i
     if (!e->name || copy->as_file)
         return !e->name;
     return e->layout ? wfs_labels_find(&copy->labels, e->name) ||
-                           wfs_identity_equal(&copy->identity, identity)
+                           wfs_identity_equal(&copy->identity, identity) ||
+                           wfs_identity_is_outdated(&copy->identity, identity)
                      : wfs_labels_within(&copy->labels, e->name);
 }
 
@@ -64,7 +65,7 @@ int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint
     WFS_AUTO(wfs_identity) identity = {0};
     *freed = 0;
     if (eviction->layout)
-        WFS_TRY(wfs_identity_of(&identity, eviction->layout, false, error));
+        WFS_TRY(wfs_identity_of(&identity, eviction->layout, error));
     WFS_LOCK(&table->lock);
     bool is_known = !eviction->name || eviction->layout;
     double deadline = wfs_now() + MAX_STOPPING;

@@ -6,17 +6,23 @@
 #include "base/text.h"
 #include "core/layout.h"
 
+/* A file whose ctime has moved has the same bytes if it has the same watch. */
+typedef struct wfs_source_age {
+    uint64_t changed;
+    wfs_watch *watch;
+} wfs_source_age;
+
 /* Zero may be cleared. */
 typedef struct wfs_identity {
-    wfs_text key;
-    /* Of the sources' times of birth, which tell a new file from a deleted one whose inode, size
-     * and mtime it has. A copy keeps no source open, so an inode can come round again. 0 if
-     * one is unknown, which on a network file system it may be only at times. */
-    uint64_t births;
+    wfs_text key; /* all but the sources' ctimes */
+    wfs_source_age *ages;
+    size_t age_count;
 } wfs_identity;
 
-/* Without WITH_BIRTHS, it touches no file. */
-int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, bool with_births,
-                    wfs_error *error);
+/* Each fills an empty IDENTITY, and touches no file. */
+int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, wfs_error *error);
+int wfs_identity_copy(wfs_identity *identity, const wfs_identity *original, wfs_error *error);
 void wfs_identity_clear(wfs_identity *identity);
 bool wfs_identity_equal(const wfs_identity *a, const wfs_identity *b);
+/* Whether OLD is of the same files as PRESENT, at a ctime that nobody will ask for again. */
+bool wfs_identity_is_outdated(const wfs_identity *old, const wfs_identity *present);

@@ -45,6 +45,18 @@ bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t version)
     return false;
 }
 
+void wfs_label_supersede(wfs_label *label)
+{
+    label->superseded = true;
+    label->kept = false;
+}
+
+void wfs_labels_supersede_all(wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        wfs_label_supersede(&labels->items[i]);
+}
+
 wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name)
 {
     for (size_t i = 0; i < labels->count; i++)

@@ -21,6 +21,8 @@ typedef struct wfs_labels {
 void wfs_labels_clear(wfs_labels *labels);
 /* Makes NAME a current label. False when memory runs out. */
 bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t version);
+void wfs_label_supersede(wfs_label *label);
+void wfs_labels_supersede_all(wfs_labels *labels);
 /* NULL if there is none. It lasts until the next is added. */
 wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name);
 /* Whether a name is PATH, or lies below it. A mount's names are relative, and lie below "". */

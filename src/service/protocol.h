@@ -16,9 +16,9 @@
 
 #include "backend/backend.h"
 
-/* In the socket's name too, so that a wheel and a system package of different ages each have a
- * service. It changes with anything that is sent, the meaning of a decoder included. */
-#define WFS_PROTOCOL 1
+/* It changes with anything that is sent, the meaning of a decoder included. The socket's name and
+ * a request's size do not, so that each release finds the others, and is told of the difference. */
+#define WFS_PROTOCOL 2
 #define WFS_SERVICE_SOCKET "service-1.sock"
 _Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 272 &&
                    sizeof(wfs_operand) == 432 && WFS_DTYPE_COUNT == 51,

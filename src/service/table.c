@@ -70,10 +70,12 @@ static void supersede(wfs_residents *table, const char *name, const wfs_identity
     for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
         next = copy->next;
         wfs_label *label = wfs_labels_find(&copy->labels, name);
-        if (!label || wfs_identity_equal(&copy->identity, identity))
+        if (wfs_identity_is_outdated(&copy->identity, identity))
+            wfs_labels_supersede_all(&copy->labels);
+        else if (label && !wfs_identity_equal(&copy->identity, identity))
+            wfs_label_supersede(label);
+        else
             continue;
-        label->superseded = true;
-        label->kept = false;
         if (wfs_resident_is_obsolete(copy))
             wfs_resident_drop(copy);
     }
@@ -132,12 +134,9 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
     WFS_AUTOPTR(wfs_resident) copy = malloc(sizeof(*copy));
     if (!copy)
         return wfs_fail_memory(error);
-    *copy = (wfs_resident){.table = table,
-                           .identity.births = identity->births,
-                           .device = a->device,
-                           .as_file = a->as_file};
-    wfs_text_add(&copy->identity.key, identity->key.data, identity->key.length);
-    if (copy->identity.key.failed || !wfs_labels_add(&copy->labels, a->name, a->version))
+    *copy = (wfs_resident){.table = table, .device = a->device, .as_file = a->as_file};
+    WFS_TRY(wfs_identity_copy(&copy->identity, identity, error));
+    if (!wfs_labels_add(&copy->labels, a->name, a->version))
         return wfs_fail_memory(error);
     wfs_memory memory;
     pthread_mutex_unlock(&table->lock);
@@ -216,7 +215,7 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
                          const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_AUTO(wfs_identity) identity = {0};
-    WFS_TRY(wfs_identity_of(&identity, attachment->layout, true, error));
+    WFS_TRY(wfs_identity_of(&identity, attachment->layout, error));
     /* The building may take long, and needs none of its descriptors. */
     if (attachment->key)
         wfs_layout_clear(attachment->layout);

@@ -1,10 +1,16 @@
 """A resident copy is known by its content, in a mount and in the user's service alike."""
 
+import ctypes
+import errno
 import os
 import shutil
+import time
 import types
+import zlib
 
 import pytest
+from rig.checks import refused
+from rig.library import Checkpoint
 from rig.models import Model
 from rig.mount import eventually
 from rig.paths import MIB
@@ -113,3 +119,92 @@ def test_a_new_file_with_a_deleted_ones_inode_size_and_time_is_new(bench, servic
     if len(inodes) == 4:
         pytest.skip("this file system did not use an inode again")
     assert len(sums) == 4
+
+
+def let_the_clock_tick():
+    time.sleep(0.02)
+
+
+def dated_model(directory, name="model", seed=0):
+    model = Model(directory, name, {"w": MIB}, seed=seed)
+    os.utime(model.path, (1, 1))
+    let_the_clock_tick()
+    return model
+
+
+def overwrite_as_cp_p(model, tmp_path):
+    """Returns the new bytes. The file keeps its inode, size and mtime."""
+    other = dated_model(tmp_path, "other", seed=1)
+    shutil.copy2(other.path, model.path)
+    return other.tensors["w"]
+
+
+def attached(path, device="cpu"):
+    with Checkpoint(path) as checkpoint, checkpoint.attach(device) as lease:
+        return lease.read()
+
+
+def is_published(path):
+    with Checkpoint(path) as checkpoint, checkpoint.claim("key", "cpu") as lease:
+        if lease.note() is not None:
+            return True
+        lease.grow(1, 1)
+        lease.publish(b"")
+        return False
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o600])
+def test_a_rewrite_that_keeps_size_and_mtime_is_new(place, tmp_path, mode):
+    model = dated_model(place.top)
+    path = place.seen / model.name
+    assert attached(path) == model.tensors["w"]
+    assert [is_published(path), is_published(path)] == [False, True]
+    new = overwrite_as_cp_p(model, tmp_path)
+    model.path.chmod(mode)
+    assert not is_published(path)
+    assert attached(path) == new
+
+
+def test_a_rewritten_file_is_kept_under_none_of_its_names(place, tmp_path):
+    model = dated_model(place.top)
+    os.link(model.path, place.top / "hard.safetensors")
+    place.load("hard.safetensors")
+    overwrite_as_cp_p(model, tmp_path)
+    place.load(model.name)
+    assert len(place.resident()) == 1
+
+
+def test_a_chmod_costs_no_second_copy(place):
+    model = dated_model(place.top)
+    place.load(model.name)
+    model.path.chmod(model.path.stat().st_mode)
+    assert attached(place.seen / model.name) == model.tensors["w"]
+    assert [copy["kept"] for copy in place.resident()] == [True]
+
+
+def test_an_open_checkpoint_outlasts_new_attributes_but_not_new_bytes(tmp_path):
+    model = dated_model(tmp_path)
+    whole = ctypes.create_string_buffer(MIB)
+    with Checkpoint(model.path) as checkpoint:
+        for change in (
+            lambda: model.path.chmod(0o600),
+            lambda: os.link(model.path, tmp_path / "b"),
+        ):
+            change()
+            checkpoint.copy_whole(ctypes.addressof(whole), to="host")
+            assert whole.raw == model.tensors["w"]
+        other = dated_model(tmp_path, "other", seed=1)
+        other.path.chmod(0o600)
+        shutil.copy2(other.path, model.path)
+        with refused(errno.ESTALE, model.name):
+            checkpoint.copy_whole(ctypes.addressof(whole), to="host")
+
+
+def test_pinned_pages_of_a_rewritten_file_are_not_sent(bench, gpu, tmp_path):
+    (tmp_path / "top").mkdir()
+    model = dated_model(tmp_path / "top")
+    path = bench.mount("pin,copy=mapped,refresh=0", source=tmp_path / "top").checkpoint(model)
+    client = bench.client(gpu.name)
+    assert client.call("copy", path) == zlib.crc32(model.tensors["w"])
+    new = overwrite_as_cp_p(model, tmp_path)
+    assert client.call("copy", path) == zlib.crc32(new)

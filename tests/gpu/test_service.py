@@ -273,7 +273,7 @@ def test_casts_and_scalings_are_checked(raw):
 
 def test_every_part_of_a_request_is_checked(raw):
     for code, parts in (
-        (errno.EPROTO, {"head": request(protocol=2)}),
+        (errno.EPROTO, {"head": request(protocol=1)}),
         (errno.EINVAL, {"head": request(9)}),
         (errno.EINVAL, {"head": request(flags=1)}),
         (errno.EINVAL, {"head": request(EVICT, flags=4)}),

@@ -13,11 +13,12 @@ static bool is_newer(const wfs_stamp *a, const wfs_stamp *b)
     return a->seconds != b->seconds ? a->seconds > b->seconds : a->nanoseconds > b->nanoseconds;
 }
 
-/* The rights that all the files grant, and the newest time. */
+/* The rights that all the files grant, and the newest times. */
 static wfs_dirent combine(const wfs_mount *mount, const wfs_fileset *fileset)
 {
     wfs_dirent all = {.mode = 0644, .uid = mount->uid, .gid = mount->gid, .error = ENOENT};
     bool owners_differ = false;
+    uint64_t changed = 0;
     for (size_t i = 0; i < fileset->file_count; i++) {
         const wfs_dirent *file = &fileset->files[i];
         if (file->error)
@@ -29,7 +30,9 @@ static wfs_dirent combine(const wfs_mount *mount, const wfs_fileset *fileset)
         all.guarded |= file->guarded;
         if (is_newer(&file->stamp, &all.stamp))
             all.stamp = file->stamp;
+        changed = wfs_max(changed, file->stamp.changed);
     }
+    all.stamp.changed = changed;
     all.guarded |= wfs_fileset_is_guarded(fileset);
     all.guarded |= mount->options->shared && owners_differ && (all.mode & 0444) != 0444;
     return all;
@@ -59,6 +62,9 @@ struct stat wfs_attributes(const wfs_node *node)
         origin.gid = mount->gid;
     }
     struct timespec time = {origin.stamp.seconds, origin.stamp.nanoseconds};
+    /* By this, a program that reads the mount as plain files tells two versions apart too. */
+    struct timespec changed = {(time_t)(origin.stamp.changed / 1000000000),
+                               (long)(origin.stamp.changed % 1000000000)};
     off_t size = is_file ? node->size : 0;
     /* For a directory, one link means that the count of subdirectories is not known. */
     return (struct stat){.st_ino = node->link.hash,
@@ -71,7 +77,7 @@ struct stat wfs_attributes(const wfs_node *node)
                          .st_blocks = (blkcnt_t)wfs_divide_up((uint64_t)size, 512),
                          .st_atim = time,
                          .st_mtim = time,
-                         .st_ctim = time};
+                         .st_ctim = changed};
 }
 
 static int get_of_tensor(const wfs_content *content, const char *name, wfs_text *value)

@@ -111,5 +111,5 @@ void wfs_backing_follow(const wfs_node *node, struct stat *status)
         return;
     status->st_size = now.st_size;
     status->st_blocks = (blkcnt_t)wfs_divide_up((uint64_t)now.st_size, 512);
-    status->st_atim = status->st_mtim = status->st_ctim = now.st_mtim;
+    status->st_atim = status->st_mtim = now.st_mtim;
 }

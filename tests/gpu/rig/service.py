@@ -61,7 +61,7 @@ class Service:
             eventually(lambda: has_ended(pid))
 
 
-def request(ask=ATTACH, protocol=1, flags=0, device=1, name=b"/raw", key=b""):
+def request(ask=ATTACH, protocol=2, flags=0, device=1, name=b"/raw", key=b""):
     return struct.pack("<6I16xQ4352s288s", protocol, ask, flags, 0, device, 0, 0, name, key)
 
 
@@ -104,7 +104,9 @@ def _send_layout(connection, fd, ranges, decoders, operands, length, stamp):
     connection.send(struct.pack("<5Q", length, 1, len(decoders), len(ranges), len(operands)))
     status = stamp or os.fstat(fd)
     times = divmod(status.st_mtime_ns, 10**9)
-    header = struct.pack("<3Q2qQ", status.st_dev, status.st_ino, status.st_size, *times, 4)
+    header = struct.pack(
+        "<3Q2q2Q", status.st_dev, status.st_ino, status.st_size, *times, status.st_ctime_ns, 4
+    )
     socket.send_fds(connection, [header], [] if fd is None else [fd])
     packed = [struct.pack("<3Q2I", *r) for r in ranges]
     for packet in map(b"".join, ([b"/raw"], operands, decoders, packed)):

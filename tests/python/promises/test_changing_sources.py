@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -161,3 +162,42 @@ def test_a_version_that_has_gone_is_forgotten_unless_it_is_open(source, mount):
         assert os.getxattr(file.fileno(), "user.weightfs.name") == b"t1"
         assert file.read() == many["t1"].data
     os.close(place)
+
+
+def write_dated(path, content):
+    """With a fixed mtime, as in an image. The clock has ticked when it returns."""
+    os.utime(write(path, {"w": content}), (1, 1))
+    time.sleep(0.02)
+    return path
+
+
+@pytest.mark.parametrize("name", [f"tensors/{M}/w", f"aligned/{M}"])
+def test_a_rewrite_that_keeps_size_and_mtime_shows(source, mount, tmp_path, name):
+    write_dated(source / M, OLD)
+    path = mount(source, "refresh=0") / name
+    assert path.read_bytes().endswith(OLD.data)
+    before = path.stat().st_ctime_ns
+    shutil.copy2(write_dated(tmp_path / "new", NEW), source / M)
+    assert path.read_bytes().endswith(NEW.data)
+    assert path.stat().st_ctime_ns > before
+
+
+def test_open_file_outlasts_a_rename_a_link_and_a_chmod_but_no_rewrite(source, mount, tmp_path):
+    file = write_dated(source / M, OLD)
+    changes = [
+        lambda: file.chmod(0o600),
+        lambda: file.chmod(0o600),
+        lambda: os.link(file, tmp_path / "link"),
+        lambda: (tmp_path / "link").rename(tmp_path / "moved"),
+        lambda: file.rename(source / "aside"),
+    ]
+    with (mount(source, "refresh=1000", "io=direct") / f"tensors/{M}/w").open("rb") as opened:
+        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for step, change in enumerate(changes):
+            change()
+            at = step << 19
+            assert os.pread(opened.fileno(), 4096, at) == OLD.data[at : at + 4096]
+            time.sleep(0.02)
+        shutil.copy2(write_dated(tmp_path / "new", NEW), source / "aside")
+        with fails_with(errno.EIO):
+            os.pread(opened.fileno(), 4096, 5 << 19)
