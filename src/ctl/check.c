@@ -9,6 +9,7 @@
 #include "ctl/output.h"
 #include "format/discover/siblings.h"
 #include "format/discover/unread.h"
+#include "format/unfinished.h"
 
 /* What is read at a time: large enough to stream from a disk, small enough for any machine. */
 #define WINDOW (64 * WFS_MIB)
@@ -33,6 +34,7 @@ typedef struct finding {
     uint64_t size;
     json_t *warnings;
     json_t *files;
+    json_t *format;
     size_t hashed; /* of those */
     wfs_survey survey;
     const char *problem; /* borrowed; NULL if all is well */
@@ -51,6 +53,7 @@ static void finding_clear(finding *self)
 {
     json_decref(self->warnings);
     json_decref(self->files);
+    json_decref(self->format);
     wfs_survey_clear(&self->survey);
 }
 
@@ -58,7 +61,8 @@ static void finding_clear(finding *self)
 static json_t *read_member(const char *json, const char *key)
 {
     const char *member = strstr(json, key);
-    return member ? json_loads(member + strlen(key), JSON_DISABLE_EOF_CHECK, NULL) : NULL;
+    return member ? json_loads(member + strlen(key), JSON_DISABLE_EOF_CHECK | JSON_DECODE_ANY, NULL)
+                  : NULL;
 }
 
 static int read_description(wfs_checkpoint *checkpoint, finding *found, wfs_error *error)
@@ -68,7 +72,8 @@ static int read_description(wfs_checkpoint *checkpoint, finding *found, wfs_erro
         return wfs_fail_with(error, error);
     found->warnings = read_member(json, "\n  \"warnings\": ");
     found->files = read_member(json, "\n  \"files\": ");
-    if (!found->warnings || !found->files)
+    found->format = read_member(json, "\n  \"format\": ");
+    if (!found->warnings || !found->files || !json_is_string(found->format))
         return wfs_fail(error, EPROTO, "%s: its description cannot be read",
                         checkpoint->location.path);
     return 0;
@@ -85,6 +90,54 @@ static int check_hashes(checking *self, finding *found, wfs_error *error)
         WFS_TRY(result);
     }
     return 0;
+}
+
+/* Takes over MESSAGE, which is NULL if memory ran out. */
+static int add_warning(finding *found, char *message, wfs_error *error)
+{
+    int result = json_array_append_new(found->warnings, json_string_nocheck(message));
+    free(message);
+    return result < 0 ? wfs_fail_memory(error) : 0;
+}
+
+static int report_holes(finding *found, wfs_error *error)
+{
+    for (size_t i = 0; i < json_array_size(found->files); i++) {
+        const char *path = json_string_value(json_array_get(found->files, i));
+        wfs_holes holes = wfs_holes_of(path);
+        if (!holes.size)
+            continue;
+        char *message = wfs_format("%s: %s of it are holes, the first at byte %ju, which read as "
+                                   "zeros; it is an unfinished download unless they are meant to",
+                                   path, WFS_SIZE(holes.size), (uintmax_t)holes.first);
+        WFS_TRY(add_warning(found, message, error));
+    }
+    return 0;
+}
+
+static bool may_have_crcs(const finding *found)
+{
+    const char *format = json_string_value(found->format);
+    return strcmp(format, wfs_safetensors_reader.format) != 0 &&
+           strcmp(format, wfs_gguf_reader.format) != 0 &&
+           strcmp(format, wfs_onnx_reader.format) != 0;
+}
+
+/* A mount serves no zip's directory with the tensors, so there the source's own files are read. */
+static int check_crcs(const wfs_checkpoint *checkpoint, finding *found, wfs_error *error)
+{
+    const wfs_location *location = &checkpoint->location;
+    if (location->fileset)
+        return wfs_fileset_verify(location->fileset, error);
+    const char *first = json_string_value(json_array_get(found->files, 0));
+    WFS_AUTO(wfs_location) source = WFS_NO_LOCATION;
+    if (first && wfs_location_look_at_files(&source, first, error) == 0 && source.fileset &&
+        source.fileset->version == location->info.header.version)
+        return wfs_fileset_verify(source.fileset, error);
+    return add_warning(
+        found,
+        wfs_format("%s: its source is out of reach, so no zip's CRCs are compared", location->path),
+        error);
 }
 
 static int read_bytes(const checking *self, wfs_checkpoint *checkpoint, wfs_error *error)
@@ -121,8 +174,11 @@ static int examine(checking *self, wfs_location *location, finding *found, wfs_e
     for (size_t i = 0; i < found->tensors; i++)
         found->size += wfs_checkpoint_tensor(checkpoint, i)->size;
     WFS_TRY(read_description(checkpoint, found, error));
+    WFS_TRY(report_holes(found, error));
     if (self->arguments->hashes)
         WFS_TRY(check_hashes(self, found, error));
+    if (may_have_crcs(found))
+        WFS_TRY(check_crcs(checkpoint, found, error));
     return self->arguments->values ? read_values(checkpoint, &found->survey, error)
                                    : read_bytes(self, checkpoint, error);
 }

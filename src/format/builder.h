@@ -32,6 +32,7 @@ typedef struct wfs_builder {
     wfs_table metadata_keys; /* each one's number */
     uint64_t repeated;       /* towards WFS_MAX_REPEATED */
     wfs_left_out left_out;
+    bool verifies; /* the checksums that a container keeps are compared with all of its data */
     bool warned_dtypes[WFS_DTYPE_COUNT];
     uint8_t warned_wholes; /* a bit for each wfs_whole */
 } wfs_builder;

@@ -62,6 +62,7 @@ format_library = static_library(
   'safetensors/rewrite.c',
   'safetensors/safetensors.c',
   'shards.c',
+  'unfinished.c',
   'warnings.c',
   'writer.c',
   dependencies: [core, jansson, minizip],

@@ -7,6 +7,7 @@
 #include "format/discover/missing.h"
 #include "format/names.h"
 #include "format/shards.h"
+#include "format/unfinished.h"
 
 /* One alone is told when it is opened, with a link's target. */
 static int check_present(const wfs_fileset *fileset, wfs_error *error)
@@ -50,6 +51,9 @@ static int read_shards(wfs_builder *builder, const wfs_fileset *fileset, wfs_err
             wfs_source_unref(source);
             return wfs_fail_memory(error);
         }
+        /* Shards are checked as they are read, as are the files that an edit adds. */
+        if (i >= fileset->shard_count && !fileset->is_derived)
+            WFS_TRY(wfs_source_check_finished(source, error));
     }
     return wfs_shards_read(builder, error);
 }
@@ -233,13 +237,14 @@ static int settle_names(wfs_manifest *manifest, const wfs_fileset *fileset, wfs_
     return n.dropped ? remove_dropped(manifest, error) : 0;
 }
 
-wfs_manifest *wfs_fileset_parse(const wfs_fileset *fileset, wfs_error *error)
+static wfs_manifest *parse(const wfs_fileset *fileset, bool verifies, wfs_error *error)
 {
     wfs_error unwanted;
     error = error ? error : &unwanted;
     if (fileset->problem)
         return wfs_fail_null(error, EIO, "%s", fileset->problem);
-    WFS_AUTO(wfs_builder) builder = {.manifest = wfs_manifest_new(fileset->version)};
+    WFS_AUTO(wfs_builder) builder = {.manifest = wfs_manifest_new(fileset->version),
+                                     .verifies = verifies};
     if (!builder.manifest)
         return wfs_fail_memory_null(error);
     if (fileset->warning)
@@ -249,4 +254,19 @@ wfs_manifest *wfs_fileset_parse(const wfs_fileset *fileset, wfs_error *error)
         wfs_manifest_finish(builder.manifest, wfs_source_path(builder.source), error) < 0)
         return NULL;
     return WFS_STEAL(builder.manifest);
+}
+
+wfs_manifest *wfs_fileset_parse(const wfs_fileset *fileset, wfs_error *error)
+{
+    return parse(fileset, false, error);
+}
+
+int wfs_fileset_verify(const wfs_fileset *fileset, wfs_error *error)
+{
+    for (size_t i = 0; i < fileset->member_count; i++)
+        WFS_TRY(wfs_fileset_verify(fileset->members[i], error));
+    if (fileset->is_derived)
+        return 0;
+    WFS_AUTOPTR(wfs_manifest) manifest = parse(fileset, true, error);
+    return manifest ? 0 : wfs_fail_with(error, error);
 }

@@ -6,3 +6,5 @@
 
 /* Parses every shard. Fails unless the checkpoint can be served whole. */
 wfs_manifest *wfs_fileset_parse(const wfs_fileset *fileset, wfs_error *error);
+/* The same, and reads all of each zip member to compare it with its CRC. ERROR is not NULL. */
+int wfs_fileset_verify(const wfs_fileset *fileset, wfs_error *error);

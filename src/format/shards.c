@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "format/discover/unread.h"
 #include "format/reader.h"
+#include "format/unfinished.h"
 #include "os/threads.h"
 
 /* Shards that are read at once. A header takes three round trips, so this turns 200 of them into
@@ -38,6 +39,7 @@ static int fail_unrecognised(const wfs_builder *builder, const wfs_head *head, w
 static int read_held_shard(wfs_builder *builder, wfs_error *error)
 {
     wfs_head head;
+    WFS_TRY(wfs_source_check_finished(builder->source, error));
     WFS_TRY(wfs_head_read(builder->source, &head, error));
     const wfs_reader *reader = wfs_reader_of(wfs_source_path(builder->source), &head);
     if (!reader)
@@ -166,7 +168,7 @@ int wfs_shards_read(wfs_builder *builder, wfs_error *error)
         shard++;
         /* The last is read in turn, since its reader may check the whole. */
         size_t count = wfs_min(wfs_sub_sat(manifest->shard_count, shard + 1), WINDOW);
-        if (count > 1 && has_mostly_waited(&before)) {
+        if (count > 1 && !builder->verifies && has_mostly_waited(&before)) {
             WFS_TRY(read_window(builder, shard, count, error));
             shard += count;
         }

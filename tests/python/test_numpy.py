@@ -200,4 +200,4 @@ def test_damage_inside_a_deflated_member_is_an_error_and_not_wrong_bytes(source,
     damaged = bytearray(saved(np.savez_compressed, a=noise))
     damaged[50000] ^= 1
     (source / "m.npz").write_bytes(damaged)
-    assert "the deflated data" in weightfsctl("check", source, status=1).stdout
+    assert "member a.npy: its data is damaged" in weightfsctl("check", source, status=1).stdout

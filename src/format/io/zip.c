@@ -24,6 +24,9 @@
 /* Most of a window at a member's header is data that nobody asked for, so it is small. */
 #define WINDOW (16 * WFS_KIB)
 
+/* What is read at a time for a CRC, which stays in the processor's cache. */
+#define CRC_BATCH (256 * WFS_KIB)
+
 typedef struct archive {
     const wfs_builder *builder;
     wfs_stream stream;
@@ -177,6 +180,31 @@ static int locate(archive *a, const unz_file_info64 *info, wfs_extent *extent, w
     return 0;
 }
 
+/* A writer that is told to skip CRCs leaves 0. */
+static int verify(archive *a, const wfs_extent *extent, uint64_t expected, wfs_error *error)
+{
+    if (!expected)
+        return 0;
+    WFS_AUTOFREE unsigned char *batch = malloc(wfs_min(extent->size + 1, CRC_BATCH));
+    if (!batch)
+        return wfs_fail_memory(error);
+    /* Inflating would compare the CRC too, but without the member's name. */
+    wfs_extent unchecked = *extent;
+    unchecked.crc = 0;
+    uLong crc = 0;
+    for (uint64_t at = 0; at < extent->size; at += CRC_BATCH) {
+        size_t length = wfs_min(extent->size - at, CRC_BATCH);
+        WFS_TRY(wfs_extent_read(&unchecked, a->builder->source, at, batch, length, error));
+        crc = crc32_z(crc, batch, length);
+    }
+    if (crc == expected)
+        return 0;
+    return fail_member(a, error,
+                       "its data is damaged: the CRC checksum is %08lx, but should be %08jx; "
+                       "download or copy the file again",
+                       crc, (uintmax_t)expected);
+}
+
 static int add_member(wfs_zip *zip, archive *a, wfs_error *error)
 {
     unz_file_info64 info;
@@ -194,6 +222,8 @@ static int add_member(wfs_zip *zip, archive *a, wfs_error *error)
     wfs_zip_member member = {
         {wfs_pool_copy(&zip->pool, a->name, info.size_filename), info.size_filename}};
     WFS_TRY(locate(a, &info, &member.extent, error));
+    if (a->builder->verifies)
+        WFS_TRY(verify(a, &member.extent, info.crc, error));
     if (!member.name.bytes ||
         !wfs_table_set(&zip->by_name, member.name.bytes, member.name.length,
                        (uint32_t)zip->count) ||

@@ -3,6 +3,7 @@
 #include "core/decode/packed.h"
 #include "format/discover/file_name.h"
 #include "format/safetensors/rewrite.h"
+#include "format/unfinished.h"
 #include "format/writer.h"
 #include "fs/views/converted.h"
 
@@ -11,7 +12,21 @@ static uint64_t size_unchanged(const wfs_content *content, const wfs_manifest_te
     return content->parsed->fileset->files[0].stamp.size;
 }
 
-static int build_unchanged(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+static bool may_hold_weights(const char *name)
+{
+    return wfs_is_candidate(name) || wfs_has_suffix(name, ".distcp") || strcasestr(name, ".onnx");
+}
+
+/* No loader could tell an unfinished download's zeros from weights. */
+static int check_finished(const wfs_fileset *alone, wfs_error *error)
+{
+    if (!may_hold_weights(alone->name))
+        return 0;
+    WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(alone->directory, alone->files, error);
+    return source ? wfs_source_check_finished(source, error) : -EIO;
+}
+
+static int lay_out_unchanged(const wfs_content *content, wfs_layout *layout, wfs_error *error)
 {
     const wfs_fileset *fileset = content->parsed->fileset;
     WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(fileset->directory, fileset->files, error);
@@ -25,22 +40,29 @@ static int build_unchanged(const wfs_content *content, wfs_layout *layout, wfs_e
     return wfs_layout_add(layout, 0, source, &decoder, 0, original.size, error);
 }
 
+static int build_unchanged(const wfs_content *content, wfs_layout *layout, wfs_error *error)
+{
+    WFS_TRY(check_finished(content->parsed->fileset, error));
+    return lay_out_unchanged(content, layout, error);
+}
+
 static const wfs_file_ops unchanged = {build_unchanged, size_unchanged};
 
 /* A file that cannot be parsed stays as it is, so that its loader can say what it makes of it. */
 static int build_realigned(const wfs_content *content, wfs_layout *layout, wfs_error *error)
 {
+    WFS_TRY(check_finished(content->parsed->fileset, error));
     /* The usual names are taken at their word, so that a damaged file is logged. */
     if (!wfs_is_named_safetensors(content->parsed->fileset->name) &&
         wfs_parsed_sniff(content->parsed) != &wfs_safetensors_reader)
-        return build_unchanged(content, layout, error);
+        return lay_out_unchanged(content, layout, error);
     WFS_AUTOPTR(wfs_manifest) manifest = NULL;
     int result = wfs_parsed_manifest(content->parsed, &manifest, error);
     if (result < 0 && !content->parsed->failure)
         return result;
     return result == 0 && wfs_rewrite_is_needed(manifest)
                ? wfs_rewrite_layout(manifest, 0, layout, error)
-               : build_unchanged(content, layout, error);
+               : lay_out_unchanged(content, layout, error);
 }
 
 static const wfs_file_ops realigned = {build_realigned};
