@@ -111,16 +111,39 @@ all; 1024 bytes and 16 stars in a pattern; 16 conversions of a tensor; 1,048,576
 
 A file _X.packed_ stands for the safetensors file _X_ where that does not exist. It holds all the
 bytes of _X_, cut into blocks of 65,536, of which the last may be shorter. Numbers are unsigned and
-little-endian. Later releases read version 1 as it is specified here.
+little-endian. *weightfsctl pack* writes version 2. Later releases read versions 1 and 2 as they are
+specified here.
 
-The file starts with _WFSPACKD_, and then has numbers of 8 bytes: the version, which is 1; the size
-of _X_; that size with every bit flipped; the offset of each block; and the file's own length. The
+The file starts with a head:
+
+*0*
+	_WFSPACKD_.
+
+*8*, *16*, *24*
+	Numbers of 8 bytes: the version; the size of _X_; and that size with every bit flipped. The head
+	of version 1 ends after these, and its _salt_ is 0.
+
+*32*
+	8 bytes of flags, all zero. A reader refuses a file with a flag that it does not know.
+
+*40*
+	The digest of _X_, in 32 bytes. Its first 8 bytes, as a number, are the _salt_.
+
+*72*
+	The CRC-32 of all before it, as gzip computes it, in 8 bytes.
+
+The digest is the SHA-256 of the size of _X_, in 8 bytes, followed by the tag of each block's bytes
+of _X_. A tag is the 8 bytes of UMAC-64 (RFC 4418), with a key of 16 zero bytes and a nonce of 8 zero bytes. So
+the digest depends on _X_ alone, and tells files apart unless someone has made them to collide. A
+reader need not compute it.
+
+After the head come numbers of 8 bytes: the offset of each block, and the file's own length. The
 blocks follow in order, with no gaps. Each has this head of 32 bytes:
 
 *0*, *8*
 	Two sums of 8 bytes, over the block from byte 16 to its end, taken as words of 4 bytes. The first
-	is the sum of the words, plus the block's number, counted from 1. The second is the sum of each
-	word times its position, counted from 1.
+	is the sum of the words, plus the block's number, counted from 1, plus the _salt_, modulo 2^64.
+	The second is the sum of each word times its position, counted from 1.
 
 *16*, *17*, *18*
 	_width_, the bytes in an element: 1, 2 or 4; _spare_, from 0 to 4; and _lead_, less than _width_.

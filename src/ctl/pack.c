@@ -90,7 +90,7 @@ static int add_file(copying *c, const FTSENT *entry, const char *below, wfs_erro
                          f->manifest ? WFS_PACKED_SUFFIX : "");
     c->changed += unpacks || f->manifest;
     c->sizes[0] += stamp.size;
-    c->jobs.total += f->content.size * (f->manifest ? 2 : 1);
+    c->jobs.total += f->content.size * (1 + c->packs + (f->manifest != NULL));
     return f->path && rival ? 0 : wfs_fail_memory(error);
 }
 
@@ -190,6 +190,9 @@ static int write_file(copying *c, const file *f, wfs_error *error)
     const wfs_output *output = &c->outputs.files[c->outputs.count - 1];
     WFS_TRY(f->manifest ? wfs_pack_file(f->manifest, output, &c->jobs, error)
                         : wfs_output_fill(output, &layout, &c->jobs, error));
+    if (c->packs)
+        WFS_TRY(wfs_read_back(output, f->manifest != NULL,
+                              f->manifest ? f->manifest->sources[0] : f->source, &c->jobs, error));
     if (fstat(output->fd, &status) < 0)
         return wfs_fail(error, errno, "%s: %m", f->path);
     c->sizes[1] += (uint64_t)status.st_size;

@@ -1,6 +1,8 @@
 #include "ctl/packing.h"
 
 #include <fcntl.h>
+#include <nettle/sha2.h>
+#include <nettle/umac.h>
 #include <string.h>
 
 #include "core/decode/packed.h"
@@ -12,13 +14,19 @@ typedef struct packing {
     const wfs_manifest *manifest;
     wfs_source *original;
     const wfs_output *output;
-    wfs_source *written;
+    uint8_t (*hashes)[UMAC64_DIGEST_SIZE]; /* of each block of the original */
     wfs_extent unpacked;
     pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t has_turned;
     uint64_t turn; /* the window that is placed next */
     uint64_t end;
 } packing;
+
+typedef struct comparison {
+    wfs_source *original;
+    wfs_source *written;
+    wfs_extent content; /* of the written file */
+} comparison;
 
 typedef struct room {
     uint8_t bytes[WFS_BLOCK];
@@ -59,6 +67,57 @@ static wfs_block_kind kind_at(const wfs_manifest *manifest, uint64_t start)
     return chosen;
 }
 
+/* SHA-256 of all the bytes would take more than half as long as the rest of packing, and UMAC
+ * takes an eighth of that. Its key is no secret, so it guards against accidents alone. */
+static int hash_window(void *context, uint64_t window, void *scratch, uint64_t *done,
+                       wfs_error *error)
+{
+    const packing *p = context;
+    room *r = scratch;
+    uint64_t size = wfs_source_size(p->original);
+    struct umac64_ctx umac;
+    umac64_set_key(&umac, (const uint8_t[UMAC_KEY_SIZE]){0});
+    for (uint64_t number = window * WINDOW;
+         number < wfs_min((window + 1) * WINDOW, wfs_packed_blocks(size)); number++) {
+        size_t length = wfs_min(size - number * WFS_BLOCK, WFS_BLOCK);
+        WFS_TRY(wfs_source_read(p->original, number * WFS_BLOCK, r->bytes, length, error));
+        umac64_set_nonce(&umac, sizeof(uint64_t), (const uint8_t[sizeof(uint64_t)]){0});
+        umac64_update(&umac, length, r->bytes);
+        umac64_digest(&umac, UMAC64_DIGEST_SIZE, p->hashes[number]);
+        *done += length;
+    }
+    return 0;
+}
+
+static int run(wfs_jobs *jobs, __typeof__(jobs->run) job, void *context, uint64_t size,
+               wfs_error *error)
+{
+    jobs->run = job;
+    jobs->context = context;
+    jobs->scratch_size = sizeof(room);
+    int result = wfs_jobs_run(jobs, wfs_divide_up(wfs_packed_blocks(size), WINDOW), error);
+    jobs->context = NULL;
+    return result;
+}
+
+static int make_head(packing *p, wfs_jobs *jobs, wfs_packed_head *head, wfs_error *error)
+{
+    uint64_t size = wfs_source_size(p->original);
+    WFS_AUTOFREE void *hashes = calloc(wfs_packed_blocks(size), UMAC64_DIGEST_SIZE);
+    if (!hashes)
+        return wfs_fail_memory(error);
+    p->hashes = hashes;
+    WFS_TRY(run(jobs, hash_window, p, size, error));
+    struct sha256_ctx sha;
+    uint8_t digest[WFS_PACKED_DIGEST_SIZE];
+    sha256_init(&sha);
+    sha256_update(&sha, sizeof(size), (const uint8_t *)&size);
+    sha256_update(&sha, wfs_packed_blocks(size) * UMAC64_DIGEST_SIZE, hashes);
+    sha256_digest(&sha, sizeof(digest), digest);
+    *head = wfs_packed_head_new(size, digest);
+    return 0;
+}
+
 /* Jobs start in order, so the wait is short. Each must take its turn, even after a failure. */
 static uint64_t place(packing *p, uint64_t window, size_t size)
 {
@@ -85,41 +144,60 @@ static int pack_window(void *context, uint64_t window, void *scratch, uint64_t *
         size_t length = wfs_min(wfs_source_size(p->original) - at, WFS_BLOCK);
         result = wfs_source_read(p->original, at, r->bytes, length, error);
         offsets[count++] = size;
-        size += wfs_block_pack(r->bytes, length, kind_at(p->manifest, at), at / WFS_BLOCK,
-                               r->blocks + size);
+        size += wfs_block_pack(r->bytes, length, kind_at(p->manifest, at),
+                               wfs_packed_seed(&p->unpacked, at / WFS_BLOCK), r->blocks + size);
         *done += length;
     }
     uint64_t start = place(p, window, size);
     WFS_TRY(result);
     for (size_t i = 0; i < count; i++)
         offsets[i] += start;
-    WFS_TRY(wfs_output_write(p->output, wfs_packed_entry(window * WINDOW), offsets,
+    WFS_TRY(wfs_output_write(p->output, wfs_packed_entry(&p->unpacked, window * WINDOW), offsets,
                              count * sizeof(*offsets), error));
     return wfs_output_write(p->output, start, r->blocks, size, error);
+}
+
+int wfs_pack_file(const wfs_manifest *manifest, const wfs_output *output, wfs_jobs *jobs,
+                  wfs_error *error)
+{
+    packing p = {manifest, manifest->sources[0], output, .lock = PTHREAD_MUTEX_INITIALIZER,
+                 PTHREAD_COND_INITIALIZER};
+    wfs_packed_head head;
+    WFS_TRY(make_head(&p, jobs, &head, error));
+    WFS_TRY(wfs_output_write(output, 0, &head, sizeof(head), error));
+    p.unpacked = wfs_packed_original(&head);
+    uint64_t last = wfs_packed_entry(&p.unpacked, wfs_packed_blocks(head.size));
+    p.end = last + sizeof(p.end);
+    WFS_TRY(run(jobs, pack_window, &p, head.size, error));
+    return wfs_output_write(output, last, &p.end, sizeof(p.end), error);
+}
+
+static int fail_differs(const comparison *c, wfs_error *error)
+{
+    return wfs_fail(error, EIO, "%s: what was read back differs from %s",
+                    wfs_source_path(c->written), wfs_source_path(c->original));
 }
 
 static int compare_window(void *context, uint64_t window, void *scratch, uint64_t *done,
                           wfs_error *error)
 {
-    const packing *p = context;
+    const comparison *c = context;
     room *r = scratch;
-    uint64_t size = wfs_source_size(p->original);
     uint64_t start = window * WINDOW * WFS_BLOCK;
-    *done = wfs_min(size - start, (uint64_t)WINDOW * WFS_BLOCK);
-    WFS_TRY(wfs_extent_read(&p->unpacked, p->written, start, r->blocks, *done, error));
+    *done = wfs_min(c->content.size - start, (uint64_t)WINDOW * WFS_BLOCK);
+    WFS_TRY(wfs_extent_read(&c->content, c->written, start, r->blocks, *done, error));
     for (size_t at = 0; at < *done; at += WFS_BLOCK) {
         size_t length = wfs_min(*done - at, WFS_BLOCK);
-        WFS_TRY(wfs_source_read(p->original, start + at, r->bytes, length, error));
+        WFS_TRY(wfs_source_read(c->original, start + at, r->bytes, length, error));
         if (memcmp(r->bytes, r->blocks + at, length) != 0)
-            return wfs_fail(error, EIO, "%s: what was read back differs from %s", p->output->path,
-                            wfs_source_path(p->original));
+            return fail_differs(c, error);
     }
     return 0;
 }
 
-static int read_back(packing *p, wfs_jobs *jobs, uint64_t windows, wfs_error *error)
+int wfs_read_back(const wfs_output *output, bool is_packed, wfs_source *original, wfs_jobs *jobs,
+                  wfs_error *error)
 {
-    const wfs_output *output = p->output;
     struct stat status;
     int fd = -1;
     if (fdatasync(output->fd) < 0 || fstat(output->fd, &status) < 0 ||
@@ -128,30 +206,13 @@ static int read_back(packing *p, wfs_jobs *jobs, uint64_t windows, wfs_error *er
     posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
     posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
     wfs_stamp stamp = wfs_stamp_of(&status);
-    WFS_AUTOPTR(wfs_source) written = p->written = wfs_source_adopt(output->path, &stamp, fd);
-    WFS_TRY(written ? wfs_packed_open(written, &p->unpacked, error) : wfs_fail_memory(error));
-    jobs->run = compare_window;
-    return wfs_jobs_run(jobs, windows, error);
-}
-
-int wfs_pack_file(const wfs_manifest *manifest, const wfs_output *output, wfs_jobs *jobs,
-                  wfs_error *error)
-{
-    uint64_t size = wfs_source_size(manifest->sources[0]);
-    uint64_t blocks = wfs_packed_blocks(size);
-    packing p = {manifest,
-                 manifest->sources[0],
-                 output,
-                 .lock = PTHREAD_MUTEX_INITIALIZER,
-                 PTHREAD_COND_INITIALIZER,
-                 .end = wfs_packed_entry(blocks + 1)};
-    wfs_packed_head head = {.version = WFS_PACKED_VERSION, size, ~size};
-    memcpy(head.magic, WFS_PACKED_MAGIC, sizeof(head.magic));
-    WFS_TRY(wfs_output_write(output, 0, &head, sizeof(head), error));
-    jobs->run = pack_window;
-    jobs->context = &p;
-    jobs->scratch_size = sizeof(room);
-    WFS_TRY(wfs_jobs_run(jobs, wfs_divide_up(blocks, WINDOW), error));
-    WFS_TRY(wfs_output_write(output, wfs_packed_entry(blocks), &p.end, sizeof(p.end), error));
-    return read_back(&p, jobs, wfs_divide_up(blocks, WINDOW), error);
+    WFS_AUTOPTR(wfs_source) written = wfs_source_adopt(output->path, &stamp, fd);
+    if (!written)
+        return wfs_fail_memory(error);
+    comparison c = {original, written, {.size = stamp.size}};
+    if (is_packed)
+        WFS_TRY(wfs_packed_open(written, &c.content, error));
+    if (c.content.size != wfs_source_size(original))
+        return fail_differs(&c, error);
+    return run(jobs, compare_window, &c, c.content.size, error);
 }

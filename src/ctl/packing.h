@@ -1,11 +1,14 @@
-/* Writes one safetensors file as a packed one. */
+/* Writes one safetensors file as a packed one, and checks what was written. */
 #pragma once
 
 #include "ctl/jobs.h"
 #include "ctl/outputs.h"
 #include "format/manifest.h"
 
-/* MANIFEST is that of the one file. Adds twice its size to the progress of JOBS: once the result is
- * on the disk, it is read back from there and compared. */
+/* MANIFEST is that of the one file. Adds twice its size to the progress of JOBS. */
 int wfs_pack_file(const wfs_manifest *manifest, const wfs_output *output, wfs_jobs *jobs,
+                  wfs_error *error);
+/* Waits until OUTPUT is on the disk, reads it back from there, and compares it with ORIGINAL. Adds
+ * the size of that to the progress of JOBS. */
+int wfs_read_back(const wfs_output *output, bool is_packed, wfs_source *original, wfs_jobs *jobs,
                   wfs_error *error);

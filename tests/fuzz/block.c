@@ -6,6 +6,9 @@
 #include "core/decode/packed_block.h"
 #include "fuzz.h"
 
+/* With it, the first sum wraps. */
+#define SEED (UINT64_MAX - 99)
+
 /* The kind, the range to read, and where to do the damage. */
 enum {
     WIDTH,
@@ -26,16 +29,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     uint8_t width = data[WIDTH] & 4 ? 4 : data[WIDTH] & 2 ? 2 : 1;
     wfs_block_kind kind = {width, data[SPARE] % 5, data[LEAD] % width};
     WFS_AUTOFREE uint8_t *block = calloc(1, WFS_BLOCK_ROOM);
-    size_t packed = wfs_block_pack(data + CHOICES, length, kind, 0, block);
-    require(!wfs_block_check(block, packed, 0, length), "a new block is sound");
+    size_t packed = wfs_block_pack(data + CHOICES, length, kind, SEED, block);
+    require(!wfs_block_check(block, packed, SEED, length), "a new block is sound");
+    require(wfs_block_check(block, packed, SEED + 1, length) != NULL, "it has one place");
+    require(wfs_block_measure(block, WFS_MAX_BLOCK, length) == packed, "it tells its size");
 
     uint64_t sums[2];
     block[sizeof(sums) + (size_t)data[PLACE] * (1 + data[LEAD] / 4) % (packed - sizeof(sums))] ^=
         data[FLIP];
-    require(!wfs_block_check(block, packed, 0, length) == !data[FLIP], "damage shows");
-    wfs_block_sum(block, packed, 0, sums);
+    require(!wfs_block_check(block, packed, SEED, length) == !data[FLIP], "damage shows");
+    wfs_block_sum(block, packed, SEED, sums);
     memcpy(block, sums, sizeof(sums));
-    if (wfs_block_check(block, packed, 0, length))
+    if (wfs_block_check(block, packed, SEED, length))
         return 0;
 
     size_t offset = data[OFFSET] % length;

@@ -137,9 +137,11 @@ def seed_derived(directory):
 
 
 def seed_packed(directory):
-    shutil.copy(
-        Path(__file__).parents[1] / "python/release/packed-1/small.safetensors.packed", directory
-    )
+    for version in 1, 2:
+        samples = Path(__file__).parents[1] / f"python/release/packed-{version}"
+        shutil.copy(
+            samples / "small.safetensors.packed", directory / f"{version}.safetensors.packed"
+        )
 
 
 def seed_block(directory):

@@ -127,28 +127,23 @@ def test_only_packed_bytes_travel_round_the_ring_and_a_stopped_copy_goes_on(
         assert_same(memory.read(), data)
 
 
-def resealed(block, number):
-    words = np.frombuffer(block, "<u4", offset=16).astype(np.uint64)
-    weighted = words @ np.arange(1, len(words) + 1, dtype=np.uint64)
-    return struct.pack("<2Q", number + 1 + int(words.sum()), weighted) + block[16:]
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_both_decoders_refuse_the_same_damage(gpu, tmp_path, seed):
     """A flipped bit is always refused. With the sums made good, some changes give other values."""
     path = pack(tmp_path, {"w": (["BF16", "F32", "F8_E5M2"][seed], weights("BF16", 600_000))})
     sound = path.read_bytes()
     offsets = unpacker.offsets_of(sound)[1]
+    _, salt, table = unpacker.head_of(sound)
     chance, outcomes = random.Random(seed), set()
     for turn in range(40):
         number = chance.randrange(2, len(offsets) - 1)
         start, end = offsets[number : number + 2]
         damaged = bytearray(sound)
-        places = [32 + 8 * number + chance.randrange(3), chance.randrange(start, end)]
+        places = [table + 8 * number + chance.randrange(3), chance.randrange(start, end)]
         at = chance.choice([start + chance.randrange(16, 32), *places[turn % 2 :]])
         damaged[at] ^= 1 << chance.randrange(8)
         if turn % 2:
-            damaged[start:end] = resealed(damaged[start:end], number)
+            damaged[start : start + 16] = unpacker.sums_of(damaged[start:end], number, salt)
         path.write_bytes(damaged)
         with Checkpoint(path) as checkpoint, cuda.Memory(checkpoint.size + 99) as memory:
             try:
@@ -164,6 +159,32 @@ def test_both_decoders_refuse_the_same_damage(gpu, tmp_path, seed):
             assert_same(memory.read(), image(memory.size, (0, expected)))
             outcomes.add("decoded")
     assert outcomes == {"refused", "decoded"}
+
+
+def test_a_block_of_another_file_is_refused(gpu, tmp_path):
+    """Values that differ in a low bit alone give blocks of the same sizes."""
+    data = weights("BF16", 600_000)
+    files = []
+    for name, values in ("ours", data), ("theirs", bytes(np.frombuffer(data, "<u2") ^ 1)):
+        (tmp_path / name).mkdir()
+        files.append(pack(tmp_path / name, {"w": ("BF16", values)}))
+    ours, theirs = (file.read_bytes() for file in files)
+    assert unpacker.offsets_of(ours) == unpacker.offsets_of(theirs)
+    start, end = unpacker.offsets_of(ours)[1][7:9]
+    files[0].write_bytes(ours[:start] + theirs[start:end] + ours[end:])
+    with (
+        Checkpoint(files[0]) as checkpoint,
+        cuda.Memory(checkpoint.size) as memory,
+        refused(errno.EIO, "block 7 is damaged"),
+    ):
+        checkpoint.copy_whole(memory.address)
+
+
+def test_version_1_is_decoded_on_the_gpu_too(gpu, tmp_path, capfd):
+    path = pack(tmp_path, {"w": ("BF16", weights("BF16", 600_000))})
+    path.write_bytes(unpacker.as_version_1(path.read_bytes()))
+    assert_arrives(path, "verbose")
+    assert "decoded on the GPU" in capfd.readouterr().err
 
 
 @pytest.mark.fake_driver

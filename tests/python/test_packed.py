@@ -5,7 +5,9 @@ import json
 import os
 import random
 import resource
+import struct
 import subprocess
+import zlib
 
 import pytest
 from derivations import derive, load
@@ -190,8 +192,39 @@ def test_a_flipped_bit_in_a_packed_file_gives_eio(plain, source, mount, weightfs
         )
         assert [bool(found["error"]) for found in report["checkpoints"]] == [True] * len(damaged)
     assert not (tmp_path / "out").exists()
-    last.write_bytes(good[:8] + b"\2" + good[9:])
-    assert "its version is 2" in refusal(weightfsctl, last)
+    last.write_bytes(good[:8] + b"\3" + good[9:])
+    assert "its version is 3" in refusal(weightfsctl, last)
+    head = good[:32] + struct.pack("<Q", 1 << 40) + good[40:72]
+    last.write_bytes(head + struct.pack("<Q", zlib.crc32(head)) + good[80:])
+    assert "the flags 0x10000000000" in refusal(weightfsctl, last)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int16])
+def test_no_part_of_another_packed_file_passes(plain, source, weightfsctl, tmp_path, dtype):
+    """The two differ in the lowest bits of three values, which leave a block's sums as they are."""
+    values = weights(dtype, 140000)
+    words = values.view(torch.int16)
+    words[70000:70006:2] = 0x4008
+    save_file({"w": values}, plain / "ours.safetensors")
+    words[70000:70006:2] += torch.tensor([1, -2, 1])
+    save_file({"w": values}, plain / "theirs.safetensors")
+    good = tmp_path / "good"
+    weightfsctl("pack", plain, good)
+    ours, theirs = ((good / f"{n}.safetensors.packed").read_bytes() for n in ("ours", "theirs"))
+    offsets = unpacker.offsets_of(ours)[1]
+    assert offsets == unpacker.offsets_of(theirs)[1]
+    parts = {
+        "block": offsets[2:4],
+        "head": (0, unpacker.head_of(ours)[2]),
+        "table": (0, offsets[0]),
+        "tail": (offsets[1], len(ours)),
+    }
+    for name, (start, end) in parts.items():
+        mixed = source / f"{name}.safetensors.packed"
+        mixed.write_bytes(ours[:start] + theirs[start:end] + ours[end:])
+        result = weightfsctl("check", mixed, status=1)
+        assert "its checksum is wrong" in result.stdout + result.stderr
+        assert "is damaged" in weightfsctl("unpack", mixed, tmp_path / "out", status=1).stderr
 
 
 def test_a_failure_leaves_nothing_and_names_its_cause(tree, tmp_path, build, weightfsctl):

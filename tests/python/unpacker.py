@@ -1,16 +1,28 @@
 """A decoder for X.packed that follows weightfs(5), and shares nothing with the real one."""
 
+import itertools
 import struct
+import zlib
 
 import numpy as np
 
 BLOCK = 65536
 
 
-def offsets_of(packed):
+def head_of(packed):
+    """The size of the original, the salt, and where the offsets start."""
     magic, version, size, inverted = struct.unpack_from("<8s3Q", packed)
-    assert (magic, version, size + inverted) == (b"WFSPACKD", 1, 2**64 - 1)
-    offsets = struct.unpack_from(f"<{-(-size // BLOCK) + 1}Q", packed, 32)
+    assert (magic, size + inverted) == (b"WFSPACKD", 2**64 - 1)
+    if version == 1:
+        return size, 0, 32
+    flags, digest, crc = struct.unpack_from("<Q32sQ", packed, 32)
+    assert (version, flags, crc) == (2, 0, zlib.crc32(packed[:72]))
+    return size, int.from_bytes(digest[:8], "little"), 80
+
+
+def offsets_of(packed):
+    size, _, table = head_of(packed)
+    offsets = struct.unpack_from(f"<{-(-size // BLOCK) + 1}Q", packed, table)
     assert offsets[-1] == len(packed)
     return size, offsets
 
@@ -20,10 +32,14 @@ def kinds_of(packed):
     return [tuple(packed[at + 16 : at + 19]) for at in offsets_of(packed)[1][:-1]]
 
 
-def unpack_block(block, number, length):
+def sums_of(block, number, salt):
     words = np.frombuffer(block, "<u4", offset=16).astype(np.uint64)
     weighted = words @ np.arange(1, len(words) + 1, dtype=np.uint64)
-    assert struct.unpack_from("<2Q", block) == (number + 1 + words.sum(), weighted)
+    return struct.pack("<2Q", (salt + number + 1 + int(words.sum())) % 2**64, weighted)
+
+
+def unpack_block(block, number, salt, length):
+    assert block[:16] == sums_of(block, number, salt)
     width, spare, lead = block[16:19]
     if not width:
         return block[32 : 32 + length]
@@ -43,7 +59,16 @@ def unpack_block(block, number, length):
 
 def unpack(packed):
     size, offsets = offsets_of(packed)
+    salt = head_of(packed)[1]
     return b"".join(
-        unpack_block(packed[start : offsets[n + 1]], n, min(BLOCK, size - n * BLOCK))
+        unpack_block(packed[start : offsets[n + 1]], n, salt, min(BLOCK, size - n * BLOCK))
         for n, start in enumerate(offsets[:-1])
     )
+
+
+def as_version_1(packed):
+    size, offsets = offsets_of(packed)
+    blocks = (packed[start:end] for start, end in itertools.pairwise(offsets))
+    shorter = [offset - head_of(packed)[2] + 32 for offset in offsets]
+    head = struct.pack(f"<8s{3 + len(offsets)}Q", b"WFSPACKD", 1, size, 2**64 - 1 - size, *shorter)
+    return head + b"".join(sums_of(block, n, 0) + block[16:] for n, block in enumerate(blocks))

@@ -25,7 +25,7 @@ __device__ static bool has_its_sums(const uint8_t *bytes, const wfs_unpack_job &
 {
     __shared__ sum_t sums[2];
     if (threadIdx.x < 2)
-        sums[threadIdx.x] = threadIdx.x ? 0 : job.number + 1;
+        sums[threadIdx.x] = threadIdx.x ? 0 : job.seed;
     __syncthreads();
     const uint2 *pairs = (const uint2 *)(bytes + offsetof(wfs_block_head, kind));
     sum_t plain = 0;

@@ -14,7 +14,7 @@
 /* Verifies one block of a packed file, and writes a part of its original. */
 typedef struct wfs_unpack_job {
     uint64_t to;
-    uint64_t number;
+    uint64_t seed;   /* of its checksum */
     uint32_t from;   /* in the ring: a multiple of 8 */
     uint32_t size;   /* a multiple of 8 that holds a head */
     uint32_t length; /* of its original */

@@ -66,7 +66,7 @@ static int find_block(planner *p, wfs_source *source, const wfs_extent *extent, 
         p->source = source;
         p->first = number;
         p->count = wfs_min(wfs_packed_blocks(extent->coding.outer_size) - number, OFFSETS);
-        WFS_TRY(wfs_source_read(source, wfs_packed_entry(number), p->offsets,
+        WFS_TRY(wfs_source_read(source, wfs_packed_entry(extent, number), p->offsets,
                                 (p->count + 1) * sizeof(uint64_t), error));
     }
     const uint64_t *found = p->offsets + (number - p->first);
@@ -88,7 +88,7 @@ static int bring(planner *p, uint32_t source, const uint64_t *bounds, wfs_unpack
 {
     const wfs_layout *carried = &p->plan->carried.layout;
     const wfs_unpack_step *last = last_step(p);
-    if (last && p->last_source == source && last->job.number == step->job.number &&
+    if (last && p->last_source == source && last->job.seed == step->job.seed &&
         carried->length - last->start <= last->job.size + MAX_BETWEEN) {
         step->job.from = last->job.from;
         step->job.size = last->job.size;
@@ -114,17 +114,18 @@ static int add_step(planner *p, const wfs_range *piece, uint64_t to, wfs_error *
 {
     const wfs_layout *layout = &p->given->layout;
     const wfs_decoder *decoder = &layout->decoders[piece->decoder];
-    const wfs_coding *coding = &decoder->extent.coding;
-    uint64_t original = coding->offset + decoder->start + piece->from;
+    const wfs_extent *extent = &decoder->extent;
+    uint64_t original = extent->coding.offset + decoder->start + piece->from;
+    uint64_t number = original / WFS_BLOCK;
     assert(p->plan->count < p->plan->capacity);
     wfs_unpack_step *step = &p->plan->steps[p->plan->count];
-    *step = (wfs_unpack_step){{to, original / WFS_BLOCK, .skip = original % WFS_BLOCK}, p->at};
+    *step = (wfs_unpack_step){{to, wfs_packed_seed(extent, number), .skip = original % WFS_BLOCK},
+                              p->at};
     wfs_unpack_job *job = &step->job;
-    job->length = (uint32_t)wfs_min(coding->outer_size - job->number * WFS_BLOCK, WFS_BLOCK);
+    job->length = (uint32_t)wfs_packed_length(extent, number);
     job->count = (uint32_t)wfs_min(job->length - job->skip, piece->length);
     const uint64_t *bounds = NULL;
-    WFS_TRY(find_block(p, layout->sources[piece->source], &decoder->extent, job->number, &bounds,
-                       error));
+    WFS_TRY(find_block(p, layout->sources[piece->source], extent, number, &bounds, error));
     if (!bounds)
         return 0;
     WFS_TRY(bring(p, piece->source, bounds, step, error));

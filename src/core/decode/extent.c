@@ -272,7 +272,9 @@ bool wfs_extent_is_sound(const wfs_extent *extent, uint64_t file_size)
     if (coding->spelling == WFS_SPELT_PACKED)
         return coding->outer_size <= INT64_MAX &&
                wfs_within(coding->offset, extent->size, coding->outer_size) &&
-               wfs_packed_entry(wfs_packed_blocks(coding->outer_size) + 1) <= file_size;
+               wfs_within(coding->length,
+                          (wfs_packed_blocks(coding->outer_size) + 1) * sizeof(uint64_t),
+                          file_size);
     if (coding->spelling >= WFS_SPELT_NOWHERE)
         return coding->spelling == WFS_SPELT_NOWHERE && extent->size <= sizeof(coding->offset);
     uint64_t outer = coding->spelling ? coding->outer_size : extent->size;

@@ -12,7 +12,9 @@ typedef enum wfs_spelling {
     WFS_SPELT_IN_VARINTS, /* each element as a number of protobuf's, of which the low bytes count */
     WFS_SPELT_IN_FIELDS,  /* each element as it is, behind a tag */
     WFS_SPELT_NOWHERE,    /* up to 8 bytes that the parser has read: they are `offset` itself */
-    WFS_SPELT_PACKED, /* from `offset` in the original of a packed file, which has `outer_size` */
+    /* From `offset` in the original of a packed file, which has `outer_size`. The file's head has
+     * `length` bytes, and the extent's `crc` is the salt of its blocks' checksums. */
+    WFS_SPELT_PACKED,
 } wfs_spelling;
 
 /* How a container spells bytes that it cannot hold as they are, and where. */

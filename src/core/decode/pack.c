@@ -118,7 +118,7 @@ VECTOR_TARGET static size_t encode_in_vectors(wfs_block_head *head, const uint8_
                             : encode(head, from, parts, limit, 0, block);
 }
 
-size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, uint64_t number,
+size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, uint64_t seed,
                       uint8_t *block)
 {
     wfs_block_head head = {.kind = kind};
@@ -138,7 +138,7 @@ size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, 
     size_t size = wfs_round_up(end, sizeof(uint64_t));
     memset(block + end, 0, size - end);
     memcpy(block, &head, sizeof(head));
-    wfs_block_sum(block, size, number, head.sums);
+    wfs_block_sum(block, size, seed, head.sums);
     memcpy(block, head.sums, sizeof(head.sums));
     return size;
 }

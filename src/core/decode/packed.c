@@ -1,10 +1,12 @@
 #include "core/decode/packed.h"
 
 #include <string.h>
+#include <zlib.h>
 
 /* Blocks that follow one another in a file. */
 typedef struct batch {
     wfs_source *source;
+    const wfs_extent *extent;
     uint64_t first;
     size_t count;
     uint64_t offsets[WFS_PACKED_BATCH + 1];
@@ -17,23 +19,92 @@ static int fail_truncated(const wfs_source *source, wfs_error *error)
                     wfs_source_path(source), (uintmax_t)wfs_source_size(source));
 }
 
+static uint64_t crc_of(const wfs_packed_head *head)
+{
+    return crc32(0, (const Bytef *)head, offsetof(wfs_packed_head, crc));
+}
+
+static size_t size_of(const wfs_packed_head *head)
+{
+    return head->version == 1 ? offsetof(wfs_packed_head, flags) : sizeof(*head);
+}
+
+wfs_packed_head wfs_packed_head_new(uint64_t size, const uint8_t digest[WFS_PACKED_DIGEST_SIZE])
+{
+    wfs_packed_head head = {.version = WFS_PACKED_VERSION, size, ~size};
+    memcpy(head.magic, WFS_PACKED_MAGIC, sizeof(head.magic));
+    memcpy(head.digest, digest, sizeof(head.digest));
+    head.crc = crc_of(&head);
+    return head;
+}
+
+wfs_extent wfs_packed_original(const wfs_packed_head *head)
+{
+    wfs_extent original = {
+        .size = head->size,
+        .coding = {WFS_SPELT_PACKED, .outer_size = head->size, .length = size_of(head)}};
+    if (head->version > 1)
+        memcpy(&original.crc, head->digest, sizeof(original.crc));
+    return original;
+}
+
+static int read_head(wfs_source *source, wfs_packed_head *head, wfs_error *error)
+{
+    *head = (wfs_packed_head){0};
+    if (wfs_source_size(source) < offsetof(wfs_packed_head, flags))
+        return fail_truncated(source, error);
+    return wfs_source_read(source, 0, head, wfs_min(sizeof(*head), wfs_source_size(source)), error);
+}
+
+static int fail_head(const wfs_source *source, wfs_error *error)
+{
+    return wfs_fail(error, EIO, "%s: its head is damaged", wfs_source_path(source));
+}
+
+/* What has to hold before any block can be read. */
+static int check_usable(const wfs_source *source, const wfs_packed_head *head, wfs_error *error)
+{
+    const char *path = wfs_source_path(source);
+    if (head->version > WFS_PACKED_VERSION)
+        return wfs_fail(error, EIO,
+                        "%s: its version is %ju, and this weightfs reads only up to %d; upgrade it",
+                        path, (uintmax_t)head->version, WFS_PACKED_VERSION);
+    if (!head->version || head->size != ~head->inverted || head->size > INT64_MAX)
+        return fail_head(source, error);
+    if (wfs_source_size(source) < size_of(head))
+        return fail_truncated(source, error);
+    if (head->version > 1 && head->flags && head->crc == crc_of(head))
+        return wfs_fail(error, EIO,
+                        "%s: it has the flags %#jx, which this weightfs does not know; upgrade it",
+                        path, (uintmax_t)head->flags);
+    return 0;
+}
+
+int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, bool *is_tied,
+                            wfs_error *error)
+{
+    wfs_packed_head head;
+    WFS_TRY(read_head(source, &head, error));
+    WFS_TRY(check_usable(source, &head, error));
+    *original = wfs_packed_original(&head);
+    *is_tied = head.version > 1;
+    return wfs_extent_is_sound(original, wfs_source_size(source)) ? 0
+                                                                  : fail_truncated(source, error);
+}
+
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     wfs_packed_head head;
     uint64_t end;
-    if (wfs_source_size(source) < sizeof(head))
-        return fail_truncated(source, error);
-    WFS_TRY(wfs_source_read(source, 0, &head, sizeof(head), error));
+    WFS_TRY(read_head(source, &head, error));
     if (memcmp(head.magic, WFS_PACKED_MAGIC, sizeof(head.magic)) != 0)
         return wfs_fail(error, EIO, "%s: not a packed file, or its start is damaged", path);
-    if (head.version != WFS_PACKED_VERSION)
-        return wfs_fail(error, EIO,
-                        "%s: its version is %ju, and this weightfs reads only %d; upgrade it", path,
-                        (uintmax_t)head.version, WFS_PACKED_VERSION);
-    if (head.size != ~head.inverted || head.size > INT64_MAX)
-        return wfs_fail(error, EIO, "%s: its head is damaged", path);
-    uint64_t last = wfs_packed_entry(wfs_packed_blocks(head.size));
+    WFS_TRY(check_usable(source, &head, error));
+    if (head.version > 1 && head.crc != crc_of(&head))
+        return fail_head(source, error);
+    wfs_extent all = wfs_packed_original(&head);
+    uint64_t last = wfs_packed_entry(&all, wfs_packed_blocks(head.size));
     if (!wfs_within(last, sizeof(end), wfs_source_size(source)))
         return fail_truncated(source, error);
     WFS_TRY(wfs_source_read(source, last, &end, sizeof(end), error));
@@ -41,7 +112,7 @@ int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
         return fail_truncated(source, error);
     if (end < wfs_source_size(source))
         return wfs_fail(error, EIO, "%s: it should end after %ju bytes", path, (uintmax_t)end);
-    *original = wfs_packed_original(head.size);
+    *original = all;
     return 0;
 }
 
@@ -53,8 +124,8 @@ static int fail_block(const batch *b, uint64_t number, const char *why, wfs_erro
 
 static int start_batch(batch *b, uint64_t first, uint64_t end, wfs_unpacker *u, wfs_error *error)
 {
-    *b = (batch){b->source, first, wfs_min(end - first, WFS_PACKED_BATCH)};
-    WFS_TRY(wfs_source_read(b->source, wfs_packed_entry(first), b->offsets,
+    *b = (batch){b->source, b->extent, first, wfs_min(end - first, WFS_PACKED_BATCH)};
+    WFS_TRY(wfs_source_read(b->source, wfs_packed_entry(b->extent, first), b->offsets,
                             (b->count + 1) * sizeof(uint64_t), error));
     for (size_t i = 0; i < b->count; i++) {
         uint64_t size = b->offsets[i + 1] - b->offsets[i];
@@ -79,11 +150,11 @@ static int get_block(const batch *b, uint64_t number, size_t length, wfs_unpacke
         WFS_TRY(wfs_source_read(b->source, bounds[0], u->block, size, error));
         memset(u->block + size, 0, WFS_BLOCK_ROOM - WFS_MAX_BLOCK);
     }
-    const char *why = wfs_block_check(*block, size, number, length);
+    uint64_t seed = wfs_packed_seed(b->extent, number);
+    const char *why = wfs_block_check(*block, size, seed, length);
     if (why)
         return fail_block(b, number, why, error);
-    *u =
-        (wfs_unpacker){u->fetch, u->context, b->bytes ? NULL : b->source, number, length, u->block};
+    *u = (wfs_unpacker){u->fetch, u->context, b->bytes ? NULL : b->source, seed, length, u->block};
     return 0;
 }
 
@@ -97,16 +168,17 @@ int wfs_packed_read(const wfs_extent *extent, wfs_source *source, uint64_t offse
 {
     WFS_AUTO(wfs_unpacker) own = {0};
     wfs_unpacker *u = unpacker ? unpacker : &own;
-    batch b = {source};
+    batch b = {source, extent};
     offset += extent->coding.offset;
     if (!u->block && !(u->block = aligned_alloc(WFS_GROUP, WFS_BLOCK_ROOM)))
         return wfs_fail_memory(error);
     for (size_t done = 0, n; done < length; done += n) {
         uint64_t number = (offset + done) / WFS_BLOCK;
         size_t skip = (offset + done) % WFS_BLOCK;
-        size_t holds = wfs_min(extent->coding.outer_size - number * WFS_BLOCK, WFS_BLOCK);
+        size_t holds = wfs_packed_length(extent, number);
         const uint8_t *block = u->block;
-        if (u->source != source || u->number != number || u->length != holds) {
+        if (u->source != source || u->seed != wfs_packed_seed(extent, number) ||
+            u->length != holds) {
             if (number >= b.first + b.count)
                 WFS_TRY(start_batch(&b, number, wfs_packed_blocks(offset + length), u, error));
             WFS_TRY(get_block(&b, number, holds, u, &block, error));

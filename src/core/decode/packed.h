@@ -1,4 +1,7 @@
-/* A packed file: a head, the offset of each block and of the end, and the blocks. */
+/* A packed file: a head, the offset of each block and of the end, and the blocks.
+ *
+ * Version 2 has a longer head, with a digest of the original. Every block's checksum starts from
+ * that, so no part of another file passes for a part of this one. weightfs(5) specifies both. */
 #pragma once
 
 #include "base/size.h"
@@ -6,19 +9,36 @@
 #include "core/decode/packed_block.h"
 
 #define WFS_PACKED_MAGIC "WFSPACKD"
-#define WFS_PACKED_VERSION 1
+#define WFS_PACKED_VERSION 2
+#define WFS_PACKED_DIGEST_SIZE 32
 
 typedef struct wfs_packed_head {
     char magic[8];
     uint64_t version;
     uint64_t size;     /* of the original */
     uint64_t inverted; /* the same, with every bit flipped */
+    /* The head of version 1 ends here. */
+    uint64_t flags; /* none is known */
+    uint8_t digest[WFS_PACKED_DIGEST_SIZE];
+    uint64_t crc; /* of all before it */
 } wfs_packed_head;
 
-/* Where the file has the offset of block NUMBER. */
-static inline uint64_t wfs_packed_entry(uint64_t number)
+/* Where the file of EXTENT has the offset of block NUMBER. */
+static inline uint64_t wfs_packed_entry(const wfs_extent *extent, uint64_t number)
 {
-    return sizeof(wfs_packed_head) + number * sizeof(uint64_t);
+    return extent->coding.length + number * sizeof(uint64_t);
+}
+
+/* What the checksum of block NUMBER starts from. */
+static inline uint64_t wfs_packed_seed(const wfs_extent *extent, uint64_t number)
+{
+    return extent->crc + number + 1;
+}
+
+/* The bytes of the original in block NUMBER. */
+static inline size_t wfs_packed_length(const wfs_extent *extent, uint64_t number)
+{
+    return wfs_min(extent->coding.outer_size - number * WFS_BLOCK, WFS_BLOCK);
 }
 
 static inline uint64_t wfs_packed_blocks(uint64_t size)
@@ -26,13 +46,18 @@ static inline uint64_t wfs_packed_blocks(uint64_t size)
     return wfs_divide_up(size, WFS_BLOCK);
 }
 
-static inline wfs_extent wfs_packed_original(uint64_t size)
-{
-    return (wfs_extent){.size = size, .coding = {WFS_SPELT_PACKED, .outer_size = size}};
-}
+/* The head of a new file. */
+wfs_packed_head wfs_packed_head_new(uint64_t size, const uint8_t digest[WFS_PACKED_DIGEST_SIZE]);
+/* All of the original of a file that has HEAD. */
+wfs_extent wfs_packed_original(const wfs_packed_head *head);
 
 /* Checks the head and the length of a packed file, and gives all of its original. */
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error);
+
+/* The same for one that may be cut short or have a damaged head: its blocks will tell. IS_TIED says
+ * whether their checksums are tied to the file's content. */
+int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, bool *is_tied,
+                            wfs_error *error);
 
 /* What one thread keeps between reads. Zero will do. */
 typedef struct wfs_unpacker {
@@ -42,7 +67,7 @@ typedef struct wfs_unpacker {
     void *context;
     /* The block that was read last, for the small reads that follow in it. */
     const wfs_source *source; /* which outlives this */
-    uint64_t number;
+    uint64_t seed;
     size_t length;
     uint8_t *block;
 } wfs_unpacker;

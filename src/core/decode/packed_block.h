@@ -78,15 +78,18 @@ WFS_BOTH_DECODERS wfs_block_parts wfs_block_parts_of(wfs_block_kind kind, size_t
     return parts;
 }
 
-/* Of block NUMBER, which has SIZE bytes. */
-void wfs_block_sum(const uint8_t *block, size_t size, uint64_t number, uint64_t sums[2]);
+/* Of a block of SIZE bytes. SEED stands for its file and its place there: see wfs_packed_seed. */
+void wfs_block_sum(const uint8_t *block, size_t size, uint64_t seed, uint64_t sums[2]);
 
-/* Makes block NUMBER of LENGTH BYTES, stored unless KIND saves 5%, and returns its size. */
-size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, uint64_t number,
+/* Makes a block of LENGTH BYTES, stored unless KIND saves 5%, and returns its size. */
+size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, uint64_t seed,
                       uint8_t *block);
 
-/* Why SIZE bytes from anywhere are not block NUMBER with LENGTH bytes in it; NULL if they are. */
-const char *wfs_block_check(const uint8_t *block, size_t size, uint64_t number, size_t length);
+/* Why SIZE bytes from anywhere are not the block of SEED with LENGTH bytes in it; NULL if they are.
+ */
+const char *wfs_block_check(const uint8_t *block, size_t size, uint64_t seed, size_t length);
+/* The size that the codes give to a block of at most AVAILABLE bytes; 0 if there is none. */
+size_t wfs_block_measure(const uint8_t *block, size_t available, size_t length);
 /* Gives COUNT bytes from OFFSET in a block that has been checked. */
 void wfs_block_unpack(const uint8_t *block, size_t length, size_t offset, uint8_t *to,
                       size_t count);

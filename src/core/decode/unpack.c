@@ -13,10 +13,10 @@ typedef struct unpacking {
     const uint8_t *escape; /* the next */
 } unpacking;
 
-/* Neither sum can overflow, so no change of one or two words leaves both as they were. Unlike a
- * CRC, they may be taken in any order. Here each lane adds up its own running sum, which weighs a
+/* No sum of words can overflow, so no change of one or two words leaves both as they were. Unlike
+ * a CRC, they may be taken in any order. Here each lane adds up its own running sum, which weighs a
  * word by the rounds that are left. */
-INLINE void sum(const uint8_t *block, size_t size, uint64_t number, uint64_t sums[2])
+INLINE void sum(const uint8_t *block, size_t size, uint64_t seed, uint64_t sums[2])
 {
     typedef uint64_t lanes __attribute__((vector_size(32)));
     const uint8_t *words = block + offsetof(wfs_block_head, kind);
@@ -30,7 +30,7 @@ INLINE void sum(const uint8_t *block, size_t size, uint64_t number, uint64_t sum
         running[0] += plain[0] += pairs & UINT32_MAX;
         running[1] += plain[1] += pairs >> 32;
     }
-    sums[0] = number + 1;
+    sums[0] = seed;
     sums[1] = 0;
     for (size_t i = 0; i < 8; i++) {
         sums[0] += plain[i % 2][i / 2];
@@ -42,18 +42,18 @@ INLINE void sum(const uint8_t *block, size_t size, uint64_t number, uint64_t sum
     }
 }
 
-VECTOR_TARGET static void sum_in_vectors(const uint8_t *block, size_t size, uint64_t number,
+VECTOR_TARGET static void sum_in_vectors(const uint8_t *block, size_t size, uint64_t seed,
                                          uint64_t sums[2])
 {
-    sum(block, size, number, sums);
+    sum(block, size, seed, sums);
 }
 
-void wfs_block_sum(const uint8_t *block, size_t size, uint64_t number, uint64_t sums[2])
+void wfs_block_sum(const uint8_t *block, size_t size, uint64_t seed, uint64_t sums[2])
 {
     if (HAS_VECTOR_TARGET)
-        sum_in_vectors(block, size, number, sums);
+        sum_in_vectors(block, size, seed, sums);
     else
-        sum(block, size, number, sums);
+        sum(block, size, seed, sums);
 }
 
 INLINE uint32_t plane_at(const unpacking *u, size_t plane, size_t group)
@@ -79,25 +79,36 @@ VECTOR_TARGET static size_t count_in_vectors(const unpacking *u)
     return escapes_before(u, u->parts.groups);
 }
 
-const char *wfs_block_check(const uint8_t *block, size_t size, uint64_t number, size_t length)
+size_t wfs_block_measure(const uint8_t *block, size_t available, size_t length)
 {
     unpacking u = {block};
+    if (available < sizeof(u.head))
+        return 0;
+    memcpy(&u.head, block, sizeof(u.head));
+    if (!wfs_block_head_is_known(&u.head))
+        return 0;
+    u.parts = wfs_block_parts_of(u.head.kind, length);
+    if (u.parts.escapes > available)
+        return 0;
+    size_t escapes = HAS_VECTOR_TARGET ? count_in_vectors(&u) : escapes_before(&u, u.parts.groups);
+    size_t size = wfs_round_up(u.parts.escapes + escapes, sizeof(uint64_t));
+    return size <= available ? size : 0;
+}
+
+const char *wfs_block_check(const uint8_t *block, size_t size, uint64_t seed, size_t length)
+{
+    wfs_block_head head;
     uint64_t sums[2];
     if (!wfs_block_size_is_possible(size))
         return "its size is impossible";
-    memcpy(&u.head, block, sizeof(u.head));
-    wfs_block_sum(block, size, number, sums);
-    if (memcmp(sums, u.head.sums, sizeof(sums)) != 0)
+    memcpy(&head, block, sizeof(head));
+    wfs_block_sum(block, size, seed, sums);
+    if (memcmp(sums, head.sums, sizeof(sums)) != 0)
         return "its checksum is wrong";
-    if (!wfs_block_head_is_known(&u.head))
+    if (!wfs_block_head_is_known(&head))
         return "its kind is unknown";
-    u.parts = wfs_block_parts_of(u.head.kind, length);
-    if (u.parts.escapes > size)
-        return "it is too short";
-    size_t escapes = HAS_VECTOR_TARGET ? count_in_vectors(&u) : escapes_before(&u, u.parts.groups);
-    return wfs_round_up(u.parts.escapes + escapes, sizeof(uint64_t)) == size
-               ? NULL
-               : "its size does not fit its codes";
+    return wfs_block_measure(block, size, length) == size ? NULL
+                                                          : "its size does not fit its codes";
 }
 
 static void find_tops(unpacking *u, size_t first, size_t count, uint8_t *restrict tops)

@@ -13,7 +13,7 @@ static CUresult run_job(const wfs_unpack_launch *launch, size_t index)
         job->skip + job->count > job->length || job->zeros > WFS_BLOCK)
         return VIOLATION("the job is none that the kernel can take");
     TRY(device_read(block, launch->ring + job->from, job->size));
-    if (wfs_block_check(block, job->size, job->number, job->length)) {
+    if (wfs_block_check(block, job->size, job->seed, job->length)) {
         uint64_t least;
         uint64_t own = launch->first + index;
         TRY(device_read(&least, launch->damage, sizeof(least)));

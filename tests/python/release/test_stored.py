@@ -38,14 +38,28 @@ def test_a_derivation_of_version_1(tmp_path, weightfsctl):
     assert safetensors.safe_open(out, "pt").metadata() == {"from": "base", "note": "edited"}
 
 
-def test_packed_files_of_version_1(tmp_path, weightfsctl):
-    top = Path(__file__).parent / "packed-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_packed_files(tmp_path, weightfsctl, version):
+    top = Path(__file__).parent / f"packed-{version}"
     weightfsctl("check", top)
     weightfsctl("unpack", top, tmp_path / "out")
     kinds = set()
     for digest, name in map(str.split, (top / "SHA256SUMS").read_text().splitlines()):
         packed = (top / f"{name}.packed").read_bytes()
+        assert packed[8] == version
         for original in (tmp_path / "out" / name).read_bytes(), unpacker.unpack(packed):
             assert hashlib.sha256(original).hexdigest() == digest
         kinds.update(unpacker.kinds_of(packed))
     assert kinds == {(0, 0, 0), (1, 4, 0), (2, 0, 1), (2, 3, 0), (4, 0, 3)}
+
+
+def test_an_original_keeps_its_digest(tmp_path, weightfsctl):
+    """The digest names the content, on every processor and in every release."""
+    top = Path(__file__).parent / "packed-2"
+    weightfsctl("unpack", top, tmp_path / "plain")
+    weightfsctl("pack", tmp_path / "plain", tmp_path / "again")
+    stored, again = (
+        {path.name: path.read_bytes()[40:72] for path in directory.glob("*.packed")}
+        for directory in (top, tmp_path / "again")
+    )
+    assert stored == again and len(set(stored.values())) == 4
