@@ -25,6 +25,7 @@ typedef struct wfs_arguments {
     unsigned runs;
     bool json;
     bool all;
+    bool check;
     bool cold;
     bool force;
     bool hashes;

@@ -42,6 +42,7 @@ static const char usage[] =
     "  --keep-going     unpack: write all that is not damaged, and say what is\n"
     "  --device DEVICE  bench, load, evict: cpu or cuda:N (default cuda:0; for evict, all)\n"
     "  --all            evict: every copy that no process holds; PATH may be left out\n"
+    "  --check          status: fail if no service is running\n"
     "  --runs N         bench: how many loads to time after the first (default 5)\n"
     "  --cold           bench: drop the files from the page cache before each load\n"
     "  -o OPTION,...    run, bench, check: how to copy, as in threads=8,io=direct\n"
@@ -53,25 +54,16 @@ static const char usage[] =
     "program's.\n";
 
 static const struct option long_options[] = {
-    {"all", no_argument, NULL, 'a'},
-    {"cold", no_argument, NULL, 'c'},
-    {"device", required_argument, NULL, 'd'},
-    {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},
-    {"options", required_argument, NULL, 'o'},
-    {"runs", required_argument, NULL, 'r'},
-    {"strip-prefix", required_argument, NULL, 's'},
-    {"values", no_argument, NULL, 'f'},
-    {"verbose", no_argument, NULL, 'v'},
-    {"version", no_argument, NULL, 'V'},
-    {"force", no_argument, NULL, 'F'},
-    {"raw", no_argument, NULL, 'R'},
-    {"shard-size", required_argument, NULL, 'S'},
-    {"hashes", no_argument, NULL, 'H'},
-    {"npy", no_argument, NULL, 'n'},
-    {"tree", no_argument, NULL, 't'},
-    {"keep-going", no_argument, NULL, 'k'},
-    {0},
+    {"all", no_argument, NULL, 'a'},          {"cold", no_argument, NULL, 'c'},
+    {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},         {"options", required_argument, NULL, 'o'},
+    {"runs", required_argument, NULL, 'r'},   {"strip-prefix", required_argument, NULL, 's'},
+    {"values", no_argument, NULL, 'f'},       {"verbose", no_argument, NULL, 'v'},
+    {"version", no_argument, NULL, 'V'},      {"force", no_argument, NULL, 'F'},
+    {"raw", no_argument, NULL, 'R'},          {"shard-size", required_argument, NULL, 'S'},
+    {"hashes", no_argument, NULL, 'H'},       {"npy", no_argument, NULL, 'n'},
+    {"tree", no_argument, NULL, 't'},         {"keep-going", no_argument, NULL, 'k'},
+    {"check", no_argument, NULL, 'C'},        {0},
 };
 
 typedef struct command {
@@ -95,7 +87,7 @@ static const command commands[] = {
     {"pack", wfs_command_pack, 2, 2, "a path and a directory to write", "j"},
     {"run", wfs_command_run, 1, INT_MAX, "a program", "ov"},
     {"stats", wfs_command_stats, 1, 2, "a path and at most one pattern", "jR"},
-    {"status", wfs_command_status, 0, 1, "one path", "j"},
+    {"status", wfs_command_status, 0, 1, "one path", "Cj"},
     {"unpack", wfs_command_unpack, 2, 2, "a path and a directory to write", "jk"},
 };
 
@@ -164,6 +156,7 @@ static int parse_options(invocation *self, int argc, char **argv, wfs_error *err
     if (runs)
         argv[--optind] = argv[1];
     arguments->all = self->given['a'];
+    arguments->check = self->given['C'];
     arguments->cold = self->given['c'];
     arguments->force = self->given['F'];
     arguments->keep_going = self->given['k'];
