@@ -212,6 +212,11 @@ void wfs_source_unref(wfs_source *source)
     free(source);
 }
 
+bool wfs_source_is_shared(const wfs_source *source)
+{
+    return source->refs > 1;
+}
+
 const char *wfs_source_path(const wfs_source *source)
 {
     return source->path;

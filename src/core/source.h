@@ -41,6 +41,8 @@ wfs_source *wfs_source_find(const char *path, wfs_error *error);
 wfs_source *wfs_source_ref(wfs_source *source);
 void wfs_source_unref(wfs_source *source);
 WFS_DEFINE_AUTOPTR(wfs_source, wfs_source_unref)
+/* Whether the caller's reference is not the only one. */
+bool wfs_source_is_shared(const wfs_source *source);
 
 const char *wfs_source_path(const wfs_source *source);
 const wfs_stamp *wfs_source_stamp(const wfs_source *source);
