@@ -28,6 +28,7 @@ format_library = static_library(
   'discover/unread.c',
   'gguf/gguf.c',
   'gguf/metadata.c',
+  'gguf/usable.c',
   'gguf/write.c',
   'io/head.c',
   'io/json_scan.c',

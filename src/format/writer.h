@@ -10,6 +10,7 @@ typedef struct wfs_span {
     size_t count;
     size_t number;
     size_t total;
+    uint64_t *offsets; /* unless NULL, gets where each starts in the file, at its own number */
 } wfs_span;
 
 typedef struct wfs_writer {
@@ -18,7 +19,7 @@ typedef struct wfs_writer {
     /* Why it cannot hold a tensor of this name, or a value of metadata; else NULL. */
     const char *(*refuses_name)(wfs_slice name);
     const char *(*refuses_metadatum)(const wfs_metadatum *datum);
-    /* The manifest has nothing that those refuse. */
+    /* The manifest has nothing that those refuse. Fails if the format's readers would. */
     int (*layout)(const wfs_manifest *manifest, wfs_span span, wfs_layout *layout,
                   wfs_error *error);
     /* The index of files called NAMES. NULL if they need none. */

@@ -5,6 +5,7 @@
 #include "format/derived/steps.h"
 #include "format/discover/file_name.h"
 #include "format/gguf/types.h"
+#include "format/gguf/usable.h"
 #include "format/parse.h"
 #include "format/reader.h"
 #include "format/writer.h"
@@ -43,6 +44,8 @@ typedef struct deriving {
     size_t added;
     input *inputs;
     size_t input_count;
+    /* The checkpoint whose word for its file type stands, or NULL. */
+    const wfs_manifest *file_type_from;
     wfs_text name;
 } deriving;
 
@@ -146,6 +149,8 @@ static int take_metadata(deriving *d, const wfs_manifest *member, uint32_t first
             continue;
         WFS_TRY(check_metadatum(d, &datum, error));
         WFS_TRY(wfs_builder_metadatum(d->builder, datum, error));
+        if (datum.typed.is_typed && strcmp(datum.key, WFS_GGUF_FILE_TYPE_KEY) == 0)
+            d->file_type_from = member;
     }
     return 0;
 }
@@ -189,6 +194,30 @@ static int cast(deriving *d, wfs_item *item, wfs_dtype dtype, wfs_error *error)
     return wfs_fail(error, error->code, "tensor %s: %s", stored->info.name, error->message);
 }
 
+static bool is_spared(const deriving *d, const wfs_item *item, wfs_dtype dtype)
+{
+    return d->writer == &wfs_gguf_writer && dtype != WFS_DTYPE_F32 &&
+           item->stored.dtype == WFS_DTYPE_F32 && wfs_gguf_keeps_float32(&item->stored);
+}
+
+/* In a GGUF, a pattern that also takes in matrices is not meant for the norms and their like. */
+static int cast_all(deriving *d, wfs_dtype dtype, wfs_item **items, size_t count, wfs_error *error)
+{
+    size_t spared = 0;
+    for (size_t i = 0; i < count; i++)
+        spared += is_spared(d, items[i], dtype);
+    if (spared == count)
+        spared = 0;
+    for (size_t i = 0; i < count; i++)
+        if (!spared || !is_spared(d, items[i], dtype))
+            WFS_TRY(cast(d, items[i], dtype, error));
+    if (spared)
+        wfs_builder_warn(d->builder,
+                         "step %u: norms and other small tensors stay F32, as llama.cpp needs: %zu",
+                         d->draft.step + 1, spared);
+    return 0;
+}
+
 /* All at once, so that one may take the name that another gives up. */
 static int rename_all(deriving *d, const wfs_step *step, wfs_item **items, size_t count,
                       wfs_error *error)
@@ -221,11 +250,11 @@ static int edit(deriving *d, const wfs_step *step, size_t *matched, wfs_error *e
         if (!wfs_grow(&items, *matched, sizeof(wfs_item *)))
             return wfs_fail_memory(error);
         items[(*matched)++] = item;
-        if (step->kind == WFS_STEP_CAST)
-            WFS_TRY(cast(d, item, step->dtype, error));
-        else
+        if (step->kind != WFS_STEP_CAST)
             wfs_draft_drop(&d->draft, item);
     }
+    if (step->kind == WFS_STEP_CAST)
+        return cast_all(d, step->dtype, items, *matched, error);
     return step->kind == WFS_STEP_RENAME ? rename_all(d, step, items, *matched, error) : 0;
 }
 
@@ -233,6 +262,8 @@ static int set_metadatum(deriving *d, const char *key, const json_t *value, wfs_
 {
     wfs_builder *builder = d->builder;
     wfs_metadatum *old = wfs_builder_find_metadatum(builder, wfs_slice_of(key));
+    if (strcmp(key, WFS_GGUF_FILE_TYPE_KEY) == 0)
+        d->file_type_from = NULL;
     if (json_is_null(value) && !old)
         wfs_builder_warn(builder, "step %u: there is no metadata key %s to remove",
                          d->draft.step + 1, key);
@@ -298,6 +329,39 @@ static int take_steps(deriving *d, wfs_derivation *derivation, wfs_error *error)
     return 0;
 }
 
+static bool may_change_types(const wfs_derivation *derivation)
+{
+    size_t adds = 0;
+    for (size_t i = 0; i < derivation->count; i++) {
+        wfs_step_kind kind = derivation->steps[i].kind;
+        adds += kind == WFS_STEP_ADD;
+        if (kind == WFS_STEP_CAST || kind == WFS_STEP_DEQUANTIZE)
+            return true;
+    }
+    return adds > 1;
+}
+
+/* A GGUF's file type names the type that most of it has. Without one, llama.cpp works it out. */
+static void update_file_type(const deriving *d)
+{
+    wfs_type_shares before = {0};
+    wfs_type_shares after = {0};
+    for (size_t i = 0; i < d->file_type_from->tensor_count; i++)
+        wfs_type_shares_add(&before, &d->file_type_from->tensors[i]);
+    for (size_t i = 0; i < d->draft.count; i++)
+        if (!d->draft.items[i].is_gone)
+            wfs_type_shares_add(&after, &d->draft.items[i].stored);
+    wfs_dtype dtype = wfs_type_shares_main(&after);
+    if (dtype == wfs_type_shares_main(&before))
+        return;
+    wfs_metadatum *datum =
+        wfs_builder_find_metadatum(d->builder, wfs_slice_of(WFS_GGUF_FILE_TYPE_KEY));
+    datum->typed = (wfs_typed_value){.is_typed = true, .type = WFS_GGUF_U32};
+    datum->json = wfs_gguf_file_type(dtype);
+    if (!datum->json)
+        wfs_builder_remove_metadatum(d->builder, datum);
+}
+
 static int derive(wfs_builder *builder, family *f, wfs_error *error)
 {
     const char *path = wfs_source_path(builder->source);
@@ -317,6 +381,8 @@ static int derive(wfs_builder *builder, family *f, wfs_error *error)
                          "move it to a directory of its own",
                          name);
     WFS_TRY(take_steps(&d, &derivation, error));
+    if (d.file_type_from && may_change_types(&derivation))
+        update_file_type(&d);
     wfs_builder_close_metadata(builder);
     for (size_t i = 0; d.writer && i < d.draft.count; i++)
         if (!d.draft.items[i].is_gone &&
@@ -330,7 +396,13 @@ static int read_file(wfs_builder *builder, wfs_error *error)
     if (!builder->fileset || !builder->fileset->is_derived)
         return wfs_builder_fail(builder, error, "a derivation cannot be a shard");
     WFS_AUTO(family) f = {&builder->manifest->pool};
-    return derive(builder, &f, error);
+    WFS_TRY(derive(builder, &f, error));
+    /* Its tensors are sound all the same. */
+    wfs_error why;
+    if (wfs_writer_for_derivation(builder->fileset->files->name) == &wfs_gguf_writer &&
+        wfs_gguf_check_usable(builder->manifest, &why) < 0)
+        wfs_builder_warn(builder, "aligned/ and export refuse it as a GGUF: %s", why.message);
+    return 0;
 }
 
 const wfs_reader wfs_derived_reader = {"derived", NULL, read_file,

@@ -3,11 +3,11 @@
 #include <math.h>
 
 #include "format/gguf/types.h"
+#include "format/gguf/usable.h"
 #include "format/io/json_scan.h"
 #include "format/writer.h"
 
 #define VERSION 3
-#define ALIGNMENT_KEY "general.alignment"
 
 static void add_number(wfs_text *out, uint64_t number, size_t size)
 {
@@ -110,7 +110,8 @@ static const char *encode(wfs_text *out, const wfs_metadatum *datum)
 
 static uint64_t alignment_in(const wfs_metadatum *datum)
 {
-    return strcmp(datum->key, ALIGNMENT_KEY) == 0 ? strtoull(datum->json, NULL, 10) : UINT64_MAX;
+    return strcmp(datum->key, WFS_GGUF_ALIGNMENT_KEY) == 0 ? strtoull(datum->json, NULL, 10)
+                                                           : UINT64_MAX;
 }
 
 static const char *refuses_metadatum(const wfs_metadatum *datum)
@@ -195,6 +196,9 @@ static int write_layout(const wfs_manifest *manifest, wfs_span span, wfs_layout 
 {
     WFS_AUTO(wfs_text) header = {0};
     uint64_t alignment = WFS_GGUF_USUAL_ALIGNMENT;
+    if (span.number == 0 && wfs_gguf_check_usable(manifest, error) < 0)
+        return wfs_fail(error, EIO, "%s: %s", wfs_source_path(manifest->sources[0]),
+                        error->message);
     wfs_text_puts(&header, WFS_GGUF_MAGIC);
     add_number(&header, VERSION, sizeof(uint32_t));
     add_number(&header, span.count, sizeof(uint64_t));
@@ -216,6 +220,8 @@ static int write_layout(const wfs_manifest *manifest, wfs_span span, wfs_layout 
     uint64_t at = wfs_round_up(layout->length, alignment);
     for (size_t i = span.first; i < span.first + span.count; i++) {
         const wfs_manifest_tensor *stored = &manifest->tensors[i];
+        if (span.offsets)
+            span.offsets[i] = at;
         WFS_TRY(wfs_manifest_place(manifest, stored, 0, stored->info.size, layout, at, error));
         at += wfs_round_up(stored->info.size, alignment);
     }

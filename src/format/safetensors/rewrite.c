@@ -171,9 +171,12 @@ static int write_span(const wfs_manifest *manifest, wfs_span span, bool converts
             tensors[count++] = &manifest->tensors[i];
     qsort(tensors, count, sizeof(*tensors), compare_tensors);
     WFS_TRY(set_header(manifest, tensors, count, converts, layout, error));
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        if (span.offsets)
+            span.offsets[tensors[i] - manifest->tensors] = layout->length;
         WFS_TRY(wfs_manifest_place(manifest, tensors[i], 0, tensors[i]->info.size, layout,
                                    layout->length, error));
+    }
     return 0;
 }
 
