@@ -5,11 +5,15 @@
 #include "ctl/command.h"
 #include "ctl/jobs.h"
 #include "ctl/outputs.h"
+#include "ctl/overflow.h"
+#include "ctl/predecessors.h"
 #include "format/discover/file_name.h"
 #include "format/writer.h"
 
 /* As many as GGUF can count. */
 #define MAX_FILES UINT16_MAX
+/* Stays in the L2 cache from the read to the write. */
+#define WINDOW (512 * WFS_KIB)
 
 typedef struct exporting {
     const wfs_manifest *manifest;
@@ -17,7 +21,11 @@ typedef struct exporting {
     const char *out;
     wfs_span *spans;
     size_t count;
-    const char **names; /* of the files in their directory, each the end of its output's path */
+    uint64_t *offsets; /* of each tensor in its file */
+    char **paths;      /* of the files, and then of any index */
+    size_t path_count;
+    const char **names; /* the ends of those */
+    wfs_audience audience;
     wfs_outputs outputs;
     wfs_jobs jobs;
     wfs_layout layout; /* of the last output */
@@ -27,6 +35,10 @@ typedef struct exporting {
 static void exporting_clear(exporting *e)
 {
     free(e->spans);
+    free(e->offsets);
+    for (size_t i = 0; i < e->path_count; i++)
+        free(e->paths[i]);
+    free(e->paths);
     free(e->names);
     wfs_outputs_clear(&e->outputs);
     wfs_jobs_clear(&e->jobs);
@@ -41,6 +53,8 @@ static int check_content(const exporting *e, const char *path, wfs_error *error)
             error, EACCES,
             "%s: its source is out of reach from here, and with it the types of its metadata",
             path);
+    if (!manifest->tensor_count)
+        return wfs_fail(error, EIO, "%s: it holds no tensors, so there is nothing to export", path);
     for (size_t i = 0; i < manifest->tensor_count; i++)
         if (wfs_writer_check(e->writer, &manifest->tensors[i], error) < 0)
             return wfs_fail(error, EIO, "%s: %s, in a .derive.json", path, error->message);
@@ -71,8 +85,12 @@ static int divide(exporting *e, uint64_t limit, wfs_error *error)
     }
     if (!WFS_APPEND(e->spans, e->count, span) || !(e->names = calloc(e->count, sizeof(char *))))
         return wfs_fail_memory(error);
-    for (size_t i = 0; i < e->count; i++)
+    if (!(e->offsets = calloc(e->manifest->tensor_count, sizeof(*e->offsets))))
+        return wfs_fail_memory(error);
+    for (size_t i = 0; i < e->count; i++) {
         e->spans[i].total = e->count;
+        e->spans[i].offsets = e->offsets;
+    }
     return e->count <= MAX_FILES
                ? 0
                : wfs_fail(error, EINVAL, "%s: more shards than the limit of %d", e->out, MAX_FILES);
@@ -90,38 +108,40 @@ static char *path_of(const exporting *e, size_t number)
                       e->count, extension);
 }
 
-static bool is_input(const wfs_manifest *manifest, const struct stat *status)
+static size_t file_count(const exporting *e)
 {
-    for (size_t i = 0; i <= manifest->source_count; i++) {
-        const wfs_source *source =
-            i < manifest->source_count ? manifest->sources[i] : manifest->index;
-        if (source && wfs_source_stamp(source)->inode == status->st_ino &&
-            wfs_source_stamp(source)->device == status->st_dev)
-            return true;
-    }
-    return false;
+    return e->count + (e->count > 1 && e->writer->index);
 }
 
-/* Before anything is written. A single file and an index of one name would each hide the other. */
-static int check_paths(const exporting *e, wfs_error *error)
+static int consider_readers_of(exporting *e, wfs_source *source, wfs_error *error)
 {
     struct stat status;
-    WFS_AUTOFREE char *rival = e->count == 1 ? path_of(e, 1) : strdup(e->out);
-    if (rival && lstat(rival, &status) == 0)
-        return wfs_fail(error, EEXIST,
-                        "%s: it exists, and is the same checkpoint's name; remove it first", rival);
-    for (size_t i = 0; i < e->count + (e->count > 1 && e->writer->index); i++) {
-        WFS_AUTOFREE char *path = path_of(e, i);
-        if (!path || !rival)
-            return wfs_fail_memory(error);
-        if (stat(path, &status) == 0 &&
-            (is_input(e->manifest, &status) || !S_ISREG(status.st_mode)))
-            return wfs_fail(error, EEXIST, "%s: it is %s, which is never replaced", path,
-                            S_ISREG(status.st_mode) ? "a file that the checkpoint is read from"
-                                                    : "no regular file");
-        WFS_TRY(wfs_outputs_check(&e->outputs, path, error));
-    }
+    if (!source)
+        return 0;
+    if (stat(wfs_source_path(source), &status) < 0)
+        return wfs_fail(error, errno, "%s: %m", wfs_source_path(source));
+    wfs_audience_narrow(&e->audience, wfs_source_path(source), &status);
     return 0;
+}
+
+/* Before anything is written. */
+static int prepare_paths(exporting *e, wfs_error *error)
+{
+    WFS_AUTOFREE char *directory =
+        wfs_format("%.*s.", (int)(wfs_path_name(e->out) - e->out), e->out);
+    if (!directory || !(e->paths = calloc(file_count(e), sizeof(char *))))
+        return wfs_fail_memory(error);
+    for (; e->path_count < file_count(e); e->path_count++)
+        if (!(e->paths[e->path_count] = path_of(e, e->path_count)))
+            return wfs_fail_memory(error);
+    for (size_t i = 0; i < e->count; i++)
+        e->names[i] = wfs_path_name(e->paths[i]);
+    e->audience = wfs_audience_in(directory);
+    for (size_t i = 0; i < e->manifest->source_count; i++)
+        WFS_TRY(consider_readers_of(e, e->manifest->sources[i], error));
+    WFS_TRY(consider_readers_of(e, e->manifest->index, error));
+    wfs_succession succession = {e->out, directory, e->paths, e->path_count, e->manifest};
+    return wfs_predecessors_settle(&succession, &e->outputs, &e->audience, error);
 }
 
 static int build_index(exporting *e, wfs_error *error)
@@ -134,20 +154,44 @@ static int build_index(exporting *e, wfs_error *error)
     return 0;
 }
 
+static int fail_overflow(const exporting *e, const wfs_overflow *overflow, wfs_error *error)
+{
+    size_t i = e->spans[e->outputs.count - 1].first;
+    while (overflow->offset < e->offsets[i] ||
+           overflow->offset - e->offsets[i] >= e->manifest->tensors[i].info.size)
+        i++;
+    const wfs_tensor *tensor = &e->manifest->tensors[i].info;
+    return wfs_fail(
+        error, ERANGE,
+        "%s: tensor %s holds %g, which overflows in a cast and would be infinity or NaN "
+        "in %s; give it a type with a wider range",
+        wfs_source_path(e->manifest->sources[0]), tensor->name, overflow->value, tensor->dtype);
+}
+
+static int write_window(void *context, uint64_t number, void *scratch, uint64_t *done,
+                        wfs_error *error)
+{
+    const exporting *e = context;
+    uint64_t offset = number * WINDOW;
+    wfs_overflow overflow;
+    *done = wfs_min(WINDOW, e->layout.length - offset);
+    WFS_TRY(wfs_read_ranges(&e->layout, offset, scratch, *done, NULL, error));
+    WFS_TRY(wfs_overflow_find(&e->layout, offset, scratch, *done, &overflow, error));
+    if (overflow.offset != WFS_NO_OVERFLOW)
+        return fail_overflow(e, &overflow, error);
+    return wfs_output_write(&e->outputs.files[e->outputs.count - 1], offset, scratch, *done, error);
+}
+
 static int write_file(exporting *e, size_t number, wfs_error *error)
 {
-    WFS_AUTOFREE char *path = path_of(e, number);
-    if (!path)
-        return wfs_fail_memory(error);
     wfs_layout_clear(&e->layout);
     WFS_TRY(number < e->count ? e->writer->layout(e->manifest, e->spans[number], &e->layout, error)
                               : build_index(e, error));
     WFS_TRY(wfs_layout_hold(&e->layout, error));
-    WFS_TRY(wfs_outputs_add(&e->outputs, path, e->layout.length, error));
-    if (number < e->count)
-        e->names[number] = wfs_path_name(e->outputs.files[number].path);
+    WFS_TRY(wfs_outputs_add_file(&e->outputs, e->paths[number], e->layout.length, e->audience.mode,
+                                 error));
     e->written += e->layout.length;
-    return wfs_output_fill(&e->outputs.files[number], &e->layout, &e->jobs, error);
+    return wfs_jobs_run(&e->jobs, wfs_divide_up(e->layout.length, WINDOW), error);
 }
 
 static int report(const exporting *e, bool json, wfs_error *error)
@@ -182,9 +226,10 @@ int wfs_command_export(const wfs_arguments *arguments, wfs_error *error)
     WFS_TRY(wfs_open_readable(arguments, 0, &checkpoint, &e.manifest, error));
     wfs_print_omissions(checkpoint);
     WFS_TRY(check_content(&e, checkpoint->location.path, error));
+    e.jobs = (wfs_jobs){write_window, &e, WINDOW};
     WFS_TRY(divide(&e, arguments->shard_size, error));
-    WFS_TRY(check_paths(&e, error));
-    for (size_t i = 0; i < e.count + (e.count > 1 && e.writer->index); i++)
+    WFS_TRY(prepare_paths(&e, error));
+    for (size_t i = 0; i < e.path_count; i++)
         WFS_TRY(write_file(&e, i, error));
     WFS_TRY(wfs_outputs_commit(&e.outputs, error));
     wfs_jobs_clear(&e.jobs);

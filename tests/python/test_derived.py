@@ -108,7 +108,9 @@ def test_random_steps_agree_with_python(source, mount, weightfsctl, seed):
             assert f"step {len(steps)}: " in refusal(weightfsctl, derive(source / name, *steps))
             refused += 1
             continue
-        assert_same(load(derive(source / name, *steps)), tensors)
+        path = derive(source / name, *steps)
+        if tensors:
+            assert_same(load(path), tensors)
         made[name] = tensors
         if tensors and len(files) < 6:
             files[name] = tensors
@@ -133,9 +135,10 @@ def hard_values(dtype):
 
 
 @pytest.mark.parametrize("to", FLOATS)
-def test_casts_round_as_torch_does(source, to):
+def test_casts_round_as_torch_does(source, mount, to):
     tensors = {name: hard_values(dtype) for name, dtype in FLOATS.items()}
-    found = load(derived(source, tensors, {"cast": "*", "to": to}))
+    derived(source, tensors, {"cast": "*", "to": to})
+    found = load_file(mount(source) / "aligned/out.safetensors")
     for name, tensor in tensors.items():
         expected = tensor.to(FLOATS[to])
         # The bits of torch's own NaN depend on the processor, and on its place in the tensor.

@@ -5,17 +5,19 @@ import os
 import pty
 import resource
 import signal
+import stat
 import subprocess
 
 import pytest
-from derivations import derive
+from derivations import derive, derived, load
 from package import MIB, assert_same, need, sample, write_sparse
 
 torch, gguf = need("torch"), need("gguf")
 import numpy as np  # noqa: E402
+import stwriter  # noqa: E402
 import test_gguf  # noqa: E402
 from oracles import refusal  # noqa: E402
-from safetensors.torch import load_file  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
 
 Value = gguf.GGUFValueType
 TENSORS = {name: (name, test_gguf.random_blocks(name)) for name in ("Q4_K", "Q8_0", "IQ2_XS")}
@@ -137,6 +139,192 @@ def test_nothing_is_overwritten_unasked_and_an_input_never(model, source, weight
     assert "No such file" in refused(model, source / "no/out.gguf")
     weightfsctl("export", "--force", model, source / "out.gguf")
     assert (source / "out.gguf").read_bytes() == model.read_bytes()
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.safetensors"])
+def test_force_leaves_nothing_of_an_older_set(source, tmp_path, weightfsctl, name):
+    out = tmp_path / "out"
+    out.mkdir()
+    others = {f"{n}{name[1:]}": b"mine" for n in ("m2", "m.fp16", "mm-00001-of-00002")}
+    for other, data in others.items():
+        (out / other).write_bytes(data)
+    for turn, size in enumerate(["64", "128", "1M", "64", "64", "1M"]):
+        tensors = {f"t{i}": np.full(16, turn, np.float32) for i in range(4)}
+        command = "--json", "--shard-size", size, test_gguf.write(source / "m.gguf", tensors)
+        before = contents(out)
+        if turn:
+            assert "give --force" in weightfsctl("export", *command, out / name, status=1).stderr
+            assert contents(out) == before
+        files = json.loads(weightfsctl("export", "--force", *command, out / name).stdout)["files"]
+        assert contents(out).keys() == {*map(os.path.basename, files), *others}
+        assert_same(load(files[0]), {n: torch.from_numpy(t) for n, t in tensors.items()})
+
+
+def test_force_removes_a_stale_index_but_no_input_and_no_packed_file(model, source, weightfsctl):
+    one = stwriter.write(source / "one.safetensors", {"w": stwriter.tensor()})
+    stwriter.write_shards(source, [{"a": stwriter.tensor()}, {"b": stwriter.tensor()}])
+    weightfsctl("export", "--shard-size", "500", model, source / "s.gguf")
+    (source / "p-00001-of-00002.safetensors.packed").write_text("mine")
+    (source / "x.safetensors.index.json").write_text("stale")
+    before = contents(source)
+    for *arguments, name, cause in [
+        (source / "model.safetensors", "model.safetensors", "never replaced"),
+        ("--shard-size", "1500", source / "s.gguf", "s.gguf", "never replaced"),
+        (one, "p.safetensors", "move it away first"),
+    ]:
+        assert cause in weightfsctl("export", "--force", *arguments, source / name, status=1).stderr
+        assert contents(source) == before
+    weightfsctl("export", "--force", one, source / "x.safetensors")
+    weightfsctl("export", source / "s.gguf", source / "s.gguf")
+    assert contents(source).keys() ^ before.keys() == {
+        "x.safetensors.index.json",
+        "x.safetensors",
+        "s.gguf",
+    }
+
+
+def test_no_output_is_more_readable_than_a_source_or_what_it_replaces(source, weightfsctl, request):
+    def modes(name, *options):
+        result = weightfsctl("export", "--json", "--force", *options, edit, source / name)
+        return {stat.S_IMODE(os.stat(file).st_mode) for file in json.loads(result.stdout)["files"]}
+
+    umask = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(umask))
+    stwriter.write_shards(source / "base", [{"a": stwriter.tensor()}, {"b": stwriter.tensor()}])
+    shard = source / "base/model-00002-of-00002.safetensors"
+    edit = derive(source / "edit", {"add": "base"})
+    for given, made in (0o444, 0o644), (0o640, 0o640), (0o600, 0o600):
+        shard.chmod(given)
+        assert modes(f"{given}.safetensors", "--shard-size", "1") == {made}
+    shard.chmod(0o644)
+    assert modes(f"{0o600}.safetensors") == {0o600}
+    assert modes(f"{0o600}.safetensors") == {0o600}
+    if os.geteuid() == 0:
+        shard.chmod(0o640)
+        os.chown(shard, -1, os.getegid() + 1)
+        assert modes("foreign.safetensors") == {0o600}
+
+
+def test_no_tensors_are_no_export(source, weightfsctl):
+    empty = stwriter.write(source / "empty.safetensors", {})
+    for path in empty, derived(source, {"a": torch.ones(1)}, {"drop": "*"}):
+        result = weightfsctl("export", path, source / "new.safetensors", status=1)
+        assert "holds no tensors" in result.stderr
+    assert not (source / "new.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "casts"),
+    [
+        (torch.bfloat16, 65536, ["F16"]),
+        (torch.float32, -65520, ["F16", "F32"]),
+        (torch.float32, 3.4e38, ["F64", "BF16", "F64"]),
+        (torch.float64, 1e39, ["F32"]),
+        (torch.float16, 256, ["F8_E4M3FNUZ"]),
+    ],
+)
+def test_a_cast_that_overflows_fails_and_names_the_tensor(source, weightfsctl, dtype, value, casts):
+    steps = [{"cast": "*", "to": to} for to in casts]
+    tensors = {name: torch.ones(300_001, dtype=dtype) for name in ("big", "mask")}
+    tensors["big"][0] = tensors["mask"][9] = -torch.inf
+    tensors["mask"][-1] = torch.nan
+    assert load(derived(source, tensors, *steps)).keys() == tensors.keys()
+    tensors["big"][-1] = value
+    command = "export", derived(source, tensors, *steps), source / "new.safetensors"
+    assert f"tensor big holds {value:g}, which" in weightfsctl(*command, status=1).stderr
+    assert not (source / "new.safetensors").exists()
+
+
+def test_dequantising_into_too_narrow_a_type_fails_too(source, weightfsctl):
+    weight = torch.full((4, 4), 448).to(torch.float8_e4m3fn)
+    tensors = {"l.weight": weight, "l.weight_scale": torch.tensor(200.0)}
+    path = derived(source, tensors, {"dequantize": "*", "to": "F16"})
+    message = weightfsctl("export", path, source / "new.safetensors", status=1).stderr
+    assert "tensor l.weight holds 89600, which" in message
+
+
+ARCHITECTURE = {"metadata": {"general.architecture": "llama"}}
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        ({"metadata": {"general.architecture": None}}, "no metadata key general.architecture"),
+        ({"metadata": {"general.architecture": ""}}, "no metadata key general.architecture"),
+        ({"metadata": {"": 1}}, "a metadata key is empty"),
+        ({"metadata": {"k": [[1]]}}, "k is a list of lists"),
+        ({"rename": "w", "to": "é" * 32}, "its name has 64 bytes"),
+        ({"add": "odd.safetensors", "match": "five"}, "five has 5 dimensions"),
+        ({"add": "odd.safetensors", "match": "n?l"}, "its name has a NUL"),
+        ({"add": "odd.safetensors", "match": "blk.*"}, "blk.0.attn_q.bias is BF16, on which"),
+        ({"cast": "*norm*", "to": "F16"}, "output_norm.weight is F16, on which llama.cpp aborts"),
+    ],
+)
+def test_a_gguf_that_llama_cpp_would_not_take_is_not_made(source, mount, weightfsctl, step, cause):
+    tensors = {"w": torch.ones(2, 2, 2, 2), "output_norm.weight": torch.ones(2)}
+    save_file(tensors, source / "m.safetensors")
+    odd = {"five": torch.ones(1, 1, 1, 1, 2), "n\0l": torch.ones(1)}
+    save_file(odd | {"blk.0.attn_q.bias": torch.ones(2).bfloat16()}, source / "odd.safetensors")
+    path = derive(source / "e.gguf", {"add": "m.safetensors"}, ARCHITECTURE, step)
+    assert cause in weightfsctl("export", path, source / "new.gguf", status=1).stderr
+    assert not (source / "new.gguf").exists()
+    mounted = mount(source)
+    assert cause in mounted.meta("e.gguf")["warnings"][0]
+    assert (mounted / "tensors/e.gguf/output_norm.weight").read_bytes()
+    with pytest.raises(OSError, match="Input/output error"):
+        (mounted / "aligned/e.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("steps", "file_type", "matrix"),
+    [
+        ([{"cast": "*_norm*", "to": "F32"}], 7, "Q8_0"),
+        ([{"dequantize": "*", "to": "F32"}], 0, "F32"),
+        ([{"dequantize": "*", "to": "F32"}, {"cast": "*", "to": "BF16"}], 32, "BF16"),
+        ([{"dequantize": "*", "to": "F32"}, {"cast": "*.weight", "to": "F16"}], 1, "F16"),
+        ([{"metadata": {"general.file_type": 9}}, {"dequantize": "*", "to": "F16"}], 9, "F16"),
+        ([{"add": "other.gguf"}], None, "Q4_K"),
+    ],
+)
+def test_a_gguf_s_file_type_follows_its_matrices_and_its_norms_stay(
+    source, weightfsctl, steps, file_type, matrix
+):
+    def blocks(kind):
+        return {"blk.0.ffn_up.weight": (kind, np.zeros_like(TENSORS[kind][1]))}
+
+    small = {
+        "blk.0.attn_norm.weight": np.ones(4, np.float32),
+        "blk.0.attn_q_norm.weight": np.ones((2, 4), np.float32),
+        "blk.0.ffn_gate_inp.weight": np.ones((2, 4), np.float32),
+        "blk.0.ssm_a": np.ones((2, 4), np.float32),
+    }
+    test_gguf.write(source / "m.gguf", blocks("Q8_0") | small, lambda w: w.add_file_type(7))
+    test_gguf.write(source / "other.gguf", blocks("Q4_K"))
+    weightfsctl("export", derive(source / "e.gguf", {"add": "m.gguf"}, *steps), source / "new.gguf")
+    assert [t[0] for t in test_gguf.read_back(source / "new.gguf").values()] == [matrix] + [
+        "F32"
+    ] * 4
+    expected = None if file_type is None else ([Value.UINT32], str(file_type))
+    assert fields(source / "new.gguf").get("general.file_type") == expected
+
+
+def test_the_types_that_a_gguf_came_with_are_trusted(source, weightfsctl):
+    model = test_gguf.write(source / "m.gguf", {"v.blk.0.ln1.bias": np.ones(4, np.float16)})
+    weightfsctl("export", derive(source / "e.gguf", {"add": "m.gguf"}), source / "new.gguf")
+    assert (source / "new.gguf").read_bytes() == model.read_bytes()
+
+
+def test_an_edit_takes_a_training_checkpoint_s_weights_as_aligned_names_them(source, mount):
+    state = {"state_dict": sample(), "optimizer": {"exp_avg": torch.ones(3)}, "step": 7}
+    torch.save(state, source / "last.ckpt")
+    steps = {"add": "last.ckpt", "match": "state_dict.*"}, {"rename": "state_dict.*", "to": "*"}
+    weights = load(derive(source / "weights", *steps))
+    assert_same(weights, sample())
+    assert_same(weights, load_file(mount(source) / "aligned/last.safetensors"))
 
 
 @pytest.fixture

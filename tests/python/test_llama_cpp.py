@@ -1,6 +1,7 @@
 """A real model that llama.cpp quantises and runs. Its programs must be on PATH."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -27,6 +28,7 @@ NAMES = {
 
 
 def describe(writer, config, tokenizer):
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -96,6 +98,19 @@ def test_a_quantised_model_dequantises_as_gguf_does_and_runs_from_aligned(
     assert (status["counters"]["reads"] == 0) == status["read_path"].startswith("passthrough")
     assert "Paris" in answer
     assert answer == run("llama-simple", "-m", source / "m.gguf", *prompt)
+
+
+def test_a_cast_model_runs_and_says_its_type(unquantised, source, mount, weightfsctl, tmp_path):
+    (source / "m.gguf").symlink_to(unquantised)
+    edit = derive(source / "e.gguf", {"add": "m.gguf"}, {"cast": "*.weight", "to": "BF16"})
+    weightfsctl("export", edit, tmp_path / "out.gguf")
+    for path in tmp_path / "out.gguf", mount(source) / "aligned/e.gguf":
+        command = ["llama-simple", "-m", path, "-n", "2", "The capital of France is"]
+        result = subprocess.run(
+            command, check=True, capture_output=True, text=True, errors="replace"
+        )
+        assert "Paris" in result.stdout
+        assert re.search(r"file type\s*= BF16\n", result.stderr)
 
 
 def test_a_replaced_chat_template_is_used_from_aligned_and_from_exported_splits(
