@@ -285,3 +285,13 @@ def test_hashes_find_a_blob_that_is_zeroed_inside(source, mount, weightfsctl):
     weightfsctl("check", manifest, "--hashes", status=1)
     plain = write(source / "plain/m.safetensors")
     assert "none to compare with" in weightfsctl("check", plain, "--hashes", status=1).stderr
+
+
+def test_an_ollama_layer_that_is_skipped_is_named(source, weightfsctl):
+    manifest = write_ollama(source, "a/b", model=gguf("w"), draft=gguf("d"), license=b"MIT")
+    [warning] = json.loads(weightfsctl("ls", manifest, "--json").stdout)["warnings"]
+    assert "the type draft is skipped" in warning
+    assert hashlib.sha256(gguf("d")).hexdigest() in warning
+    assert "license" not in warning
+    alone = write_ollama(source, "a/c", draft=gguf("d"))
+    assert "the type draft is skipped" in weightfsctl("ls", alone, status=1).stderr

@@ -3,7 +3,10 @@
 import json
 import os
 import pty
+import pwd
+import runpy
 import subprocess
+from pathlib import Path
 
 import pytest
 import stwriter
@@ -107,3 +110,30 @@ def test_a_bar_is_drawn_on_a_terminal_only(source, build, weightfsctl):
     finally:
         os.close(screen)
         os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("HF_HOME", "$SCRATCH/a b"),
+        ("HF_HOME", "${SCRATCH}x/$UNSET/${UNSET}/$/${/'$NAME'"),
+        ("HF_HOME", "$INDIRECT"),
+        ("HF_HOME", "~/$NAME.d"),
+        ("HF_HUB_CACHE", "~/$NAME"),
+        ("HF_HUB_CACHE", "~USER/../../../../../..$SCRATCH/c"),
+        ("HUGGINGFACE_HUB_CACHE", "$SCRATCH/old"),
+        ("XDG_CACHE_HOME", "~/${NAME}"),
+    ],
+)
+def test_the_cache_is_where_huggingface_hub_has_it(tmp_path, monkeypatch, listed, variable, value):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    for name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "UNSET"):
+        monkeypatch.delenv(name, raising=False)
+    settings = {"HOME": tmp_path, "SCRATCH": tmp_path / "s", "NAME": "n", "INDIRECT": "$SCRATCH/i"}
+    settings[variable] = value.replace("USER", pwd.getpwuid(os.getuid()).pw_name)
+    for name, setting in settings.items():
+        monkeypatch.setenv(name, str(setting))
+    cache = Path(runpy.run_path(constants.__file__)["HF_HUB_CACHE"]).resolve()
+    assert cache.is_relative_to(tmp_path.resolve())
+    write(cache / "models--org--name/snapshots/abc/model.safetensors", "x")
+    assert listed("org/name") == ["x"]

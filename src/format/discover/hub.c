@@ -1,9 +1,12 @@
 #include "format/discover/hub.h"
 
 #include <fcntl.h>
+#include <pwd.h>
 
 #include "base/slice.h"
 #include "base/text.h"
+
+#define WORD_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
 bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name)
 {
@@ -33,31 +36,92 @@ bool wfs_hub_read_revision(const char *path, char revision[WFS_REVISION_SIZE])
     return revision[0] != '\0';
 }
 
-/* In the order in which huggingface_hub looks. */
-static char *cache_directory(void)
+/* Appends the home that "~" or "~user" stands for, and returns the rest of PATH. */
+static const char *expand_home(wfs_text *out, const char *path)
 {
-    static const char *const places[][2] = {{"HF_HUB_CACHE", ""},
-                                            {"HUGGINGFACE_HUB_CACHE", ""},
-                                            {"HF_HOME", "/hub"},
-                                            {"XDG_CACHE_HOME", "/huggingface/hub"},
-                                            {"HOME", "/.cache/huggingface/hub"}};
-    const char *home = getenv("HOME");
-    for (size_t i = 0; i < WFS_COUNT(places); i++) {
-        const char *value = getenv(places[i][0]);
-        bool at_home = value && home && value[0] == '~' && (!value[1] || value[1] == '/');
-        if (value && *value)
-            return wfs_format("%s%s%s", at_home ? home : "", value + at_home, places[i][1]);
+    if (path[0] != '~')
+        return path;
+    const char *rest = strchrnul(path, '/');
+    WFS_AUTOFREE char *user = strndup(path + 1, (size_t)(rest - path - 1));
+    out->failed |= !user;
+    const char *home = user && !*user ? getenv("HOME") : NULL;
+    struct passwd entry;
+    struct passwd *found = NULL;
+    char strings[4096];
+    if (user && *user)
+        getpwnam_r(user, &entry, strings, sizeof(strings), &found);
+    else if (!home)
+        getpwuid_r(getuid(), &entry, strings, sizeof(strings), &found);
+    if (found)
+        home = found->pw_dir;
+    if (!home)
+        return path;
+    wfs_text_puts(out, home);
+    return rest;
+}
+
+/* Appends what "$NAME" or "${NAME}" at the start of TEXT stands for, and returns the rest. One that
+ * is not set stays as it is. */
+static const char *expand_variable(wfs_text *out, const char *text)
+{
+    const char *brace = text[1] == '{' ? strchr(text, '}') : NULL;
+    const char *start = text + (brace ? 2 : 1);
+    size_t length = brace ? (size_t)(brace - start) : strspn(start, WORD_CHARACTERS);
+    const char *rest = brace ? brace + 1 : start + length;
+    WFS_AUTOFREE char *name = strndup(start, length);
+    out->failed |= !name;
+    const char *value = name ? getenv(name) : NULL;
+    if (value)
+        wfs_text_puts(out, value);
+    else
+        wfs_text_add(out, text, (size_t)(rest - text));
+    return rest;
+}
+
+/* As Python's expanduser and expandvars do; wordexp would also split words and remove quotes. */
+static char *expand(const char *path, const char *suffix)
+{
+    WFS_AUTO(wfs_text) out = {0};
+    for (const char *at = expand_home(&out, path); *at;) {
+        if (*at == '$')
+            at = expand_variable(&out, at);
+        else
+            wfs_text_add(&out, at++, 1);
     }
-    return NULL;
+    wfs_text_puts(&out, suffix);
+    return wfs_text_take(&out);
+}
+
+/* NULL if it is empty too. */
+static const char *setting(const char *name)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static char *home_cache(void)
+{
+    if (setting("HF_HOME"))
+        return expand(setting("HF_HOME"), "/hub");
+    if (setting("XDG_CACHE_HOME"))
+        return expand(setting("XDG_CACHE_HOME"), "/huggingface/hub");
+    return expand("~", "/.cache/huggingface/hub");
+}
+
+/* As huggingface_hub finds it, which expands the default a second time. */
+char *wfs_hub_cache(void)
+{
+    if (setting("HF_HUB_CACHE"))
+        return expand(setting("HF_HUB_CACHE"), "");
+    if (setting("HUGGINGFACE_HUB_CACHE"))
+        return expand(setting("HUGGINGFACE_HUB_CACHE"), "");
+    WFS_AUTOFREE char *cache = home_cache();
+    return cache ? expand(cache, "") : NULL;
 }
 
 /* A repository that was only ever fetched by commit has no main, and its snapshots are searched. */
-static char *find_snapshot(const char *repository, const char *id, const char *rest)
+static char *find_snapshot(const char *repository, const char *rest)
 {
-    struct stat status;
-    WFS_AUTOFREE char *name = strndup(id, (size_t)(rest - id));
-    if (!name || lstat(name, &status) == 0)
-        return NULL;
     char revision[WFS_REVISION_SIZE];
     WFS_AUTOFREE char *main = repository ? wfs_format("%s/refs/main", repository) : NULL;
     if (wfs_hub_read_revision(main, revision))
@@ -65,19 +129,43 @@ static char *find_snapshot(const char *repository, const char *id, const char *r
     return repository && !*rest && access(repository, F_OK) == 0 ? strdup(repository) : NULL;
 }
 
-char *wfs_hub_find(const char *id)
+/* Whether the working directory may have a file that is named as ID is, up to END. */
+static bool is_shadowed(const char *id, const char *end)
 {
-    WFS_AUTOFREE char *cache = *id && *id != '/' && *id != '.' ? cache_directory() : NULL;
-    if (!cache)
-        return NULL;
+    struct stat status;
+    WFS_AUTOFREE char *name = strndup(id, (size_t)(end - id));
+    return !name || lstat(name, &status) == 0;
+}
+
+static char *find(const char *cache, const char *id, bool yields_to_files)
+{
     const char *first = strchrnul(id, '/');
     const char *second = *first ? strchrnul(first + 1, '/') : first;
-    WFS_AUTOFREE char *owned = *first
-                                   ? wfs_format("%s/models--%.*s--%.*s", cache, (int)(first - id),
-                                                id, (int)(second - first - 1), first + 1)
-                                   : NULL;
-    char *found = find_snapshot(owned, id, second);
-    WFS_AUTOFREE char *bare =
-        found ? NULL : wfs_format("%s/models--%.*s", cache, (int)(first - id), id);
-    return found ? found : find_snapshot(bare, id, first);
+    if (*first && !(yields_to_files && is_shadowed(id, second))) {
+        WFS_AUTOFREE char *owned = wfs_format("%s/models--%.*s--%.*s", cache, (int)(first - id), id,
+                                              (int)(second - first - 1), first + 1);
+        char *found = find_snapshot(owned, second);
+        if (found)
+            return found;
+    }
+    if (yields_to_files && is_shadowed(id, first))
+        return NULL;
+    WFS_AUTOFREE char *bare = wfs_format("%s/models--%.*s", cache, (int)(first - id), id);
+    return find_snapshot(bare, first);
+}
+
+static bool may_be_id(const char *id)
+{
+    return *id && *id != '/' && *id != '.';
+}
+
+char *wfs_hub_find(const char *id)
+{
+    WFS_AUTOFREE char *cache = may_be_id(id) ? wfs_hub_cache() : NULL;
+    return cache ? find(cache, id, true) : NULL;
+}
+
+char *wfs_hub_find_in(const char *cache, const char *id)
+{
+    return may_be_id(id) ? find(cache, id, false) : NULL;
 }

@@ -19,3 +19,7 @@ bool wfs_hub_read_revision(const char *path, char revision[WFS_REVISION_SIZE]);
  * main revision. NULL if the cache has no such repository, or a file has its name. The caller
  * frees it. */
 char *wfs_hub_find(const char *id);
+/* The same in CACHE, whatever the working directory holds. */
+char *wfs_hub_find_in(const char *cache, const char *id);
+/* The cache's directory, which need not exist. The caller frees it. */
+char *wfs_hub_cache(void);

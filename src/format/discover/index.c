@@ -133,9 +133,8 @@ static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, visit
     return 0;
 }
 
-/* Reads the file into TEXT, which the caller frees, and points CONTENT past any BOM. */
-static int read_json(wfs_source *source, const char *what, uint64_t limit, char **text,
-                     wfs_slice *content, wfs_error *error)
+int wfs_json_file_read(wfs_source *source, const char *what, uint64_t limit, char **text,
+                       wfs_slice *content, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     uint64_t size = wfs_source_size(source);
@@ -161,7 +160,7 @@ int wfs_json_file_load(wfs_source *source, const char *what, uint64_t limit, siz
     WFS_AUTOFREE char *text = NULL;
     wfs_slice content;
     json_error_t problem;
-    WFS_TRY(read_json(source, what, limit, &text, &content, error));
+    WFS_TRY(wfs_json_file_read(source, what, limit, &text, &content, error));
     if ((*root = json_loadb(content.bytes, content.length, flags, &problem)))
         return 0;
     return wfs_fail(error, EIO, "%s: it is not valid JSON in UTF-8: line %d, column %d: %s",
@@ -173,7 +172,7 @@ int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit
 {
     WFS_AUTOFREE char *text = NULL;
     wfs_slice content;
-    WFS_TRY(read_json(source, "an index", MAX_INDEX, &text, &content, error));
+    WFS_TRY(wfs_json_file_read(source, "an index", MAX_INDEX, &text, &content, error));
     wfs_scanner scanner = wfs_scan(text, wfs_source_size(source));
     scanner.at = content.bytes;
     return parse(index, &scanner, wfs_source_path(source), (visitor){visit, context}, error);

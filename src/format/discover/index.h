@@ -43,3 +43,6 @@ int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path, ui
 /* Parses a file of JSON as users save it. WHAT it is goes into messages, as in "a manifest". */
 int wfs_json_file_load(wfs_source *source, const char *what, uint64_t limit, size_t flags,
                        json_t **root, wfs_error *error);
+/* Only reads it, into TEXT, which the caller frees, and points CONTENT past any BOM. */
+int wfs_json_file_read(wfs_source *source, const char *what, uint64_t limit, char **text,
+                       wfs_slice *content, wfs_error *error);
