@@ -1,5 +1,6 @@
 format_library = static_library(
   'format',
+  'boxes.c',
   'builder.c',
   'derived/config.c',
   'derived/dequantize.c',
@@ -14,6 +15,7 @@ format_library = static_library(
   'describe.c',
   'discover/catalog.c',
   'discover/dirent.c',
+  'discover/distributed.c',
   'discover/file_name.c',
   'discover/fileset.c',
   'discover/grouping.c',
@@ -60,6 +62,7 @@ format_library = static_library(
   'pytorch/walk.c',
   'pytorch/zipped.c',
   'reader.c',
+  'safetensors/pieces.c',
   'safetensors/rewrite.c',
   'safetensors/safetensors.c',
   'shards.c',

@@ -6,6 +6,7 @@
 #include "format/discover/index.h"
 #include "format/discover/missing.h"
 #include "format/names.h"
+#include "format/safetensors/pieces.h"
 #include "format/shards.h"
 #include "format/unfinished.h"
 
@@ -37,7 +38,7 @@ static int read_shards(wfs_builder *builder, const wfs_fileset *fileset, wfs_err
     wfs_manifest *manifest = builder->manifest;
     WFS_TRY(check_present(fileset, error));
     builder->fileset = fileset;
-    manifest->shard_count = fileset->shard_count;
+    builder->shard_count = manifest->shard_count = fileset->shard_count;
     for (size_t i = 0; i < fileset->source_count; i++) {
         const char *name = fileset->files[i].name + fileset->prefix_length;
         if (i >= fileset->shard_count &&
@@ -55,7 +56,10 @@ static int read_shards(wfs_builder *builder, const wfs_fileset *fileset, wfs_err
         if (i >= fileset->shard_count && !fileset->is_derived)
             WFS_TRY(wfs_source_check_finished(source, error));
     }
-    return wfs_shards_read(builder, error);
+    if (fileset->has_pieces)
+        return wfs_pieces_join(builder, error);
+    WFS_TRY(wfs_shards_read(builder, error));
+    return wfs_pieces_mark(builder, error);
 }
 
 typedef struct naming {

@@ -66,6 +66,11 @@ static int read_shard(wfs_builder *builder, wfs_source *source, size_t shard, wf
     return result;
 }
 
+int wfs_shard_read(wfs_builder *builder, size_t shard, wfs_error *error)
+{
+    return read_shard(builder, builder->manifest->sources[shard], shard, error);
+}
+
 /* Shards that are being read ahead, each into a manifest of its own. */
 typedef struct window {
     const wfs_manifest *whole;
@@ -128,9 +133,8 @@ static int read_window(wfs_builder *builder, size_t first, size_t count, wfs_err
     wfs_thread_group_start(&group, count, &unplaced, read_parts, &w, NULL);
     wfs_thread_group_clear(&group);
     for (size_t i = 0; i < count; i++)
-        WFS_TRY(can_merge(builder, &w.parts[i])
-                    ? merge(builder, &w.parts[i], error)
-                    : read_shard(builder, w.whole->sources[first + i], first + i, error));
+        WFS_TRY(can_merge(builder, &w.parts[i]) ? merge(builder, &w.parts[i], error)
+                                                : wfs_shard_read(builder, first + i, error));
     return 0;
 }
 
@@ -161,10 +165,9 @@ static bool has_mostly_waited(const effort *before)
 int wfs_shards_read(wfs_builder *builder, wfs_error *error)
 {
     const wfs_manifest *manifest = builder->manifest;
-    builder->shard_count = manifest->shard_count;
     for (size_t shard = 0; shard < manifest->shard_count;) {
         effort before = effort_now();
-        WFS_TRY(read_shard(builder, manifest->sources[shard], shard, error));
+        WFS_TRY(wfs_shard_read(builder, shard, error));
         shard++;
         /* The last is read in turn, since its reader may check the whole. */
         size_t count = wfs_min(wfs_sub_sat(manifest->shard_count, shard + 1), WINDOW);

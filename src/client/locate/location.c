@@ -72,7 +72,7 @@ static int look_at_directory(wfs_location *location, const char *path, wfs_error
         return wfs_fail(error, errno, "%s: %m", path);
     WFS_AUTO(wfs_catalog) catalog = {0};
     WFS_TRY(wfs_catalog_read(&catalog, real, &(wfs_scope){.only_primary = true}, error));
-    if (catalog.count)
+    if (wfs_catalog_has_model(&catalog))
         return take_fileset(location, &catalog, wfs_catalog_choose(&catalog, error), error);
     location->path = WFS_STEAL(real);
     return 0;

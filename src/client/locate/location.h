@@ -23,7 +23,7 @@ static inline bool wfs_location_is_checkpoint(const wfs_location *location)
     return location->fd >= 0 || location->fileset;
 }
 
-/* Looks at PATH alone. For a directory without a primary checkpoint, there is only a `path`: that
+/* Looks at PATH alone. For a directory without a primary model, there is only a `path`: that
  * of the directory, or of its counterpart under a mount's tensors/. */
 int wfs_location_look(wfs_location *location, const char *path, wfs_error *error);
 /* The same for a PATH that is taken as plain files, wherever it lies. */

@@ -1,7 +1,7 @@
-/* Finding the one model below a directory that holds no primary checkpoint itself.
+/* Finding the one model below a directory that holds no primary model itself.
  *
  * Primary checkpoints are looked for first. Only if there is none do secondary ones count: those in
- * the directory itself, or else those below it. */
+ * the directory itself, or else those below it. Training state comes last of all. */
 #include <string.h>
 
 #include "base/path.h"
@@ -131,15 +131,23 @@ static void search_below(search *self, const wfs_location *directory, int levels
     }
 }
 
+typedef enum wanted {
+    PRIMARY,
+    SECONDARY_MODEL,
+    SECONDARY_OR_STATE,
+} wanted;
+
 /* Leaves LOCATION as it is if there is none. */
-static int choose(wfs_location *location, bool for_secondary, int levels, bool *is_cut_short,
+static int choose(wfs_location *location, wanted kind, int levels, bool *is_cut_short,
                   wfs_error *error)
 {
-    WFS_AUTO(search) below = {location->path, for_secondary};
+    WFS_AUTO(search) below = {location->path, kind != PRIMARY};
     search_below(&below, location, levels);
     *is_cut_short = below.directories > MAX_DIRECTORIES;
     if (below.names.failed)
         return wfs_fail_memory(error);
+    if (kind == SECONDARY_MODEL && !below.best_merit)
+        return 0;
     if (below.equals > 1)
         return wfs_fail(error, EINVAL, "%s: it holds several models; name one of %s",
                         location->path, below.names.data);
@@ -147,8 +155,9 @@ static int choose(wfs_location *location, bool for_secondary, int levels, bool *
         return 0;
     WFS_TRY(wfs_location_look(location, below.best, error));
     /* A distributed checkpoint is a directory, and is found inside itself too. */
-    return wfs_location_is_checkpoint(location) ? 0
-                                                : choose(location, true, 0, is_cut_short, error);
+    return wfs_location_is_checkpoint(location)
+               ? 0
+               : choose(location, SECONDARY_OR_STATE, 0, is_cut_short, error);
 }
 
 static void mention(void *text, const char *name, const char *message)
@@ -173,11 +182,11 @@ static int find(wfs_location *location, const char *path, wfs_error *error)
     bool ignored;
     WFS_TRY(wfs_location_look(location, path, error));
     if (!wfs_location_is_checkpoint(location))
-        WFS_TRY(choose(location, false, MAX_LEVELS, &is_cut_short, error));
+        WFS_TRY(choose(location, PRIMARY, MAX_LEVELS, &is_cut_short, error));
     if (!wfs_location_is_checkpoint(location))
-        WFS_TRY(choose(location, true, 0, &ignored, error));
+        WFS_TRY(choose(location, SECONDARY_MODEL, 0, &ignored, error));
     if (!wfs_location_is_checkpoint(location) && !is_cut_short)
-        WFS_TRY(choose(location, true, MAX_LEVELS, &is_cut_short, error));
+        WFS_TRY(choose(location, SECONDARY_OR_STATE, MAX_LEVELS, &is_cut_short, error));
     if (wfs_location_is_checkpoint(location))
         return 0;
     if (is_cut_short)

@@ -83,6 +83,21 @@ bool wfs_catalog_has_primary(const wfs_catalog *catalog)
     return false;
 }
 
+/* A distributed checkpoint has its directory's name, which says nothing of what is in it. */
+static bool is_model(const wfs_fileset *fileset)
+{
+    return !fileset->is_secondary && (!wfs_is_training_state(fileset->name) ||
+                                      wfs_fileset_owns_file(fileset, WFS_DISTRIBUTED_HEAD));
+}
+
+bool wfs_catalog_has_model(const wfs_catalog *catalog)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        if (is_model(catalog->filesets[i]))
+            return true;
+    return false;
+}
+
 ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error)
 {
     const wfs_dirent *original = wfs_listing_find_original(&catalog->listing, name);
@@ -129,10 +144,9 @@ ptrdiff_t wfs_catalog_choose(const wfs_catalog *catalog, wfs_error *error)
         wfs_text_printf(&names, "%s%s", i ? ", " : "", fileset->name);
         if (fileset->is_secondary)
             continue;
-        bool is_model = !wfs_is_training_state(fileset->name);
-        chosen = is_model || !primaries ? i : chosen;
+        chosen = is_model(fileset) || !primaries ? i : chosen;
         primaries++;
-        models += is_model;
+        models += is_model(fileset);
     }
     if (!primaries)
         return wfs_fail(error, ENOENT, "%s: it holds no checkpoint", directory);

@@ -18,6 +18,8 @@ bool wfs_catalog_is_current(const wfs_catalog *catalog, const wfs_listing *listi
                             const wfs_scope *scope);
 
 bool wfs_catalog_has_primary(const wfs_catalog *catalog);
+/* The same, not counting training state, beside which the model is often a subdirectory. */
+bool wfs_catalog_has_model(const wfs_catalog *catalog);
 
 /* These return an index into `filesets`, or a negated errno. */
 ptrdiff_t wfs_catalog_find(const wfs_catalog *catalog, const char *name);

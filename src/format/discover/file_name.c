@@ -173,10 +173,28 @@ bool wfs_shard_name(const char *name, wfs_numbering *numbering, char checkpoint[
     return found;
 }
 
+bool wfs_rank_file_name(const char *name, wfs_rank_file *file)
+{
+    if (strncmp(name, "shard-", strlen("shard-")) != 0)
+        return false;
+    const char *rank = name + strlen("shard-");
+    size_t digits = strspn(rank, "0123456789");
+    wfs_numbering numbering;
+    char checkpoint[NAME_MAX + 1];
+    if (!digits || digits > 9 || rank[digits] != '-' ||
+        !wfs_shard_name(rank + digits + 1, &numbering, checkpoint) ||
+        strcasecmp(checkpoint, WFS_JOINED_NAME) != 0)
+        return false;
+    if (file)
+        *file = (wfs_rank_file){(uint32_t)strtoul(rank, NULL, 10), numbering};
+    return true;
+}
+
 bool wfs_is_training_state(const char *name)
 {
-    static const char *const words[] = {"optimizer", "optim_state",   "scheduler",    "rng_state",
-                                        "scaler",    "training_args", "random_state", "sampler"};
+    static const char *const words[] = {"optimizer",    "optim_state", "scheduler",
+                                        "rng_state",    "scaler",      "training_args",
+                                        "random_state", "sampler",     "latest_train_state"};
     for (size_t i = 0; i < WFS_COUNT(words); i++) {
         const char *found = strcasestr(name, words[i]);
         /* At the start of a word only: "upscaler" and "resampler" are models. */

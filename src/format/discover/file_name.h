@@ -10,6 +10,8 @@
 
 /* The file that describes a distributed checkpoint. */
 #define WFS_DISTRIBUTED_HEAD ".metadata"
+/* Of the files that hold its data. */
+#define WFS_DISTRIBUTED_SUFFIX ".distcp"
 
 /* The extension, with its dot, if NAME nominates a primary checkpoint; else NULL. */
 const char *wfs_checkpoint_extension(const char *name);
@@ -50,6 +52,18 @@ typedef struct wfs_numbering {
 
 /* Whether NAME is a numbered shard, and if so its checkpoint's name. */
 bool wfs_shard_name(const char *name, wfs_numbering *numbering, char checkpoint[NAME_MAX + 1]);
+
+/* "shard-00002-model-00001-of-00004.safetensors": one rank's pieces of the tensors in that shard.
+ */
+typedef struct wfs_rank_file {
+    uint32_t rank; /* from 1 */
+    wfs_numbering numbering;
+} wfs_rank_file;
+
+/* What the checkpoint of all such files is called. */
+#define WFS_JOINED_NAME "model.safetensors"
+/* Whether NAME is of that kind. FILE may be NULL. */
+bool wfs_rank_file_name(const char *name, wfs_rank_file *file);
 
 /* Optimizer, scheduler or RNG state, or the arguments that trainers save beside a model. */
 bool wfs_is_training_state(const char *name);

@@ -91,6 +91,7 @@ void wfs_fileset_seal(wfs_fileset *fileset)
         version = wfs_hash_number(version, file->stamp.size);
         version = wfs_hash_number(version, (uint64_t)file->stamp.seconds);
         version = wfs_hash_number(version, (uint64_t)file->stamp.nanoseconds);
+        version = wfs_hash_number(version, file->stamp.changed);
     }
     fileset->version = version ? version : 1;
 }

@@ -16,6 +16,7 @@ typedef struct wfs_fileset {
     size_t source_count; /* without the index */
     size_t shard_count;
     bool is_secondary; /* see wfs_claim */
+    bool has_pieces;   /* the shards are ranks' files, whose tensors have to be joined */
     /* Of "NAME/" before each file's name, if the checkpoint is the subdirectory NAME; else 0. */
     size_t prefix_length;
     /* A derivation is the one shard, and its companions are the files of all that it adds. */

@@ -164,6 +164,7 @@ static bool group_by_number(grouping *g)
     for (size_t i = 0; i < g->listing->count; i++) {
         shard found = {.file = &g->listing->entries[i]};
         if (!S_ISDIR(found.file->mode) && wfs_checkpoint_extension(found.file->name) &&
+            !wfs_rank_file_name(found.file->name, NULL) &&
             wfs_shard_name(found.file->name, &found.numbering, found.checkpoint) &&
             !WFS_APPEND(shards, count, found))
             return false;
@@ -192,6 +193,27 @@ static bool is_free(const grouping *g, size_t entry)
     const wfs_dirent *file = &g->listing->entries[entry];
     return g->claims[entry] == UNCLAIMED && !S_ISDIR(file->mode) &&
            !wfs_index_name(file->name, ignored);
+}
+
+/* Every rank's files are one checkpoint, but one that the user names is that rank's pieces. */
+static bool group_ranks(grouping *g)
+{
+    const wfs_scope *scope = g->shared.scope;
+    if (scope->only && !scope->is_head)
+        return true;
+    wfs_fileset *fileset = NULL;
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (!is_free(g, i) || !wfs_rank_file_name(file->name, NULL))
+            continue;
+        g->claims[i] = BY_NUMBER;
+        if (!fileset)
+            fileset = wfs_grouping_add(&g->shared, g->catalog, WFS_JOINED_NAME);
+        if (!fileset || !wfs_fileset_add_shard(fileset, file))
+            return false;
+        fileset->has_pieces = true;
+    }
+    return true;
 }
 
 static bool group_singles(grouping *g)
@@ -237,6 +259,7 @@ static bool group_secondaries(grouping *g)
         for (size_t i = 0; i < g->listing->count; i++) {
             const wfs_dirent *file = &g->listing->entries[i];
             if (is_free(g, i) && is_named(g, file) == named &&
+                strcmp(file->name, WFS_DISTRIBUTED_HEAD) != 0 &&
                 !(named && is_companion(g->catalog, file->name)) &&
                 !wfs_group_secondary(&g->shared, file, named))
                 return false;
@@ -311,13 +334,13 @@ static bool group(grouping *g)
             !group_by_index(g, file, name))
             return false;
     }
-    if (!group_by_number(g) || !group_singles(g))
+    if (!group_by_number(g) || !group_ranks(g) || !group_singles(g))
         return false;
     for (size_t i = 0; i < g->orphans.count; i++)
         if (!adopt_orphan(g, g->orphans.filesets[i]))
             return false;
-    return group_derivations(g) && (g->shared.scope->only_primary || group_secondaries(g)) &&
-           make_names_unique(g->catalog);
+    return group_derivations(g) && wfs_group_distributed(&g->shared) &&
+           (g->shared.scope->only_primary || group_secondaries(g)) && make_names_unique(g->catalog);
 }
 
 static void keep_only(wfs_catalog *catalog, const char *name)

@@ -125,6 +125,11 @@ static bool is_nominated(const wfs_dirent *file, wfs_nomination nomination,
            (nomination == WFS_NOMINATED_UNLESS_FOREIGN && wfs_head_diagnose(&sample->head));
 }
 
+const char *wfs_distributed_name(const wfs_listing *listing)
+{
+    return listing->directory[1] ? wfs_path_name(listing->directory) : "checkpoint";
+}
+
 bool wfs_group_secondary(wfs_grouping *g, const wfs_dirent *file, bool is_named)
 {
     const char *directory = g->listing->directory;
@@ -140,7 +145,7 @@ bool wfs_group_secondary(wfs_grouping *g, const wfs_dirent *file, bool is_named)
         return (!sample->problem.code && !sample->index.shard_count) ||
                add(g, file->name, file, sample, true);
     if (strcmp(file->name, WFS_DISTRIBUTED_HEAD) == 0 && sample->reader == &wfs_distributed_reader)
-        return add(g, directory[1] ? wfs_path_name(directory) : "checkpoint", file, sample, false);
+        return add(g, wfs_distributed_name(g->listing), file, sample, false);
     return (!is_named && !is_nominated(file, nomination, sample)) ||
            add(g, file->name, file, sample, false);
 }

@@ -1,5 +1,5 @@
-/* What grouping.c shares with heads.c, which adds the checkpoints whose one file may name others:
- * the secondary ones, and derivations. */
+/* What grouping.c shares with heads.c and distributed.c, which add the checkpoints whose one file
+ * may name others: the secondary ones, and derivations. */
 #pragma once
 
 #include "format/discover/catalog.h"
@@ -28,5 +28,10 @@ bool wfs_grouping_look_for(wfs_grouping *g, const wfs_index *index, wfs_slice pr
 bool wfs_group_secondary(wfs_grouping *g, const wfs_dirent *file, bool is_named);
 /* Adds the derivation FILE, as the checkpoint NAME. */
 bool wfs_group_derived(wfs_grouping *g, const wfs_dirent *file, const char *name);
+/* Adds the directory's own distributed checkpoint, after the primary ones. It is primary too if
+ * there are some and none is an export of it, so that they never stand for the directory. */
+bool wfs_group_distributed(wfs_grouping *g);
+/* What that is called. It lasts as long as LISTING. */
+const char *wfs_distributed_name(const wfs_listing *listing);
 /* Adds the subdirectories that are a distributed checkpoint and nothing else. */
 bool wfs_group_subdirectories(wfs_grouping *g);

@@ -51,16 +51,25 @@ int wfs_names_read(const char *directory, wfs_text *names, wfs_error *error)
     return wfs_fail(error, errno, "%s: %m", directory);
 }
 
+/* Whether NAME is a numbered shard, and if so its set's name. */
+static bool find_set(const char *name, char set[NAME_MAX + 1])
+{
+    wfs_numbering ignored;
+    if (!wfs_rank_file_name(name, NULL))
+        return wfs_shard_name(name, &ignored, set);
+    memcpy(set, WFS_JOINED_NAME, sizeof(WFS_JOINED_NAME));
+    return true;
+}
+
 /* Appends three strings for each index and numbered shard: "i" or "s", its name, its set's name. */
 static void find_groupers(const wfs_text *names, wfs_text *groupers)
 {
     char set[NAME_MAX + 1];
-    wfs_numbering ignored;
     char original[NAME_MAX + 1];
     for (const char *own = names->data; own < names->data + names->length; own = after(own)) {
         const char *name = wfs_packed_name(own, original) ? original : own;
         bool is_index = wfs_index_name(name, set);
-        if (!is_index && !wfs_shard_name(name, &ignored, set))
+        if (!is_index && !find_set(name, set))
             continue;
         add_name(groupers, is_index ? "i" : "s");
         add_name(groupers, name);
@@ -105,17 +114,16 @@ int wfs_names_related(const char *directory, const char *file, bool is_head, wfs
                       wfs_error *error)
 {
     char set[NAME_MAX + 1];
-    wfs_numbering ignored;
     char original[NAME_MAX + 1];
     add_name(names, file);
     file = wfs_packed_name(file, original) ? original : file;
     bool is_derivation = wfs_derivation_name(file, set);
     bool is_index = is_derivation || wfs_index_name(file, set);
     is_head |= is_derivation;
-    bool is_shard = !is_index && wfs_shard_name(file, &ignored, set);
+    bool is_shard = !is_index && find_set(file, set);
     const char *own = is_index || is_shard ? set : file;
     add_name(names, own);
-    if (wfs_has_suffix(file, ".distcp"))
+    if (wfs_has_suffix(file, WFS_DISTRIBUTED_SUFFIX))
         add_name(names, WFS_DISTRIBUTED_HEAD);
 
     WFS_AUTO(wfs_text) groupers = {0};

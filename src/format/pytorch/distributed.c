@@ -1,15 +1,13 @@
 /* The checkpoints of torch.distributed.checkpoint. The pickle .metadata cuts each tensor into
  * chunks, and places each chunk, as a file of torch.save's, inside one of the .distcp files. */
 #include "base/path.h"
+#include "format/boxes.h"
 #include "format/discover/missing.h"
 #include "format/discover/siblings.h"
 #include "format/pytorch/containers.h"
 
-#define SUFFIX ".distcp"
 /* About 2,000 tensors on 4,096 ranks. */
 #define MAX_CHUNKS 8000000
-/* A prime, for sums that come out equal only if chunks fill a tensor. */
-#define MODULUS (((uint64_t)1 << 61) - 1)
 
 /* Where a chunk, or a value that is no tensor, is stored. */
 typedef struct item {
@@ -65,7 +63,7 @@ static int list_companions(wfs_source *source, const wfs_scope *scope, wfs_index
     WFS_TRY(directory ? wfs_names_read(directory, &names, error) : wfs_fail_memory(error));
     uint32_t ignored;
     for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
-        if (wfs_has_suffix(names.data + at, SUFFIX) && names.data[at] != '.')
+        if (wfs_has_suffix(names.data + at, WFS_DISTRIBUTED_SUFFIX) && names.data[at] != '.')
             WFS_TRY(wfs_index_add(index, wfs_slice_of(names.data + at), path, &ignored, error));
     return 0;
 }
@@ -167,25 +165,8 @@ static int read_item(checkpoint *c, wfs_slice name, const uint64_t *offsets, int
     return result;
 }
 
-typedef struct box {
-    uint64_t offsets[WFS_MAX_RANK];
-    uint64_t sizes[WFS_MAX_RANK];
-} box;
-
-/* The boxes that fill a whole, and no others, have signatures that add up to its own: the terms of
- * the corners at which they meet cancel. */
-static uint64_t signature(const box *b, size_t rank)
-{
-    uint64_t product = 1;
-    for (size_t i = 0; i < rank; i++) {
-        uint64_t start = wfs_hash_number(i, b->offsets[i]) % MODULUS;
-        uint64_t end = wfs_hash_number(i, b->offsets[i] + b->sizes[i]) % MODULUS;
-        product = (uint64_t)((unsigned __int128)product * (end + MODULUS - start) % MODULUS);
-    }
-    return product;
-}
-
-static bool read_box(const wfs_pickle *p, wfs_value chunk, const box *whole, int rank, box *b)
+static bool read_box(const wfs_pickle *p, wfs_value chunk, const wfs_box *whole, int rank,
+                     wfs_box *b)
 {
     if (wfs_py_counts(p, wfs_py_member(p, chunk, "offsets"), b->offsets, WFS_MAX_RANK) != rank ||
         wfs_py_counts(p, wfs_py_member(p, chunk, "sizes"), b->sizes, WFS_MAX_RANK) != rank)
@@ -199,37 +180,9 @@ static bool read_box(const wfs_pickle *p, wfs_value chunk, const box *whole, int
     return true;
 }
 
-/* False if it has too many dimensions, or memory runs out. */
-static bool place_part(wfs_pool *pool, const box *whole, const box *b, size_t rank, uint64_t unit,
-                       wfs_data *part)
-{
-    uint64_t counts[WFS_MAX_RANK + 1];
-    uint64_t steps[WFS_MAX_RANK + 1];
-    wfs_shape_strides(whole->sizes, rank, false, steps);
-    for (size_t i = 0; i < rank; i++) {
-        counts[i] = b->sizes[i];
-        steps[i] *= unit;
-        part->at += b->offsets[i] * steps[i];
-    }
-    counts[rank] = unit;
-    steps[rank] = 1;
-    wfs_strides place;
-    if (!wfs_strides_merge(&place, counts, steps, rank + 1))
-        return false;
-    if (!place.rank || (place.rank == 1 && place.steps[0] == 1))
-        return true;
-    if (place.steps[place.rank - 1] != 1) {
-        if (place.rank == WFS_MAX_STRIDED_RANK)
-            return false;
-        place.counts[place.rank] = place.steps[place.rank] = 1;
-        place.rank++;
-    }
-    return (part->place = wfs_pool_copy(pool, &place, sizeof(place))) != NULL;
-}
-
 /* Takes the tensor that the chunk's item added back from the builder, as a part. */
-static int read_chunk(checkpoint *c, const wfs_tensor_spec *spec, const box *whole, const box *b,
-                      uint64_t elements, uint64_t *unit, wfs_error *error)
+static int read_chunk(checkpoint *c, const wfs_tensor_spec *spec, const wfs_box *whole,
+                      const wfs_box *b, uint64_t elements, uint64_t *unit, wfs_error *error)
 {
     wfs_manifest *manifest = c->builder->manifest;
     size_t before = manifest->tensor_count;
@@ -248,7 +201,7 @@ static int read_chunk(checkpoint *c, const wfs_tensor_spec *spec, const box *who
                                        "a chunk of it has another dtype or shape than it should");
     wfs_data part = wfs_data_of(stored);
     manifest->tensor_count = before;
-    if (!place_part(&manifest->pool, whole, b, spec->rank, *unit, &part))
+    if (!wfs_box_place(&manifest->pool, whole, b, spec->rank, *unit, &part))
         return wfs_builder_fail_tensor(c->builder, spec->name, error,
                                        "it is cut along more dimensions than the limit of %d",
                                        WFS_MAX_STRIDED_RANK - 1);
@@ -264,7 +217,7 @@ static wfs_torch_type type_of(const wfs_pickle *p, wfs_value description)
     return wfs_torch_dtype(wfs_torch_name(p, dtype));
 }
 
-static int add_tensor(checkpoint *c, wfs_tensor_spec spec, box *whole, wfs_error *error)
+static int add_tensor(checkpoint *c, wfs_tensor_spec spec, wfs_box *whole, wfs_error *error)
 {
     wfs_builder *builder = c->builder;
     if (spec.dtype == WFS_DTYPE_F4) {
@@ -284,7 +237,7 @@ static int add_tensor(checkpoint *c, wfs_tensor_spec spec, box *whole, wfs_error
 static int read_tensor(checkpoint *c, wfs_slice name, wfs_value description, wfs_error *error)
 {
     const wfs_pickle *p = &c->pickle;
-    box whole = {0};
+    wfs_box whole = {0};
     uint64_t elements;
     int rank = wfs_py_counts(p, wfs_py_member(p, description, "size"), whole.sizes, WFS_MAX_RANK);
     if (rank < 0 || rank > WFS_MAX_RANK ||
@@ -302,19 +255,19 @@ static int read_tensor(checkpoint *c, wfs_slice name, wfs_value description, wfs
     free(WFS_STEAL(c->parts));
     for (wfs_py_items i = wfs_py_iterate(p, wfs_py_member(p, description, "chunks"));
          wfs_py_next(&i);) {
-        box b;
+        wfs_box b;
         uint64_t count;
         if (!read_box(p, i.value, &whole, rank, &b) ||
             !wfs_shape_elements(b.sizes, spec.rank, &count))
             return wfs_builder_fail_tensor(c->builder, name, error, "a chunk lies outside it");
-        sum = (sum + signature(&b, spec.rank)) % MODULUS;
+        sum = wfs_box_sign(sum, &b, spec.rank);
         if (count)
             WFS_TRY(read_chunk(c, &spec, &whole, &b, count, &unit, error));
         else if (c->chunks++ == MAX_CHUNKS)
             return wfs_builder_fail(c->builder, error, "more chunks than the limit of %d",
                                     MAX_CHUNKS);
     }
-    if (sum != signature(&whole, spec.rank))
+    if (sum != wfs_box_sign(0, &whole, spec.rank))
         return wfs_builder_fail_tensor(c->builder, name, error,
                                        "its chunks overlap, or do not fill it");
     if (__builtin_mul_overflow(elements, unit, &spec.size))

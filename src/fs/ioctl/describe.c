@@ -59,6 +59,9 @@ int wfs_call_extent(wfs_call *call, wfs_error *error)
                      wfs_range_only_unpacks(layout, range);
     if (!is_inside || (range->decoder != WFS_PLAIN && !is_packed))
         return 0;
+    /* The answer has no ctime, by which the caller could see a rewrite that kept the mtime. */
+    if (wfs_source_verify(layout->sources[range->source], error) < 0)
+        return -ESTALE;
     const char *path = wfs_source_path(layout->sources[range->source]);
     if (snprintf(extent->source, sizeof(extent->source), "%s", path) >= PATH_MAX)
         return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", path);
@@ -89,7 +92,7 @@ static int name_checkpoint(const wfs_node *node, wfs_text *out, wfs_error *error
     WFS_AUTOPTR(wfs_snapshot) snapshot = NULL;
     WFS_TRY(wfs_folder_snapshot(node->folder, &snapshot, NULL, error));
     const wfs_catalog *catalog = &snapshot->catalog;
-    if (!parsed && !wfs_catalog_has_primary(catalog))
+    if (!parsed && !wfs_catalog_has_model(catalog))
         return 0;
     ptrdiff_t found = parsed ? wfs_catalog_owner(catalog, parsed->fileset->files[0].name, error)
                              : wfs_catalog_choose(catalog, error);
@@ -107,6 +110,10 @@ static int describe_location(const wfs_node *node, wfs_text *out, wfs_error *err
     if (wfs_is_partly_converted(&node->content))
         return wfs_fail(error, ENOTTY,
                         "this conversion of %s has other tensors than that, so it is only a file",
+                        node->content.parsed->fileset->name);
+    if (node->content.parsed && node->view->mirrors &&
+        wfs_rank_file_name(node->content.parsed->fileset->name, NULL))
+        return wfs_fail(error, ENOTTY, "%s has one rank's pieces, so it is only a file",
                         node->content.parsed->fileset->name);
     if (node->view == &wfs_tensors_view) {
         wfs_text_puts(out, in_checkpoint ? "." : "./");

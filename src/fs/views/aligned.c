@@ -14,7 +14,8 @@ static uint64_t size_unchanged(const wfs_content *content, const wfs_manifest_te
 
 static bool may_hold_weights(const char *name)
 {
-    return wfs_is_candidate(name) || wfs_has_suffix(name, ".distcp") || strcasestr(name, ".onnx");
+    return wfs_is_candidate(name) || wfs_has_suffix(name, WFS_DISTRIBUTED_SUFFIX) ||
+           strcasestr(name, ".onnx");
 }
 
 /* No loader could tell an unfinished download's zeros from weights. */
