@@ -25,7 +25,8 @@ client = declare_dependency(link_with: client_library, dependencies: [service, f
 shared = {
   'dependencies': [service, format],
   'install': true,
-  'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'libweightfs.map',
+  # Its threads may outlive the last engine, so dlclose must leave it loaded.
+  'link_args': ['-Wl,-z,nodelete', '-Wl,--version-script=' + meson.current_source_dir() / 'libweightfs.map'],
   'link_depends': 'libweightfs.map',
   'link_whole': [client_library, core_library],
 }

@@ -146,6 +146,8 @@ static int apply_tuning(void *context, const char *option, wfs_error *error)
         return parse_count(option, value, &tuning->fetchers, error);
     if ((value = wfs_option_value(option, "linger")))
         return wfs_option_seconds(option, value, &tuning->linger, error);
+    if ((value = wfs_option_value(option, "side")))
+        return wfs_option_flag(option, value, &tuning->side, error);
     if ((value = wfs_option_value(option, "kernel")))
         return wfs_option_flag(option, value, &tuning->kernel, error);
     return 1;

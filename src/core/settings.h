@@ -21,6 +21,7 @@ typedef struct wfs_tuning {
     uint64_t streams;
     uint64_t fetchers; /* of a mount, which then work however busy the machine is */
     double linger;     /* seconds for which a service on demand outlives its last use */
+    bool side;         /* wait for the side context, however small the copy */
     bool kernel;       /* use the copy kernel even where a copy engine would do */
 } wfs_tuning;
 
@@ -30,6 +31,7 @@ typedef struct wfs_settings {
     double keep;
     bool pin;
     bool verbose;
+    bool owns_gpu; /* no option: this process is a worker, and runs no kernels of a program */
     wfs_copy_path copy;
     wfs_io io;
     uint64_t threads; /* 0 lets each job choose */

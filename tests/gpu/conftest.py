@@ -27,6 +27,7 @@ sys.path.append(str(Path(__file__).parents[1] / "python"))
 WITH_CUDA = paths.FAKE_DRIVER.exists() or os.environ.get("WEIGHTFS_GPU") == "real"
 REAL = WITH_CUDA and cuda.has_real_gpu()
 FAKE_DRIVER = WITH_CUDA and not REAL
+FAKE_MODULE_VERSION = Path(__file__).parent / "fake_driver/version"
 SECONDS_A_TEST = 45
 COMPLAINT = re.compile("fake libcuda:|Sanitizer|runtime error:")
 
@@ -66,7 +67,10 @@ def control(tmp_path_factory):
     """The fake driver's controls for this process and its clients; each mount has its own."""
     directory = tmp_path_factory.mktemp("control")
     with pytest.MonkeyPatch.context() as patch:
+        # Or the tests' small copies would all be staged, and decoded by the processor.
+        patch.setenv("WEIGHTFS_TUNING", "side", prepend=",")
         if FAKE_DRIVER:
+            patch.setenv("WEIGHTFS_MODULE_VERSION_FILE", str(FAKE_MODULE_VERSION))
             patch.setenv("LD_LIBRARY_PATH", str(paths.FAKE_DRIVER.parent), prepend=":")
             patch.setenv("WFS_FAKE_MACHINE", os.urandom(8).hex())
             patch.setenv("WFS_FAKE_GPUS", "2")

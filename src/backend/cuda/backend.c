@@ -1,8 +1,8 @@
 /* The back end for a GPU: opens destinations, picks the path, and makes resident copies. */
 #include <string.h>
 
-#include "backend/cuda/kernels.h"
 #include "backend/cuda/mapper.h"
+#include "backend/cuda/module_version.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/ring.h"
 #include "backend/cuda/unpack.h"
@@ -59,12 +59,21 @@ static int resolve_targets(wfs_transfer *transfer, const opened *o, wfs_error *e
     return 0;
 }
 
+static int upload(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
+                  wfs_error *error)
+{
+    wfs_sides_hold();
+    int result = wfs_unpack_and_send(gpu, transfer, progress, error);
+    wfs_sides_release();
+    return result;
+}
+
 static int copy_piece(wfs_gpu *gpu, wfs_transfer *transfer, wfs_error *error)
 {
     WFS_LOCK(&gpu->series_lock);
     if (!gpu->mapper && !(gpu->mapper = wfs_mapper_new(gpu)))
         return wfs_fail_memory(error);
-    return wfs_unpack_and_send(gpu, transfer, NULL, error);
+    return upload(gpu, transfer, NULL, error);
 }
 
 static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
@@ -82,7 +91,7 @@ static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *bu
         WFS_TRY(open_buffers(&o, buffers, error));
         WFS_TRY(resolve_targets(transfer, &o, error));
     }
-    return wfs_unpack_and_send(gpu, transfer, progress, error);
+    return upload(gpu, transfer, progress, error);
 }
 
 static CUmemAllocationProp shareable(const wfs_gpu *gpu)
@@ -102,7 +111,7 @@ static int fill(wfs_gpu *gpu, wfs_transfer *transfer, uint64_t address, uint64_t
         WFS_CUDA_TRY(gpu->cu, "zeroing", StreamSynchronize(NULL));
     }
     WFS_TRY(wfs_transfer_add_target(transfer, 0, address, error));
-    return wfs_unpack_and_send(gpu, transfer, progress, error);
+    return upload(gpu, transfer, progress, error);
 }
 
 static int fill_and_export(wfs_gpu *gpu, const wfs_cuda_scope *scope,
@@ -180,11 +189,9 @@ static void destroy(wfs_backend *self)
     if (gpu->mapper)
         wfs_mapper_free(gpu->mapper);
     wfs_pins_close(gpu);
-    wfs_rings_free(gpu);
-    if (!was_reset) {
+    wfs_rings_leave(gpu);
+    if (!was_reset)
         wfs_queues_free(gpu);
-        wfs_kernels_unload(gpu);
-    }
     gpu->cu->PrimaryRelease(gpu->device);
     pthread_cond_destroy(&gpu->ring_returned);
     pthread_cond_destroy(&gpu->pins_changed);
@@ -205,15 +212,18 @@ static int inspect(wfs_gpu *gpu, const wfs_device *device, wfs_error *error)
     WFS_CUDA_TRY(gpu->cu, "inspecting the GPU",
                  DeviceGetAttribute(&integrated, CU_DEVICE_ATTRIBUTE_INTEGRATED, gpu->device));
     gpu->is_integrated = integrated;
+    gpu->may_register_files = wfs_module_spares_files();
     char bus_id[32];
     if (gpu->cu->DeviceGetPCIBusId(bus_id, sizeof(bus_id), gpu->device) == CUDA_SUCCESS)
         gpu->settings.numa.home = wfs_numa_device_node(bus_id, gpu->settings.numa.home);
 
     /* This reference keeps the context, and the rings in it, alive between calls. */
     WFS_AUTO(wfs_cuda_scope) scope = {0};
-    CUcontext context;
     WFS_TRY(wfs_cuda_enter(&scope, gpu->device, error));
-    WFS_CUDA_TRY(gpu->cu, "making a context", PrimaryRetain(&context, gpu->device));
+    if (!(gpu->side = wfs_side_of(gpu->cu, gpu->device, gpu->settings.owns_gpu)))
+        return wfs_fail_memory(error);
+    WFS_CUDA_TRY(gpu->cu, "making a context", PrimaryRetain(&gpu->primary, gpu->device));
+    wfs_cuda_watch_exit();
     gpu->context_id = wfs_cuda_context_id(gpu->cu);
     return 0;
 }

@@ -1,8 +1,10 @@
-/* The inside of the CUDA back end. The GPU's context is current in every function here. */
+/* The inside of the CUDA back end. The GPU's primary context is current in every function here,
+ * and a copy holds the side contexts from its beginning to its end. */
 #pragma once
 
 #include "backend/cuda/driver.h"
 #include "backend/cuda/pace.h"
+#include "backend/cuda/side.h"
 
 /* A request that finds every ring of its kind in use takes one of the next. */
 typedef enum wfs_ring_kind {
@@ -12,29 +14,21 @@ typedef enum wfs_ring_kind {
     WFS_RING_KINDS,
 } wfs_ring_kind;
 
-typedef enum wfs_kernel_name {
-    WFS_COPY_KERNEL,
-    WFS_UNPACK_KERNEL,
-    WFS_KERNEL_COUNT,
-} wfs_kernel_name;
-
-typedef struct wfs_kernel {
-    CUmodule module;
-    CUfunction function;
-    bool was_tried;
-} wfs_kernel;
-
 typedef struct wfs_mapper wfs_mapper;
 
 typedef struct wfs_gpu {
     wfs_backend base;
     const wfs_cuda *cu;
     CUdevice device;
+    CUcontext primary;
+    wfs_side *side;
     wfs_settings settings;
     wfs_account account;
-    bool host_tables;       /* a kernel can read any mapping of ours */
-    bool is_integrated;     /* its memory is the host's */
-    _Atomic double sent_at; /* when a copy last gave the link something */
+    bool host_tables;              /* a kernel can read any mapping of ours */
+    bool is_integrated;            /* its memory is the host's */
+    bool may_register_files;       /* the kernel module does them no harm */
+    _Atomic uint64_t recent_bytes; /* of the copies since the link was last idle for long */
+    _Atomic double sent_at;        /* when a copy last gave the link something */
     unsigned long long context_id;
     pthread_mutex_t series_lock; /* held through a piece, or two would register the same pages */
     wfs_mapper *mapper;          /* made for the first */
@@ -46,7 +40,6 @@ typedef struct wfs_gpu {
     size_t ring_counts[WFS_RING_KINDS];
     struct wfs_queue *spare_queues;
     wfs_pace pace;
-    wfs_kernel kernels[WFS_KERNEL_COUNT];
 
     pthread_mutex_t pins_lock; /* guards the rest, and is never held in the driver */
     pthread_cond_t pins_changed;
@@ -65,6 +58,15 @@ static inline bool wfs_gpu_was_reset(const wfs_gpu *gpu)
     return wfs_cuda_context_id(gpu->cu) != gpu->context_id;
 }
 
+/* How much a transfer wants the side context. */
+typedef enum wfs_side_need {
+    WFS_SIDE_IF_READY, /* it would be over before one was made */
+    WFS_SIDE_SOON,     /* it does without meanwhile */
+    WFS_SIDE_FIRST,    /* the options ask for a path that needs one */
+} wfs_side_need;
+
+wfs_side_need wfs_side_need_of(const wfs_gpu *gpu, const wfs_transfer *transfer);
+
 /* One who uses a transfer's bytes as they arrive, and so frees their place for later ones. */
 typedef struct wfs_consumer {
     /* Told that all before ARRIVED is there, it sets how far the transfer may be sent. */
@@ -76,3 +78,6 @@ typedef struct wfs_consumer {
 /* Runs a transfer from its `done`, as wfs_backend's copy does. CONSUMER may be NULL. */
 int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consumer,
                  const wfs_progress_hook *progress, wfs_error *error);
+/* The same, but it also ends, with no error, as soon as the side context is ready. */
+int wfs_pump_run_until_side(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
+                            wfs_error *error);

@@ -3,7 +3,11 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/size.h"
+
+/* Seconds for which the end of the process waits for calls in the background. */
+#define EXIT_PATIENCE 1
 
 /* Written once. The driver is a thing of the whole process, and is never unloaded. */
 static struct {
@@ -140,6 +144,60 @@ void wfs_cuda_scope_clear(wfs_cuda_scope *scope)
         return;
     wfs_cuda_leave(scope);
     left.cu->PrimaryRelease(left.device);
+}
+
+wfs_cuda_visit wfs_cuda_visit_begin(const wfs_cuda *cu, CUcontext context)
+{
+    return (wfs_cuda_visit){cu->CtxPush(context) == CUDA_SUCCESS ? cu : NULL};
+}
+
+void wfs_cuda_visit_clear(wfs_cuda_visit *visit)
+{
+    CUcontext context;
+    if (visit->cu)
+        visit->cu->CtxPop(&context);
+    visit->cu = NULL;
+}
+
+static struct {
+    pthread_once_t watched;
+    pid_t process;
+    atomic_bool has_begun;
+    atomic_size_t callers;
+} ending = {.watched = PTHREAD_ONCE_INIT};
+
+static void at_exit(void)
+{
+    ending.has_begun = true;
+    double deadline = wfs_now() + EXIT_PATIENCE;
+    while (ending.process == getpid() && ending.callers && wfs_now() < deadline)
+        wfs_sleep(1e-4);
+}
+
+/* After the driver's own handlers, and so to run before them. */
+static void watch_exit(void)
+{
+    ending.process = getpid();
+    atexit(at_exit);
+}
+
+void wfs_cuda_watch_exit(void)
+{
+    pthread_once(&ending.watched, watch_exit);
+}
+
+bool wfs_cuda_background_begin(wfs_cuda_background *background)
+{
+    background->has_begun = true;
+    ending.callers++;
+    return !ending.has_begun;
+}
+
+void wfs_cuda_background_clear(wfs_cuda_background *background)
+{
+    if (background->has_begun)
+        ending.callers--;
+    background->has_begun = false;
 }
 
 unsigned long long wfs_cuda_context_id(const wfs_cuda *cu)

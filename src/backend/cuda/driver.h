@@ -18,6 +18,9 @@
     X(PrimaryRetain, "cuDevicePrimaryCtxRetain", (CUcontext *, CUdevice))                          \
     X(PrimaryRelease, "cuDevicePrimaryCtxRelease_v2", (CUdevice))                                  \
     X(PrimaryGetState, "cuDevicePrimaryCtxGetState", (CUdevice, unsigned *, int *))                \
+    X(CtxCreate, "cuCtxCreate_v2", (CUcontext *, unsigned, CUdevice))                              \
+    X(CtxDestroy, "cuCtxDestroy_v2", (CUcontext))                                                  \
+    X(CtxSetLimit, "cuCtxSetLimit", (CUlimit, size_t))                                             \
     X(CtxGetCurrent, "cuCtxGetCurrent", (CUcontext *))                                             \
     X(CtxPush, "cuCtxPushCurrent_v2", (CUcontext))                                                 \
     X(CtxSynchronize, "cuCtxSynchronize", (void))                                                  \
@@ -101,6 +104,27 @@ void wfs_cuda_leave(wfs_cuda_scope *scope);
 void wfs_cuda_scope_clear(wfs_cuda_scope *scope);
 /* Of the current context, which gets another when it is reset. 0 if the driver does not say. */
 unsigned long long wfs_cuda_context_id(const wfs_cuda *cu);
+
+/* Another context, current on this thread until it is cleared. `cu` is NULL if that failed. */
+typedef struct wfs_cuda_visit {
+    const wfs_cuda *cu;
+} wfs_cuda_visit;
+
+wfs_cuda_visit wfs_cuda_visit_begin(const wfs_cuda *cu, CUcontext context);
+void wfs_cuda_visit_clear(wfs_cuda_visit *visit);
+
+/* Calls from a thread that nobody waits for. The driver takes itself apart when the process ends,
+ * and no such thread may be inside it then. So the end waits, a second at most, until this is
+ * cleared. */
+typedef struct wfs_cuda_background {
+    bool has_begun;
+} wfs_cuda_background;
+
+/* Before the first such thread starts, and after a context was made. */
+void wfs_cuda_watch_exit(void);
+/* False if the process is ending, and the driver may not be called. */
+bool wfs_cuda_background_begin(wfs_cuda_background *background);
+void wfs_cuda_background_clear(wfs_cuda_background *background);
 
 /* 0 for success; else ENOMEM, ENOTSUP or EIO, with a message that says what was being done. */
 int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_error *error);

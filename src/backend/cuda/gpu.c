@@ -114,13 +114,13 @@ void wfs_gpu_block_clear(wfs_gpu_block *block)
 {
     WFS_AUTO(wfs_cuda_scope) scope = {0};
     if (block->address && wfs_cuda_enter(&scope, block->device, NULL) == 0) {
-        if (block->is_reserved) {
-            /* Unlike cuMemFree, unmapping does not wait for the kernels that still read it. */
-            scope.cu->CtxSynchronize();
+        /* Kernels may still read it. Unmapping does not wait for them, and cuMemFree would keep
+         * the other threads from launching while it did. */
+        scope.cu->CtxSynchronize();
+        if (block->is_reserved)
             wfs_cuda_unmap(scope.cu, block->address, block->imported, block->size);
-        } else {
+        else
             scope.cu->MemFree(block->address);
-        }
         scope.cu->PrimaryRelease(block->device);
     }
     *block = (wfs_gpu_block){0};

@@ -2,7 +2,6 @@
 #include <assert.h>
 
 #include "backend/cuda/copy_kernel.h"
-#include "backend/cuda/kernels.h"
 #include "backend/cuda/mapper.h"
 #include "backend/cuda/pump.h"
 #include "base/clock.h"
@@ -27,9 +26,17 @@
 #define SERIES_AHEAD 8
 #define MAX_SERIES_PIECE WFS_GIB
 
-static bool needs_kernel(const wfs_gpu *gpu)
+/* Why the copy kernel cannot be had, if it cannot. It has streams of its own, so a copy cannot
+ * change over to it. */
+static wfs_reason load_kernel(wfs_pump *pump)
 {
-    return gpu->host_tables || gpu->settings.tuning.kernel;
+    wfs_side *side = pump->gpu->side;
+    if (pump->side_need == WFS_SIDE_IF_READY && wfs_side_state_of(side) != WFS_SIDE_READY)
+        return WFS_TOO_FEW_BYTES;
+    if (!wfs_side_await(side))
+        return WFS_NO_SIDE;
+    pump->kernel = wfs_side_kernel(side, WFS_COPY_KERNEL, pump->transfer->targets->address);
+    return pump->kernel ? WFS_NO_REASON : WFS_REFUSED;
 }
 
 void wfs_mapped_begin(wfs_pump *pump)
@@ -39,8 +46,12 @@ void wfs_mapped_begin(wfs_pump *pump)
     bool is_auto = settings->copy == WFS_PATH_AUTO;
     if (settings->copy == WFS_PATH_STAGED || (is_auto && settings->io == WFS_IO_DIRECT))
         pump->unmappable = WFS_BY_OPTION;
-    else if (needs_kernel(gpu) && !wfs_kernel_load(gpu, WFS_COPY_KERNEL))
-        pump->unmappable = WFS_REFUSED;
+    else if (!gpu->host_tables && !gpu->may_register_files)
+        pump->unmappable = WFS_OLD_MODULE;
+    else if (gpu->host_tables || settings->tuning.kernel)
+        pump->unmappable = load_kernel(pump);
+    else if (pump->side_need == WFS_SIDE_FIRST)
+        wfs_side_await(gpu->side);
     const wfs_transfer *transfer = pump->transfer;
     pump->is_alone =
         transfer->series && transfer->layout.length < MAX_SERIES_PIECE && !gpu->host_tables;
@@ -60,10 +71,19 @@ static size_t staging_processors(const wfs_pump *pump)
 
 wfs_reason wfs_mapped_obstacle(const wfs_pump *pump)
 {
-    if (!pump->unmappable && pump->shares &&
-        wfs_pace_is_paused(&pump->pace, wfs_now(), staging_processors(pump)))
+    if (pump->unmappable)
+        return pump->unmappable;
+    if (pump->shares && wfs_pace_is_paused(&pump->pace, wfs_now(), staging_processors(pump)))
         return WFS_MAPPING_SLOW;
-    return pump->unmappable;
+    switch (wfs_side_state_of(pump->gpu->side)) {
+    case WFS_SIDE_READY:
+        return WFS_NO_REASON;
+    case WFS_SIDE_ABSENT:
+        /* The first window that proves to be cached asks for it. */
+        return pump->side_need == WFS_SIDE_IF_READY ? WFS_TOO_FEW_BYTES : WFS_NO_REASON;
+    default:
+        return WFS_NO_SIDE;
+    }
 }
 
 /* Windows in flight cannot give way to the next. */
@@ -237,9 +257,8 @@ static int launch(wfs_pump *pump, CUdeviceptr to, char *from, unsigned long long
     unsigned blocks = (unsigned)wfs_min(wfs_divide_up(length, WFS_KERNEL_WORD * WFS_KERNEL_THREADS),
                                         WFS_KERNEL_BLOCKS);
     WFS_CUDA_TRY(gpu->cu, "launching the copy kernel",
-                 LaunchKernel(gpu->kernels[WFS_COPY_KERNEL].function, blocks, 1, 1,
-                              WFS_KERNEL_THREADS, 1, 1, 0, wfs_queue_stream(pump->queue), arguments,
-                              NULL));
+                 LaunchKernel(pump->kernel, blocks, 1, 1, WFS_KERNEL_THREADS, 1, 1, 0,
+                              wfs_queue_stream(pump->queue), arguments, NULL));
     pump->traffic.kernel += length;
     return 0;
 }
@@ -248,7 +267,7 @@ static int launch(wfs_pump *pump, CUdeviceptr to, char *from, unsigned long long
 static int send_piece(wfs_pump *pump, uint64_t to, char *from, uint64_t length, wfs_error *error)
 {
     pump->traffic.mapped += length;
-    if (needs_kernel(pump->gpu))
+    if (pump->kernel)
         return launch(pump, to, from, length, error);
     WFS_CUDA_TRY(pump->gpu->cu, "copying",
                  MemcpyHtoDAsync(to, from, length, wfs_queue_stream(pump->queue)));
@@ -284,6 +303,9 @@ static wfs_reason register_pin(wfs_pump *pump, wfs_pin *pin)
     wfs_reason obstacle = wfs_mapped_obstacle(pump);
     if (obstacle)
         return obstacle;
+    wfs_side_request(pump->gpu->side);
+    if (wfs_side_state_of(pump->gpu->side) != WFS_SIDE_READY)
+        return WFS_NO_SIDE;
     if (!wfs_pin_reserve(pump->gpu, pin, &pump->transfer->layout))
         return WFS_OVER_LIMIT;
     double reserved = wfs_now();

@@ -17,8 +17,6 @@
 #define MAX_MAJOR_FAULTS 3
 /* Seconds: longer than the pauses between the copies of a model that is loaded slab by slab. */
 #define LINGER 0.05
-/* Seconds for which the end of the process waits for a release, which waits for the GPU. */
-#define EXIT_PATIENCE 1
 
 static _Atomic uint64_t *counter(const wfs_gpu *gpu)
 {
@@ -168,6 +166,12 @@ static wfs_pin *take_oldest(wfs_gpu *gpu, const wfs_layout *spared)
     return *link ? unlist(gpu, link) : NULL;
 }
 
+static void unregister(const wfs_gpu *gpu, const wfs_pin *pin)
+{
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
+    gpu->cu->MemHostUnregister(pin->bytes);
+}
+
 /* Returns the bytes freed. SPARED may be NULL. */
 static uint64_t drop_oldest(wfs_gpu *gpu, const wfs_layout *spared)
 {
@@ -175,7 +179,8 @@ static uint64_t drop_oldest(wfs_gpu *gpu, const wfs_layout *spared)
     if (!pin)
         return 0;
     uint64_t length = pin->length;
-    gpu->cu->MemHostUnregister(pin->bytes);
+    unregister(gpu, pin);
+    wfs_sides_release();
     unmap(pin);
     *counter(gpu) -= length;
     gpu->pin_count--;
@@ -201,12 +206,16 @@ bool wfs_pin_reserve(wfs_gpu *gpu, const wfs_pin *pin, const wfs_layout *layout)
 
 CUresult wfs_pin_register(wfs_gpu *gpu, wfs_pin *pin)
 {
-    CUresult result = gpu->cu->MemHostRegister(
-        pin->bytes, pin->length, CU_MEMHOSTREGISTER_READ_ONLY | CU_MEMHOSTREGISTER_DEVICEMAP);
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
+    unsigned flags =
+        CU_MEMHOSTREGISTER_READ_ONLY | CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE;
+    CUresult result = visit.cu ? gpu->cu->MemHostRegister(pin->bytes, pin->length, flags)
+                               : CUDA_ERROR_INVALID_CONTEXT;
     if (result != CUDA_SUCCESS) {
         *counter(gpu) -= pin->length;
         return result;
     }
+    wfs_sides_hold();
     pin->is_registered = true;
     gpu->pin_count++;
     WFS_LOCK(&gpu->pins_lock);
@@ -228,15 +237,25 @@ void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin)
 static bool replace_scratch(wfs_gpu *gpu, CUdeviceptr scratch)
 {
     CUdeviceptr former = atomic_exchange(&gpu->spare_scratch, scratch);
-    if (former && !wfs_gpu_was_reset(gpu))
-        gpu->cu->MemFree(former);
-    return former != 0;
+    if (!former)
+        return false;
+    wfs_cuda_visit visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
+    gpu->cu->MemFree(former);
+    wfs_cuda_visit_clear(&visit);
+    wfs_sides_release();
+    return true;
 }
 
 CUdeviceptr wfs_scratch_take(wfs_gpu *gpu, uint64_t size)
 {
     CUdeviceptr scratch = atomic_exchange(&gpu->spare_scratch, 0);
-    return scratch || gpu->cu->MemAlloc(&scratch, size) == CUDA_SUCCESS ? scratch : 0;
+    if (scratch)
+        return scratch;
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
+    if (!visit.cu || gpu->cu->MemAlloc(&scratch, size) != CUDA_SUCCESS)
+        return 0;
+    wfs_sides_hold();
+    return scratch;
 }
 
 void wfs_scratch_return(wfs_gpu *gpu, CUdeviceptr scratch)
@@ -265,29 +284,6 @@ void wfs_pins_close(wfs_gpu *gpu)
     pthread_cond_broadcast(&gpu->pins_changed);
     while (gpu->has_releaser)
         pthread_cond_wait(&gpu->pins_changed, &gpu->pins_lock);
-}
-
-/* The driver takes itself apart when the process ends, and no releaser may be inside it then. */
-static struct {
-    pthread_once_t watched;
-    pid_t process;
-    atomic_bool has_begun;
-    atomic_size_t releasing;
-} ending = {.watched = PTHREAD_ONCE_INIT};
-
-static void at_exit(void)
-{
-    ending.has_begun = true;
-    double deadline = wfs_now() + EXIT_PATIENCE;
-    while (ending.process == getpid() && ending.releasing && wfs_now() < deadline)
-        wfs_sleep(1e-4);
-}
-
-/* After the driver's own handlers, and so to run before them. */
-static void watch_exit(void)
-{
-    ending.process = getpid();
-    atexit(at_exit);
 }
 
 static bool release_one(wfs_gpu *gpu)
@@ -321,9 +317,8 @@ static void *release(void *context)
 {
     wfs_gpu *gpu = context;
     for (bool released = true; await_turn(gpu, released);) {
-        ending.releasing++;
-        released = !ending.has_begun && release_one(gpu);
-        ending.releasing--;
+        WFS_AUTO(wfs_cuda_background) background = {0};
+        released = wfs_cuda_background_begin(&background) && release_one(gpu);
     }
     return NULL;
 }
@@ -333,7 +328,6 @@ static bool start_releaser(wfs_gpu *gpu)
     WFS_LOCK(&gpu->pins_lock);
     if (gpu->has_releaser || !has_unused(gpu))
         return true;
-    pthread_once(&ending.watched, watch_exit);
     return gpu->has_releaser = wfs_thread_start(NULL, release, gpu, NULL) == 0;
 }
 

@@ -2,8 +2,8 @@
  *
  * Nothing here touches a mapping: that would raise SIGBUS if the file were truncated. Registered
  * pins count against host_limit=, and the least recently used give way. With `pin` they stay for
- * the next copy. Without it a thread releases them once the link has been idle for a moment, since
- * unregistering waits for the whole GPU, and holds up every other call meanwhile. */
+ * the next copy. Without it a thread releases them once the link has been idle for a moment. They
+ * are registered in the side context, on which each has a hold. */
 #pragma once
 
 #include "backend/cuda/backend.h"
@@ -16,6 +16,9 @@ typedef enum wfs_reason {
     WFS_NOT_CACHED,
     WFS_OVER_LIMIT,
     WFS_REFUSED,
+    WFS_OLD_MODULE,
+    WFS_TOO_FEW_BYTES,
+    WFS_NO_SIDE,
     WFS_MAPPING_SLOW,
     WFS_LINK_IDLE,
     WFS_REASON_COUNT,
@@ -53,13 +56,13 @@ void wfs_pages_fetch(const wfs_pages *pages);
 /* Counts a mapped pin against the limit, for which others may go. False if there is no room. With
  * `pin`, those of LAYOUT stay, or a checkpoint over the limit would push out its own pages. */
 bool wfs_pin_reserve(wfs_gpu *gpu, const wfs_pin *pin, const wfs_layout *layout);
-/* Follows a reservation. */
+/* Follows a reservation. The side context is ready. */
 CUresult wfs_pin_register(wfs_gpu *gpu, wfs_pin *pin);
 /* Ends the use that finding or mapping began. PIN may be NULL. */
 void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin);
 
-/* GPU memory of always the same SIZE, or 0 if there is no room. Freeing waits for the whole GPU
- * too, so one that is returned serves the next copy, or goes with the pins. */
+/* GPU memory of always the same SIZE, in the side context, which is ready; or 0 if there is no
+ * room. One that is returned serves the next copy, or goes with the pins. */
 CUdeviceptr wfs_scratch_take(wfs_gpu *gpu, uint64_t size);
 void wfs_scratch_return(wfs_gpu *gpu, CUdeviceptr scratch);
 

@@ -25,6 +25,11 @@
 /* Bytes in flight that the driver is left to wait for, which it does by spinning. */
 #define LAST_BYTES (8 * WFS_MIB)
 
+/* With less to send, staging is done before a side context would have paid for itself. */
+#define MIN_BYTES_FOR_SIDE WFS_GIB
+/* Seconds. Copies that follow one another more closely are taken for parts of one load. */
+#define MAX_LOAD_PAUSE 0.5
+
 typedef struct crew {
     wfs_pump pump;
     wfs_thread_group threads;
@@ -34,6 +39,8 @@ typedef struct crew {
     atomic_bool is_over;
     bool may_spin; /* a spinning thread would use up no quota */
     bool is_closed;
+    bool ends_for_side; /* the copy does, once the side context is ready */
+    bool is_cancelled;
 } crew;
 
 /* One turn of a wait that began at SINCE. */
@@ -70,7 +77,10 @@ static size_t count_readers(const wfs_pump *pump, bool is_mapping)
         return ring ? most : pump->gpu->settings.threads;
     if (ring && ring->kind == WFS_RING_DISK)
         return most;
-    size_t count = pump->processors - (is_mapping || pump->processors >= MANY_PROCESSORS);
+    /* Mapping is several times as fast as a reader, so the context that it awaits goes first. */
+    bool spares_one = is_mapping || pump->processors >= MANY_PROCESSORS ||
+                      wfs_side_state_of(pump->gpu->side) == WFS_SIDE_COMING;
+    size_t count = pump->processors - spares_one;
     if (is_mapping && !pump->span_count)
         count = wfs_min(count, MAX_SHARING_READERS);
     uint64_t busy = pump->processor_time;
@@ -177,7 +187,7 @@ static int send_all(crew *c, const wfs_progress_hook *progress, wfs_error *error
     uint64_t least = wfs_max(transfer->done + 1, pump->consumer ? pump->consumer->least : 0);
     double since = wfs_now();
     double deadline = since + WFS_PROGRESS_PERIOD;
-    for (bool is_stopping = false; !pump->failed;) {
+    while (!pump->failed) {
         /* Readers end while the last bytes travel. */
         c->is_over = !has_work(c);
         if (c->is_over && pump->is_alone)
@@ -190,12 +200,15 @@ static int send_all(crew *c, const wfs_progress_hook *progress, wfs_error *error
             since = wfs_now();
         else
             pause_since(c, since);
+        bool is_stopping =
+            c->is_cancelled ||
+            (c->ends_for_side && wfs_side_state_of(pump->gpu->side) == WFS_SIDE_READY);
         /* A caller that stops and goes on again and again must get somewhere each time. */
         if (is_stopping && !c->is_closed && first_unsent(pump) >= least)
             close_jobs(c);
-        if (is_stopping || wfs_now() < deadline)
+        if (c->is_cancelled || wfs_now() < deadline)
             continue;
-        is_stopping = wfs_progress_stops(
+        c->is_cancelled = wfs_progress_stops(
             progress, transfer->done + pump->sent - pump->queue->backlog, transfer->layout.length);
         deadline = wfs_now() + WFS_PROGRESS_PERIOD;
     }
@@ -218,6 +231,7 @@ static int finish(crew *c, wfs_error *error)
     if (pump->ring)
         wfs_ring_return(gpu, pump->ring);
     gpu->sent_at = wfs_now();
+    gpu->recent_bytes += pump->sent;
     wfs_pins_release_later(gpu);
     WFS_LOCK(&gpu->lock);
     gpu->pace = pump->pace;
@@ -244,6 +258,9 @@ static void explain(const crew *c, double seconds)
         [WFS_NOT_CACHED] = "it is not in the page cache",
         [WFS_OVER_LIMIT] = "host_limit= leaves no room to map it",
         [WFS_REFUSED] = "the file system or the driver refuses to map it",
+        [WFS_OLD_MODULE] = "NVIDIA's kernel module is not known to be 570 or later",
+        [WFS_TOO_FEW_BYTES] = "mapping needs a second context, which pays from 1 GiB on",
+        [WFS_NO_SIDE] = "mapping needs a second context, which was not there yet or was refused",
         [WFS_MAPPING_SLOW] = "mapping is slower here",
         [WFS_LINK_IDLE] = "mapping alone would leave the link idle",
     };
@@ -270,12 +287,29 @@ static wfs_pace recall_pace(wfs_gpu *gpu)
     return gpu->pace;
 }
 
-int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consumer,
-                 const wfs_progress_hook *progress, wfs_error *error)
+wfs_side_need wfs_side_need_of(const wfs_gpu *gpu, const wfs_transfer *transfer)
+{
+    const wfs_settings *settings = &gpu->settings;
+    if (settings->copy == WFS_PATH_MAPPED || settings->pin || settings->tuning.side)
+        return WFS_SIDE_FIRST;
+    const wfs_layout *layout = &transfer->layout;
+    uint64_t expected = layout->length - transfer->done;
+    /* A program that copies one piece of a checkpoint usually copies the rest. */
+    if (transfer->series && layout->source_count)
+        expected = wfs_source_size(layout->sources[0]);
+    if (wfs_now() - gpu->sent_at < MAX_LOAD_PAUSE)
+        expected += gpu->recent_bytes;
+    return expected >= MIN_BYTES_FOR_SIDE ? WFS_SIDE_SOON : WFS_SIDE_IF_READY;
+}
+
+static int run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consumer,
+               bool ends_for_side, const wfs_progress_hook *progress, wfs_error *error)
 {
     if (transfer->done == transfer->layout.length)
         return 0;
     double began = wfs_now();
+    if (began - gpu->sent_at >= MAX_LOAD_PAUSE)
+        gpu->recent_bytes = 0;
     WFS_TRY(wfs_layout_hold(&transfer->layout, error));
     wfs_processors processors = wfs_processors_find();
     crew c = {.pump = {.gpu = gpu,
@@ -284,11 +318,15 @@ int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consu
                        .pace = recall_pace(gpu),
                        .consumer = consumer,
                        .cursor = transfer->done,
-                       .limit = UINT64_MAX},
+                       .limit = UINT64_MAX,
+                       .side_need = wfs_side_need_of(gpu, transfer)},
+              .ends_for_side = ends_for_side,
               .may_spin = processors.count >= MANY_PROCESSORS && !processors.is_quota};
     wfs_pump *pump = &c.pump;
     wfs_mapped_begin(pump);
-    WFS_TRY(wfs_queue_take(gpu, &pump->queue, error));
+    CUcontext context = pump->kernel ? wfs_side_context(gpu->side) : gpu->primary;
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, context);
+    WFS_TRY(wfs_queue_take(gpu, context, &pump->queue, error));
     int result = send_all(&c, progress, error);
     uint64_t done = first_unsent(pump);
     int finished = finish(&c, result < 0 ? NULL : error);
@@ -303,5 +341,17 @@ int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consu
     pump->traffic.direct = pump->direct_bytes;
     wfs_traffic_add(&transfer->traffic, &pump->traffic);
     transfer->done = done;
-    return done < transfer->layout.length ? wfs_fail_stopped(error) : 0;
+    return c.is_cancelled && done < transfer->layout.length ? wfs_fail_stopped(error) : 0;
+}
+
+int wfs_pump_run(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_consumer *consumer,
+                 const wfs_progress_hook *progress, wfs_error *error)
+{
+    return run(gpu, transfer, consumer, false, progress, error);
+}
+
+int wfs_pump_run_until_side(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
+                            wfs_error *error)
+{
+    return run(gpu, transfer, NULL, true, progress, error);
 }

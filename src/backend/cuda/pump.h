@@ -72,6 +72,8 @@ typedef struct wfs_pump {
     uint64_t staged_for[WFS_REASON_COUNT];
 
     wfs_reason unmappable; /* why nothing more of this copy can be mapped */
+    wfs_side_need side_need;
+    CUfunction kernel; /* that copies mapped pages, in the side context; NULL for a copy engine */
     CUresult refusal;
     double registering;   /* seconds in all */
     bool shares;          /* staging may take what could be mapped */

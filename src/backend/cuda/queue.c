@@ -13,10 +13,12 @@ static void free_queue(wfs_queue *queue)
     free(queue);
 }
 
-static int open_queue(wfs_queue *queue, const wfs_gpu *gpu, wfs_error *error)
+static int open_queue(wfs_queue *queue, const wfs_gpu *gpu, CUcontext context, wfs_error *error)
 {
     uint64_t tuned = gpu->settings.tuning.streams;
     queue->cu = gpu->cu;
+    queue->context = context;
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, context);
     for (; queue->stream_count < wfs_min(tuned ? tuned : DEFAULT_STREAMS, WFS_MAX_STREAMS);
          queue->stream_count++)
         WFS_CUDA_TRY(gpu->cu, "making a stream",
@@ -36,14 +38,14 @@ static wfs_queue *take_spare(wfs_gpu *gpu)
     return queue;
 }
 
-int wfs_queue_take(wfs_gpu *gpu, wfs_queue **queue, wfs_error *error)
+int wfs_queue_take(wfs_gpu *gpu, CUcontext context, wfs_queue **queue, wfs_error *error)
 {
-    if ((*queue = take_spare(gpu)))
+    if (context == gpu->primary && (*queue = take_spare(gpu)))
         return 0;
     wfs_queue *made = calloc(1, sizeof(*made));
     if (!made)
         return wfs_fail_memory(error);
-    int result = open_queue(made, gpu, error);
+    int result = open_queue(made, gpu, context, error);
     if (result < 0)
         free_queue(made);
     else
@@ -53,6 +55,11 @@ int wfs_queue_take(wfs_gpu *gpu, wfs_queue **queue, wfs_error *error)
 
 void wfs_queue_return(wfs_gpu *gpu, wfs_queue *queue)
 {
+    /* A spare one would outlive the side context. */
+    if (queue->context != gpu->primary) {
+        free_queue(queue);
+        return;
+    }
     WFS_LOCK(&gpu->lock);
     queue->next = gpu->spare_queues;
     gpu->spare_queues = queue;

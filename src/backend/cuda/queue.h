@@ -17,6 +17,7 @@ typedef struct wfs_batch {
 typedef struct wfs_queue {
     struct wfs_queue *next;
     const wfs_cuda *cu;
+    CUcontext context;
     CUstream streams[WFS_MAX_STREAMS];
     size_t stream_count;
     size_t turn;
@@ -27,7 +28,8 @@ typedef struct wfs_queue {
     uint64_t backlog; /* the bytes in flight */
 } wfs_queue;
 
-int wfs_queue_take(wfs_gpu *gpu, wfs_queue **queue, wfs_error *error);
+/* One of CONTEXT: the primary one, or the side context. */
+int wfs_queue_take(wfs_gpu *gpu, CUcontext context, wfs_queue **queue, wfs_error *error);
 /* Nothing is in flight. */
 void wfs_queue_return(wfs_gpu *gpu, wfs_queue *queue);
 void wfs_queues_free(wfs_gpu *gpu);

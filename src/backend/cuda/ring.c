@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "base/clock.h"
+#include "base/text.h"
 #include "os/pages.h"
 
 /* A copy takes at most this share of a ring, which leaves most slots to the readers. */
@@ -37,28 +38,75 @@ static uint64_t segment_size(const wfs_ring *ring, size_t segment)
     return (uint64_t)(segment_start(ring, segment + 1) - segment_start(ring, segment));
 }
 
+static _Atomic uint64_t *counter(const wfs_gpu *gpu)
+{
+    return &gpu->account.host_budget->staging[gpu->account.index];
+}
+
+static uint64_t pinned_size(const wfs_ring *ring)
+{
+    uint64_t size = 0;
+    for (size_t segment = 0; segment < ring->tried; segment++)
+        if (ring->pinned & 1u << segment)
+            size += segment_size(ring, segment);
+    return size;
+}
+
+static void warn_unpinned(const wfs_gpu *gpu, CUresult refusal)
+{
+    static atomic_bool has_warned;
+    wfs_error cause;
+    wfs_cuda_check(gpu->cu, refusal, "pinning a staging buffer", &cause);
+    if (!atomic_exchange(&has_warned, true))
+        wfs_log("copies to the GPU will be several times slower: %s", cause.message);
+}
+
 /* Registering huge pages takes half as long as cuMemHostAlloc, and lets numa= place them. */
 void wfs_ring_pin(wfs_gpu *gpu, wfs_ring *ring, size_t slot)
 {
-    for (; ring->tried <= slot / ring->segment; ring->tried++) {
+    for (; ring->tried <= slot / ring->segment && wfs_sides_allow_allocation(); ring->tried++) {
+        /* A ring outlives the side context. */
+        WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, gpu->primary);
         uint64_t size = segment_size(ring, ring->tried);
-        if (gpu->cu->MemHostRegister(segment_start(ring, ring->tried), size, 0) != CUDA_SUCCESS)
+        CUresult result = gpu->cu->MemHostRegister(segment_start(ring, ring->tried), size,
+                                                   CU_MEMHOSTREGISTER_PORTABLE);
+        if (result != CUDA_SUCCESS) {
+            warn_unpinned(gpu, result);
             continue;
+        }
         ring->pinned |= 1u << ring->tried;
-        gpu->account.host_budget->staging[gpu->account.index] += size;
+        *counter(gpu) += size;
     }
 }
 
-static void free_ring(wfs_gpu *gpu, wfs_ring *ring)
+/* The rings of engines that have been freed. */
+static struct {
+    pthread_mutex_t lock;
+    wfs_ring *first;
+} left = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* One with the shape of WANTED, or NULL. */
+static wfs_ring *take_left(const wfs_ring *wanted)
 {
-    for (size_t segment = 0; segment < ring->tried; segment++) {
-        if (!(ring->pinned & 1u << segment))
-            continue;
-        gpu->cu->MemHostUnregister(segment_start(ring, segment));
-        gpu->account.host_budget->staging[gpu->account.index] -= segment_size(ring, segment);
+    WFS_LOCK(&left.lock);
+    for (wfs_ring **link = &left.first, *ring; (ring = *link); link = &ring->next) {
+        if (ring->device == wanted->device && ring->kind == wanted->kind &&
+            ring->slot_size == wanted->slot_size && ring->capacity == wanted->capacity) {
+            *link = ring->next;
+            return ring;
+        }
     }
-    wfs_pages_free(ring->slots, ring->capacity * ring->slot_size);
-    free(ring);
+    return NULL;
+}
+
+/* It is pinned no more if the primary context has been reset or released meanwhile. */
+static bool is_still_pinned(const wfs_gpu *gpu, const wfs_ring *ring)
+{
+    unsigned type;
+    return ring->pinned &&
+           gpu->cu->PointerGetAttribute(
+               &type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+               (uintptr_t)segment_start(ring, __builtin_ctz(ring->pinned))) == CUDA_SUCCESS;
 }
 
 static geometry geometry_for(const wfs_settings *settings, wfs_ring_kind kind)
@@ -83,20 +131,28 @@ static int make_ring(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **made, wfs_erro
 {
     geometry g = geometry_for(&gpu->settings, kind);
     size_t count = wfs_min(wfs_max(g.size / g.chunk, 2), WFS_MAX_SLOTS);
-    WFS_AUTOFREE wfs_ring *ring = malloc(sizeof(*ring));
-    char *slots = ring ? wfs_pages_new(count * g.chunk) : NULL;
-    if (!slots)
-        return wfs_fail_memory(error);
-    wfs_numa_place_memory(&gpu->settings.numa, slots, count * g.chunk);
-    /* Where pinning does not stop copy-on-write (WSL2, gVisor), a fork would move us to new pages
-     * and leave the GPU reading the old ones. */
-    madvise(slots, count * g.chunk, MADV_DONTFORK);
-    *ring = (wfs_ring){.slot_size = g.chunk,
-                       .slots = slots,
+    wfs_ring wanted = {.slot_size = g.chunk,
                        .capacity = count,
                        .segment = wfs_divide_up(count, SEGMENTS),
                        .readers = wfs_min(g.readers, count),
-                       .kind = kind};
+                       .kind = kind,
+                       .device = gpu->device};
+    if ((*made = take_left(&wanted))) {
+        if (!is_still_pinned(gpu, *made))
+            (*made)->tried = (*made)->pinned = 0;
+        (*made)->readers = wanted.readers;
+        *counter(gpu) += pinned_size(*made);
+        return 0;
+    }
+    WFS_AUTOFREE wfs_ring *ring = malloc(sizeof(*ring));
+    wanted.slots = ring ? wfs_pages_new(count * g.chunk) : NULL;
+    if (!wanted.slots)
+        return wfs_fail_memory(error);
+    wfs_numa_place_memory(&gpu->settings.numa, wanted.slots, count * g.chunk);
+    /* Where pinning does not stop copy-on-write (WSL2, gVisor), a fork would move us to new pages
+     * and leave the GPU reading the old ones. */
+    madvise(wanted.slots, count * g.chunk, MADV_DONTFORK);
+    *ring = wanted;
     *made = WFS_STEAL(ring);
     return 0;
 }
@@ -155,11 +211,14 @@ void wfs_ring_return(wfs_gpu *gpu, wfs_ring *ring)
     pthread_cond_broadcast(&gpu->ring_returned);
 }
 
-void wfs_rings_free(wfs_gpu *gpu)
+void wfs_rings_leave(wfs_gpu *gpu)
 {
+    WFS_LOCK(&left.lock);
     while (gpu->spare_rings) {
         wfs_ring *ring = gpu->spare_rings;
         gpu->spare_rings = ring->next;
-        free_ring(gpu, ring);
+        *counter(gpu) -= pinned_size(ring);
+        ring->next = left.first;
+        left.first = ring;
     }
 }

@@ -22,6 +22,7 @@ typedef struct wfs_ring {
     uint32_t pinned;   /* a bit for each */
     size_t readers;    /* the most that may fill it */
     wfs_ring_kind kind;
+    CUdevice device;
 } wfs_ring;
 
 uint64_t wfs_ring_size(const wfs_gpu *gpu, wfs_ring_kind kind);
@@ -30,7 +31,9 @@ int wfs_ring_take(wfs_gpu *gpu, wfs_ring_kind kind, const wfs_progress_hook *pro
                   wfs_ring **ring, wfs_error *error);
 /* Pins the ring as far as SLOT, before that is first sent. By then readers have faulted most of
  * those pages in, and a short copy never pays for the whole ring. What the driver refuses to pin,
- * it copies all the same, more slowly. */
+ * it copies all the same, more slowly, and the process is told so once. */
 void wfs_ring_pin(wfs_gpu *gpu, wfs_ring *ring, size_t slot);
 void wfs_ring_return(wfs_gpu *gpu, wfs_ring *ring);
-void wfs_rings_free(wfs_gpu *gpu);
+/* Leaves them to the process's later engines. Unpinning one would wait for the program's kernels,
+ * and hold up its launches. */
+void wfs_rings_leave(wfs_gpu *gpu);

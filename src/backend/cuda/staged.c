@@ -93,7 +93,8 @@ static int take_ring(wfs_pump *pump, size_t readers, const wfs_progress_hook *pr
 /* When mapping pauses or goes on, the ring runs empty and changes its size. False meanwhile. */
 static bool follow_pause(wfs_pump *pump, size_t readers)
 {
-    bool is_paused = wfs_mapped_obstacle(pump) == WFS_MAPPING_SLOW;
+    wfs_reason obstacle = wfs_mapped_obstacle(pump);
+    bool is_paused = obstacle == WFS_MAPPING_SLOW || obstacle == WFS_NO_SIDE;
     if (is_paused != pump->is_paused && pump->ring) {
         if (pump->slot_jobs.dealt != pump->arrived)
             return false;

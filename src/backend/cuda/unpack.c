@@ -1,6 +1,5 @@
 #include "backend/cuda/unpack.h"
 
-#include "backend/cuda/kernels.h"
 #include "backend/cuda/pins.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/unpack_plan.h"
@@ -14,7 +13,7 @@ typedef struct unpacking {
     const wfs_progress_hook *progress;
     CUfunction kernel;
     CUdeviceptr ring; /* the kernel's word for damage follows it */
-    wfs_queue *queue; /* of launches, whose lengths count steps */
+    wfs_queue *queue; /* of launches, in the side context, whose lengths count steps */
     wfs_unpack_plan plan;
     size_t launched;
     size_t finished;
@@ -44,6 +43,7 @@ static int launch(unpacking *u, uint64_t arrived, wfs_error *error)
     unsigned count = 0;
     for (; count < WFS_UNPACK_JOBS && is_due(u, u->launched, arrived); count++)
         arguments.jobs[count] = u->plan.steps[u->launched++].job;
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(u->gpu->cu, u->queue->context);
     WFS_CUDA_TRY(u->gpu->cu, DOING,
                  LaunchKernel(u->kernel, count, 1, 1, WFS_UNPACK_THREADS, 1, 1, 0,
                               wfs_queue_stream(u->queue), (void *[]){&arguments}, NULL));
@@ -90,6 +90,7 @@ static int decode_rest(unpacking *u, wfs_error *error)
     while (is_due(u, u->launched, u->plan.carried.done))
         WFS_TRY(launch(u, u->plan.carried.done, error));
     uint64_t damaged = WFS_NO_DAMAGE;
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(u->gpu->cu, u->queue->context);
     WFS_CUDA_TRY(u->gpu->cu, DOING,
                  MemcpyDtoHAsync(&damaged, u->ring + WFS_UNPACK_RING, sizeof(damaged),
                                  wfs_queue_stream(u->queue)));
@@ -97,15 +98,23 @@ static int decode_rest(unpacking *u, wfs_error *error)
     return damaged == WFS_NO_DAMAGE ? 0 : fail_damaged(u, damaged, error);
 }
 
+static int open_queue(unpacking *u, wfs_error *error)
+{
+    CUcontext context = wfs_side_context(u->gpu->side);
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(u->gpu->cu, context);
+    WFS_TRY(wfs_queue_take(u->gpu, context, &u->queue, error));
+    WFS_CUDA_TRY(u->gpu->cu, DOING,
+                 MemsetD8Async(u->ring + WFS_UNPACK_RING, UINT8_MAX, sizeof(uint64_t),
+                               wfs_queue_stream(u->queue)));
+    return 0;
+}
+
 static int run(unpacking *u, wfs_transfer *transfer, wfs_error *error)
 {
     wfs_unpack_plan *plan = &u->plan;
     WFS_TRY(wfs_layout_hold(&transfer->layout, error));
     WFS_TRY(wfs_unpack_plan_make(plan, transfer, u->ring, error));
-    WFS_TRY(wfs_queue_take(u->gpu, &u->queue, error));
-    WFS_CUDA_TRY(u->gpu->cu, DOING,
-                 MemsetD8Async(u->ring + WFS_UNPACK_RING, UINT8_MAX, sizeof(uint64_t),
-                               wfs_queue_stream(u->queue)));
+    WFS_TRY(open_queue(u, error));
     wfs_consumer consumer = {consume, u, plan->count ? plan->steps->needs : 0};
     int result =
         wfs_pump_run(u->gpu, &plan->carried, &consumer, &(wfs_progress_hook){report, u}, error);
@@ -119,11 +128,30 @@ static int run(unpacking *u, wfs_transfer *transfer, wfs_error *error)
     return result;
 }
 
+/* The kernel runs in the side context. Until that is ready, the processor decodes. */
+static int reach_side(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
+                      wfs_error *error)
+{
+    wfs_side_need need = wfs_side_need_of(gpu, transfer);
+    if (need == WFS_SIDE_FIRST)
+        wfs_side_await(gpu->side);
+    if (need == WFS_SIDE_SOON)
+        wfs_side_request(gpu->side);
+    if (wfs_side_state_of(gpu->side) == WFS_SIDE_READY)
+        return 0;
+    return wfs_pump_run_until_side(gpu, transfer, progress, error);
+}
+
 int wfs_unpack_and_send(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
                         wfs_error *error)
 {
+    if (wfs_unpack_is_worthwhile(transfer))
+        WFS_TRY(reach_side(gpu, transfer, progress, error));
     WFS_AUTO(unpacking) u = {gpu, transfer, progress};
-    if (wfs_unpack_is_worthwhile(transfer) && (u.kernel = wfs_kernel_load(gpu, WFS_UNPACK_KERNEL)))
+    /* What is left now may be too little, or nothing. */
+    if (transfer->done < transfer->layout.length && wfs_unpack_is_worthwhile(transfer))
+        u.kernel = wfs_side_kernel(gpu->side, WFS_UNPACK_KERNEL, transfer->targets->address);
+    if (u.kernel)
         u.ring = wfs_scratch_take(gpu, WFS_UNPACK_RING + sizeof(uint64_t));
     return u.ring ? run(&u, transfer, error) : wfs_pump_run(gpu, transfer, NULL, progress, error);
 }

@@ -35,6 +35,7 @@ static int report_progress(void *context, uint64_t done, uint64_t total)
 
 static int ask_memory(worker *w, wfs_report *report)
 {
+    w->greeting.settings.owns_gpu = true;
     if (!w->backend)
         w->backend = wfs_cuda_backend_new(&w->greeting.device, &w->greeting.settings, w->account,
                                           &report->error);

@@ -1,4 +1,4 @@
-/* Initialisation, devices and their primary contexts. */
+/* Initialisation, devices and their contexts. */
 #include <stdio.h>
 #include <string.h>
 
@@ -48,6 +48,8 @@ CUresult cuInit(unsigned Flags)
     for (const char *c = visible ? visible : "0123"; *c && driver.count < MAX_GPUS; c++)
         if (*c >= '0' && *c - '0' < gpus)
             driver.contexts[driver.count++].gpu = *c - '0';
+    for (int i = 0; i < driver.count; i++)
+        driver.contexts[i].ordinal = i;
     if (!driver.count)
         return CUDA_ERROR_NO_DEVICE;
     driver.owner = getpid();
@@ -192,6 +194,70 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned *flags, int *active)
     *flags = 0;
     *active = driver.contexts[dev].references > 0;
     return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate_v2(CUcontext *pctx, unsigned flags, CUdevice dev)
+{
+    ENTER(false);
+    TRY(spare_captures(__func__));
+    TRY(check_device(dev));
+    int memory;
+    TRY(storage_new(driver.contexts[dev].gpu, GRANULE, &memory));
+    if (!(*pctx = malloc(sizeof(**pctx))) || depth == STACK_DEPTH)
+        abort();
+    **pctx = (struct CUctx_st){.gpu = driver.contexts[dev].gpu,
+                               .ordinal = dev,
+                               .references = 1,
+                               .next = driver.created,
+                               .memory = memory};
+    stack[depth++] = driver.created = *pctx;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetLimit(CUlimit limit, size_t value)
+{
+    ENTER(true);
+    bool is_primary = current_context() == &driver.contexts[current_context()->ordinal];
+    return is_primary ? VIOLATION("the primary context's limits are the program's") : CUDA_SUCCESS;
+}
+
+/* It waits for the primary context's kernels too, but lets other threads launch. */
+CUresult cuCtxDestroy_v2(CUcontext ctx)
+{
+    ENTER(false);
+    TRY(spare_captures(__func__));
+    if (!ctx->references || ctx == &driver.contexts[ctx->ordinal])
+        return VIOLATION("the context is a primary one, or is gone");
+    driver.stuck_destructions++;
+    while (driver.contexts[ctx->ordinal].is_spinning) {
+        pthread_mutex_unlock(&driver.lock);
+        usleep(1000);
+        pthread_mutex_lock(&driver.lock);
+    }
+    driver.stuck_destructions--;
+    bool is_in_use = false;
+    for (const region *r = driver.regions; r; r = r->next)
+        is_in_use |= r->context == ctx;
+    work_drop(ctx);
+    regions_drop(ctx);
+    close(ctx->memory);
+    ctx->references = 0;
+    ctx->generation++;
+    return is_in_use ? VIOLATION("the context still has memory or registrations") : CUDA_SUCCESS;
+}
+
+CUresult spare_launches(const char *function)
+{
+    if (!current_context()->is_spinning)
+        return CUDA_SUCCESS;
+    return violation(function, "this would wait for a kernel, and hold up the launch that ends it");
+}
+
+CUresult check_allocation(const char *function)
+{
+    if (!driver.stuck_destructions)
+        return CUDA_SUCCESS;
+    return violation(function, "this would wait for a context to end, which waits for a kernel");
 }
 
 CUresult cuCtxGetId(CUcontext ctx, unsigned long long *ctxId)

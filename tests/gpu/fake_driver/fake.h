@@ -12,7 +12,11 @@
  * WFS_FAKE_CONTROL   the control directory; see faults.c
  *
  * A copy from pageable memory is a violation too, unless its function came from cuGetProcAddress,
- * as those of a stock program's runtime do. */
+ * as those of a stock program's runtime do.
+ *
+ * A module of PTX has the kernels `spin`, which runs until `release` is launched. A call that a
+ * real driver would keep waiting meanwhile, with other threads' launches held up, is a violation.
+ */
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -21,6 +25,7 @@
 #undef cuEventElapsedTime
 #undef cuGetProcAddress
 CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuint64_t flags);
+CUresult cuCtxCreate_v2(CUcontext *pctx, unsigned flags, CUdevice dev);
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev);
 CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd);
 #pragma GCC visibility pop
@@ -36,9 +41,12 @@ CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd);
 
 struct CUctx_st {
     int gpu; /* the machine's number for it, whatever CUDA_VISIBLE_DEVICES says */
+    int ordinal;
     int references;
-    int memory;          /* the descriptor of what the context itself takes */
-    unsigned generation; /* tells what was made before the last release */
+    bool is_spinning;
+    struct CUctx_st *next; /* of those that cuCtxCreate has made */
+    int memory;            /* the descriptor of what the context itself takes */
+    unsigned generation;   /* tells what was made before the last release */
 };
 
 /* Each is a bit, so that a search can name several. */
@@ -75,6 +83,8 @@ extern struct driver {
     atomic_bool has_refused_pinning; /* which excuses a copy from pageable memory */
     bool was_reset;                  /* which excuses unregistering what went with that */
     int count;
+    CUcontext created;
+    int stuck_destructions; /* of contexts, which wait for a kernel and hold up allocations */
     struct CUctx_st contexts[MAX_GPUS];
     region *regions;
     struct work *queue;
@@ -97,6 +107,9 @@ extern struct driver {
 CUresult admit(const char *function, bool needs_context);
 CUcontext current_context(void);
 CUresult spare_captures(const char *function);
+/* For calls that wait for all of the context's work; and for those that allocate. */
+CUresult spare_launches(const char *function);
+CUresult check_allocation(const char *function);
 long long setting(const char *name, long long fallback);
 
 /* faults.c */

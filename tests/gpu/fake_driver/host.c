@@ -9,6 +9,7 @@
 CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
 {
     ENTER(true);
+    TRY(check_allocation(__func__));
     void *made = mmap(NULL, bytesize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (made == MAP_FAILED)
         return CUDA_ERROR_OUT_OF_MEMORY;
@@ -20,6 +21,7 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
 CUresult cuMemFreeHost(void *p)
 {
     ENTER(true);
+    TRY(spare_launches(__func__));
     region *r = region_at(PINNED, (uintptr_t)p);
     return r ? region_remove(r, __func__) : VIOLATION("this is not pinned memory");
 }
@@ -74,6 +76,7 @@ CUresult cuMemHostRegister_v2(void *p, size_t bytesize, unsigned Flags)
 {
     ENTER(true);
     TRY(spare_captures(__func__));
+    TRY(check_allocation(__func__));
     uintptr_t base = (uintptr_t)p;
     size_t page = (size_t)getpagesize();
     size_t head = base % page;
@@ -106,11 +109,15 @@ CUresult cuMemHostUnregister(void *p)
     if (!r)
         return driver.was_reset ? CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED
                                 : VIOLATION("this is not the start of a registered range");
+    if (r->context != current_context())
+        return VIOLATION("another context registered this range");
+    TRY(spare_launches(__func__));
     bool unmapped = objection(r->base, r->base + r->size, true) != NULL;
     region_remove(region_holding(ALIAS, r->partner, 1), __func__);
     TRY(region_remove(r, __func__));
     /* A real driver waits for all of the context's work, whatever that touches. */
-    work_finish();
+    if (current_context() == &driver.contexts[current_context()->ordinal])
+        work_finish();
     return unmapped ? VIOLATION("the range was unmapped while registered") : CUDA_SUCCESS;
 }
 

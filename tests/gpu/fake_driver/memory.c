@@ -43,6 +43,7 @@ static CUresult allocate(enum kind kind, CUdeviceptr *address, size_t size)
     int fd;
     if (!size)
         return CUDA_ERROR_INVALID_VALUE;
+    TRY(check_allocation(__func__));
     TRY(storage_new(current_context()->gpu, size, &fd));
     *address = region_add(kind, next_address(size), size, fd)->base;
     return CUDA_SUCCESS;
@@ -73,6 +74,7 @@ CUresult cuMemAllocAsync(CUdeviceptr *dptr, size_t bytesize, CUstream hStream)
 CUresult cuMemFree_v2(CUdeviceptr dptr)
 {
     ENTER(true);
+    TRY(spare_launches(__func__));
     region *r = region_at(ALLOCATED | POOLED, dptr);
     return r ? region_remove(r, __func__) : VIOLATION("this is not an allocation");
 }
@@ -105,7 +107,10 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdevi
         *(unsigned *)data = r->kind & ON_DEVICE ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
         return CUDA_SUCCESS;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-        *(int *)data = (int)(r->context - driver.contexts);
+        *(int *)data = r->context->ordinal;
+        return CUDA_SUCCESS;
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+        *(CUdeviceptr *)data = ptr;
         return CUDA_SUCCESS;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
         *(unsigned *)data = 0;

@@ -34,7 +34,11 @@ struct CUevent_st {
 struct CUmod_st {
     owned owner;
     bool unpacks;
+    bool is_ptx;
 };
+
+/* The kernels of a module of PTX. */
+static char spin, release;
 
 typedef struct work {
     struct work *next;
@@ -311,6 +315,11 @@ CUresult cuStreamSynchronize(CUstream hStream)
 CUresult cuCtxSynchronize(void)
 {
     ENTER(true);
+    while (current_context()->is_spinning) {
+        pthread_mutex_unlock(&driver.lock);
+        usleep(1000);
+        pthread_mutex_lock(&driver.lock);
+    }
     return work_finish();
 }
 
@@ -331,6 +340,8 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
 {
     ENTER(true);
     TRY(check_owned(hEvent, __func__));
+    if (is_made(hStream) && hStream->owner.context != hEvent->owner.context)
+        return VIOLATION("the event and the stream belong to different contexts");
     return mark_now(hStream, &hEvent->recorded, __func__);
 }
 
@@ -357,8 +368,9 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dstDevice, const void *srcHost, size_t
                               CUstream hStream)
 {
     ENTER(true);
+    bool is_excused = driver.has_refused_pinning || driver.stuck_destructions;
     if (!region_holding(ON_HOST, (uintptr_t)srcHost, ByteCount) &&
-        (!driver.has_refused_pinning || region_overlapping(ON_HOST, (uintptr_t)srcHost, ByteCount)))
+        (!is_excused || region_overlapping(ON_HOST, (uintptr_t)srcHost, ByteCount)))
         return VIOLATION("the source is not inside one pinned or registered range");
     work job = {.to = dstDevice, .from = srcHost, .length = ByteCount, .pinned = true};
     return enqueue(job, hStream, __func__);
@@ -392,9 +404,13 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
     ENTER(true);
     static const uint32_t fatbin_magic = 0xBA55ED50;
-    if (memcmp(image, &fatbin_magic, sizeof(fatbin_magic)) != 0 || (uintptr_t)image % 8)
+    TRY(spare_launches(__func__));
+    bool is_ptx = strncmp(image, ".version", strlen(".version")) == 0;
+    if (!is_ptx &&
+        (memcmp(image, &fatbin_magic, sizeof(fatbin_magic)) != 0 || (uintptr_t)image % 8))
         return VIOLATION("the image is not an aligned fat binary");
     *module = owned_new(sizeof(**module));
+    (*module)->is_ptx = is_ptx;
     return CUDA_SUCCESS;
 }
 
@@ -408,6 +424,10 @@ CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
 {
     ENTER(true);
     TRY(check_owned(hmod, __func__));
+    if (hmod->is_ptx) {
+        *hfunc = (CUfunction)(strcmp(name, "spin") == 0 ? &spin : &release);
+        return CUDA_SUCCESS;
+    }
     *hfunc = (CUfunction)hmod;
     hmod->unpacks = strcmp(name, WFS_UNPACK_NAME) == 0;
     return hmod->unpacks || strcmp(name, WFS_KERNEL_NAME) == 0 ? CUDA_SUCCESS
@@ -420,7 +440,13 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                         void **extra)
 {
     ENTER(true);
+    if (f == (CUfunction)&spin || f == (CUfunction)&release) {
+        current_context()->is_spinning = f == (CUfunction)&spin;
+        return CUDA_SUCCESS;
+    }
     TRY(check_owned(f, __func__));
+    if (((CUmodule)f)->owner.context != current_context())
+        return VIOLATION("the kernel belongs to another context");
     bool unpacks = ((CUmodule)f)->unpacks;
     if (!gridDimX || blockDimX != (unpacks ? WFS_UNPACK_THREADS : WFS_KERNEL_THREADS) ||
         gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || !kernelParams || extra ||
