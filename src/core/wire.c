@@ -52,12 +52,14 @@ int wfs_wire_get(int socket, void *array, uint64_t count, size_t item_size, wfs_
 static int send_source(int socket, wfs_source *source, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
-    wfs_wire_source header = {*wfs_source_stamp(source), strlen(path)};
+    wfs_wire_source header = {.path_length = strlen(path)};
     int fd = wfs_source_hold(source, error);
     WFS_TRY(fd);
-    int result = wfs_packet_send(socket, &header, sizeof(header), fd);
+    int result = wfs_source_present_stamp(source, &header.stamp, error);
+    if (result == 0)
+        result = checked(wfs_packet_send(socket, &header, sizeof(header), fd), error);
     wfs_source_release(source);
-    WFS_TRY(checked(result, error));
+    WFS_TRY(result);
     return wfs_wire_put(socket, path, header.path_length, 1, error);
 }
 
