@@ -7,12 +7,14 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 
 #include "base/size.h"
 #include "base/text.h"
 
 /* Stays in the L2 cache between the read and the write. */
 #define WINDOW (512 * WFS_KIB)
+#define HIDDEN_PREFIX ".weightfs-"
 
 static const int endings[] = {SIGHUP, SIGINT, SIGTERM};
 /* For their handler. It changes only while they are blocked. */
@@ -103,12 +105,19 @@ static char *directory_of(const char *path)
     return copy ? strdup(dirname(copy)) : NULL;
 }
 
-/* The caller frees it. DIRECTORY is NULL if memory ran out. */
+/* The caller frees it. DIRECTORY is NULL if memory ran out. The time is there since a container's
+ * process has the same number as the one that was killed before it. */
 static char *hidden_name(const char *directory, size_t number, const char *extension)
 {
     if (!directory)
         return NULL;
-    return wfs_format("%s/.weightfs-%jd-%zu.%s", directory, (intmax_t)getpid(), number, extension);
+    return wfs_format("%s/" HIDDEN_PREFIX "%jd-%jd-%zu.%s", directory, (intmax_t)time(NULL),
+                      (intmax_t)getpid(), number, extension);
+}
+
+bool wfs_output_is_hidden(const char *name)
+{
+    return strncmp(name, HIDDEN_PREFIX, strlen(HIDDEN_PREFIX)) == 0;
 }
 
 int wfs_outputs_check(const wfs_outputs *outputs, const char *path, wfs_error *error)
@@ -146,6 +155,41 @@ int wfs_outputs_add_file(wfs_outputs *outputs, const char *path, uint64_t size, 
         (size && fallocate(output->fd, 0, 0, (off_t)size) < 0 && errno != EOPNOTSUPP))
         return fail_at(path, error);
     return 0;
+}
+
+int wfs_outputs_add_link(wfs_outputs *outputs, const char *path, size_t number, bool *is_added,
+                         wfs_error *error)
+{
+    UNINTERRUPTED;
+    const wfs_output first = outputs->files[number];
+    WFS_AUTOFREE char *directory = outputs->staging ? strdup(outputs->staging) : directory_of(path);
+    WFS_AUTOFREE char *hidden = hidden_name(directory, outputs->count, "tmp");
+    WFS_AUTOFREE char *copy = strdup(path);
+    if (!hidden || !copy || !WFS_APPEND(outputs->files, outputs->count, (wfs_output){.fd = -1}))
+        return wfs_fail_memory(error);
+    /* A file without a name gets all its links at the commit. */
+    *is_added = !first.hidden || link(first.hidden, hidden) == 0;
+    if (!*is_added) {
+        outputs->count--;
+        return 0;
+    }
+    wfs_output *output = &outputs->files[outputs->count - 1];
+    output->path = WFS_STEAL(copy);
+    if (first.hidden)
+        output->hidden = WFS_STEAL(hidden);
+    output->fd = fcntl(first.fd, F_DUPFD_CLOEXEC, 0);
+    return output->fd < 0 ? fail_at(path, error) : 0;
+}
+
+wfs_source *wfs_output_source(const wfs_output *output, wfs_error *error)
+{
+    struct stat status;
+    int fd = -1;
+    if (fstat(output->fd, &status) < 0 || (fd = fcntl(output->fd, F_DUPFD_CLOEXEC, 0)) < 0)
+        return wfs_fail_null(error, errno, "%s: %m", output->path);
+    wfs_stamp stamp = wfs_stamp_of(&status);
+    wfs_source *source = wfs_source_adopt(output->path, &stamp, fd);
+    return source ? source : wfs_fail_memory_null(error);
 }
 
 int wfs_output_write(const wfs_output *output, uint64_t offset, const void *bytes, size_t length,
@@ -323,8 +367,6 @@ static int publish(wfs_output *output, bool may_replace, wfs_error *error)
         return errno == EEXIST ? fail_exists(output->path, error) : fail_at(output->path, error);
     free(WFS_STEAL(output->hidden));
     output->is_published = true;
-    if (output->later_mode)
-        chmod(output->path, output->later_mode); /* Not every file system has modes. */
     return 0;
 }
 
@@ -339,6 +381,10 @@ static int publish_all(wfs_outputs *outputs, wfs_error *error)
             WFS_TRY(sync_names(outputs->files, i, error));
         WFS_TRY(publish(&outputs->files[i], outputs->may_replace, error));
     }
+    /* Not every file system has modes. */
+    for (size_t i = 0; i < outputs->count; i++)
+        if (outputs->files[i].later_mode)
+            chmod(outputs->files[i].path, outputs->files[i].later_mode);
     return 0;
 }
 

@@ -50,11 +50,19 @@ int wfs_outputs_add_file(wfs_outputs *outputs, const char *path, uint64_t size, 
                          wfs_error *error);
 #define wfs_outputs_add(outputs, path, size, error)                                                \
     wfs_outputs_add_file(outputs, path, size, 0666, error)
+/* The same for another name of file NUMBER. Adds nothing where the file system has no hard links.
+ */
+int wfs_outputs_add_link(wfs_outputs *outputs, const char *path, size_t number, bool *is_added,
+                         wfs_error *error);
 int wfs_output_write(const wfs_output *output, uint64_t offset, const void *bytes, size_t length,
                      wfs_error *error);
 /* Writes LAYOUT into OUTPUT, and adds its length to the progress of JOBS. */
 int wfs_output_fill(const wfs_output *output, const wfs_layout *layout, wfs_jobs *jobs,
                     wfs_error *error);
+/* What has been written, to be read. The caller releases it. */
+wfs_source *wfs_output_source(const wfs_output *output, wfs_error *error);
+/* Whether NAME is of the kind that a file has while it waits. */
+bool wfs_output_is_hidden(const char *name);
 /* A directory to make at the commit. Takes over PATH, which is NULL if memory ran out. */
 int wfs_outputs_add_directory(wfs_outputs *outputs, char *path, mode_t mode, wfs_error *error);
 /* A file for the commit to remove, in the order of these calls. PATH is none of the set's own. */

@@ -157,10 +157,10 @@ static int pack_window(void *context, uint64_t window, void *scratch, uint64_t *
     return wfs_output_write(p->output, start, r->blocks, size, error);
 }
 
-int wfs_pack_file(const wfs_manifest *manifest, const wfs_output *output, wfs_jobs *jobs,
-                  wfs_error *error)
+int wfs_pack_file(wfs_source *original, const wfs_manifest *manifest, const wfs_output *output,
+                  wfs_jobs *jobs, wfs_error *error)
 {
-    packing p = {manifest, manifest->sources[0], output, .lock = PTHREAD_MUTEX_INITIALIZER,
+    packing p = {manifest, original, output, .lock = PTHREAD_MUTEX_INITIALIZER,
                  PTHREAD_COND_INITIALIZER};
     wfs_packed_head head;
     WFS_TRY(make_head(&p, jobs, &head, error));
@@ -198,18 +198,14 @@ static int compare_window(void *context, uint64_t window, void *scratch, uint64_
 int wfs_read_back(const wfs_output *output, bool is_packed, wfs_source *original, wfs_jobs *jobs,
                   wfs_error *error)
 {
-    struct stat status;
-    int fd = -1;
-    if (fdatasync(output->fd) < 0 || fstat(output->fd, &status) < 0 ||
-        (fd = fcntl(output->fd, F_DUPFD_CLOEXEC, 0)) < 0)
+    if (fdatasync(output->fd) < 0)
         return wfs_fail(error, errno, "%s: %m", output->path);
-    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
-    posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-    wfs_stamp stamp = wfs_stamp_of(&status);
-    WFS_AUTOPTR(wfs_source) written = wfs_source_adopt(output->path, &stamp, fd);
+    posix_fadvise(output->fd, 0, 0, POSIX_FADV_DONTNEED);
+    posix_fadvise(output->fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+    WFS_AUTOPTR(wfs_source) written = wfs_output_source(output, error);
     if (!written)
-        return wfs_fail_memory(error);
-    comparison c = {original, written, {.size = stamp.size}};
+        return wfs_fail_with(error, error);
+    comparison c = {original, written, {.size = wfs_source_size(written)}};
     if (is_packed)
         WFS_TRY(wfs_packed_open(written, &c.content, error));
     if (c.content.size != wfs_source_size(original))

@@ -2,7 +2,8 @@
  * leaves. A line is the call, the inode, the mode and one or two paths, between tabs.
  *
  * JOURNAL_FAIL=N fails the Nth call that is no write. JOURNAL_STOP=CALL stops the process at the
- * first such call. JOURNAL_NFS=1 takes O_TMPFILE and RENAME_NOREPLACE away. */
+ * first such call. JOURNAL_NFS=1 takes O_TMPFILE and RENAME_NOREPLACE away, and JOURNAL_FAT=1
+ * O_TMPFILE and links. */
 #undef _FORTIFY_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -59,7 +60,7 @@ int open(const char *path, int flags, ...)
     /* NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized) */
     mode_t mode = is_unnamed || flags & O_CREAT ? va_arg(rest, mode_t) : 0;
     va_end(rest);
-    if (is_unnamed && getenv("JOURNAL_NFS")) {
+    if (is_unnamed && (getenv("JOURNAL_NFS") || getenv("JOURNAL_FAT"))) {
         errno = EOPNOTSUPP;
         return -1;
     }
@@ -101,6 +102,10 @@ int rename(const char *from, const char *to)
 
 int linkat(int from_fd, const char *from, int to_fd, const char *to, int flags)
 {
+    if (getenv("JOURNAL_FAT")) {
+        errno = EPERM;
+        return -1;
+    }
     return note("link", from, to) ? (int)syscall(SYS_linkat, from_fd, from, to_fd, to, flags) : -1;
 }
 

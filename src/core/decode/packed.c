@@ -80,14 +80,12 @@ static int check_usable(const wfs_source *source, const wfs_packed_head *head, w
     return 0;
 }
 
-int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, bool *is_tied,
-                            wfs_error *error)
+int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, wfs_error *error)
 {
     wfs_packed_head head;
     WFS_TRY(read_head(source, &head, error));
     WFS_TRY(check_usable(source, &head, error));
     *original = wfs_packed_original(&head);
-    *is_tied = head.version > 1;
     return wfs_extent_is_sound(original, wfs_source_size(source)) ? 0
                                                                   : fail_truncated(source, error);
 }

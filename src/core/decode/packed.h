@@ -29,6 +29,12 @@ static inline uint64_t wfs_packed_entry(const wfs_extent *extent, uint64_t numbe
     return extent->coding.length + number * sizeof(uint64_t);
 }
 
+/* False for version 1. */
+static inline bool wfs_packed_is_salted(const wfs_extent *extent)
+{
+    return extent->coding.length == sizeof(wfs_packed_head);
+}
+
 /* What the checksum of block NUMBER starts from. */
 static inline uint64_t wfs_packed_seed(const wfs_extent *extent, uint64_t number)
 {
@@ -54,10 +60,8 @@ wfs_extent wfs_packed_original(const wfs_packed_head *head);
 /* Checks the head and the length of a packed file, and gives all of its original. */
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error);
 
-/* The same for one that may be cut short or have a damaged head: its blocks will tell. IS_TIED says
- * whether their checksums are tied to the file's content. */
-int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, bool *is_tied,
-                            wfs_error *error);
+/* The same for one that may be cut short or have a damaged head: its blocks will tell. */
+int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, wfs_error *error);
 
 /* What one thread keeps between reads. Zero will do. */
 typedef struct wfs_unpacker {

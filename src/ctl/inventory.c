@@ -1,0 +1,198 @@
+#include "ctl/inventory.h"
+
+#include <fts.h>
+#include <string.h>
+
+#include "base/hash.h"
+#include "base/path.h"
+#include "base/size.h"
+#include "client/locate/location.h"
+#include "ctl/outputs.h"
+#include "format/discover/hub.h"
+
+WFS_DEFINE_AUTOPTR(FTS, fts_close)
+
+void wfs_inventory_clear(wfs_inventory *inventory)
+{
+    for (size_t i = 0; i < inventory->count; i++)
+        free(inventory->items[i].path);
+    free(inventory->items);
+    free(inventory->top);
+}
+
+int wfs_item_check(const wfs_item *item, wfs_error *error)
+{
+    if (!item->problem)
+        return 0;
+    return wfs_fail(error, item->problem, "%s: %s", item->path,
+                    item->why ? item->why : strerror(item->problem));
+}
+
+static void identify(wfs_item *item, const struct stat *status)
+{
+    char real[PATH_MAX];
+    item->identity = (wfs_file_identity){wfs_stamp_of(status)};
+    if (status->st_nlink > 1)
+        return;
+    if (realpath(item->path, real))
+        item->identity.place = wfs_hash_string(0, real);
+    else
+        item->problem = errno;
+}
+
+static void describe(wfs_item *item, const FTSENT *entry)
+{
+    switch (entry->fts_info) {
+    case FTS_F:
+        item->mode = entry->fts_statp->st_mode;
+        identify(item, entry->fts_statp);
+        break;
+    case FTS_D:
+        item->mode = entry->fts_statp->st_mode;
+        break;
+    case FTS_DC:
+        item->problem = ELOOP;
+        item->why = "a link to a directory above it";
+        break;
+    case FTS_SLNONE:
+        item->problem = ENOENT;
+        item->why = "a dangling link";
+        break;
+    case FTS_DEFAULT:
+        item->problem = EINVAL;
+        item->why = "neither a regular file nor a directory";
+        break;
+    default:
+        item->problem = entry->fts_errno;
+    }
+}
+
+static int add(wfs_inventory *inventory, const FTSENT *entry, wfs_error *error)
+{
+    if (!WFS_APPEND(inventory->items, inventory->count, (wfs_item){0}))
+        return wfs_fail_memory(error);
+    wfs_item *item = &inventory->items[inventory->count - 1];
+    if (!(item->path = strdup(entry->fts_path)))
+        return wfs_fail_memory(error);
+    item->first = inventory->count - 1;
+    item->below =
+        entry->fts_level ? item->path + strlen(inventory->top) : wfs_path_name(item->path);
+    item->below += *item->below == '/';
+    describe(item, entry);
+    return 0;
+}
+
+static int compare_entries(const FTSENT **a, const FTSENT **b)
+{
+    return strcmp((*a)->fts_name, (*b)->fts_name);
+}
+
+static bool is_skipped(const wfs_inventory *inventory, const FTSENT *entry)
+{
+    struct stat status;
+    return entry->fts_info == FTS_D && stat(inventory->skipped, &status) == 0 &&
+           status.st_dev == entry->fts_statp->st_dev && status.st_ino == entry->fts_statp->st_ino;
+}
+
+static int walk(wfs_inventory *inventory, wfs_error *error)
+{
+    WFS_AUTOPTR(FTS)
+    tree = fts_open((char *[]){inventory->top, NULL}, FTS_LOGICAL, compare_entries);
+    for (FTSENT *entry; tree && (errno = 0, entry = fts_read(tree));) {
+        bool is_top = entry->fts_info == FTS_D && !entry->fts_level;
+        if (is_skipped(inventory, entry))
+            fts_set(tree, entry, FTS_SKIP);
+        else if (entry->fts_info != FTS_DP && !is_top)
+            WFS_TRY(add(inventory, entry, error));
+    }
+    return errno ? wfs_fail(error, errno, "%s: %m", inventory->top) : 0;
+}
+
+/* Of a repository that has no main revision: the snapshot that its model is found in. */
+static char *find_snapshot(const char *repository, wfs_error *error)
+{
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    if (wfs_location_find(&location, repository, error) < 0)
+        return NULL;
+    WFS_AUTOFREE char *marker = wfs_format("/%s/snapshots/", wfs_path_name(repository));
+    if (!marker)
+        return wfs_fail_memory_null(error);
+    const char *found = strstr(location.path, marker);
+    if (!found)
+        return wfs_fail_null(error, ENOENT, "%s: it has no main revision; name a snapshot's path",
+                             repository);
+    const char *end = strchrnul(found + strlen(marker), '/');
+    char *snapshot = strndup(location.path, (size_t)(end - location.path));
+    return snapshot ? snapshot : wfs_fail_memory_null(error);
+}
+
+/* An absolute path, whose last link is left for the walk: a file of the Hub's cache keeps its name.
+ */
+static char *find_top(const char *path, wfs_error *error)
+{
+    WFS_AUTOFREE char *cached = access(path, F_OK) == 0 ? NULL : wfs_hub_find(path);
+    if (cached && strncmp(wfs_path_name(cached), "models--", strlen("models--")) == 0)
+        return find_snapshot(cached, error);
+    if (cached)
+        path = cached;
+    char here[PATH_MAX];
+    if (access(path, F_OK) < 0 || (*path != '/' && !getcwd(here, sizeof(here))))
+        return wfs_fail_null(error, errno, "%s: %m", path);
+    char *top = *path == '/' ? strdup(path) : wfs_path_join(here, path);
+    return top ? top : wfs_fail_memory_null(error);
+}
+
+int wfs_inventory_take(wfs_inventory *inventory, const char *path, const char *skipped,
+                       wfs_error *error)
+{
+    inventory->skipped = skipped;
+    if (!(inventory->top = find_top(path, error)))
+        return wfs_fail_with(error, error);
+    WFS_TRY(walk(inventory, error));
+    WFS_AUTO(wfs_table) firsts = {0};
+    if (!wfs_table_reserve(&firsts, inventory->count))
+        return wfs_fail_memory(error);
+    for (size_t i = 0; i < inventory->count; i++) {
+        wfs_item *item = &inventory->items[i];
+        if (S_ISREG(item->mode) && !item->problem)
+            item->first = wfs_table_add(&firsts, (const char *)&item->identity,
+                                        sizeof(item->identity), (uint32_t)i);
+    }
+    return 0;
+}
+
+/* Outputs that wait below the top are no change to it. NULL after the last. */
+static const wfs_item *next_item(const wfs_inventory *inventory, size_t *cursor)
+{
+    while (*cursor < inventory->count) {
+        const wfs_item *item = &inventory->items[(*cursor)++];
+        if (!wfs_output_is_hidden(wfs_path_name(item->path)))
+            return item;
+    }
+    return NULL;
+}
+
+static int fail_changed(const wfs_item *item, const char *how, wfs_error *error)
+{
+    return wfs_fail(error, ESTALE,
+                    "%s: it was %s meanwhile, so nothing is written; try again when all is at rest",
+                    item->path, how);
+}
+
+int wfs_inventory_verify(const wfs_inventory *inventory, wfs_error *error)
+{
+    WFS_AUTO(wfs_inventory) again = {strdup(inventory->top), inventory->skipped};
+    WFS_TRY(again.top ? walk(&again, error) : wfs_fail_memory(error));
+    for (size_t i = 0, k = 0;;) {
+        const wfs_item *was = next_item(inventory, &i);
+        const wfs_item *is = next_item(&again, &k);
+        if (!was)
+            return is ? fail_changed(is, "added", error) : 0;
+        if (!is || strcmp(was->path, is->path) != 0)
+            return is && access(was->path, F_OK) == 0 ? fail_changed(is, "added", error)
+                                                      : fail_changed(was, "removed", error);
+        WFS_TRY(wfs_item_check(is, error));
+        if (memcmp(&was->identity, &is->identity, sizeof(is->identity)) != 0)
+            return fail_changed(was, "changed or replaced", error);
+    }
+}
