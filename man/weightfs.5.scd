@@ -69,6 +69,8 @@ The steps apply in order, to a checkpoint that starts empty.
 	Takes the tensors of a checkpoint of any format: all of them if there is no *match*. Each
 	replaces any of the same name. _PATH_ is a file, the name of a set of shards or of a derived
 	checkpoint, or a directory that holds one model, relative to the real directory of this file.
+	If nothing there has the name, it may be the id of a model in the reader's Hugging Face cache,
+	as in _org/name_ or _org/name/vae_, which stands for its main revision.
 	Metadata comes with the first *add* and with each that has no *match*, and a key that is set
 	already stays.
 
@@ -86,13 +88,15 @@ The steps apply in order, to a checkpoint that starts empty.
 
 *{"cast":* _PATTERN_*, "to":* _DTYPE_*}*
 	Rounds floats to the nearest, ties to even. F8_E4M3 saturates. Integers stay as they are; block
-	and complex types are an error.
+	and complex types are an error. If _X_ ends in _.gguf_, the F32 tensors that llama.cpp's
+	converter never narrows, such as norms, stay too, unless the pattern matches nothing else.
 
 *{"metadata":* _OBJECT_*}*
 	Sets each key, or removes it if its value is null. In safetensors, a value that is no string
 	becomes its JSON text. In GGUF, a key keeps its type, and a value that does not fit is an error.
 	A new key is a string, a bool, a FLOAT32, the first of UINT32, INT32 and INT64 that fits, or an
-	array of one type, whose integers are signed.
+	array of one type, whose integers are signed. A GGUF's *general.file_type* that no step sets
+	follows the type that most matrices have, and is removed if that becomes a block type.
 
 A _PATTERN_ matches whole names, in their letter case: \*, ?, [a-c], [!a-c], and a backslash before
 a character for itself. Each \* takes as much as it can, the first one first. A pattern that
@@ -101,11 +105,14 @@ F8_E5M2FNUZ, in any case, or torch's name for one.
 
 The *version* in _meta_ changes with this file, with any file that is added, and with a _config.json_ or
 _quantize_config.json_ that *dequantize* may read. Only those who can read all of them can read the
-checkpoint. In a mount, _PATH_ leaves the source only by links that the source holds.
+checkpoint. In a mount, _PATH_ leaves the source only by links that the source holds, or as an id in
+the mounting user's cache. A mount that other users can see reads only a cache inside its source.
 
-The limits are 16 MiB and 4096 steps in a file; 8 files, one from another, with 2048 *add* steps in
-all; 1024 bytes and 16 stars in a pattern; 16 conversions of a tensor; 1,048,576 scales in a row; and
-100,000,000 for the steps times the tensors.
+The limits are 16 MiB and 4096 steps in a file; 1024 bytes and 16 stars in a pattern; 16 conversions
+of a tensor; and 1,048,576 scales in a row. Files nest 8 deep, and each checkpoint is parsed once. All
+of them together may have 2048 *add* steps; 100,000,000 for the steps times the tensors; 1 GiB of
+memory for describing tensors; and 300,000,000 bytes read in matching, where the first 512 for each
+step and tensor are free.
 
 # PACKED FILES
 

@@ -1,6 +1,6 @@
 #include "ctl/inventory.h"
 
-#include <fts.h>
+#include <dirent.h>
 #include <string.h>
 
 #include "base/hash.h"
@@ -10,7 +10,12 @@
 #include "ctl/outputs.h"
 #include "format/discover/hub.h"
 
-WFS_DEFINE_AUTOPTR(FTS, fts_close)
+/* The directories on the way to an item. The walk is our own, since glibc's fts_open crashes when
+ * memory runs out. */
+typedef struct ancestor {
+    const struct stat *status;
+    const struct ancestor *parent;
+} ancestor;
 
 void wfs_inventory_clear(wfs_inventory *inventory)
 {
@@ -28,84 +33,93 @@ int wfs_item_check(const wfs_item *item, wfs_error *error)
                     item->why ? item->why : strerror(item->problem));
 }
 
+static bool is_same(const struct stat *a, const struct stat *b)
+{
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
 static void identify(wfs_item *item, const struct stat *status)
 {
-    char real[PATH_MAX];
     item->identity = (wfs_file_identity){wfs_stamp_of(status)};
     if (status->st_nlink > 1)
         return;
-    if (realpath(item->path, real))
+    WFS_AUTOFREE char *real = realpath(item->path, NULL);
+    if (real)
         item->identity.place = wfs_hash_string(0, real);
     else
         item->problem = errno;
 }
 
-static void describe(wfs_item *item, const FTSENT *entry)
+static void describe(wfs_item *item, const ancestor *parent, struct stat *status)
 {
-    switch (entry->fts_info) {
-    case FTS_F:
-        item->mode = entry->fts_statp->st_mode;
-        identify(item, entry->fts_statp);
-        break;
-    case FTS_D:
-        item->mode = entry->fts_statp->st_mode;
-        break;
-    case FTS_DC:
-        item->problem = ELOOP;
-        item->why = "a link to a directory above it";
-        break;
-    case FTS_SLNONE:
-        item->problem = ENOENT;
-        item->why = "a dangling link";
-        break;
-    case FTS_DEFAULT:
+    if (stat(item->path, status) < 0) {
+        item->problem = errno;
+        if (errno == ENOENT && lstat(item->path, status) == 0)
+            item->why = "a dangling link";
+        return;
+    }
+    item->mode = status->st_mode;
+    if (S_ISREG(item->mode)) {
+        identify(item, status);
+    } else if (!S_ISDIR(item->mode)) {
         item->problem = EINVAL;
         item->why = "neither a regular file nor a directory";
-        break;
-    default:
-        item->problem = entry->fts_errno;
+    }
+    for (; parent && S_ISDIR(item->mode); parent = parent->parent) {
+        if (is_same(status, parent->status)) {
+            item->problem = ELOOP;
+            item->why = "a link to a directory above it";
+        }
     }
 }
 
-static int add(wfs_inventory *inventory, const FTSENT *entry, wfs_error *error)
+static int is_child(const struct dirent *entry)
 {
-    if (!WFS_APPEND(inventory->items, inventory->count, (wfs_item){0}))
-        return wfs_fail_memory(error);
-    wfs_item *item = &inventory->items[inventory->count - 1];
-    if (!(item->path = strdup(entry->fts_path)))
-        return wfs_fail_memory(error);
-    item->first = inventory->count - 1;
-    item->below =
-        entry->fts_level ? item->path + strlen(inventory->top) : wfs_path_name(item->path);
-    item->below += *item->below == '/';
-    describe(item, entry);
-    return 0;
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
 }
 
-static int compare_entries(const FTSENT **a, const FTSENT **b)
+static int compare_entries(const struct dirent **a, const struct dirent **b)
 {
-    return strcmp((*a)->fts_name, (*b)->fts_name);
+    return strcmp((*a)->d_name, (*b)->d_name);
 }
 
-static bool is_skipped(const wfs_inventory *inventory, const FTSENT *entry)
+static bool is_skipped(const wfs_inventory *inventory, const struct stat *directory)
 {
     struct stat status;
-    return entry->fts_info == FTS_D && stat(inventory->skipped, &status) == 0 &&
-           status.st_dev == entry->fts_statp->st_dev && status.st_ino == entry->fts_statp->st_ino;
+    return stat(inventory->skipped, &status) == 0 && is_same(&status, directory);
 }
 
-static int walk(wfs_inventory *inventory, wfs_error *error)
+/* Adds PATH, which is NULL if memory ran out, and all below it. Only the top has no PARENT. */
+static int add(wfs_inventory *inventory, const char *path, const ancestor *parent, wfs_error *error)
 {
-    WFS_AUTOPTR(FTS)
-    tree = fts_open((char *[]){inventory->top, NULL}, FTS_LOGICAL, compare_entries);
-    for (FTSENT *entry; tree && (errno = 0, entry = fts_read(tree));) {
-        bool is_top = entry->fts_info == FTS_D && !entry->fts_level;
-        if (is_skipped(inventory, entry))
-            fts_set(tree, entry, FTS_SKIP);
-        else if (entry->fts_info != FTS_DP && !is_top)
-            WFS_TRY(add(inventory, entry, error));
+    if (!path || !WFS_APPEND(inventory->items, inventory->count, (wfs_item){0}))
+        return wfs_fail_memory(error);
+    wfs_item *item = &inventory->items[inventory->count - 1];
+    if (!(item->path = strdup(path)))
+        return wfs_fail_memory(error);
+    item->first = inventory->count - 1;
+    item->below = parent ? item->path + strlen(inventory->top) : wfs_path_name(item->path);
+    item->below += strspn(item->below, "/");
+    struct stat status;
+    describe(item, parent, &status);
+    if (item->problem || !S_ISDIR(item->mode))
+        return 0;
+
+    WFS_AUTOFREE struct dirent **children = NULL;
+    bool skips = is_skipped(inventory, &status);
+    int count = skips ? 0 : scandir(path, &children, is_child, compare_entries);
+    if (count < 0)
+        item->problem = errno;
+    else if (skips || !parent)
+        free(inventory->items[--inventory->count].path);
+    int result = 0;
+    for (int i = 0; i < count; i++) {
+        WFS_AUTOFREE char *child = wfs_path_join(path, children[i]->d_name);
+        if (result == 0)
+            result = add(inventory, child, &(ancestor){&status, parent}, error);
+        free(children[i]);
     }
-    return errno ? wfs_fail(error, errno, "%s: %m", inventory->top) : 0;
+    return result;
 }
 
 /* Of a repository that has no main revision: the snapshot that its model is found in. */
@@ -148,7 +162,7 @@ int wfs_inventory_take(wfs_inventory *inventory, const char *path, const char *s
     inventory->skipped = skipped;
     if (!(inventory->top = find_top(path, error)))
         return wfs_fail_with(error, error);
-    WFS_TRY(walk(inventory, error));
+    WFS_TRY(add(inventory, inventory->top, NULL, error));
     WFS_AUTO(wfs_table) firsts = {0};
     if (!wfs_table_reserve(&firsts, inventory->count))
         return wfs_fail_memory(error);
@@ -182,10 +196,12 @@ static int fail_changed(const wfs_item *item, const char *how, wfs_error *error)
 int wfs_inventory_verify(const wfs_inventory *inventory, wfs_error *error)
 {
     WFS_AUTO(wfs_inventory) again = {strdup(inventory->top), inventory->skipped};
-    WFS_TRY(again.top ? walk(&again, error) : wfs_fail_memory(error));
+    WFS_TRY(add(&again, again.top, NULL, error));
     for (size_t i = 0, k = 0;;) {
         const wfs_item *was = next_item(inventory, &i);
         const wfs_item *is = next_item(&again, &k);
+        if (is && is->problem == ENOMEM)
+            return wfs_fail_memory(error);
         if (!was)
             return is ? fail_changed(is, "added", error) : 0;
         if (!is || strcmp(was->path, is->path) != 0)

@@ -48,8 +48,6 @@ int wfs_outputs_check(const wfs_outputs *outputs, const char *path, wfs_error *e
  * umask, and never has more. */
 int wfs_outputs_add_file(wfs_outputs *outputs, const char *path, uint64_t size, mode_t mode,
                          wfs_error *error);
-#define wfs_outputs_add(outputs, path, size, error)                                                \
-    wfs_outputs_add_file(outputs, path, size, 0666, error)
 /* The same for another name of file NUMBER. Adds nothing where the file system has no hard links.
  */
 int wfs_outputs_add_link(wfs_outputs *outputs, const char *path, size_t number, bool *is_added,

@@ -4,6 +4,7 @@
 
 #include "base/path.h"
 #include "core/decode/packed.h"
+#include "ctl/audience.h"
 #include "ctl/command.h"
 #include "ctl/inventory.h"
 #include "ctl/packing.h"
@@ -55,6 +56,18 @@ static void copying_clear(copying *c)
     wfs_inventory_clear(&c->inventory);
     free(c->files);
     free(c->staging);
+}
+
+/* For the copy of PATH, which has another owner and perhaps another group, and lacks its ACL. */
+static mode_t mode_for(const copying *c, const char *path)
+{
+    struct stat status;
+    if (stat(path, &status) < 0)
+        return S_IRUSR | S_IWUSR;
+    wfs_audience audience = wfs_audience_in(c->outputs.staging);
+    audience.mode = status.st_mode | S_IRUSR;
+    wfs_audience_narrow(&audience, path, &status);
+    return audience.mode;
 }
 
 /* Whether unpack takes the file for a packed one. A blob's name does not say what it holds. */
@@ -138,7 +151,7 @@ static int examine(copying *c, size_t number, wfs_error *error)
     WFS_TRY(wfs_item_check(item, error));
     if (S_ISDIR(item->mode))
         return wfs_outputs_add_directory(&c->outputs, wfs_path_join(c->out, item->below),
-                                         item->mode, error);
+                                         mode_for(c, item->path), error);
     WFS_AUTOPTR(wfs_source) source = wfs_source_new(item->path, &item->identity.stamp);
     WFS_TRY(source ? tell_packed(source, &is_packed, error) : wfs_fail_memory(error));
     if (c->packs && is_packed)
@@ -208,7 +221,7 @@ static int prepare_out(copying *c, const char *path, wfs_error *error)
     c->outputs.staging = dirname(c->staging);
     bool is_directory = stat(path, &status) == 0 && S_ISDIR(status.st_mode);
     return wfs_outputs_add_directory(&c->outputs, strdup(c->out),
-                                     is_directory ? status.st_mode : 0777, error);
+                                     is_directory ? mode_for(c, path) : 0777, error);
 }
 
 /* An earlier recovery may have left a file of that name among those that are copied. */
@@ -263,9 +276,8 @@ static int write_file(copying *c, size_t number, const char *path, wfs_error *er
     if (wfs_layout_hold(&layout, error) < 0)
         return c->keeps_going ? wfs_damage_note(&f->damage, error) : name_the_cure(c, error);
     bool is_size_known = c->packs ? !f->is_converted : !c->keeps_going;
-    /* Its new owner could read the original, and has to be able to read this. */
     WFS_TRY(wfs_outputs_add_file(&c->outputs, path, is_size_known ? layout.length : 0,
-                                 item->mode | S_IRUSR, error));
+                                 mode_for(c, item->path), error));
     WFS_TRY(fill(c, number, &layout, error));
     if (fstat(c->outputs.files[f->output].fd, &status) < 0)
         return wfs_fail(error, errno, "%s: %m", path);

@@ -90,8 +90,8 @@ def test_data_and_then_names_reach_the_disk(source, tmp_path, journaled):
     for command in (
         ["pack", source, tmp_path / "packed"],
         ["unpack", tmp_path / "packed", tmp_path / "back"],
-        ["export", model, tmp_path / "m.gguf"],
-        ["export", "--force", model, tmp_path / "m.gguf"],
+        ["export", model, tmp_path / "x.safetensors"],
+        ["export", "--force", model, tmp_path / "x.safetensors"],
         ["export", "--shard-size", "999", model, tmp_path / "m.safetensors"],
     ):
         assert_durable(journaled(*command)[1])
@@ -112,6 +112,22 @@ def test_a_private_file_is_never_readable_by_others(source, tmp_path, journaled)
         if call.inode == sheltered.st_ino and call.name in ("link", "rename") and call.mode & 0o77:
             assert call.to.parent.name == "private"
             assert call.path.parent.name in ("private", "fd")
+
+
+def test_superseded_shards_go_only_once_the_new_ones_are_safe(
+    source, tmp_path, journaled, weightfsctl
+):
+    out, name = tmp_path / "out", "m.safetensors"
+    out.mkdir()
+    model = write_model(source / "m.safetensors", 1)
+    weightfsctl("export", "--shard-size", "999", model, out / name)
+    before = {path: path.stat().st_ino for path in out.iterdir()}
+    _, calls = journaled("export", "--force", "--shard-size", "1998", model, out / name)
+    after = {path: path.stat().st_ino for path in out.iterdir()}
+    assert len(after) == len(before) - 1
+    assert_durable(calls)
+    for state in states_after_a_cut(out, before, calls):
+        assert state.items() >= before.items() or state.items() >= after.items()
 
 
 def test_replaced_shards_never_mix_and_a_failure_keeps_a_whole_set(

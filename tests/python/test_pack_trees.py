@@ -1,5 +1,6 @@
 """pack and unpack lose nothing: of a cache, of a directory that changes, of one that is damaged."""
 
+import itertools
 import json
 import os
 import shutil
@@ -119,6 +120,16 @@ def test_an_unfinished_download_is_not_packed(source, tmp_path, weightfsctl, nam
     (source / f"{name}.aria2").write_bytes(b"\0\1")
     message = weightfsctl("pack", source, tmp_path / "out", status=1).stderr
     assert f"{name}: an unfinished download" in message
+
+
+def test_another_group_gains_no_access(source, tmp_path, weightfsctl):
+    if os.geteuid():
+        pytest.skip("only root can give a file to any group")
+    for path, mode in (write_model(source / "sub/m.safetensors"), 0o640), (source / "sub", 0o750):
+        os.chown(path, -1, 4242)
+        path.chmod(mode)
+    weightfsctl("pack", source, tmp_path / "out")
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "out").rglob("*")} == {0o600, 0o700}
 
 
 def rewrite(path):
@@ -257,3 +268,30 @@ def test_keep_going_passes_a_file_that_cannot_be_read(source, faultyfs, tmp_path
         "config.json.damaged": bytes(2),
         "config.json.fail": b"",
     }
+
+
+@pytest.mark.parametrize("command", ["pack", "unpack"])
+def test_any_allocation_may_fail(source, tmp_path, build, weightfsctl, command):
+    if b"__asan_init" in (build / "src/ctl/weightfsctl").read_bytes():
+        pytest.skip("a sanitizer replaces the allocator")
+    os.link(write_model(source / "sub/m.safetensors", count=9000), source / "blob")
+    words, status = [command, source], 0
+    if command == "unpack":
+        weightfsctl("pack", source, tmp_path / "packed")
+        os.truncate(tmp_path / "packed/blob.packed", 60000)
+        words, status = [command, "--keep-going", tmp_path / "packed"], 1
+    out = tmp_path / "out"
+    expected = weightfsctl(*words, out, status=status).stdout, files_in(out)
+    env = {"LD_PRELOAD": str(build / "tests/faulty/libfailmalloc.so")}
+    env["LD_PRELOAD"] += f" {build}/tests/faulty/libjournal.so"  # which does not wait for the disk
+    for number in itertools.count(1):
+        shutil.rmtree(out, ignore_errors=True)
+        result = weightfsctl(*words, out, env=env | {"FAIL_ALLOCATION": str(number)}, status=None)
+        if "failmalloc: now" not in result.stderr:
+            break
+        if result.stdout:
+            assert (result.stdout, files_in(out)) == expected, number
+        else:
+            assert result.returncode > 0 and "memory" in result.stderr, (number, result.stderr)
+            assert not out.exists()
+    assert number > 50
