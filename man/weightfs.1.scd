@@ -32,6 +32,10 @@ _MOUNTPOINT_ or *umount*(8) ends the mount.
 	options below but for *preload*, *refresh=* and *gpu_other*. *systemctl --user start weightfs*
 	runs it, with the OPTIONS of _~/.config/weightfs.conf_.
 
+	It leaves _SOCKET_*.reserved* beside its socket. While that file is there, a client that has
+	WEIGHTFS_SOCKET set waits for this service to come back, and starts none. Remove the file to give
+	the socket up.
+
 *-h*, *--help*, *-V*, *--version*
 	Print the usage or the release, and exit.
 

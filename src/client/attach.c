@@ -2,7 +2,6 @@
 #include <weightfs/resident.h>
 
 #include <string.h>
-#include <sys/socket.h>
 
 #include "client/checkpoint.h"
 #include "client/lease.h"
@@ -51,26 +50,18 @@ static int ask_mount(const wfs_checkpoint *checkpoint, uint32_t flags, const wfs
     }
 }
 
-static int trade_token(struct wfs_ioc_attach *granted, wfs_answer *answer, wfs_error *error)
+static int trade_token_at(const char *path, const struct wfs_ioc_attach *granted,
+                          wfs_answer *answer, wfs_error *error)
 {
-    granted->socket[sizeof(granted->socket) - 1] = '\0';
-    WFS_AUTOFREE char *path = wfs_mount_socket(granted->socket);
-    if (!path)
-        return wfs_fail_memory(error);
-    WFS_AUTOCLOSE int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (connection < 0)
-        return wfs_fail(error, errno, "%s: no lease was granted: %m", path);
-    wfs_socket_set_timeout(connection, TOKEN_TIMEOUT);
+    memcpy(answer->address, path, strlen(path) + 1);
+    WFS_TRY(wfs_answer_open(answer, TOKEN_TIMEOUT, error));
+    int connection = answer->socket;
     int result = wfs_socket_connect(connection, path);
     if (result < 0)
-        return wfs_fail(error, -result,
-                        "%s: cannot reach the daemon's socket: %s; in a container, bind its "
-                        "directory and name that in WEIGHTFS_SOCKET",
-                        path, strerror(-result));
+        return wfs_fail_unreachable(error, -result, path);
     struct wfs_lease_reply reply = {0};
-    WFS_AUTOCLOSE int fd = -1;
     if ((result = wfs_packet_send(connection, granted->token, sizeof(granted->token), -1)) < 0 ||
-        (result = wfs_packet_receive(connection, &reply, sizeof(reply), &fd)) < 0)
+        (result = wfs_packet_receive(connection, &reply, sizeof(reply), &answer->fd)) < 0)
         return wfs_fail(error, -result, "%s: no lease was granted: %s", path,
                         result == -EAGAIN
                             ? "the daemon does not answer, and may have no descriptor left"
@@ -78,22 +69,39 @@ static int trade_token(struct wfs_ioc_attach *granted, wfs_answer *answer, wfs_e
     if (reply.error)
         return wfs_fail(error, (int)reply.error, "%s: %.*s", path, (int)sizeof(reply.message),
                         reply.message);
-    if (fd < 0)
+    if (answer->fd < 0)
         return wfs_fail(error, EMFILE, "%s: there was no room for the copy's descriptor", path);
-    *answer = (wfs_answer){wfs_steal_fd(&connection), wfs_steal_fd(&fd), granted->size};
+    answer->size = granted->size;
     return 0;
+}
+
+/* Any other daemon refuses the token, which then is still good. */
+static int trade_token(const struct wfs_ioc_attach *granted, wfs_answer *answer, wfs_error *error)
+{
+    wfs_mount_sockets sockets;
+    wfs_mount_sockets_find(&sockets, granted->socket);
+    int result = trade_token_at(sockets.paths[0], granted, answer, error);
+    if (result == 0 || sockets.count == 1)
+        return result;
+    wfs_error second;
+    int again = trade_token_at(sockets.paths[1], granted, answer, &second);
+    if (again == -ENOENT)
+        return result;
+    return again < 0 ? wfs_fail_with(error, &second) : 0;
 }
 
 static int lease_from_mount(const wfs_checkpoint *checkpoint, const wfs_device *device,
                             const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
 {
-    for (int attempt = 1;; attempt++) {
-        struct wfs_ioc_attach granted;
+    struct wfs_ioc_attach granted;
+    for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
         WFS_TRY(ask_mount(checkpoint, 0, device, progress, &granted, error));
+        granted.socket[sizeof(granted.socket) - 1] = '\0';
         int result = trade_token(&granted, answer, error);
-        if (result != -ENOKEY || attempt == MAX_ATTEMPTS)
+        if (result != -ENOKEY)
             return result;
     }
+    return wfs_fail_unreachable(error, ENOKEY, granted.socket);
 }
 
 static int attach(wfs_lease *lease, const wfs_checkpoint *checkpoint,
@@ -106,7 +114,9 @@ static int attach(wfs_lease *lease, const wfs_checkpoint *checkpoint,
     WFS_AUTOCLOSE int fd = wfs_steal_fd(&answer->fd);
     WFS_TRY(wfs_lease_reserve(lease, answer->size, error));
     WFS_TRY(wfs_lease_extend(lease, fd, answer->size, error));
-    return wfs_lease_settle(lease, error);
+    WFS_TRY(wfs_lease_settle(lease, error));
+    wfs_lease_share_with_children(lease);
+    return 0;
 }
 
 wfs_lease *wfs_attach(wfs_checkpoint *checkpoint, const char *device, unsigned flags,

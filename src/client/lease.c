@@ -6,6 +6,7 @@
 
 #include "base/size.h"
 #include "client/engine.h"
+#include "os/no_fork.h"
 
 static int check(wfs_lease *lease, const char *function, const char *device, wfs_error *error)
 {
@@ -66,8 +67,7 @@ static int map_to_fill(wfs_lease *lease, wfs_chunk chunk, wfs_error *error)
     madvise(at, chunk.size, MADV_HUGEPAGE);
     if (!WFS_APPEND(lease->chunks, lease->chunk_count, (wfs_chunk){own, chunk.size}))
         return wfs_fail_memory(error);
-    wfs_steal_fd(&own);
-    return 0;
+    return wfs_no_fork_add(wfs_steal_fd(&own)) ? 0 : wfs_fail_memory(error);
 }
 
 int wfs_lease_extend(wfs_lease *lease, int fd, uint64_t size, wfs_error *error)
@@ -87,7 +87,7 @@ int wfs_lease_extend(wfs_lease *lease, int fd, uint64_t size, wfs_error *error)
 static void close_chunks(wfs_lease *lease)
 {
     while (lease->chunk_count)
-        close(lease->chunks[--lease->chunk_count].fd);
+        wfs_no_fork_close(lease->chunks[--lease->chunk_count].fd);
 }
 
 int wfs_lease_settle(wfs_lease *lease, wfs_error *error)
@@ -99,6 +99,12 @@ int wfs_lease_settle(wfs_lease *lease, wfs_error *error)
         WFS_TRY(map_for_good(lease, at, lease->chunks[i], error));
     close_chunks(lease);
     return 0;
+}
+
+void wfs_lease_share_with_children(const wfs_lease *lease)
+{
+    if (lease->device.type == WFS_DEVICE_CPU)
+        wfs_no_fork_remove(lease->answer.socket);
 }
 
 void wfs_lease_give_up(wfs_lease *lease)
@@ -120,8 +126,7 @@ void wfs_lease_release(wfs_lease *lease)
     if (lease->mapping)
         munmap(lease->mapping, lease->size);
     wfs_gpu_block_clear(&lease->block);
-    /* A forked child shares the connection. It shares a finished copy on "cpu" too, but no other.
-     */
+    /* A child that is being spawned has the connection until its exec. */
     if (lease->owner == getpid() && (lease->builds || lease->device.type != WFS_DEVICE_CPU))
         shutdown(lease->answer.socket, SHUT_RDWR);
     wfs_answer_clear(&lease->answer);

@@ -154,23 +154,15 @@ int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *fr
 static int describe_service(wfs_text *json, wfs_error *error)
 {
     WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
-    WFS_TRY(wfs_service_ask(&(wfs_service_request){.ask = WFS_ASK_STATUS}, "", NULL, NULL, &answer,
-                            error));
-    if (answer.socket < 0) {
-        wfs_text_puts(json,
-                      "{\"version\": \"" WFS_VERSION
-                      "\", \"pid\": null, \"source\": null, \"mountpoint\": null, \"socket\": ");
-        wfs_text_json_string(json, answer.address);
-        wfs_text_puts(
-            json, ", \"read_path\": null, \"counters\": {}, \"devices\": [], \"resident\": []}\n");
-        return json->failed ? wfs_fail_memory(error) : 0;
-    }
-    char *bytes = wfs_text_extend(json, answer.size);
-    if (!bytes)
-        return wfs_fail_memory(error);
-    if (pread(answer.fd, bytes, answer.size, 0) != (ssize_t)answer.size)
-        return wfs_fail(error, EPROTO, "%s: the service's status cannot be read", answer.address);
-    return 0;
+    WFS_TRY(wfs_service_describe(&answer, json, error));
+    if (answer.socket >= 0)
+        return 0;
+    wfs_text_puts(json, "{\"version\": \"" WFS_VERSION "\", \"pid\": null, "
+                        "\"source\": null, \"mountpoint\": null, \"socket\": ");
+    wfs_text_json_string(json, answer.address);
+    wfs_text_puts(json,
+                  ", \"read_path\": null, \"counters\": {}, \"devices\": [], \"resident\": []}\n");
+    return json->failed ? wfs_fail_memory(error) : 0;
 }
 
 char *wfs_status_json(const char *path, wfs_error *error)

@@ -16,6 +16,7 @@ client_library = static_library(
   'publish.c',
   'service.c',
   'start.c',
+  'volume.c',
   c_args: '-DWFS_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
   dependencies: [service, format],
   kwargs: internal,

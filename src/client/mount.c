@@ -1,7 +1,7 @@
 #include "client/mount.h"
 
 #include <fcntl.h>
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/path.h"
+#include "service/address.h"
 
 /* What another FUSE file system answers to a request that it does not know. */
 static bool means_unknown(int code)
@@ -80,14 +81,15 @@ int wfs_mount_open(const char *path, wfs_error *error)
     return fd < 0 ? fail_open(path, error) : fd;
 }
 
-char *wfs_mount_socket(const char *named)
+void wfs_mount_sockets_find(wfs_mount_sockets *sockets, const char *named)
 {
-    const char *given = secure_getenv("WEIGHTFS_SOCKET");
+    const char *given = wfs_socket_setting();
     struct stat status;
-    if (!given || !*given)
-        return strdup(named);
-    if (stat(given, &status) < 0 || !S_ISDIR(status.st_mode))
-        return strdup(given);
-    const char *slash = strrchr(named, '/');
-    return wfs_path_join(given, slash ? slash + 1 : named);
+    sockets->count = 0;
+    if (given && stat(given, &status) == 0 && S_ISDIR(status.st_mode))
+        snprintf(sockets->paths[sockets->count++], PATH_MAX, "%s/%s", given, wfs_path_name(named));
+    else if (given)
+        snprintf(sockets->paths[sockets->count++], PATH_MAX, "%s", given);
+    if (!given || strcmp(sockets->paths[0], named) != 0)
+        snprintf(sockets->paths[sockets->count++], PATH_MAX, "%s", named);
 }

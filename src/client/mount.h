@@ -1,6 +1,8 @@
 /* Talking to a mount: its ioctls, with their messages turned into errors. */
 #pragma once
 
+#include <limits.h>
+
 #include <weightfs/ioctl.h>
 
 #include "base/error.h"
@@ -24,8 +26,21 @@ int wfs_mount_describe(int fd, const char *path, uint32_t subject, uint64_t vers
  * on any other, or does not exist. */
 int wfs_mount_open(const char *path, wfs_error *error);
 
-/* Where this process sees the socket that the daemon calls NAMED. The caller frees it. */
-char *wfs_mount_socket(const char *named);
+/* Where this process may see a daemon's socket, in the order to try. WEIGHTFS_SOCKET may as well be
+ * meant for the user's service, and another daemon may have the name here. */
+typedef struct wfs_mount_sockets {
+    char paths[2][PATH_MAX];
+    size_t count;
+} wfs_mount_sockets;
+
+/* NAMED is the daemon's own name for it. */
+void wfs_mount_sockets_find(wfs_mount_sockets *sockets, const char *named);
+
+#define wfs_fail_unreachable(error, code, named)                                                   \
+    wfs_fail((error), (code),                                                                      \
+             "%s: cannot reach the daemon's socket: %s; in a container, bind its directory and "   \
+             "name that in WEIGHTFS_SOCKET",                                                       \
+             (named), strerror(code))
 
 #define wfs_fail_unmounted(error, code, path)                                                      \
     wfs_fail((error), (code), "%s: not inside a weightfs mount", (path))

@@ -3,25 +3,80 @@
 #include <jansson.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 
 #include "client/checkpoint.h"
 #include "client/lease.h"
 #include "client/mount.h"
 
-/* A mount's own service takes requests from the user who has mounted it. */
-static int find_mounts_service(const wfs_location *location, wfs_answer *answer, wfs_error *error)
+static bool have_same(const json_t *a, const json_t *b, const char *member)
 {
+    return json_equal(json_object_get(a, member), json_object_get(b, member));
+}
+
+/* Leaves the answer's address at PATH if the service there is the one that has that STATUS. */
+static int try_socket(const char *path, const json_t *status, wfs_answer *answer, wfs_error *error)
+{
+    WFS_AUTO(wfs_text) text = {0};
+    memcpy(answer->address, path, strlen(path) + 1);
+    WFS_TRY(wfs_service_describe(answer, &text, error));
+    json_t *found = text.data ? json_loads(text.data, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
+    bool is_it = have_same(found, status, "pid") && have_same(found, status, "socket") &&
+                 have_same(found, status, "source") && have_same(found, status, "mountpoint");
+    json_decref(found);
+    return is_it ? 0 : wfs_fail_unreachable(error, ENOENT, path);
+}
+
+/* EACCES if it is another user's. */
+static int try_sockets(const json_t *status, wfs_answer *answer, wfs_error *error)
+{
+    wfs_mount_sockets sockets;
+    wfs_mount_sockets_find(&sockets, json_string_value(json_object_get(status, "socket")));
+    int result = try_socket(sockets.paths[0], status, answer, error);
+    if (result == 0 || sockets.count == 1)
+        return result;
+    wfs_error second;
+    int again = try_socket(sockets.paths[1], status, answer, &second);
+    if (again == -ENOENT)
+        return result;
+    return again < 0 ? wfs_fail_with(error, &second) : 0;
+}
+
+static int find_mounts_service(const wfs_checkpoint *checkpoint, wfs_answer *answer,
+                               wfs_error *error)
+{
+    const wfs_location *location = &checkpoint->location;
     WFS_AUTO(wfs_text) text = {0};
     WFS_TRY(wfs_mount_describe(location->fd, location->path, WFS_DESCRIBE_STATUS, 0, &text, error));
     json_t *status = json_loads(text.data, JSON_DECODE_INT_AS_REAL, NULL);
-    const char *named = json_string_value(json_object_get(status, "socket"));
-    WFS_AUTOFREE char *path = named ? wfs_mount_socket(named) : NULL;
+    int result =
+        json_is_string(json_object_get(status, "socket"))
+            ? try_sockets(status, answer, error)
+            : wfs_fail(error, EPROTO, "%s: the mount's status cannot be read", location->path);
     json_decref(status);
-    struct stat socket;
-    if (path && strlen(path) < sizeof(answer->address) && stat(path, &socket) == 0 &&
-        socket.st_uid == geteuid())
-        memcpy(answer->address, path, strlen(path) + 1);
+    return result;
+}
+
+/* A mount's own service takes claims from the user who has mounted it, on the files of its source.
+ * Any other is left to the user's service, unless the daemon is of another release, and its source
+ * only seems out of reach. */
+static int choose_service(const wfs_checkpoint *checkpoint, wfs_answer *answer, wfs_error *error)
+{
+    int result = find_mounts_service(checkpoint, answer, error);
+    if (result == -EPROTO || (checkpoint->reads_source && result != -EACCES))
+        return result;
+    answer->address[0] = '\0';
     return 0;
+}
+
+/* Random, since ids repeat across containers. A forked child's thread is another than its parent's.
+ */
+static uint64_t this_claimant(void)
+{
+    static _Thread_local uint64_t number;
+    if (!number && getrandom(&number, sizeof(number), 0) < 0)
+        return 0;
+    return number + (uint64_t)getpid();
 }
 
 static int ask(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *key,
@@ -32,16 +87,17 @@ static int ask(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *key,
     const wfs_manifest *manifest = wfs_checkpoint_readable(checkpoint, error);
     if (!manifest)
         return wfs_fail_with(error, error);
-    wfs_service_request request = {
-        .ask = WFS_ASK_CLAIM, .device = lease->device, .version = checkpoint->manifest->version};
+    wfs_service_request request = {.ask = WFS_ASK_CLAIM,
+                                   .device = lease->device,
+                                   .version = checkpoint->manifest->version,
+                                   .claimant = this_claimant()};
     memcpy(request.key, key, strlen(key));
-    /* Otherwise the sources are the mount's own files, which its daemon must not wait for, and
-     * whose stamps say less than its version. */
+    if (wfs_checkpoint_is_mounted(checkpoint))
+        WFS_TRY(choose_service(checkpoint, &lease->answer, error));
+    /* The sources are then the mount's own files, which its daemon must not wait for, and whose
+     * stamps say less than its version. */
     if (wfs_checkpoint_is_mounted(checkpoint) && !checkpoint->reads_source)
         snprintf(request.key, sizeof(request.key), "%s@%016jx", key, (uintmax_t)request.version);
-    else if (wfs_checkpoint_is_mounted(checkpoint) &&
-             checkpoint->location.info.features & WFS_FEATURE_PUBLISHING)
-        WFS_TRY(find_mounts_service(&checkpoint->location, &lease->answer, error));
     WFS_TRY(wfs_manifest_check_paths(manifest, error));
     WFS_AUTO(wfs_layout) layout = {0};
     WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
@@ -61,7 +117,8 @@ static int take_chunks(wfs_lease *lease, uint64_t size, wfs_error *error)
         WFS_TRY(wfs_service_step(answer, (wfs_claim_step){.total = lease->total}, -1, error));
         if (!lease->size)
             WFS_TRY(wfs_lease_reserve(lease, answer->total, error));
-        WFS_TRY(wfs_lease_extend(lease, answer->fd, answer->size, error));
+        WFS_AUTOCLOSE int fd = wfs_steal_fd(&answer->fd);
+        WFS_TRY(wfs_lease_extend(lease, fd, answer->size, error));
     }
     return 0;
 }
@@ -80,6 +137,7 @@ static int finish(wfs_lease *lease, int offered, wfs_error *error)
     lease->note = WFS_STEAL(note);
     lease->note_size = (size_t)size;
     lease->builds = false;
+    wfs_lease_share_with_children(lease);
     return 0;
 }
 

@@ -10,7 +10,9 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "client/start.h"
+#include "client/volume.h"
 #include "core/wire.h"
+#include "os/no_fork.h"
 #include "os/socket.h"
 #include "service/address.h"
 
@@ -18,6 +20,8 @@
 #define MAX_ATTEMPTS 4
 /* Seconds. A service that works reports many times in each. */
 #define MAX_SILENCE 30
+/* Seconds between looks for a service that is restarting. */
+#define RETURN_PERIOD 0.05
 
 typedef struct call {
     const wfs_service_request *request;
@@ -30,36 +34,44 @@ typedef struct call {
 
 void wfs_answer_clear(wfs_answer *answer)
 {
-    wfs_cleanup_close(&answer->socket);
+    wfs_no_fork_close(answer->socket);
     wfs_cleanup_close(&answer->fd);
     answer->socket = answer->fd = -1;
+}
+
+int wfs_answer_open(wfs_answer *answer, time_t seconds, wfs_error *error)
+{
+    wfs_answer_clear(answer);
+    answer->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (answer->socket < 0)
+        return wfs_fail(error, errno, "%s: cannot reach the service: %m", answer->address);
+    wfs_socket_set_timeout(answer->socket, seconds);
+    return wfs_no_fork_add(answer->socket) ? 0 : wfs_fail_memory(error);
 }
 
 /* Leaves the socket -1 if nobody listens. Another user's service could give any bytes. */
 static int try_connect(wfs_answer *answer, wfs_error *error)
 {
-    WFS_AUTOCLOSE int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (connection < 0)
-        return wfs_fail(error, errno, "%s: cannot reach the service: %m", answer->address);
-    wfs_socket_set_timeout(connection, MAX_SILENCE);
-    int result = wfs_socket_connect(connection, answer->address);
-    if (result == -ENOENT || result == -ECONNREFUSED)
+    WFS_TRY(wfs_answer_open(answer, MAX_SILENCE, error));
+    int result = wfs_socket_connect(answer->socket, answer->address);
+    if (result == -ENOENT || result == -ECONNREFUSED) {
+        wfs_answer_clear(answer);
         return 0;
-    if (result == -EACCES || (result == 0 && wfs_socket_peer(connection).uid != geteuid()))
+    }
+    if (result == -EACCES || (result == 0 && wfs_socket_peer(answer->socket).uid != geteuid()))
         return wfs_fail(error, EACCES, "%s: the service there is another user's", answer->address);
     if (result < 0)
         return wfs_fail(error, -result, "%s: cannot reach the service: %s", answer->address,
                         strerror(-result));
-    answer->socket = wfs_steal_fd(&connection);
     return 0;
 }
 
-/* Closing would not unlock while a child that another thread has forked shares the descriptor. */
+/* Closing would not unlock while a child that another thread is spawning shares the descriptor. */
 static void unlock(int *fd)
 {
     if (*fd >= 0)
         flock(*fd, LOCK_UN);
-    wfs_cleanup_close(fd);
+    wfs_no_fork_close(*fd);
 }
 
 /* Of all who find no service, one at a time looks again, and so only the first starts one. */
@@ -71,6 +83,8 @@ static int connect_or_start(const call *c, wfs_error *error)
         return wfs_fail_memory(error);
     __attribute__((cleanup(unlock))) int lock =
         open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (lock >= 0 && !wfs_no_fork_add(lock))
+        return wfs_fail_memory(error);
     for (double deadline = wfs_now() + MAX_SILENCE; lock < 0 || flock(lock, LOCK_EX | LOCK_NB) < 0;
          wfs_sleep(1e-3)) {
         if (errno != EWOULDBLOCK || wfs_now() > deadline)
@@ -83,6 +97,34 @@ static int connect_or_start(const call *c, wfs_error *error)
         return 0;
     WFS_TRY(wfs_start_service(answer->address, error));
     return try_connect(answer, error);
+}
+
+/* A service of our own there would lack the other's limits, and end with our container. */
+static int await_return(const call *c, wfs_error *error)
+{
+    wfs_answer *answer = c->answer;
+    for (double deadline = wfs_now() + MAX_SILENCE; answer->socket < 0;) {
+        if (wfs_now() > deadline)
+            return wfs_fail(error, ECONNREFUSED,
+                            "%s: the service that was started there has not come back; start it, "
+                            "or remove %s" WFS_RESERVATION_SUFFIX " to have one start on demand",
+                            answer->address, answer->address);
+        if (wfs_progress_stops(c->progress, 0, 0))
+            return wfs_fail_stopped(error);
+        wfs_sleep(RETURN_PERIOD);
+        WFS_TRY(try_connect(answer, error));
+    }
+    return 0;
+}
+
+static int find_service(const call *c, wfs_error *error)
+{
+    WFS_TRY(try_connect(c->answer, error));
+    if (c->answer->socket >= 0 || !c->starts)
+        return 0;
+    if (wfs_socket_setting() && wfs_address_is_reserved(c->answer->address))
+        return await_return(c, error);
+    return connect_or_start(c, error);
 }
 
 static int fail_gone(const call *c, wfs_error *error)
@@ -133,6 +175,12 @@ static int converse(call *c, wfs_error *error)
     if (wfs_packet_send(answer->socket, c->request, sizeof(*c->request), -1) < 0)
         return fail_gone(c, error);
     WFS_TRY(receive(c, &reply, sizeof(reply), error));
+    if (reply.error == EPROTO)
+        return wfs_fail(error, EPROTO,
+                        "%s: the service, pid %d, is of another release (%.*s); upgrade the one "
+                        "with the lower protocol, and end the service if it is that",
+                        answer->address, wfs_socket_peer(answer->socket).pid,
+                        (int)sizeof(reply.message), reply.message);
     if (reply.error)
         return wfs_fail(error, (int)reply.error, "%s: it refuses this request: %.*s",
                         answer->address, (int)sizeof(reply.message), reply.message);
@@ -143,10 +191,7 @@ static int converse(call *c, wfs_error *error)
 
 static int ask_once(call *c, wfs_error *error)
 {
-    wfs_answer_clear(c->answer);
-    WFS_TRY(try_connect(c->answer, error));
-    if (c->answer->socket < 0 && c->starts)
-        WFS_TRY(connect_or_start(c, error));
+    WFS_TRY(find_service(c, error));
     if (c->answer->socket < 0)
         return wfs_asks_for_copy(c->request) ? fail_gone(c, error) : 0;
     return converse(c, error);
@@ -158,6 +203,10 @@ int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_la
     request->protocol = WFS_PROTOCOL;
     if (snprintf(request->name, sizeof(request->name), "%s", name) >= (int)sizeof(request->name))
         return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", name);
+    wfs_volume volume = wfs_volume_of(name);
+    /* A sidecar has not the models, and evicts by the names that `status` shows. */
+    if (!(request->flags & WFS_ASK_BY_NAME && volume.is_root))
+        request->volume = volume.id;
     bool is_own = !answer->address[0];
     if (is_own)
         WFS_TRY(wfs_service_address(NULL, answer->address, error));
@@ -167,6 +216,20 @@ int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_la
         if ((result != -EPIPE && result != -ENOKEY) || attempt == MAX_ATTEMPTS)
             return result;
     }
+}
+
+int wfs_service_describe(wfs_answer *answer, wfs_text *json, wfs_error *error)
+{
+    WFS_TRY(wfs_service_ask(&(wfs_service_request){.ask = WFS_ASK_STATUS}, "", NULL, NULL, answer,
+                            error));
+    if (answer->socket < 0)
+        return 0;
+    char *bytes = wfs_text_extend(json, answer->size);
+    if (!bytes)
+        return wfs_fail_memory(error);
+    if (pread(answer->fd, bytes, answer->size, 0) != (ssize_t)answer->size)
+        return wfs_fail(error, EPROTO, "%s: the service's status cannot be read", answer->address);
+    return 0;
 }
 
 int wfs_service_step(wfs_answer *answer, wfs_claim_step step, int fd, wfs_error *error)

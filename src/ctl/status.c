@@ -134,11 +134,22 @@ static int add_report(wfs_text *out, const char *json, wfs_error *error)
     return 0;
 }
 
+static int check_running(const char *json, wfs_error *error)
+{
+    WFS_AUTOPTR(json_t) status = json_loads(json, JSON_DECODE_INT_AS_REAL, NULL);
+    if (!number_at(status, "pid"))
+        return wfs_fail(error, ECONNREFUSED, "%s: no service is running there",
+                        string_at(status, "socket"));
+    return 0;
+}
+
 int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOFREE char *json = wfs_status_json(arguments->paths[0], error);
     if (!json)
         return wfs_fail_with(error, error);
+    if (arguments->check)
+        WFS_TRY(check_running(json, error));
     WFS_AUTO(wfs_text) out = {0};
     if (arguments->json)
         wfs_text_puts(&out, json);

@@ -5,6 +5,7 @@ os_library = static_library(
   'cgroup.c',
   'errand.c',
   'mapping.c',
+  'no_fork.c',
   'numa.c',
   'pages.c',
   'socket.c',

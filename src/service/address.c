@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
+#include "base/text.h"
 #include "service/protocol.h"
 
 static bool is_own_directory(const char *path)
@@ -41,10 +42,33 @@ static int default_directory(char path[PATH_MAX], wfs_error *error)
     return wfs_socket_directory(runtime, path, error);
 }
 
+const char *wfs_socket_setting(void)
+{
+    const char *given = secure_getenv("WEIGHTFS_SOCKET");
+    return given && *given ? given : NULL;
+}
+
+int wfs_address_reserve(const char *path, wfs_error *error)
+{
+    WFS_AUTOFREE char *name = wfs_format("%s" WFS_RESERVATION_SUFFIX, path);
+    if (!name)
+        return wfs_fail_memory(error);
+    if (mknod(name, S_IFREG | 0600, 0) < 0 && errno != EEXIST)
+        return wfs_fail(error, errno, "%s: %m", name);
+    return 0;
+}
+
+bool wfs_address_is_reserved(const char *path)
+{
+    char name[PATH_MAX + sizeof(WFS_RESERVATION_SUFFIX)];
+    snprintf(name, sizeof(name), "%s" WFS_RESERVATION_SUFFIX, path);
+    return access(name, F_OK) == 0;
+}
+
 int wfs_service_address(const char *given, char path[PATH_MAX], wfs_error *error)
 {
     char directory[PATH_MAX];
-    given = given ? given : secure_getenv("WEIGHTFS_SOCKET");
+    given = given ? given : wfs_socket_setting();
     if (!given || !*given) {
         WFS_TRY(default_directory(directory, error));
         given = directory;

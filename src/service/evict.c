@@ -41,10 +41,10 @@ static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_i
         return false;
     if (!e->name || copy->as_file)
         return !e->name;
-    return e->layout ? wfs_labels_find(&copy->labels, e->name) ||
+    return e->layout ? wfs_labels_find(&copy->labels, e->name, e->volume) ||
                            wfs_identity_equal(&copy->identity, identity) ||
                            wfs_identity_is_outdated(&copy->identity, identity)
-                     : wfs_labels_within(&copy->labels, e->name);
+                     : wfs_labels_within(&copy->labels, e->name, e->volume);
 }
 
 static int refuse_eviction(wfs_resident *copy, bool spare_kept, wfs_error *error)
@@ -93,6 +93,15 @@ bool wfs_residents_are_none(wfs_residents *table)
 {
     WFS_LOCK(&table->lock);
     return !table->copies;
+}
+
+bool wfs_residents_are_idle(wfs_residents *table)
+{
+    WFS_LOCK(&table->lock);
+    for (const wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if (!wfs_resident_is_idle(copy))
+            return false;
+    return true;
 }
 
 void wfs_residents_expire(wfs_residents *table)

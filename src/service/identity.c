@@ -78,7 +78,9 @@ static bool have_same_key(const wfs_identity *a, const wfs_identity *b)
 
 static bool is_same_age(const wfs_source_age *a, const wfs_source_age *b)
 {
-    return a->changed == b->changed || (a->watch && a->watch == b->watch);
+    if (a->watch && b->watch)
+        return a->watch == b->watch;
+    return a->changed == b->changed;
 }
 
 bool wfs_identity_equal(const wfs_identity *a, const wfs_identity *b)

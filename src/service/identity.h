@@ -6,7 +6,8 @@
 #include "base/text.h"
 #include "core/layout.h"
 
-/* A file whose ctime has moved has the same bytes if it has the same watch. */
+/* Where there are watches, they say whether a file was written, and the ctime is not asked: a chmod
+ * moves that, and a store through a mapping may not. */
 typedef struct wfs_source_age {
     uint64_t changed;
     wfs_watch *watch;

@@ -30,16 +30,16 @@ static void forget_surplus(wfs_labels *labels)
             (size_t)(labels->items + --labels->count - oldest) * sizeof(*oldest));
 }
 
-bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t version)
+bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t volume, uint64_t version)
 {
-    wfs_label *known = wfs_labels_find(labels, name);
+    wfs_label *known = wfs_labels_find(labels, name, volume);
     if (known) {
-        *known = (wfs_label){known->name, version, known->kept};
+        *known = (wfs_label){known->name, volume, version, known->kept};
         return true;
     }
     forget_surplus(labels);
     char *own = strdup(name);
-    if (own && WFS_APPEND(labels->items, labels->count, (wfs_label){own, version}))
+    if (own && WFS_APPEND(labels->items, labels->count, (wfs_label){own, volume, version}))
         return true;
     free(own);
     return false;
@@ -57,19 +57,23 @@ void wfs_labels_supersede_all(wfs_labels *labels)
         wfs_label_supersede(&labels->items[i]);
 }
 
-wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name)
+wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name, uint64_t volume)
 {
     for (size_t i = 0; i < labels->count; i++)
-        if (strcmp(labels->items[i].name, name) == 0)
+        if (labels->items[i].volume == volume && strcmp(labels->items[i].name, name) == 0)
             return &labels->items[i];
     return NULL;
 }
 
-bool wfs_labels_within(const wfs_labels *labels, const char *path)
+bool wfs_labels_within(const wfs_labels *labels, const char *path, uint64_t volume)
 {
-    for (size_t i = 0; i < labels->count; i++)
-        if (*path ? wfs_path_within(labels->items[i].name, path) : labels->items[i].name[0] != '/')
+    for (size_t i = 0; i < labels->count; i++) {
+        const wfs_label *label = &labels->items[i];
+        if (volume && label->volume != volume)
+            continue;
+        if (*path ? wfs_path_within(label->name, path) : label->name[0] != '/')
             return true;
+    }
     return false;
 }
 

@@ -1,4 +1,6 @@
-/* The names under which a resident copy has been asked for. They say nothing of its bytes. */
+/* The names under which a resident copy has been asked for. They say nothing of its bytes.
+ *
+ * Containers may each have another model at one path, so a name counts within its volume. */
 #pragma once
 
 #include <stdbool.h>
@@ -7,6 +9,7 @@
 
 typedef struct wfs_label {
     char *name;
+    uint64_t volume; /* 0 for a mount's own names */
     uint64_t version;
     bool kept;       /* until it is evicted */
     bool superseded; /* the name has since been asked for with other content */
@@ -20,13 +23,14 @@ typedef struct wfs_labels {
 
 void wfs_labels_clear(wfs_labels *labels);
 /* Makes NAME a current label. False when memory runs out. */
-bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t version);
+bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t volume, uint64_t version);
 void wfs_label_supersede(wfs_label *label);
 void wfs_labels_supersede_all(wfs_labels *labels);
 /* NULL if there is none. It lasts until the next is added. */
-wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name);
-/* Whether a name is PATH, or lies below it. A mount's names are relative, and lie below "". */
-bool wfs_labels_within(const wfs_labels *labels, const char *path);
+wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name, uint64_t volume);
+/* Whether a name is PATH, or lies below it. A mount's names are relative, and lie below "".
+ * With VOLUME 0, those of any volume count. */
+bool wfs_labels_within(const wfs_labels *labels, const char *path, uint64_t volume);
 /* The first that is current, or else the first. There is at least one. */
 const wfs_label *wfs_labels_chief(const wfs_labels *labels);
 bool wfs_labels_keep(const wfs_labels *labels);

@@ -45,10 +45,13 @@ typedef struct wfs_service_request {
     uint32_t flags; /* of an eviction */
     uint32_t node;
     wfs_device device;
-    uint64_t version; /* this and the name only label the copy */
-    char name[PATH_MAX + NAME_MAX + 1];
+    uint64_t version;  /* this, the volume and the name only label the copy */
+    uint64_t volume;   /* in which the name lies; in an eviction, 0 for any */
+    uint64_t claimant; /* of a claim: a number that only the calling thread has */
+    char name[PATH_MAX + 240];
     char key[WFS_MAX_KEY + 33]; /* of a claim, with room for what the library adds */
 } wfs_service_request;
+_Static_assert(sizeof(wfs_service_request) == 4688, "other releases know a request by its size");
 
 static inline bool wfs_asks_for_copy(const wfs_service_request *request)
 {

@@ -50,6 +50,8 @@ typedef struct wfs_resident {
     int *chunks; /* its memory; all but the last have `chunk_size` */
     size_t chunk_count;
     uint64_t chunk_size;
+    uint64_t builder;             /* its claimant */
+    struct wfs_resident *awaited; /* the copy for which that waits, or NULL */
 
     wfs_transfer transfer; /* this and `replica` are the loader's */
     size_t replica;

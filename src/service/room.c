@@ -1,5 +1,6 @@
 #include "service/room.h"
 
+#include <dirent.h>
 #include <sys/resource.h>
 
 #include "base/size.h"
@@ -11,6 +12,8 @@
 #define MAX_FILES 4096
 /* The rest of the descriptors are left for sources. */
 #define DESCRIPTOR_SHARE 4
+/* For a connection, a copy's own, a new worker, and the requests that come meanwhile. */
+#define SPARE_DESCRIPTORS 16
 
 void wfs_room_unpin(wfs_devices *devices, const wfs_progress_hook *progress)
 {
@@ -19,24 +22,69 @@ void wfs_room_unpin(wfs_devices *devices, const wfs_progress_hook *progress)
             devices->gpus[i].backend->unpin(devices->gpus[i].backend, progress);
 }
 
+static wfs_resident *longest_idle(const wfs_residents *table, bool only_files)
+{
+    wfs_resident *oldest = NULL;
+    for (wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if ((copy->as_file || !only_files) && wfs_resident_is_idle(copy) &&
+            (!oldest || copy->idle_since < oldest->idle_since))
+            oldest = copy;
+    return oldest;
+}
+
 /* Keeps the count of files within bounds, by dropping the one that has been idle for longest. */
 static bool admit_file(wfs_residents *table)
 {
     struct rlimit files = {0};
     getrlimit(RLIMIT_NOFILE, &files);
-    wfs_resident *oldest = NULL;
     size_t count = 0;
-    for (wfs_resident *copy = table->copies; copy; copy = copy->next) {
+    for (const wfs_resident *copy = table->copies; copy; copy = copy->next)
         count += copy->as_file;
-        if (copy->as_file && wfs_resident_is_idle(copy) &&
-            (!oldest || copy->idle_since < oldest->idle_since))
-            oldest = copy;
-    }
     if (count < wfs_min(MAX_FILES, files.rlim_cur / DESCRIPTOR_SHARE))
         return true;
+    wfs_resident *oldest = longest_idle(table, true);
     if (oldest)
         wfs_resident_drop(oldest);
     return oldest != NULL;
+}
+
+static uint64_t count_free_descriptors(void)
+{
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    DIR *open_files = opendir("/proc/self/fd");
+    if (!open_files)
+        return errno == EMFILE ? 0 : files.rlim_cur;
+    uint64_t count = 0;
+    while (readdir(open_files))
+        count++;
+    closedir(open_files);
+    return wfs_sub_sat(files.rlim_cur, count);
+}
+
+static uint64_t descriptors_of(const wfs_resident *copy)
+{
+    return copy->replicas + copy->chunk_count;
+}
+
+void wfs_room_for_descriptors(wfs_residents *table, uint64_t count)
+{
+    uint64_t room = count_free_descriptors();
+    if (wfs_sub_sat(room, SPARE_DESCRIPTORS) > count)
+        return;
+    WFS_LOCK(&table->lock);
+    uint64_t idle = 0;
+    for (const wfs_resident *copy = table->copies; copy; copy = copy->next)
+        idle += wfs_resident_is_idle(copy) ? descriptors_of(copy) : 0;
+    if (room + idle < count)
+        return;
+    while (wfs_sub_sat(room, SPARE_DESCRIPTORS) <= count) {
+        wfs_resident *oldest = longest_idle(table, false);
+        if (!oldest)
+            return;
+        room += descriptors_of(oldest);
+        wfs_resident_drop(oldest);
+    }
 }
 
 static int admit(wfs_resident *copy, uint64_t needed, const wfs_memory *memory, bool may_unpin,
@@ -96,6 +144,7 @@ static int enlarge(wfs_resident *copy, uint64_t size, const wfs_memory *memory, 
 int wfs_room_enlarge(wfs_resident *copy, uint64_t size, const wfs_memory *memory,
                      const wfs_progress_hook *progress, wfs_error *error)
 {
+    wfs_room_for_descriptors(copy->table, 1);
     int result = enlarge(copy, size, memory, true, error);
     if (result != -EAGAIN)
         return result;

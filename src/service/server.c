@@ -176,8 +176,10 @@ static int begin(wfs_server *server, entry *connection, const wfs_service_reques
     if (wfs_socket_peer(connection->socket).uid != geteuid())
         return wfs_fail(error, EACCES, "this service is for the user with uid %u alone", geteuid());
     if (request->protocol != WFS_PROTOCOL)
-        return wfs_fail(error, EPROTO, "weightfs " WFS_VERSION " speaks protocol %d, not %u",
-                        WFS_PROTOCOL, request->protocol);
+        return wfs_fail(error, EPROTO,
+                        "weightfs " WFS_VERSION " speaks protocol %d, not %u, so %s is the older",
+                        WFS_PROTOCOL, request->protocol,
+                        request->protocol < WFS_PROTOCOL ? "the client" : "the service");
     if (server->is_ending)
         return wfs_fail(error, EPIPE, "the service is ending");
     job *j = malloc(sizeof(*j));

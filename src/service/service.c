@@ -8,6 +8,7 @@
 #include "core/wire.h"
 #include "os/socket.h"
 #include "service/publishing.h"
+#include "service/room.h"
 
 /* A client that does not read gets no reports, so there is always room for the final one. */
 static int report_progress(void *context, uint64_t done, uint64_t total)
@@ -21,21 +22,32 @@ static int report_progress(void *context, uint64_t done, uint64_t total)
     return wfs_packet_send(exchange->socket, &report, sizeof(report), -1) < 0;
 }
 
+/* Each source comes with a descriptor, for which there has to be room when it is received. */
+static int receive_layout(wfs_service *service, int socket, wfs_layout *layout, wfs_error *error)
+{
+    wfs_wire_outline outline = {0};
+    TEMP_FAILURE_RETRY(recv(socket, &outline, sizeof(outline), MSG_PEEK));
+    wfs_room_for_descriptors(&service->table, outline.source_count);
+    return wfs_layout_receive(socket, layout, error);
+}
+
 static int attach(wfs_service *service, wfs_exchange *exchange, wfs_error *error)
 {
     const wfs_service_request *request = &exchange->request;
     WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(wfs_layout_receive(exchange->socket, &layout, error));
+    WFS_TRY(receive_layout(service, exchange->socket, &layout, error));
     wfs_attachment attachment = {&layout,
                                  request->name,
                                  request->version,
                                  request->device,
                                  (int)request->node,
                                  geteuid(),
-                                 .keep = request->ask == WFS_ASK_KEEP};
+                                 .keep = request->ask == WFS_ASK_KEEP,
+                                 .volume = request->volume};
     wfs_progress_hook progress = {report_progress, exchange};
     if (request->ask == WFS_ASK_CLAIM) {
         attachment.key = request->key;
+        attachment.claimant = request->claimant;
         return wfs_publishing_answer(&service->table, &attachment, exchange, &progress, error);
     }
     WFS_TRY(wfs_residents_attach(&service->table, &attachment, &progress, error));
@@ -50,9 +62,10 @@ static int evict(wfs_service *service, wfs_exchange *exchange, wfs_error *error)
     WFS_AUTO(wfs_layout) layout = {0};
     wfs_eviction eviction = {.name = request->flags & WFS_IOC_EVICT_ALL ? NULL : request->name,
                              .device = request->device,
-                             .spare_kept = request->flags & WFS_IOC_EVICT_SPARE_KEPT};
+                             .spare_kept = request->flags & WFS_IOC_EVICT_SPARE_KEPT,
+                             .volume = request->volume};
     if (!(request->flags & (WFS_IOC_EVICT_ALL | WFS_ASK_BY_NAME))) {
-        WFS_TRY(wfs_layout_receive(exchange->socket, &layout, error));
+        WFS_TRY(receive_layout(service, exchange->socket, &layout, error));
         eviction.layout = &layout;
     }
     return wfs_residents_evict(&service->table, &eviction, &exchange->report.size, error);
@@ -103,6 +116,8 @@ static void answer(void *context, wfs_exchange *exchange)
         result = ask == WFS_ASK_STATUS  ? describe(service, exchange, &error)
                  : ask == WFS_ASK_EVICT ? evict(service, exchange, &error)
                                         : attach(service, exchange, &error);
+    if (result < 0 && service->owner.revise_failure)
+        service->owner.revise_failure(service->owner.context, exchange->socket, &error);
     if (result < 0)
         wfs_error_set(&exchange->report.error, error.code, "%s", error.message);
     service->table.errors += result < 0 && result != -ECANCELED;

@@ -3,9 +3,11 @@
 #include <signal.h>
 
 #include "os/background.h"
+#include "os/socket.h"
 #include "service/address.h"
 #include "service/service.h"
 #include "service/status.h"
+#include "service/ulimits.h"
 
 /* Between looks for what has been idle too long. */
 #define PERIOD_NS 200000000
@@ -20,11 +22,34 @@ typedef struct standalone {
     int ready; /* from wfs_background_fork; -1 if it runs by hand */
 } standalone;
 
-/* One that is started by hand has options, so it replaces one on demand that holds nothing. */
+/* One that is started by hand has options, so it replaces one on demand that holds nothing, or
+ * that only stood in for it. */
 static bool gives_way(void *context)
 {
     standalone *self = context;
-    return self->ready >= 0 && wfs_residents_are_none(&self->service.table);
+    if (self->ready < 0)
+        return false;
+    return wfs_residents_are_none(&self->service.table) || wfs_address_is_reserved(self->socket);
+}
+
+/* A hard limit that it has from its starter can only be left behind: without its socket it ends,
+ * and the client starts another. */
+static void revise_failure(void *context, int socket, wfs_error *error)
+{
+    standalone *self = context;
+    const char *option = wfs_ulimit_to_blame(error->code, wfs_socket_peer(socket).pid);
+    if (self->ready < 0 || !option)
+        return;
+    wfs_error cause = *error;
+    if (wfs_residents_are_idle(&self->service.table)) {
+        wfs_listener_unlink(wfs_server_listener(self->service.server));
+        wfs_error_set(error, EPIPE, "%s", cause.message);
+        return;
+    }
+    wfs_error_set(error, cause.code,
+                  "%s; the service, pid %d, has the lower `ulimit %s` of the process that started "
+                  "it, and stays for the copies that are held or kept",
+                  cause.message, getpid(), option);
 }
 
 static void describe(void *context, wfs_text *json)
@@ -64,14 +89,16 @@ static int open_and_run(standalone *self, const wfs_settings *settings, const ch
     WFS_TRY(wfs_service_address(socket, self->socket, error));
     if (chdir("/") < 0)
         return wfs_fail(error, errno, "/: %m");
-    WFS_TRY(
-        wfs_service_open(service, settings, (wfs_service_owner){gives_way, describe, self}, error));
+    WFS_TRY(wfs_service_open(
+        service, settings, (wfs_service_owner){gives_way, describe, self, revise_failure}, error));
     if (!(service->server = wfs_service_listen(service, self->socket, 0600, error)))
         return -error->code;
-    if (self->ready >= 0)
+    if (self->ready >= 0) {
         wfs_background_ready(self->ready);
-    else
+    } else {
+        WFS_TRY(wfs_address_reserve(self->socket, error));
         wfs_log("serving at %s", self->socket);
+    }
     return run(self, &endings, error);
 }
 
@@ -109,6 +136,7 @@ int wfs_serve_on_demand(const char *socket)
     int status = 1;
     /* It serves all of the user's processes, whichever GPUs the first of them was given. */
     unsetenv("CUDA_VISIBLE_DEVICES");
+    wfs_ulimits_raise();
     int result = wfs_settings_init(&settings, &error);
     if (result == 0)
         result = wfs_background_fork(-1, &ready, &status, &error);

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "os/threads.h"
+#include "service/deadlock.h"
 #include "service/room.h"
 
 void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
@@ -65,11 +66,11 @@ static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a,
     return NULL;
 }
 
-static void supersede(wfs_residents *table, const char *name, const wfs_identity *identity)
+static void supersede(wfs_residents *table, const wfs_attachment *a, const wfs_identity *identity)
 {
     for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
         next = copy->next;
-        wfs_label *label = wfs_labels_find(&copy->labels, name);
+        wfs_label *label = wfs_labels_find(&copy->labels, a->name, a->volume);
         if (wfs_identity_is_outdated(&copy->identity, identity))
             wfs_labels_supersede_all(&copy->labels);
         else if (label && !wfs_identity_equal(&copy->identity, identity))
@@ -134,9 +135,12 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
     WFS_AUTOPTR(wfs_resident) copy = malloc(sizeof(*copy));
     if (!copy)
         return wfs_fail_memory(error);
-    *copy = (wfs_resident){.table = table, .device = a->device, .as_file = a->as_file};
+    *copy = (wfs_resident){.table = table,
+                           .device = a->device,
+                           .as_file = a->as_file,
+                           .builder = a->key ? a->claimant : 0};
     WFS_TRY(wfs_identity_copy(&copy->identity, identity, error));
-    if (!wfs_labels_add(&copy->labels, a->name, a->version))
+    if (!wfs_labels_add(&copy->labels, a->name, a->volume, a->version))
         return wfs_fail_memory(error);
     wfs_memory memory;
     pthread_mutex_unlock(&table->lock);
@@ -155,7 +159,7 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
 static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
 {
     a->size = copy->size;
-    wfs_label *label = wfs_labels_find(&copy->labels, a->name);
+    wfs_label *label = wfs_labels_find(&copy->labels, a->name, a->volume);
     if (label && !label->superseded)
         label->kept |= a->keep;
     if (a->keep)
@@ -178,7 +182,7 @@ static int attach_once(wfs_residents *table, wfs_attachment *attachment,
                        wfs_error *error)
 {
     WFS_LOCK(&table->lock);
-    supersede(table, attachment->name, identity);
+    supersede(table, attachment, identity);
     wfs_resident *copy;
     for (bool unpin = false; !(copy = find(table, attachment, identity)); unpin = true) {
         int result = start_load(table, attachment, identity, unpin, progress, error);
@@ -191,8 +195,9 @@ static int attach_once(wfs_residents *table, wfs_attachment *attachment,
             wfs_resident_drop(copy);
         return result;
     }
-    if (!wfs_labels_add(&copy->labels, attachment->name, attachment->version))
+    if (!wfs_labels_add(&copy->labels, attachment->name, attachment->volume, attachment->version))
         return wfs_fail_memory(error);
+    WFS_TRY(wfs_claimant_begin_wait(copy, attachment->claimant, error));
     copy->waiters++;
     for (bool stop = false; copy->state == WFS_RESIDENT_LOADING && !stop;) {
         wfs_wait_until(&table->changed, &table->lock, wfs_now() + WFS_PROGRESS_PERIOD);
@@ -202,6 +207,7 @@ static int attach_once(wfs_residents *table, wfs_attachment *attachment,
         stop = wfs_progress_stops(progress, loaded, total);
         pthread_mutex_lock(&table->lock);
     }
+    wfs_claimant_end_wait(table, attachment->claimant);
     attachment->loaded = copy->loaded;
     attachment->total = copy->total;
     int result = copy->state == WFS_RESIDENT_LOADING ? wfs_fail_stopped(error)

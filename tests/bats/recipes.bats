@@ -92,7 +92,7 @@ state() {
     same "$(WEIGHTFS_SOCKET=sockets weightfsctl status --json | jq -c '[.resident[].kept]')" "[true]"
     kill $!
     wait $!
-    same "$(ls sockets)" ""
+    same "$(ls sockets)" service-1.sock.reserved
 }
 
 @test "recipe: containers with a mount" {

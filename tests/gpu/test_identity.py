@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import shutil
 import time
@@ -172,6 +173,15 @@ def test_a_rewritten_file_is_kept_under_none_of_its_names(place, tmp_path):
     overwrite_as_cp_p(model, tmp_path)
     place.load(model.name)
     assert len(place.resident()) == 1
+
+
+def test_the_service_sees_stores_through_a_mapping_once_it_is_closed(service, tmp_path):
+    model = dated_model(tmp_path)
+    with model.path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[-1] = 1
+        assert attached(model.path)[-1] == 1
+        mapped[-1] = 2  # the page is dirty already, so no time changes
+    assert attached(model.path)[-1] == 2
 
 
 def test_a_chmod_costs_no_second_copy(place):

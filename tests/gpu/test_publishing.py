@@ -3,7 +3,9 @@
 import errno
 import os
 import select
+import signal
 import types
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from rig import cuda, library
@@ -90,6 +92,46 @@ def test_of_eight_one_builds_and_if_it_dies_another(bench, service, served, devi
     assert [client.call("values") for client in clients] == [[3]] * 5
     (copy,) = service.resident(*served.where)
     assert len(copy["holders"]) == 6
+
+
+def test_a_killed_builders_child_does_not_block_its_key(bench, service, served, device):
+    builder = bench.client(device.name)
+    assert builder.call("claim", served.path, "key", device.name)
+    builder.call("half_build", 1)
+    child = builder.call("fork")
+    try:
+        builder.kill()
+        eventually(lambda: service.resident(*served.where) == [])
+        assert published(served.path, device, 2) == {2}
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_claim_that_would_wait_for_its_own_thread_is_refused(bench, service, source):
+    path = source.mixed.path
+    first, second = bench.client(), bench.client()
+    assert first.call("claim", path, "one", "cpu") and second.call("claim", path, "two", "cpu")
+    with refused(errno.EDEADLK, "one"):
+        first.call("claim", path, "one", "cpu")
+    first.send("claim", path, "two", "cpu")
+    second.send("claim", path, "one", "cpu")
+    (pipe,), _, _ = select.select([first.process.stdout, second.process.stdout], [], [])
+    last, waiting = (first, second) if pipe is first.process.stdout else (second, first)
+    with refused(errno.EDEADLK, "one", "two"):
+        last.receive()
+    last.call("build", 5)
+    assert (waiting.receive(), waiting.call("values")) == (False, [5])
+
+
+def test_another_thread_of_the_builder_waits(service, source):
+    cpu = types.SimpleNamespace(name="cpu")
+    with ThreadPoolExecutor() as pool, claim(source.mixed.path, cpu) as lease:
+        other = pool.submit(published, source.mixed.path, cpu, 2)
+        assert not wait([other], 0.1).done
+        lease.grow(4096, 4096)
+        lease.write(1)
+        lease.publish(b"")
+        assert other.result() == {1}
 
 
 def test_the_key_and_the_checkpoints_version_choose_the_copy(service, tmp_path, device):

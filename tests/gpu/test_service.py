@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import resource
 import signal
 import subprocess
 import zlib
@@ -136,6 +137,142 @@ def test_a_sidecar_is_found_through_weightfs_socket(service, source, tmp_path):
     assert service.status()["pid"] is None
 
 
+def test_status_check_fails_unless_a_service_answers(service):
+    assert str(service.socket) in service.ctl("status", "--check", status=1)
+    process = service.serve()
+    assert service.ctl("status", "--check", "--json")["pid"] == process.pid
+    process.kill()
+    process.wait()
+    assert service.socket.exists()
+    assert "no service" in service.ctl("status", "--check", status=1)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_client_waits_for_a_sidecar_that_restarts(service, source, monkeypatch, ending):
+    first = service.serve()
+    first.send_signal(ending)
+    first.wait()
+    monkeypatch.setenv("WEIGHTFS_SOCKET", str(service.socket.parent))
+
+    def restart(*_):
+        if len(service.by_hand) == 1 and not service.processes():
+            service.serve("host_limit=1M")
+        return False
+
+    with Checkpoint(source.mixed.path) as checkpoint, refused(errno.ENOMEM, "host_limit="):
+        checkpoint.attach("cpu", progress=restart)
+
+
+def test_one_that_stands_in_for_a_service_by_hand_gives_way_to_it(bench, service, source):
+    service.serve().terminate()
+    service.by_hand[0].wait()
+    client = bench.client()
+    client.call("attach", source.mixed.path, "cpu")
+    assert service.serve().pid == service.status()["pid"]
+    assert client.call("checksum") == checksum(source.mixed.path)
+
+
+def limits_of(pid):
+    kinds = resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE, resource.RLIMIT_CPU
+    return [resource.prlimit(pid, kind)[0] for kind in kinds]
+
+
+@pytest.mark.parametrize("kind", ["soft", "hard"])
+def test_it_has_not_its_starters_ulimits(service, source, kind):
+    try_raising = ["prlimit", "--nofile=64", "prlimit", "--nofile=65", "prlimit", "--pid=1"]
+    if kind == "hard" and subprocess.run(try_raising, capture_output=True, check=False).returncode:
+        pytest.skip("only a privileged process can raise a hard limit")
+    low = {"nofile": 64, "fsize": 4096, "cpu": 100}
+    limits = [f"--{name}={value}{':' * (kind == 'soft')}" for name, value in low.items()]
+    command = [paths.CTL, "load", source.mixed.path, "--device", "cpu"]
+    subprocess.run(["prlimit", *limits, *command], check=True)
+    assert not set(limits_of(service.status()["pid"])) & set(low.values())
+
+
+@pytest.mark.parametrize(("limit", "option"), [("nofile", "-n"), ("fsize", "-f")])
+def test_one_that_is_stuck_with_a_hard_limit_makes_way(service, tmp_path, limit, option):
+    small = Model(tmp_path, "small", {"w": 9})
+    large = Model(tmp_path, "large", *({f"t{i}": 1 << 16} for i in range(70)))
+    service.ctl("load", small.path, "--device", "cpu")
+    pid = service.status()["pid"]
+    value = {"nofile": 64, "fsize": 2 << 20}[limit]
+    subprocess.run(["prlimit", f"--pid={pid}", f"--{limit}={value}"], check=True)
+    assert f"ulimit {option}" in service.ctl("load", large.path, "--device", "cpu", status=1)
+    service.ctl("evict", small.path)
+    service.ctl("load", large.path, "--device", "cpu")
+    eventually(lambda: has_ended(pid))
+
+
+@pytest.mark.parametrize("where", ["service", "mount"])
+def test_idle_copies_give_up_their_descriptors(bench, service, tmp_path, where):
+    models = [Model(tmp_path, f"m{i}", {"w": 9}) for i in range(50)]
+    models.append(Model(tmp_path, "shards", *({f"t{i}": 9} for i in range(25))))
+    mount = where == "mount" and bench.mount(source=tmp_path)
+    pid = mount.daemon.pid if mount else service.serve().pid
+    limit = len(os.listdir(f"/proc/{pid}/fd")) + 40
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, limit))
+    for model in models:
+        path = mount.checkpoint(model) if mount else model.path
+        with Checkpoint(path) as checkpoint, checkpoint.attach("cpu") as lease:
+            assert zlib.crc32(lease.read()) == checksum(model.path)
+
+
+@pytest.mark.parametrize("names", ["a directory", "no socket", "the user's service"])
+def test_weightfs_socket_does_not_hide_a_mounts(bench, service, source, monkeypatch, names):
+    mount = bench.shared()
+    if names == "the user's service":
+        service.serve()
+    service.socket.parent.mkdir(exist_ok=True)
+    given = service.socket.parent if names == "a directory" else service.socket
+    monkeypatch.setenv("WEIGHTFS_SOCKET", str(given))
+    with (
+        Checkpoint(mount.checkpoint(source.mixed)) as checkpoint,
+        checkpoint.attach("cpu") as lease,
+        checkpoint.claim("key", "cpu"),
+    ):
+        assert zlib.crc32(lease.read()) == checksum(source.mixed.path)
+        assert {copy["key"] for copy in mount.status()["resident"]} == {None, "key"}
+    assert service.resident() == []
+
+
+@pytest.mark.parametrize("action", [("attach",), ("claim", "key")])
+def test_a_mount_whose_socket_is_out_of_sight_is_not_passed_over(bench, service, source, action):
+    mount = bench.mount()
+    for socket in mount.sockets.iterdir():
+        socket.unlink()
+    service.serve()
+    client = bench.client(env={"WEIGHTFS_SOCKET": str(service.socket)})
+    with pytest.raises(OSError, match="cannot reach the daemon's socket"):
+        client.call(action[0], mount.checkpoint(source.mixed), *action[1:], "cpu")
+    assert service.resident() == []
+
+
+def test_containers_with_other_models_at_one_path_keep_both(service, tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True, check=False).returncode:
+        pytest.skip("namespaces cannot be made here")
+    inside = tmp_path / "models"
+    for seed, name in enumerate(["a", "b", "models"]):
+        (tmp_path / name).mkdir()
+        Model(tmp_path / name, "model", {"w": 9}, seed=seed)
+    service.serve()
+
+    def contained(name, *arguments):
+        bind = ["sh", "-c", 'mount --bind "$1" "$2" && shift 2 && exec "$@"', "sh"]
+        command = [paths.CTL, *arguments, inside, "--device", "cpu"]
+        subprocess.run(["unshare", "--mount", *bind, tmp_path / name, inside, *command], check=True)
+        return [copy["kept"] for copy in service.resident()]
+
+    contained("a", "load")
+    assert contained("b", "load") == [True, True]
+    Model(tmp_path / "a", "model", {"w": 9}, seed=3)
+    assert contained("a", "load") == [True, True]
+    assert contained("a", "evict") == [True]
+    contained("a", "load")
+    (tmp_path / "a/model.safetensors").unlink()
+    assert contained("a", "evict") == [True]
+    assert contained("b", "evict") == []
+
+
 def test_a_service_that_cannot_start_says_why(service, source, tmp_path):
     (tmp_path / "file").write_text("precious")
     for name, words in ("file", "in use"), ("absent/socket", "No such file"):
@@ -173,6 +310,17 @@ def test_a_forked_child_keeps_a_lease_only_where_it_has_the_memory(bench, servic
     finally:
         os.kill(child, signal.SIGKILL)
     eventually(lambda: not service.holders())
+
+
+def test_a_killed_holders_child_keeps_no_lease_on_a_gpu(bench, service, source, gpu):
+    client = bench.client(gpu.name)
+    client.call("attach", source.mixed.path, gpu.name)
+    child = client.call("fork")
+    try:
+        client.kill()
+        eventually(lambda: not service.holders())
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 def test_hundreds_of_shards_pass_a_small_descriptor_limit(bench, service, tmp_path):

@@ -28,7 +28,8 @@ WFS_API void wfs_lease_release(wfs_lease *lease);
 /* Attaches the copy that was published for this version of CHECKPOINT under KEY, a text that must
  * cover all else that shapes its bytes. If another process is building it, this waits. If none is,
  * the lease has no note, and the caller is the builder: it fills the copy and publishes it, or
- * releases the lease, and then the next one builds. FLAGS are those of wfs_attach. */
+ * releases the lease, and then the next one builds. EDEADLK if the copy could be finished only
+ * after one that this thread has claimed and not published. FLAGS are those of wfs_attach. */
 WFS_API wfs_lease *wfs_claim_copy(wfs_checkpoint *checkpoint, const char *key, const char *device,
                                   unsigned flags, wfs_progress progress, void *context,
                                   wfs_error *error);

@@ -62,7 +62,7 @@ class Service:
 
 
 def request(ask=ATTACH, protocol=2, flags=0, device=1, name=b"/raw", key=b""):
-    return struct.pack("<6I16xQ4352s288s", protocol, ask, flags, 0, device, 0, 0, name, key)
+    return struct.pack("<6I16xQ16x4336s288s", protocol, ask, flags, 0, device, 0, 0, name, key)
 
 
 def _strides(strides, rank=None):

@@ -132,6 +132,26 @@ def test_the_package_works(pair, environment, devices):
     assert output.split() == [TENSORS["a/b"].data.hex()] * 2
 
 
+def test_a_service_of_another_protocol_is_refused_with_advice(build, release, models, tmp_path):
+    env = os.environ | {"WEIGHTFS_SOCKET": str(tmp_path)}
+    protocols = {
+        re.search(r"define WFS_PROTOCOL (\d+)", (top / "src/service/protocol.h").read_text())[1]
+        for top in (TOP, release.parent)
+    }
+    for client, daemon in (build, release), (release, build):
+        with subprocess.Popen(
+            [daemon / DAEMON, "--serve"], env=env, stderr=subprocess.PIPE
+        ) as service:
+            service.stderr.readline()
+            load = [client / CTL, "load", models / "model", "--device", "cpu"]
+            result = subprocess.run(load, env=env, capture_output=True, text=True, check=False)
+            service.terminate()
+        assert result.returncode == len(protocols) - 1
+        assert not result.returncode or re.search(
+            "upgrade the one|client is the older", result.stderr
+        )
+
+
 def documents(client, mounted, environment, devices):
     """The JSON of each command of weightfsctl."""
     model, other = mounted / "tensors/model", mounted / "tensors/other.safetensors"
