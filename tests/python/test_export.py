@@ -259,6 +259,7 @@ ARCHITECTURE = {"metadata": {"general.architecture": "llama"}}
         ({"metadata": {"k": [[1]]}}, "k is a list of lists"),
         ({"rename": "w", "to": "é" * 32}, "its name has 64 bytes"),
         ({"add": "odd.safetensors", "match": "five"}, "five has 5 dimensions"),
+        ({"add": "odd.safetensors", "match": "none"}, "none has no rows"),
         ({"add": "odd.safetensors", "match": "n?l"}, "its name has a NUL"),
         ({"add": "odd.safetensors", "match": "blk.*"}, "blk.0.attn_q.bias is BF16, on which"),
         ({"cast": "*norm*", "to": "F16"}, "output_norm.weight is F16, on which llama.cpp aborts"),
@@ -267,7 +268,7 @@ ARCHITECTURE = {"metadata": {"general.architecture": "llama"}}
 def test_a_gguf_that_llama_cpp_would_not_take_is_not_made(source, mount, weightfsctl, step, cause):
     tensors = {"w": torch.ones(2, 2, 2, 2), "output_norm.weight": torch.ones(2)}
     save_file(tensors, source / "m.safetensors")
-    odd = {"five": torch.ones(1, 1, 1, 1, 2), "n\0l": torch.ones(1)}
+    odd = {"five": torch.ones(1, 1, 1, 1, 2), "none": torch.ones(0, 2), "n\0l": torch.ones(1)}
     save_file(odd | {"blk.0.attn_q.bias": torch.ones(2).bfloat16()}, source / "odd.safetensors")
     path = derive(source / "e.gguf", {"add": "m.safetensors"}, ARCHITECTURE, step)
     assert cause in weightfsctl("export", path, source / "new.gguf", status=1).stderr

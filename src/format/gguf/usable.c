@@ -80,6 +80,11 @@ static int check_tensor(const wfs_manifest *manifest, const wfs_manifest_tensor 
     if (info->rank > MAX_RANK)
         return wfs_fail(error, EIO, "tensor %s has %zu dimensions, and llama.cpp takes %d; drop it",
                         info->name, (size_t)info->rank, MAX_RANK);
+    for (size_t axis = 0; axis + 1 < info->rank; axis++)
+        if (!info->shape[axis])
+            return wfs_fail(error, EIO,
+                            "tensor %s has no rows, on which llama.cpp crashes; drop it",
+                            info->name);
     bool is_half = stored->dtype == WFS_DTYPE_F16 || stored->dtype == WFS_DTYPE_BF16;
     bool is_unfit = stored->dtype == WFS_DTYPE_F64 || (is_half && needs_float32(stored));
     if (is_unfit && is_llama_s(stored) && !has_type_from_gguf(manifest, stored))
