@@ -85,7 +85,7 @@ static int divide(exporting *e, uint64_t limit, wfs_error *error)
     }
     if (!WFS_APPEND(e->spans, e->count, span) || !(e->names = calloc(e->count, sizeof(char *))))
         return wfs_fail_memory(error);
-    if (!(e->offsets = calloc(e->manifest->tensor_count, sizeof(*e->offsets))))
+    if (!(e->offsets = calloc(e->manifest->tensor_count + 1, sizeof(*e->offsets))))
         return wfs_fail_memory(error);
     for (size_t i = 0; i < e->count; i++) {
         e->spans[i].total = e->count;

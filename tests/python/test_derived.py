@@ -18,6 +18,7 @@ import safetensors  # noqa: E402
 import stwriter  # noqa: E402
 from oracles import assert_reads_anywhere, load_npy, refusal  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
+from test_discovery import cache_model  # noqa: E402
 
 FLOATS = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -350,6 +351,46 @@ def test_a_mount_s_derivation_leaves_source_only_by_its_links(source, mount, tmp
         assert cause in mounted.meta(f"d{i}")["error"], path
     assert "outside the mount's SOURCE" in mounted.meta("nested")["error"]
     assert raw(load(source / f"d{len(allowed)}")["w"]) == tensors["w"].data
+
+
+def test_add_takes_a_cached_hub_id_unless_a_file_has_the_name(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    cache_model(tmp_path / "hub", "org/m", {"model.safetensors": "one", "vae/v.safetensors": "two"})
+    cache_model(tmp_path / "hub", "bare", {"model.safetensors": "two"})
+    (tmp_path / "org/m").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    for name, expected in ("org/m", "one"), ("org/m/vae", "two"), ("bare", "two"):
+        assert list(load(derive(source / "e", {"add": name}))) == [expected]
+    for name, cause in ("org/x", "nor is it a model in the Hub's"), ("org/m/x", "x: No such file"):
+        with pytest.raises(OSError, match=cause):
+            load(derive(source / "e", {"add": name}))
+    stwriter.write(source / "local.safetensors", {"local": stwriter.tensor()})
+    derive(source / "org/m", {"add": "../local.safetensors"})
+    assert list(load(derive(source / "e", {"add": "org/m"}))) == ["local"]
+
+
+def test_a_mount_follows_a_hub_id_and_shows_others_only_a_cache_in_source(source, tmp_path, mount):
+    outside, inside = ({"HF_HUB_CACHE": str(top / "hub")} for top in (tmp_path, source))
+    snapshot = cache_model(tmp_path / "hub", "org/m", {"model.safetensors": "one"})
+    stwriter.write(tmp_path / "secret.safetensors", {"w": stwriter.tensor()})
+    derive(snapshot / "sub/out", {"add": str(tmp_path / "secret.safetensors")})
+    stwriter.write(source / "sound.safetensors", {"w": stwriter.tensor()})
+    paths = {"e": "org/m", "up": "org/m/../../../../secret.safetensors", "down": "org/m/sub/out"}
+    for name, path in (paths | {"absent": "org/x"}).items():
+        derive(source / name, {"add": path})
+    mounted = mount(source, "refresh=0.01", env=outside)
+    assert os.listdir(mounted / "tensors/e") == ["one"]
+    assert "outside the mount's SOURCE" in mounted.meta("up")["error"]
+    assert "outside the mount's SOURCE" in mounted.meta("down")["error"]
+    cache_model(tmp_path / "hub", "org/m", {"model.safetensors": "two"}, revision="later")
+    eventually(lambda: os.listdir(mounted / "tensors/e") == ["two"])
+    if os.geteuid():
+        pytest.skip("the rest needs allow_other, which only root is sure to have")
+    shared = mount(source, "allow_other", env=outside)
+    for name in "e", "absent":
+        assert "nor is it a model in a Hub cache inside SOURCE" in shared.meta(name)["error"]
+    cache_model(source / "hub", "org/m", {"model.safetensors": "one"})
+    assert os.listdir(mount(source, "allow_other", env=inside) / "tensors/e") == ["one"]
 
 
 def test_a_derivation_in_a_directory_takes_that_directory_s_shards(source):

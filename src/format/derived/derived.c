@@ -95,9 +95,11 @@ static wfs_manifest *parse_nested(const wfs_fileset *fileset, family *f, wfs_err
 /* The result is the family's. */
 static const wfs_manifest *parse_once(family *f, const wfs_fileset *fileset, wfs_error *error)
 {
-    for (const struct parsed *p = f->parsed; p && p < f->parsed + f->count; p++)
-        if (p->fileset->version == fileset->version && wfs_fileset_equal(p->fileset, fileset))
-            return p->manifest;
+    for (size_t i = 0; i < f->count; i++) {
+        const wfs_fileset *known = f->parsed[i].fileset;
+        if (known->version == fileset->version && wfs_fileset_equal(known, fileset))
+            return f->parsed[i].manifest;
+    }
     WFS_AUTOPTR(wfs_manifest) manifest =
         fileset->is_derived ? parse_nested(fileset, f, error) : wfs_fileset_parse(fileset, error);
     if (!manifest)

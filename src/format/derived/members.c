@@ -38,6 +38,7 @@ struct wfs_trail {
     size_t depth;
     findings *findings;
     bool dequantizes; /* so the models' configurations count among the files */
+    bool is_shared;   /* other users will see the result */
 };
 
 /* Where one step's path leads. */
@@ -48,6 +49,8 @@ typedef struct target {
     char *folder;     /* the same below SOURCE */
     char real[PATH_MAX];
     const char *name; /* in it; NULL for the directory itself */
+    bool is_missing;
+    bool is_private_cache; /* it lies in the Hub's cache, and only the cache's user will see it */
 } target;
 
 static void target_clear(target *t)
@@ -115,8 +118,9 @@ static char *relative_to(const char *directory, const char *path)
     return wfs_text_take(&out);
 }
 
-static int fail_missing(const char *path, int code, wfs_error *error)
+static int fail_missing(target *t, const char *path, int code, wfs_error *error)
 {
+    t->is_missing = code == ENOENT;
     return wfs_fail(error, EIO, "%s: %s%s", path,
                     code == EXDEV ? "it lies in the mount itself; name its source" : strerror(code),
                     strchr(path, '\\') ? "; directories are separated by /" : "");
@@ -138,10 +142,16 @@ static int find_directory(target *t, const char *path, const wfs_scope *scope, w
     if (!t->relative)
         return wfs_fail_memory(error);
     int missing = wfs_dirent_look(t->from, t->relative, &t->scope, t->real).error;
-    if (scope->top)
+    if (scope->top && t->is_private_cache) {
+        /* A derivation that was downloaded with the model stays inside its directory. */
+        t->scope.top = t->real;
+        if (!(t->folder = strdup("")))
+            return wfs_fail_memory(error);
+    } else if (scope->top) {
         WFS_TRY(confine(t, scope, path, &missing, error));
+    }
     t->scope.folder = t->folder;
-    return missing ? fail_missing(path, missing, error) : 0;
+    return missing ? fail_missing(t, path, missing, error) : 0;
 }
 
 /* The directory's primary model, or else its only other one. */
@@ -176,7 +186,7 @@ static wfs_fileset *find_member(target *t, const char *path, wfs_error *error)
     const char *only = !file.error || file.is_link ? t->name : NULL;
     WFS_AUTOPTR(wfs_fileset) member = find_in(t, only, t->name, error);
     if (!member && t->name && !only && error->code == ENOENT)
-        fail_missing(path, ENOENT, error);
+        fail_missing(t, path, ENOENT, error);
     if (!member || !member->is_derived || (only && strcmp(only, member->files->name) == 0))
         return WFS_STEAL(member);
     return find_in(t, member->files->name, member->files->name, error);
@@ -238,8 +248,6 @@ static int add_member(wfs_index *index, target *t, const char *path, const wfs_s
                       wfs_error *error)
 {
     const struct wfs_trail *trail = t->scope.trail;
-    trail->findings->adds++;
-    WFS_TRY(check_adds(trail, error));
     WFS_TRY(find_directory(t, path, scope, error));
     WFS_TRY(add_directory(index, t, ".", error));
     WFS_AUTOPTR(wfs_fileset) member = find_once(t, path, error);
@@ -261,13 +269,83 @@ static int add_member(wfs_index *index, target *t, const char *path, const wfs_s
     return 0;
 }
 
+/* The real path of this process's Hub cache, if the derivation may use it. Where other users look,
+ * that must lie in SOURCE: they would otherwise learn what the mounting user has downloaded. */
+static bool find_cache(const wfs_scope *scope, char real[PATH_MAX])
+{
+    WFS_AUTOFREE char *cache = wfs_hub_cache();
+    WFS_AUTOFREE char *start = cache && *cache != '/' ? getcwd(NULL, 0) : strdup("/");
+    if (!cache || !start || !S_ISDIR(wfs_dirent_look(start, cache, scope, real).mode))
+        return false;
+    return !scope->trail->is_shared || wfs_path_within(real, scope->top);
+}
+
+/* Even that a model is not there is only for those who may look into the CACHE. */
+static int add_cache(wfs_index *index, const char *from, const char *cache, wfs_error *error)
+{
+    WFS_AUTO(target) t = {.relative = relative_to(from, cache)};
+    return t.relative ? add_directory(index, &t, "/.", error) : wfs_fail_memory(error);
+}
+
+/* The file that names the revision counts among the files, so that another makes a new version. */
+static int add_revision(wfs_index *index, const target *t, const char *cache, const char *path,
+                        wfs_error *error)
+{
+    const char *snapshots = strstr(path + strlen(cache), "/snapshots/");
+    if (!snapshots)
+        return 0;
+    uint32_t ignored;
+    WFS_AUTOFREE char *file = wfs_format("%.*s/refs/main", (int)(snapshots - path), path);
+    WFS_AUTOFREE char *relative = file ? relative_to(t->from, file) : NULL;
+    if (!relative)
+        return wfs_fail_memory(error);
+    return wfs_index_add_trusted(index, wfs_slice_of(relative), t->from, &ignored, error);
+}
+
+static bool may_be_id(const char *path)
+{
+    return *path != '/' && *path != '.' && !strstr(path, "..") && !strchr(path, '\\');
+}
+
+/* PATH is a Hub id only if it names nothing beside the derivation, whose DIRECTORY that is. INNER
+ * is the scope for what it leads to. */
+static int add_path(wfs_index *index, const char *directory, const char *path,
+                    const wfs_scope *scope, const wfs_scope *inner, wfs_error *error)
+{
+    const struct wfs_trail *trail = inner->trail;
+    trail->findings->adds++;
+    WFS_TRY(check_adds(trail, error));
+    WFS_AUTO(target) local = {directory, *inner};
+    int result = add_member(index, &local, path, scope, error);
+    if (result == 0 || !local.is_missing || !may_be_id(path))
+        return result;
+    char cache[PATH_MAX];
+    WFS_AUTO(target) t = {directory, *inner, .is_private_cache = !trail->is_shared};
+    WFS_AUTOFREE char *cached = NULL;
+    if (find_cache(inner, cache)) {
+        WFS_TRY(add_cache(index, directory, cache, error));
+        cached = wfs_hub_find_in(cache, path);
+    }
+    if (!cached)
+        return wfs_fail(error, EIO, "%s, nor is it a model in %s", error->message,
+                        trail->is_shared
+                            ? "a Hub cache inside SOURCE, the only kind that a shared mount reads"
+                            : "the Hub's cache");
+    WFS_TRY(add_revision(index, &t, cache, cached, error));
+    return add_member(index, &t, cached, scope, error);
+}
+
 int wfs_derived_list(wfs_source *source, const wfs_scope *scope, wfs_index *index, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     const struct wfs_trail *up = scope->trail;
     WFS_AUTO(findings) found = {0};
-    struct wfs_trail trail = {up, path, up ? up->depth + 1 : 1, up ? up->findings : &found,
-                              up && up->dequantizes};
+    struct wfs_trail trail = {up,
+                              path,
+                              up ? up->depth + 1 : 1,
+                              up ? up->findings : &found,
+                              up && up->dequantizes,
+                              up ? up->is_shared : scope->top && scope->shared};
     for (const struct wfs_trail *above = up; above; above = above->up)
         if (strcmp(above->path, path) == 0)
             return wfs_fail(error, EIO, "%s is made from itself, which is a cycle", path);
@@ -280,11 +358,10 @@ int wfs_derived_list(wfs_source *source, const wfs_scope *scope, wfs_index *inde
     WFS_AUTOFREE char *directory = wfs_path_parent(path);
     if (!directory)
         return wfs_fail_memory(error);
+    wfs_scope inner = {.fence = scope->fence, .top = scope->top, .trail = &trail};
     for (size_t i = 0; i < derivation.count; i++) {
-        WFS_AUTO(target) t = {directory,
-                              {.fence = scope->fence, .top = scope->top, .trail = &trail}};
         if (derivation.steps[i].kind == WFS_STEP_ADD &&
-            add_member(index, &t, derivation.steps[i].path, scope, error) < 0)
+            add_path(index, directory, derivation.steps[i].path, scope, &inner, error) < 0)
             return wfs_fail_at_step(path, i, error);
     }
     return 0;
