@@ -27,7 +27,11 @@ static const char *unread_format(const wfs_builder *builder, const wfs_head *hea
 static int fail_unrecognised(const wfs_builder *builder, const wfs_head *head, wfs_error *error)
 {
     const char *cause = wfs_head_diagnose(head);
-    if (cause || (cause = unread_format(builder, head)))
+    if (!cause)
+        cause = unread_format(builder, head);
+    if (!cause)
+        cause = wfs_unread_wrapping(head);
+    if (cause)
         return wfs_builder_fail(builder, error, "%s", cause);
     if (head->length < 10)
         return wfs_builder_truncated(builder, 10, error);
@@ -51,8 +55,9 @@ static int read_held_shard(wfs_builder *builder, wfs_error *error)
     manifest->format = reader->format;
     int result = reader->read(builder, error);
     /* Some of those start as a file that weightfs reads does. */
-    if (result == -EIO && unread_format(builder, &head))
-        return wfs_builder_fail(builder, error, "%s", unread_format(builder, &head));
+    const char *unread = result == -EIO ? unread_format(builder, &head) : NULL;
+    if (unread)
+        return wfs_builder_fail(builder, error, "%s", unread);
     return result < 0 ? result : wfs_builder_tell_left_out(builder, error);
 }
 

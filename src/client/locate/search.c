@@ -171,7 +171,7 @@ static int fail_empty(const wfs_location *location, const char *path, wfs_error 
     WFS_AUTO(wfs_text) unread = {0};
     WFS_AUTOFREE char *mirror =
         location->in_mount ? wfs_location_in_view(location->path, "aligned") : NULL;
-    wfs_unread_list(mirror ? mirror : location->path, mention, &unread);
+    wfs_unread_list(mirror ? mirror : location->path, true, mention, &unread);
     return wfs_fail(error, ENOENT, "%s: it holds no checkpoint%s", path,
                     unread.data ? unread.data : "");
 }

@@ -28,12 +28,19 @@ static const struct secondary_extension {
     const char *extension;
     wfs_nomination nomination;
 } secondary_extensions[] = {
-    {".onnx", WFS_NOMINATED_BY_NAME},           {".pt2", WFS_NOMINATED_BY_NAME},
-    {".pth.tar", WFS_NOMINATED_UNLESS_FOREIGN}, {".pt.tar", WFS_NOMINATED_UNLESS_FOREIGN},
-    {".tar", WFS_NOMINATED_BY_CONTENT},         {".pkl", WFS_NOMINATED_BY_CONTENT},
-    {".pickle", WFS_NOMINATED_BY_CONTENT},      {".jit", WFS_NOMINATED_BY_CONTENT},
-    {".ptl", WFS_NOMINATED_BY_CONTENT},         {".torchscript", WFS_NOMINATED_BY_CONTENT},
-    {".bin", WFS_NOMINATED_BY_CONTENT},         {WFS_DISTRIBUTED_HEAD, WFS_NOMINATED_BY_CONTENT},
+    {".nemo", WFS_NOMINATED_BY_NAME},
+    {".onnx", WFS_NOMINATED_BY_NAME},
+    {".pt2", WFS_NOMINATED_BY_NAME},
+    {".pth.tar", WFS_NOMINATED_UNLESS_FOREIGN},
+    {".pt.tar", WFS_NOMINATED_UNLESS_FOREIGN},
+    {".tar", WFS_NOMINATED_BY_CONTENT},
+    {".pkl", WFS_NOMINATED_BY_CONTENT},
+    {".pickle", WFS_NOMINATED_BY_CONTENT},
+    {".jit", WFS_NOMINATED_BY_CONTENT},
+    {".ptl", WFS_NOMINATED_BY_CONTENT},
+    {".torchscript", WFS_NOMINATED_BY_CONTENT},
+    {".bin", WFS_NOMINATED_BY_CONTENT},
+    {WFS_DISTRIBUTED_HEAD, WFS_NOMINATED_BY_CONTENT},
 };
 
 static const struct secondary_extension *secondary_extension_of(const char *name)
@@ -85,6 +92,14 @@ bool wfs_is_candidate(const char *name)
     return wfs_checkpoint_extension(name) || wfs_secondary_nomination(name) ||
            wfs_index_name(name, ignored) || wfs_derivation_name(name, ignored) ||
            wfs_packed_name(name, ignored);
+}
+
+bool wfs_is_named_weights(const char *name)
+{
+    const char *extension = wfs_checkpoint_extension(name);
+    if (extension && strcasecmp(extension, ".bin") == 0)
+        return strcasestr(name, "model") != NULL;
+    return extension || wfs_secondary_nomination(name) > WFS_NOMINATED_BY_CONTENT;
 }
 
 bool wfs_is_manifest(const char *directory, const char *name)

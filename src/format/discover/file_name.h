@@ -29,6 +29,8 @@ wfs_nomination wfs_secondary_nomination(const char *name);
 size_t wfs_stem_length(const char *name);
 /* Whether it may be a checkpoint, an index or a derivation. */
 bool wfs_is_candidate(const char *name);
+/* Whether NAME alone makes it likely that the file holds weights. */
+bool wfs_is_named_weights(const char *name);
 /* Whether NAME in the real path DIRECTORY is one of Ollama's manifests. */
 bool wfs_is_manifest(const char *directory, const char *name);
 

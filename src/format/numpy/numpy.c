@@ -1,8 +1,10 @@
 /* Reads NumPy's files: an .npy is a header and one array, and an .npz is a zip of those. */
 #include <string.h>
 
+#include "base/path.h"
 #include "core/decode/extent.h"
 #include "format/builder.h"
+#include "format/discover/unread.h"
 #include "format/io/stream.h"
 #include "format/io/zip.h"
 #include "format/numpy/descr.h"
@@ -129,6 +131,12 @@ static int read_archive(wfs_builder *builder, wfs_error *error)
     uint64_t header_bytes = 0;
     for (size_t i = 0; i < zip.count; i++) {
         const wfs_zip_member *member = &zip.members[i];
+        if (!wfs_slice_ends(member->name, SUFFIX) &&
+            wfs_is_named_weights(wfs_path_name(member->name.bytes))) {
+            WFS_TRY(wfs_builder_omit(builder, error, "zip member %.*s is left out; " WFS_UNZIP,
+                                     WFS_SLICE_ARGS(member->name)));
+            continue;
+        }
         if (!wfs_slice_ends(member->name, SUFFIX)) {
             wfs_builder_warn(builder, "zip member %.*s is not an array, and is left out",
                              WFS_SLICE_ARGS(member->name));

@@ -19,6 +19,8 @@ typedef struct item {
 
 typedef struct checkpoint {
     wfs_builder *builder;
+    const wfs_tar *tar; /* that has its files in `folder`; or NULL */
+    wfs_slice folder;
     wfs_pickle pickle;
     item *items;
     size_t item_count;
@@ -78,6 +80,18 @@ static bool set_key(checkpoint *c, wfs_slice name, const uint64_t *offsets, int 
     return !c->key.failed;
 }
 
+/* Makes the offset of IT, in the member FILE, one in the tar. */
+static int place_in_tar(const checkpoint *c, wfs_slice file, item *it, wfs_error *error)
+{
+    const wfs_tar_member *member = wfs_tar_find(c->tar, c->folder, file);
+    if (!member || !wfs_within(it->offset, it->length, member->extent.size))
+        return wfs_builder_fail(c->builder, error, "its member %.*s%.*s is missing or truncated",
+                                WFS_SLICE_ARGS(c->folder), WFS_SLICE_ARGS(file));
+    it->source = 0;
+    it->offset += member->extent.file_offset;
+    return 0;
+}
+
 static int add_item(checkpoint *c, const wfs_py_items *pair, wfs_missing *missing, wfs_error *error)
 {
     const wfs_pickle *p = &c->pickle;
@@ -91,6 +105,8 @@ static int add_item(checkpoint *c, const wfs_py_items *pair, wfs_missing *missin
         return wfs_builder_fail_tensor(c->builder, name, error,
                                        "it is compressed by an extension, which weightfs does not "
                                        "read; save the checkpoint without that");
+    if (c->tar)
+        WFS_TRY(place_in_tar(c, file, &it, error));
     if (it.source == WFS_ABSENT) {
         WFS_TRY(wfs_index_check_name(file, wfs_source_path(c->builder->source), error));
         return wfs_missing_add(missing, file, error);
@@ -275,10 +291,14 @@ static int read_tensor(checkpoint *c, wfs_slice name, wfs_value description, wfs
     return add_tensor(c, spec, &whole, error);
 }
 
-static int read_file(wfs_builder *builder, wfs_error *error)
+int wfs_torch_read_distributed(wfs_builder *builder, wfs_extent head, const wfs_tar *tar,
+                               wfs_slice folder, wfs_error *error)
 {
-    WFS_AUTO(checkpoint) c = {builder};
-    wfs_region file = wfs_region_of_file(builder->source);
+    if (builder->shard_count > 1)
+        return wfs_builder_fail(builder, error,
+                                "a distributed checkpoint cannot be a shard of another");
+    WFS_AUTO(checkpoint) c = {builder, tar, folder};
+    wfs_region file = wfs_region_of(head);
     WFS_AUTO(wfs_pickle_input) input = wfs_pickle_input_of(builder, &file);
     input.is_roomy = true;
     WFS_TRY(wfs_pickle_load(&c.pickle, &input, error));
@@ -296,6 +316,12 @@ static int read_file(wfs_builder *builder, wfs_error *error)
     }
     wfs_builder_sort(builder, 0);
     return 0;
+}
+
+static int read_file(wfs_builder *builder, wfs_error *error)
+{
+    return wfs_torch_read_distributed(builder, wfs_region_of_file(builder->source).extent, NULL,
+                                      wfs_slice_of(""), error);
 }
 
 const wfs_reader wfs_distributed_reader = {"pytorch-distributed", recognises, read_file,

@@ -35,7 +35,8 @@ typedef struct legacy_storage {
 
 typedef struct legacy {
     wfs_builder *builder;
-    uint64_t data_start;
+    wfs_extent file;
+    uint64_t data_start; /* in the source, as the storages' offsets are */
     wfs_pickle object;
     wfs_pickle keys; /* of the storages, in the order of their data */
     legacy_storage *storages;
@@ -56,11 +57,11 @@ static void legacy_clear(legacy *l)
 static int load_pickles(legacy *l, wfs_error *error)
 {
     wfs_pickle *const order[] = {&l->object, &l->object, &l->object, &l->object, &l->keys};
-    wfs_region file = wfs_region_of_file(l->builder->source);
+    wfs_region file = wfs_region_of(l->file);
     WFS_AUTO(wfs_pickle_input) input = wfs_pickle_input_of(l->builder, &file);
     for (size_t i = 0; i < WFS_COUNT(order); i++)
         WFS_TRY(wfs_pickle_load(order[i], &input, error));
-    l->data_start = input.at;
+    l->data_start = l->file.file_offset + input.at;
     return 0;
 }
 
@@ -117,9 +118,9 @@ static int place_storages(legacy *l, wfs_error *error)
                                     WFS_SLICE_ARGS(key));
         at += COUNT_FIELD + storage->extent.size;
     }
-    uint64_t size = wfs_source_size(l->builder->source);
-    WFS_TRY(omit_trailing(l->builder, wfs_sub_sat(size, at), error));
-    return at > size ? wfs_builder_truncated(l->builder, at, error) : 0;
+    uint64_t end = l->file.file_offset + l->file.size;
+    WFS_TRY(omit_trailing(l->builder, wfs_sub_sat(end, at), error));
+    return at > end ? wfs_builder_truncated(l->builder, at, error) : 0;
 }
 
 static int check_counts(const legacy *l, wfs_error *error)
@@ -139,16 +140,16 @@ static int check_counts(const legacy *l, wfs_error *error)
     return 0;
 }
 
-int wfs_torch_read_legacy(wfs_builder *builder, wfs_error *error)
+int wfs_torch_read_legacy(wfs_builder *builder, wfs_extent where, wfs_error *error)
 {
-    WFS_AUTO(legacy) l = {builder};
+    WFS_AUTO(legacy) l = {builder, where};
     WFS_TRY(load_pickles(&l, error));
     WFS_TRY(collect_storages(&l, error));
     WFS_TRY(place_storages(&l, error));
     WFS_TRY(check_counts(&l, error));
     wfs_torch torch = {builder,
                        &l.object,
-                       wfs_region_of_file(builder->source).extent,
+                       where,
                        &(wfs_walk_cost){{0}},
                        .find_storage = find_legacy_storage,
                        .container = &l};

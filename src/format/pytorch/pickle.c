@@ -4,6 +4,7 @@
 
 #include "base/cleanup.h"
 #include "base/text.h"
+#include "format/discover/unread.h"
 
 /* A tensor takes about 32 instructions and 300 bytes of graph. */
 #define MAX_INSTRUCTIONS 64000000
@@ -31,6 +32,7 @@ typedef struct machine {
     wfs_words memo;
     size_t memoized;
     uint64_t memory;
+    bool has_protocol; /* it has said which it is, as each does from 2 on */
     wfs_error *error;
 } machine;
 
@@ -338,6 +340,7 @@ static int check_protocol(machine *m)
 {
     uint64_t protocol;
     WFS_TRY(take_number(m, 1, &protocol));
+    m->has_protocol = true;
     if (protocol > NEWEST_PROTOCOL)
         return fail(m, "pickle protocol %ju is unsupported", (uintmax_t)protocol);
     return 0;
@@ -355,6 +358,14 @@ static int push_decimal(machine *m)
     int64_t integer = strtoll(digits, &end, 10);
     *node = (wfs_pickle_node){errno || *end ? WFS_PY_OPAQUE : WFS_PY_INT, .integer = integer};
     return 0;
+}
+
+static int fail_unknown(const machine *m, uint8_t opcode)
+{
+    static const char in_text[] = "FLPSVgip";
+    if (!m->has_protocol && memchr(in_text, opcode, strlen(in_text)))
+        return fail(m, WFS_UNREAD_OLD_PICKLE);
+    return fail_damaged(m, "an instruction is not one of protocols 2 to 5");
 }
 
 static int step(machine *m, uint8_t opcode)
@@ -408,7 +419,7 @@ static int step(machine *m, uint8_t opcode)
     case 0x82: case 0x83: case 0x84: return push_opaque(m, 1U << (opcode - 0x82)); /* EXT */
     case 0x97: return push_opaque(m, 0);                        /* NEXT_BUFFER */
     case 0x98: return require(m, 1);                            /* READONLY_BUFFER */
-    default: return fail_damaged(m, "an instruction is not one of protocols 2 to 5");
+    default: return fail_unknown(m, opcode);
     }
     /* clang-format on */
 }

@@ -4,23 +4,16 @@
 
 #include "format/pytorch/containers.h"
 
+/* A header of tar's, which starts with the member's name. */
 #define BLOCK 512
-#define NAME_FIELD 100
-#define SIZE_AT 124
-#define SIZE_FIELD 12
-#define MAGIC_AT 257
-#define MAGIC "ustar"
-/* The four members, each perhaps behind a header of PAX's, and room to spare. */
-#define MAX_MEMBERS 32
 
 enum {
     STORAGES,
     TENSORS,
     PICKLE,
-    SYSTEM,
     MEMBERS
 };
-static const char *const member_names[] = {"storages", "tensors", "pickle", "sys_info"};
+static const char *const member_names[] = {"storages", "tensors", "pickle"};
 
 typedef struct entry {
     uint64_t start; /* of the storage's bytes */
@@ -48,43 +41,27 @@ static void tar_clear(tar *t)
     wfs_pool_clear(&t->pool);
 }
 
-/* MEMBERS for any other. */
-static size_t member_of(const unsigned char *header)
-{
-    size_t i = 0;
-    while (i < MEMBERS && strncmp((const char *)header, member_names[i], NAME_FIELD) != 0)
-        i++;
-    return memcmp(header + MAGIC_AT, MAGIC, strlen(MAGIC)) == 0 ? i : MEMBERS;
-}
-
 bool wfs_torch_is_tar(const wfs_head *head)
 {
     /* It starts with this small one, or with PAX's header and its block before that. */
+    static const char first[] = "sys_info";
     for (size_t at = 0; at <= 2 * BLOCK && at + BLOCK <= head->length; at += 2 * BLOCK)
-        if (member_of(head->bytes + at) == SYSTEM)
-            return true;
+        if (memcmp(head->bytes + at, first, sizeof(first)) == 0)
+            return wfs_is_tar(head);
     return false;
 }
 
-static int find_members(tar *t, wfs_error *error)
+static int find_members(tar *t, const wfs_tar *archive, wfs_error *error)
 {
     wfs_region file = wfs_region_of_file(t->builder->source);
-    uint64_t at = 0;
-    for (int seen = 0; seen < MAX_MEMBERS && wfs_within(at, BLOCK, file.size); seen++) {
-        unsigned char header[BLOCK];
-        char digits[SIZE_FIELD + 1] = "";
-        WFS_TRY(wfs_source_read(t->builder->source, at, header, BLOCK, error));
-        uint64_t size = strtoull(memcpy(digits, header + SIZE_AT, SIZE_FIELD), NULL, 8);
-        if (!wfs_within(at + BLOCK, size, file.size))
-            return wfs_builder_truncated(t->builder, at + BLOCK + wfs_min(size, INT64_MAX), error);
-        if (member_of(header) < MEMBERS)
-            t->members[member_of(header)] = (wfs_region){file.extent, at + BLOCK, size};
-        at += BLOCK + wfs_round_up(size, BLOCK);
-    }
-    for (size_t i = 0; i < SYSTEM; i++)
-        if (!t->members[i].size)
+    for (size_t i = 0; i < MEMBERS; i++) {
+        const wfs_tar_member *member =
+            wfs_tar_find(archive, wfs_slice_of(""), wfs_slice_of(member_names[i]));
+        if (!member || !member->extent.size)
             return wfs_builder_fail(t->builder, error, "truncated: the tar has no member %s",
                                     member_names[i]);
+        t->members[i] = (wfs_region){file.extent, member->extent.file_offset, member->extent.size};
+    }
     return 0;
 }
 
@@ -213,10 +190,10 @@ static int find_view(void *container, wfs_slice key, wfs_torch_view *view, wfs_e
     return 0;
 }
 
-int wfs_torch_read_tar(wfs_builder *builder, wfs_error *error)
+int wfs_torch_read_tar(wfs_builder *builder, const wfs_tar *archive, wfs_error *error)
 {
     WFS_AUTO(tar) t = {builder};
-    WFS_TRY(find_members(&t, error));
+    WFS_TRY(find_members(&t, archive, error));
     WFS_TRY(read_table(&t, STORAGES, error));
     WFS_TRY(read_table(&t, TENSORS, error));
     wfs_torch torch = {builder, .cost = &(wfs_walk_cost){{0}}, .find_view = find_view,

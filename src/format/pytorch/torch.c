@@ -29,31 +29,42 @@ static bool is_zip(const wfs_head *head)
 
 static bool recognises(const wfs_head *head)
 {
-    return is_zip(head) || is_pickle(head) || wfs_torch_is_tar(head);
+    return is_zip(head) || is_pickle(head) || wfs_is_tar(head);
 }
 
-/* Anything may be pickled or zipped. joblib's files start as pickles do, but are none. */
+/* Anything may be pickled, zipped or in a tar. joblib's files start as pickles do, but are none. */
 static wfs_claim claims(const wfs_head *head)
 {
     wfs_slice name;
     if (is_legacy(head) ||
         (wfs_zip_first_name(head, &name) && !wfs_slice_starts(name, "serialized_")))
         return WFS_CLAIM_PRIMARY;
+    if (!is_pickle(head) && wfs_is_tar(head))
+        return wfs_torch_is_tar(head) ? WFS_CLAIM_SECONDARY : WFS_CLAIM_NONE;
     bool has_tensors = wfs_head_has(head, "torch._") || wfs_head_has(head, "torch.nn") ||
                        wfs_head_has(head, "torch_utils") || wfs_head_has(head, "numpy.");
     return !is_pickle(head) || (has_tensors && !wfs_head_has(head, "joblib")) ? WFS_CLAIM_SECONDARY
                                                                               : WFS_CLAIM_NONE;
 }
 
+static int read_tar(wfs_builder *builder, const wfs_head *head, wfs_error *error)
+{
+    WFS_AUTO(wfs_tar) tar = {0};
+    WFS_TRY(wfs_tar_read(&tar, builder, error));
+    if (wfs_torch_is_tar(head))
+        return wfs_torch_read_tar(builder, &tar, error);
+    return wfs_torch_read_nemo(builder, &tar, error);
+}
+
 static int read_container(wfs_builder *builder, const wfs_head *head, wfs_error *error)
 {
+    wfs_region file = wfs_region_of_file(builder->source);
     if (is_legacy(head))
-        return wfs_torch_read_legacy(builder, error);
+        return wfs_torch_read_legacy(builder, file.extent, error);
     if (is_zip(head))
         return wfs_torch_read_zip(builder, error);
     if (!is_pickle(head))
-        return wfs_torch_read_tar(builder, error);
-    wfs_region file = wfs_region_of_file(builder->source);
+        return read_tar(builder, head, error);
     return wfs_torch_read_pickle(&(wfs_torch){builder, .cost = &(wfs_walk_cost){{0}}}, &file, NULL,
                                  error);
 }

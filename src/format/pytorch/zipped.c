@@ -1,5 +1,7 @@
 /* The zip that torch.save writes, of a pickle and its storages. TorchScript adds code, which is
  * never read, and a second pickle with the code's constants. */
+#include "base/path.h"
+#include "format/discover/unread.h"
 #include "format/pytorch/containers.h"
 
 /* Of a record's name after the folder: with room for that, no lookup runs out of memory. */
@@ -93,8 +95,9 @@ static int read_pickles(wfs_torch torch, wfs_torch_zip *zip, wfs_error *error)
 
 static int fail_without_pickle(const wfs_builder *builder, wfs_error *error)
 {
-    return wfs_builder_fail(builder, error,
-                            "a zip archive without a data.pkl, so not a PyTorch checkpoint");
+    return wfs_builder_fail(
+        builder, error,
+        "a zip archive without a data.pkl, so not a PyTorch checkpoint; " WFS_UNZIP);
 }
 
 int wfs_torch_read_saved(const wfs_torch *like, wfs_extent where, wfs_error *error)
@@ -111,13 +114,29 @@ static bool is_early_script(wfs_slice record)
     return wfs_slice_is(record, "model.json");
 }
 
+/* Zipping a folder by hand may put several checkpoints into one archive. */
+static int omit_others(wfs_builder *builder, const wfs_torch_zip *zip, wfs_error *error)
+{
+    for (size_t i = 0; i < zip->zip.count; i++) {
+        const char *path = zip->zip.members[i].name.bytes;
+        const char *name = wfs_path_name(path);
+        bool is_own = strncmp(path, zip->path.data, zip->root_length) == 0;
+        if (!is_own && (is_pickle(wfs_slice_of(name)) || wfs_is_named_weights(name)))
+            WFS_TRY(
+                wfs_builder_omit(builder, error, "zip member %s is left out; " WFS_UNZIP, path));
+    }
+    return 0;
+}
+
 int wfs_torch_read_zip(wfs_builder *builder, wfs_error *error)
 {
     WFS_AUTO(wfs_torch_zip) zip = {0};
     WFS_TRY(wfs_zip_read(&zip.zip, builder, wfs_region_of_file(builder->source).extent, error));
     wfs_torch torch = {builder, .cost = &(wfs_walk_cost){{0}}};
-    if (find_root(&zip, is_pickle))
-        return read_pickles(torch, &zip, error);
+    if (find_root(&zip, is_pickle)) {
+        WFS_TRY(read_pickles(torch, &zip, error));
+        return omit_others(builder, &zip, error);
+    }
     if (find_root(&zip, is_early_script))
         return wfs_builder_fail(
             builder, error,

@@ -80,8 +80,7 @@ static int build_derived(const wfs_content *content, wfs_layout *layout, wfs_err
 static const wfs_file_ops derived = {build_derived};
 
 /* One that has a mistake is listed too, or a loader would quietly take other weights. */
-static int list_derived(const wfs_dir_scan *scan, wfs_entries *entries, bool *any_safetensors,
-                        wfs_error *error)
+static int list_derived(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error)
 {
     for (size_t i = 0; i < scan->catalog->count; i++) {
         const wfs_fileset *fileset = scan->catalog->filesets[i];
@@ -90,7 +89,6 @@ static int list_derived(const wfs_dir_scan *scan, wfs_entries *entries, bool *an
         if (writer)
             WFS_TRY(wfs_entries_add(entries, fileset->name, "",
                                     (wfs_content){&derived, scan->parsed[i]}, error));
-        *any_safetensors |= writer == &wfs_safetensors_writer;
     }
     return 0;
 }
@@ -112,7 +110,6 @@ static bool is_shown(const wfs_dir_scan *scan, const wfs_entries *entries, const
 static int list(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error)
 {
     const wfs_listing *listing = &scan->catalog->listing;
-    bool any_safetensors = false;
     for (size_t i = 0; i < listing->count; i++) {
         const wfs_dirent *file = &listing->entries[i];
         if (!is_shown(scan, entries, file))
@@ -123,11 +120,10 @@ static int list(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error
             return wfs_fail_memory(error);
         bool may_be_safetensors = wfs_checkpoint_extension(file->name) || scan->mount->file[0];
         const wfs_file_ops *ops = may_be_safetensors ? &realigned : &unchanged;
-        any_safetensors |= wfs_is_named_safetensors(file->name);
         WFS_TRY(wfs_entries_add(entries, file->name, "", (wfs_content){ops, parsed}, error));
     }
-    WFS_TRY(list_derived(scan, entries, &any_safetensors, error));
-    return any_safetensors ? 0 : wfs_list_converted(scan, entries, error);
+    WFS_TRY(list_derived(scan, entries, error));
+    return wfs_list_converted(scan, entries, error);
 }
 
 const wfs_view wfs_aligned_view = {.name = "aligned", .list = list, .mirrors = true};

@@ -1,5 +1,6 @@
 #include "fs/views/converted.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -145,22 +146,77 @@ static int add_converted(wfs_entries *entries, wfs_parsed *parsed, double *patie
     return 0;
 }
 
+/* Whether loaders take the safetensors checkpoint for the directory's model. Those that go by a
+ * config.json take every *.safetensors as a part of it, whatever its name. */
+static bool is_the_model(const wfs_catalog *catalog, const wfs_fileset *fileset)
+{
+    const char *name = fileset->name;
+    int flags = FNM_CASEFOLD | FNM_EXTMATCH;
+    if (fnmatch("@(model|pytorch_model|diffusion_pytorch_model|consolidated).*", name, flags) == 0)
+        return true;
+    if (fnmatch("?(*[-_.])@(vae|lora|adapter)[-_.]*", name, flags) == 0)
+        return false;
+    return wfs_listing_find(&catalog->listing, "config.json") != NULL;
+}
+
+/* The safetensors checkpoints that a directory has already. */
+typedef struct rivals {
+    bool has_model;
+    wfs_table stems; /* borrows the filesets' names */
+} rivals;
+
+static void rivals_clear(rivals *r)
+{
+    wfs_table_clear(&r->stems);
+}
+
+static bool note_rival(rivals *r, const wfs_catalog *catalog, const wfs_fileset *fileset)
+{
+    r->has_model |= is_the_model(catalog, fileset);
+    return wfs_table_set(&r->stems, fileset->name, wfs_stem_length(fileset->name), 0);
+}
+
+/* Names come first, since they often spare the look at any content. */
+static bool find_rivals(const wfs_dir_scan *scan, bool secondary, double *patience, rivals *r)
+{
+    for (size_t i = 0; i < scan->catalog->count; i++) {
+        const wfs_fileset *fileset = scan->catalog->filesets[i];
+        if (wfs_is_named_safetensors(fileset->name) && !note_rival(r, scan->catalog, fileset))
+            return false;
+    }
+    for (size_t i = 0; i < scan->catalog->count && !r->has_model; i++) {
+        wfs_parsed *parsed = scan->parsed[i];
+        if (parsed->fileset->is_secondary == secondary && wfs_parsed_try_sniff(parsed, patience) &&
+            parsed->reader == &wfs_safetensors_reader &&
+            !note_rival(r, scan->catalog, parsed->fileset))
+            return false;
+    }
+    return true;
+}
+
+static bool has_counterpart(const rivals *r, const wfs_fileset *fileset)
+{
+    return wfs_table_get(&r->stems, fileset->name, wfs_stem_length(fileset->name)) != WFS_ABSENT;
+}
+
 int wfs_list_converted(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error)
 {
     double patience = WFS_PATIENCE;
     /* Loaders glob for what they load, so a secondary checkpoint is never added to a primary one.
      */
     bool secondary = !wfs_catalog_has_primary(scan->catalog);
-    for (size_t i = 0; i < scan->catalog->count; i++)
-        if (scan->parsed[i]->fileset->is_secondary == secondary &&
-            wfs_parsed_try_sniff(scan->parsed[i], &patience) &&
-            scan->parsed[i]->reader == &wfs_safetensors_reader)
-            return 0;
+    WFS_AUTO(rivals) r = {0};
+    if (!find_rivals(scan, secondary, &patience, &r))
+        return wfs_fail_memory(error);
+    if (r.has_model)
+        return 0;
     ptrdiff_t standard = wfs_catalog_find(scan->catalog, STANDARD_PICKLE);
     if (standard >= 0 && scan->parsed[standard]->fileset->is_secondary == secondary)
         return add_converted(entries, scan->parsed[standard], &patience, error);
-    for (size_t i = 0; i < scan->catalog->count; i++)
-        if (scan->parsed[i]->fileset->is_secondary == secondary)
+    for (size_t i = 0; i < scan->catalog->count; i++) {
+        const wfs_fileset *fileset = scan->catalog->filesets[i];
+        if (fileset->is_secondary == secondary && !has_counterpart(&r, fileset))
             WFS_TRY(add_converted(entries, scan->parsed[i], &patience, error));
+    }
     return 0;
 }
