@@ -279,6 +279,40 @@ def test_a_forked_child_can_load(file):
     run(script, file)
 
 
+def test_two_threads_leave_the_garbage_collector_on(file, monkeypatch):
+    """The first ends its pause just after the second has seen that the collector is off."""
+    first = weightfs._frameworks.uncollected()
+    first.__enter__()
+    is_enabled = gc.isenabled
+
+    def look_and_let_the_first_end():
+        monkeypatch.undo()
+        seen = is_enabled()
+        first.__exit__(None, None, None)
+        return seen
+
+    monkeypatch.setattr(gc, "isenabled", look_and_let_the_first_end)
+    try:
+        weightfs.load(file)
+        assert gc.isenabled is is_enabled and gc.isenabled()
+        gc.disable()
+        weightfs.load(file)
+        assert not gc.isenabled(), "as the program had it"
+    finally:
+        gc.enable()
+
+
+def test_a_child_that_is_forked_during_a_load_collects_garbage():
+    script = """
+    import gc, os
+    with weightfs._frameworks.uncollected():
+        if os.fork() == 0:
+            os._exit(not gc.isenabled())
+    assert os.wait()[1] == 0
+    """
+    run(script)
+
+
 def test_progress_shows_a_bar_only_when_asked(file, capsys):
     weightfs.load(file)
     assert capsys.readouterr().err == ""

@@ -5,6 +5,7 @@ import errno
 import gc
 import os
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -31,16 +32,33 @@ def device_name(device: object) -> str:
     return "cpu" if name.startswith("cpu") else name
 
 
+# The threads that have turned the garbage collector off. Each turns it on again.
+_uncollecting: set[int] = set()
+
+
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
     """For making many tensors, which would set off a full and futile garbage collection."""
-    collecting = gc.isenabled()
+    if not gc.isenabled():  # whoever turned it off may turn it on at any moment
+        yield
+        return
     try:
+        _uncollecting.add(threading.get_ident())
         gc.disable()
         yield
     finally:
-        if collecting:
-            gc.enable()
+        gc.enable()
+        _uncollecting.discard(threading.get_ident())
+
+
+def _collect_after_fork() -> None:
+    """The child lacks the threads that would have turned it on."""
+    if _uncollecting:
+        _uncollecting.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_collect_after_fork)
 
 
 def _form(entry: Entry) -> tuple[Dtype, tuple[int, ...]]:
