@@ -32,6 +32,8 @@ RANKS = """
         assert weightfs.load(file, group=world, names=["empty"])["empty"].shape == (0, 3)
         with pytest.raises(ValueError, match="every rank must name the same"):
             weightfs.load(file, group=world, prefix="ab"[rank % 2])
+        with pytest.raises(ValueError, match="another rank's checkpoint has other values"):
+            weightfs.load(file.with_name("tuned.safetensors") if rank == 2 else file, group=world)
         with pytest.raises(FileNotFoundError if rank == 1 else RuntimeError, match="No such file"):
             weightfs.load(f"{file}.gone" if rank == 1 else file, group=world)
         dist.barrier()
@@ -51,5 +53,6 @@ RANKS = """
 def test_each_rank_reads_its_third_gets_everything_and_hears_of_failures(source, request):
     large = torch.arange(6 * MIB, dtype=torch.int32)
     reference.save_file(sample() | {"large": large}, source / "model.safetensors")
+    reference.save_file(sample() | {"large": large + 1}, source / "tuned.safetensors")
     script = f"    sys.path.append({str(request.path.parent)!r})" + RANKS
     run(script, source / "model.safetensors", env={"GLOO_SOCKET_IFNAME": "lo"})

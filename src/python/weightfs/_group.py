@@ -1,13 +1,39 @@
 """The ranks that share a load: each reads its part of every slab, and gathers the others'."""
 
 import contextlib
+import ctypes
 import hashlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
-from ._checkpoint import Entry
+from . import _native
+from ._checkpoint import Checkpoint, Entry
 from ._frameworks import Framework, Slab, Torch
-from ._plan import ALIGNMENT
+from ._plan import ALIGNMENT, LAYOUT, PERIOD
+
+# Ranks compare this many bytes of this many tensors. That tells a model from its fine-tune, which
+# has the same shapes, and on a cold disk it takes few seeks.
+SAMPLE_SIZE = 256
+MAX_SAMPLES = 512
+
+
+def _samples(checkpoint: Checkpoint, entries: list[Entry]) -> bytes:
+    """From the middle of each tensor, or of a choice that is the same on every rank."""
+    chosen = random.Random(0).sample(entries, min(len(entries), MAX_SAMPLES))
+    memory = ctypes.create_string_buffer(len(chosen) * SAMPLE_SIZE)
+    pieces = []
+    for index, entry in enumerate(chosen):
+        if size := min(entry.size, SAMPLE_SIZE):
+            address = ctypes.addressof(memory) + index * SAMPLE_SIZE
+            pieces.append((LAYOUT, entry.offset + (entry.size - size) // 2, size, address))
+    copy = _native.start(checkpoint.handle, sorted(pieces), False, [memory])
+    try:
+        while _native.wait(copy, PERIOD) is not None:
+            pass
+    finally:
+        _native.stop(copy)
+    return memory.raw
 
 
 class Alone:
@@ -24,7 +50,7 @@ class Alone:
         """Fails on every rank if the block fails on one, so that none waits for ever."""
         yield
 
-    def agree(self, entries: list[Entry]) -> None:
+    def agree(self, checkpoint: Checkpoint, entries: list[Entry]) -> None:
         """Fails unless every rank is about to load the same."""
 
     def gather(self, slab: Slab) -> None:
@@ -68,12 +94,18 @@ class Group(Alone):
             if failure:
                 raise RuntimeError(f"rank {rank} could not load its part: {failure}")
 
-    def agree(self, entries: list[Entry]) -> None:
+    def agree(self, checkpoint: Checkpoint, entries: list[Entry]) -> None:
         parts = [(e.name, e.dtype, e.shape, e.size, e.skipped, e.cut) for e in entries]
         digest = hashlib.sha256(ascii((self._framework.cast_name, parts)).encode()).hexdigest()
         if len(set(self._exchange(digest))) > 1:
             raise ValueError(
                 "with group=, every rank must name the same checkpoint, tensors, slices and dtype"
+            )
+        with self.together():
+            samples = _samples(checkpoint, entries) if self.size > 1 else b""
+        if len(set(self._exchange(hashlib.sha256(samples).hexdigest()))) > 1:
+            raise ValueError(
+                f"{checkpoint.location}: with group=, another rank's checkpoint has other values"
             )
 
     def gather(self, slab: Slab) -> None:

@@ -13,12 +13,9 @@ from ._checkpoint import Checkpoint, Entry, Path, Slice, name_set
 from ._dtypes import BYTE, DTYPES
 from ._frameworks import Framework, FrameworkName, Slab, Torch, choose, uncollected
 from ._group import Alone, Group
-from ._plan import ALIGNMENT, LAYOUT, SLAB_SIZE, Batch, Piece, plan
+from ._plan import ALIGNMENT, LAYOUT, PERIOD, SLAB_SIZE, Batch, Piece, plan
 from ._progress import Bar
 from ._waiting import interruptibly
-
-# Seconds between looks at Ctrl-C and redrawings of the bar.
-PERIOD = 0.05
 
 # Batches whose memory is taken from the driver at once, which takes as long as for one. It goes
 # back to the driver only as a whole, so more would let one kept tensor keep too much from others.
@@ -260,7 +257,7 @@ def load(
     with ranks.together():
         checkpoint, entries = _open(path, options, names, prefix, slices)
         checkpoint.warn()
-    ranks.agree(entries)
+    ranks.agree(checkpoint, entries)
     loader = Loader(checkpoint, target, ranks, own_storage)
     return loader.map(entries, progress) if mmap else loader.load(entries, progress, bool(slices))
 

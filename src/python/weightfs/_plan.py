@@ -10,6 +10,8 @@ SLAB_SIZE = 256 << 20
 # That of a checkpoint's layout, so that neighbours there are neighbours in a slab.
 ALIGNMENT = 256
 LAYOUT = -1
+# Seconds between looks at Ctrl-C and redrawings of the bar.
+PERIOD = 0.05
 
 # A tensor's number or LAYOUT, an offset in that, a length, and where it goes.
 Piece = tuple[int, int, int, int]

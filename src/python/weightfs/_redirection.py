@@ -18,9 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from . import _native
 from ._checkpoint import Checkpoint, Checkpoints, Entry
-from ._loading import PERIOD
 from ._pickling import is_wrapper
-from ._plan import LAYOUT, Piece
+from ._plan import LAYOUT, PERIOD, Piece
 from ._supply import is_same
 
 # Bytes that are gathered before an idle link is given them.
