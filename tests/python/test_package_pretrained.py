@@ -1,8 +1,13 @@
 """weightfs.from_pretrained against the library's own, on the CPU and on a GPU if there is one."""
 
 import argparse
+import gc
 import json
+import multiprocessing
 import shutil
+import threading
+import warnings
+import weakref
 
 import pytest
 from package import built, need, raw, save_model
@@ -342,6 +347,90 @@ def test_the_libraries_are_left_as_they_were(source):
     with pytest.raises(need("safetensors").SafetensorError):
         weightfs.from_pretrained(Auto, source)
     assert vars(transformers.modeling_utils) == before
+
+
+def test_a_function_that_is_imported_during_a_load_keeps_nothing_of_it(source, monkeypatch):
+    save_model(source, "llama")
+    utilities, imported, supplies = transformers.modeling_utils, [], []
+    convert = utilities.convert_and_load_state_dict_in_model
+
+    def convert_and_import(**named):
+        imported.append(utilities.safe_open)
+        supplies.extend(weakref.ref(o) for o in gc.get_objects() if type(o).__name__ == "Supply")
+        return convert(**named)
+
+    monkeypatch.setattr(utilities, convert.__name__, convert_and_import)
+    weightfs.from_pretrained(Auto, source)
+    assert type(imported[0](source / "model.safetensors", "pt")) is need("safetensors").safe_open
+    gc.collect()
+    assert supplies and not any(supply() for supply in supplies)
+
+
+def test_a_child_that_is_forked_during_another_threads_load_can_load(source):
+    save_model(source, "llama")
+    inside, forked = threading.Event(), threading.Event()
+
+    class Stalling(Auto):
+        from_pretrained = staticmethod(lambda _: inside.set() or forked.wait())
+
+    class Quick(Auto):
+        from_pretrained = staticmethod(lambda _: None)
+
+    thread = threading.Thread(target=weightfs.from_pretrained, args=(Stalling, source))
+    thread.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=weightfs.from_pretrained, args=(Quick, source)
+    )
+    child.start()
+    forked.set()
+    thread.join()
+    child.join(20)
+    ended = child.exitcode
+    child.kill()
+    assert ended == 0
+
+
+def test_a_private_function_that_is_missing_or_changed_is_named(source, monkeypatch):
+    save_model(source, "llama")
+    need("diffusers")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*weightfs")
+        expected = ours(Auto, source, "cpu")
+    with monkeypatch.context() as patch:
+        patch.delattr("transformers.modeling_utils.load_state_dict")
+        with pytest.warns(UserWarning, match=r"transformers \d.* has no .*load_state_dict.*faster"):
+            assert ours(Auto, source, "cpu") == expected
+    spawn = transformers.core_model_loading.spawn_materialize
+    monkeypatch.setattr(
+        transformers.core_model_loading, spawn.__name__, lambda *a, **k: spawn(*a, **k)
+    )
+    with pytest.warns(UserWarning, match="spawn_materialize.*faster"):
+        assert ours(Auto, source, "cpu") == expected
+
+
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("diffusion_pytorch_model.safetensors", {"disable_mmap": True}),
+        ("other.pt", {"disable_mmap": True}),
+        ("pytorch_model.bin", {"weights_only": False}),
+    ],
+)
+def test_a_file_that_the_library_would_not_map_may_be_overwritten(source, name, arguments):
+    if name.startswith("diffusion"):
+        cls = need("diffusers").AutoencoderTiny
+        cls().save_pretrained(source)
+        expected = own(cls, source, "cpu")
+    else:
+        cls, file = Auto, save_model(source, "llama") / "model.safetensors"
+        expected, tensors = own(cls, source, "cpu"), reference.load_file(file)
+        torch.save(tensors, source / name, _use_new_zipfile_serialization=name == "other.pt")
+        file.unlink()
+    model = weightfs.from_pretrained(cls, source, **arguments)
+    with open(source / name, "r+b") as stored:
+        stored.write(bytes((source / name).stat().st_size))
+    assert facts(model) == expected
 
 
 def test_a_hub_model_by_its_id(hub_model, compare):

@@ -1,5 +1,6 @@
 """The servers' plug-ins, as far as they go without a server. tests/servers has the rest."""
 
+import logging
 import os
 import random
 
@@ -12,6 +13,7 @@ reference = need("safetensors.torch")
 import weightfs  # noqa: E402
 from safetensors import safe_open  # noqa: E402
 from weightfs._redirection import Redirection  # noqa: E402
+from weightfs._serving import Redirecting  # noqa: E402
 
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 SIDE = 256
@@ -144,6 +146,14 @@ def test_tensors_under_aligned_are_not_read_through_the_mount(tmp_path, mount, w
     for _ in stored(shown):
         pass
     assert served <= 2 << 20 and served < weightfs.status(mounted)["counters"]["read_bytes"]
+
+
+def test_a_load_that_weightfs_had_no_part_in_says_so(caplog):
+    loader = Redirecting()
+    loader.log = logging.getLogger("server")
+    with loader._redirected(torch.nn.Module()):
+        pass
+    assert "no faster" in caplog.text
 
 
 def fake_vllm(top):

@@ -1,7 +1,7 @@
 """The places where transformers and diffusers open a file, and where they read a tensor from it.
 
 These are private to the libraries. Where one is missing, the library reads by itself, which is
-slower and gives the same model.
+slower and gives the same model, and a warning says so.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import os
 import pickle
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,26 @@ from ._supply import Supply
 
 # The libraries' own loading changes global state too, such as torch's default dtype.
 _patching = threading.RLock()
+# A wrapper finds its supply here, so one that a module has imported meanwhile keeps none.
+_this_thread = threading.local()
+
+
+def _unlock_after_fork() -> None:
+    global _patching
+    _patching = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)
+
+
+def _warn_of_misfit(module: str, name: str) -> None:
+    library = module.partition(".")[0]
+    version = getattr(sys.modules.get(library), "__version__", "of this version")
+    warnings.warn(
+        f"{library} {version} has no {module}.{name} as weightfs knows it, so loading may be no "
+        "faster than without weightfs. Upgrade weightfs",
+        stacklevel=2,
+    )
 
 
 class _OpenFile:
@@ -63,7 +84,10 @@ def _load_state_dict(supply: Supply, original: Any, file: Any, *rest: Any, **nam
 def _spawn_materialize(supply: Supply, original: Any, *given: Any, **named: Any) -> Any:
     """transformers takes a function for a future, and calls it once it has asked for all."""
     call = _signature(original).bind(*given, **named).arguments
-    if not supply or call.get("sharding_op") or not {"thread_pool", "tensor"} <= call.keys():
+    if not {"thread_pool", "tensor"} <= call.keys():
+        _warn_of_misfit("transformers.core_model_loading", "spawn_materialize")
+        return original(*given, **named)
+    if not supply or call.get("sharding_op"):
         return original(*given, **named)
     take = supply.want(call["tensor"], call.get("device"), call.get("dtype"))
     return lambda: original(**call | {"thread_pool": None, "tensor": take()})()
@@ -85,8 +109,9 @@ def _load_into_meta(
     supply: Supply, original: Any, model: Any, state_dict: Any, *rest: Any, **named: Any
 ) -> Any:
     place = original.__globals__.get("_determine_param_device")
-    # Its quantizers look up tensors by themselves, and expect them on the CPU.
-    if place and not rest and not named.get("hf_quantizer"):
+    if not place or rest:
+        _warn_of_misfit("diffusers.models.model_loading_utils", "load_model_dict_into_meta")
+    elif not named.get("hf_quantizer"):  # which looks up tensors by itself, and on the CPU
         wanted = model.state_dict().keys()
         state_dict = _Arriving(state_dict)
         state_dict.takers = {
@@ -125,32 +150,42 @@ HOOKS: list[tuple[str, str, Callable[..., Any]]] = [
 
 
 @contextlib.contextmanager
-def _hooked(module: Any, name: str, hook: Callable[..., Any], supply: Supply) -> Iterator[None]:
+def _hooked(module: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
     *classes, name = name.split(".")
     owner = functools.reduce(getattr, classes, module)
     found = inspect.getattr_static(owner, name)
     is_method = isinstance(found, staticmethod | classmethod)
     original = found.__func__ if is_method else found
-    thread = threading.get_ident()
+    if getattr(original, "weightfs_hook", None) is hook:  # by a load that this one is a part of
+        yield
+        return
 
     def call(*given: Any, **named: Any) -> Any:
-        is_ours = threading.get_ident() == thread
-        return hook(supply, original, *given, **named) if is_ours else original(*given, **named)
+        supply = getattr(_this_thread, "supply", None)
+        if supply is None:
+            return original(*given, **named)
+        return hook(supply, original, *given, **named)
 
-    setattr(owner, name, type(found)(call) if is_method else call)
+    vars(call)["weightfs_hook"] = hook
+    wrapper = type(found)(call) if is_method else call
     try:
+        setattr(owner, name, wrapper)
         yield
     finally:
-        setattr(owner, name, found)
+        if inspect.getattr_static(owner, name, None) is wrapper:  # or else another's patch is kept
+            setattr(owner, name, found)
 
 
 @contextlib.contextmanager
 def supplying(supply: Supply) -> Iterator[None]:
     """Within this, the calling thread's loads take their bytes from SUPPLY."""
     with _patching, contextlib.ExitStack() as stack:
-        for module_name, name, hook in HOOKS:
-            if module_name.partition(".")[0] in sys.modules:
-                with contextlib.suppress(ImportError, AttributeError):
-                    module = importlib.import_module(module_name)
-                    stack.enter_context(_hooked(module, name, hook, supply))
+        for module, name, hook in HOOKS:
+            if module.partition(".")[0] in sys.modules:
+                try:
+                    stack.enter_context(_hooked(importlib.import_module(module), name, hook))
+                except (ImportError, AttributeError):
+                    _warn_of_misfit(module, name)
+        stack.callback(setattr, _this_thread, "supply", getattr(_this_thread, "supply", None))
+        _this_thread.supply = supply
         yield

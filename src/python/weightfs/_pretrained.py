@@ -22,13 +22,14 @@ def _model(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result  # with output_loading_info
 
 
-def _modules(result: Any) -> list[Any]:
-    """The model, or a pipeline's."""
+def _modules(result: Any, arguments: dict[str, Any]) -> list[Any]:
+    """The model, or those of a pipeline that the caller has not given among the ARGUMENTS."""
     import torch
 
     model = _model(result)
     parts = [model] if isinstance(model, torch.nn.Module) else model.components.values()
-    return [part for part in parts if isinstance(part, torch.nn.Module)]
+    given = set(map(id, arguments.values()))
+    return [part for part in parts if isinstance(part, torch.nn.Module) and id(part) not in given]
 
 
 def _place(cls: Any, device: object, arguments: dict[str, Any]) -> Any:
@@ -89,15 +90,17 @@ def _leave_stand_in(model: Any, path: ModelPath) -> None:
         model.name_or_path = model.config.name_or_path = path.name
 
 
-def _share(load: Callable[[Publish], tuple[Any, Supply]], given: str) -> Any:
+def _share(
+    load: Callable[[Publish], tuple[Any, Supply]], given: str, arguments: dict[str, Any]
+) -> Any:
     """The library's result, with its parameters in the raw copy or in published ones."""
     result, supply = load("if need be")
-    copied = _copied_share(_modules(result), supply)
+    copied = _copied_share(_modules(result, arguments), supply)
     if copied > MAX_COPIED and supply.in_place and supply.seen:
         # The shapes were the stored ones, but the library has made other tensors all the same.
         del result, supply
         result, supply = load("always")
-        copied = _copied_share(_modules(result), supply)
+        copied = _copied_share(_modules(result, arguments), supply)
     if copied > MAX_COPIED:
         raise Unshareable(
             f"{given}: {copied:.0%} of the model would be this process's own copy, because its "
@@ -129,13 +132,14 @@ def from_pretrained(
     given = os.fsdecode(path)
     names = DIFFUSERS if _is_from(cls, "diffusers") else TRANSFORMERS
     _read_config(cls, arguments)
+    may_map = not arguments.get("disable_mmap")
 
     def load(publish: Publish) -> tuple[Any, Supply]:
         passed = dict(arguments)
         with (
             _place(cls, device, passed),
             model_path(given, names, passed) as found,
-            Supply(found, shared, publish, progress) as supply,
+            Supply(found, shared, publish, progress, may_map) as supply,
             supplying(supply),
         ):
             result = cls.from_pretrained(found.given, **passed)
@@ -144,9 +148,9 @@ def from_pretrained(
         return result, supply
 
     try:
-        result = _share(load, given) if shared and not allow_copy else load("never")[0]
+        result = _share(load, given, arguments) if shared and not allow_copy else load("never")[0]
     except Unshareable as error:
         raise ValueError(f"{error}. allow_copy=True accepts a private copy") from error
-    for module in _modules(result) if shared else ():
+    for module in _modules(result, arguments) if shared else ():
         module.requires_grad_(False)
     return result

@@ -24,6 +24,8 @@ class Redirecting:
             self._redirection = None
         moved, offered = redirection.moved, redirection.offered
         self.log.info("weightfs moved %d bytes, of %d in the checkpoint", moved, offered)
+        if not moved:
+            self.log.warning("weightfs could move none of this model, so it loaded no faster")
 
     def _prepare_weights(self, *given: Any, **named: Any) -> Any:
         prepared = super()._prepare_weights(*given, **named)  # type: ignore[misc]

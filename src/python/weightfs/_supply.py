@@ -96,6 +96,11 @@ def is_same(stored: Any, entry: Entry) -> bool:
     )
 
 
+def _is_read(stored: Any) -> bool:
+    """Whether it lies in memory of torch's own, as a tensor does from a pickle that is no zip."""
+    return hasattr(stored, "untyped_storage") and stored.untyped_storage().resizable()
+
+
 def _attribute(item: tuple[str, Any]) -> str | None:
     """Names an attribute of a pickled tensor that is more than a plain value."""
     name, stored = item
@@ -106,7 +111,10 @@ def _attribute(item: tuple[str, Any]) -> str | None:
 
 
 class Supply:
-    def __init__(self, path: ModelPath, shared: bool, publish: Publish, progress: bool) -> None:
+    def __init__(
+        self, path: ModelPath, shared: bool, publish: Publish, progress: bool, may_map: bool
+    ) -> None:
+        self._may_map = may_map
         self._wants_shared = shared
         self.is_building = False
         self.publish = publish
@@ -166,7 +174,10 @@ class Supply:
                     f"{checkpoint.location}: {tensor['name']} is only a part of a "
                     f"{tensor['part_of']} tensor; give the file its library's usual name"
                 )
-        return Loader(checkpoint, choose("torch", "cpu"), Alone()).map(checkpoint.select(), False)
+        loader = Loader(checkpoint, choose("torch", "cpu"), Alone())
+        if self._may_map:
+            return loader.map(checkpoint.select(), False)
+        return loader.load(checkpoint.select(), False, False)
 
     def offer(self, file: str, tensors: Mapping[str, Any]) -> None:
         """Notes that the library has TENSORS from FILE."""
@@ -218,6 +229,9 @@ class Supply:
         target = self._target(device) if offer else None
         if not offer or not target:
             return lambda: stored
+        is_view = not (self.shared or target.on_gpu)
+        if is_view and (not self._may_map or _is_read(stored)):
+            return lambda: stored  # where the library's would outlive its file, a view would not
         name = offer.entry.name
         if self.shared or not target.on_gpu:
             tensors = self._in_place(offer.checkpoint, target)
