@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import weakref
 
 import pytest
 from package import assert_same, built, eventually, holders, logits, need, run, save_model
@@ -219,6 +220,36 @@ def test_each_model_of_a_pipeline_is_published(source, device, monkeypatch):
         assert torch.equal(pipeline.unet(noise, 3).sample, own.unet(noise, 3).sample)
         monkeypatch.setattr("diffusers.models.modeling_utils._load_shard_file", never)
     assert [key.split()[0] for key in keys(source)] == ["UNet2DModel"]
+    weightfs.from_pretrained(cls, source, device, shared=True, unet=own.unet)
+    assert all(parameter.requires_grad for parameter in own.unet.parameters()), "the caller's own"
+
+
+def test_random_values_that_loading_replaces_are_not_in_the_key(source):
+    cls = need("diffusers").AutoencoderTiny
+    sizes = {f"{half}_block_out_channels": [8] for half in ("encoder", "decoder")}
+    cls(**sizes, num_encoder_blocks=[1], num_decoder_blocks=[1]).save_pretrained(source)
+    arguments = {"torch_dtype": torch.float16, "low_cpu_mem_usage": False}
+    for _ in range(2):
+        model = weightfs.from_pretrained(cls, source, shared=True, **arguments)
+        assert_same(model.state_dict(), cls.from_pretrained(source, **arguments).state_dict())
+    assert len(list(filter(None, keys(source)))) == 1
+
+
+class Scaled(transformers.LlamaForCausalLM):
+    def __init__(self, config, scale=None, extra=None):
+        super().__init__(config)
+        self.scale = torch.tensor(scale, device="cpu")
+        self.extra = extra
+
+
+def test_each_argument_of_the_constructor_has_its_copy_or_is_refused(source):
+    save_model(source, "llama")
+    arguments = {"shared": True, "dtype": torch.float16}
+    for scale in 2.0, 3.0, 2.0:
+        assert weightfs.from_pretrained(Scaled, source, scale=scale, **arguments).scale == scale
+    assert len(keys(source)) == 2
+    with pytest.raises(ValueError, match=r"safetensors: .* model.extra cannot be comp.*allow_copy"):
+        weightfs.from_pretrained(Scaled, source, scale=1, extra=weakref.ref(Scaled), **arguments)
 
 
 def test_another_process_finds_the_same_key(source):

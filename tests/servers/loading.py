@@ -151,6 +151,7 @@ def vllm(arguments, rank, ranks, store):
     from vllm.engine.arg_utils import EngineArgs
 
     fixed = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 256}
+    amendments = arguments.pop("amendments", {})
     config = EngineArgs(**fixed | arguments, tensor_parallel_size=ranks).create_engine_config()
     from vllm.model_executor.model_loader import get_model_loader
 
@@ -158,6 +159,9 @@ def vllm(arguments, rank, ranks, store):
         distributed.destroy_model_parallel()  # only a mixture gets a group for its experts
         distributed.init_distributed_environment(ranks, rank, store, rank, "gloo")
         distributed.ensure_model_parallel_initialized(ranks, 1)
+        for path, value in amendments.items():  # past the checks of vLLM's platform
+            *sections, name = path.split(".")
+            vars(functools.reduce(getattr, sections, config))[name] = value
         loader = get_model_loader(config.load_config)
         counted = getattr(loader, "get_external_weight_memory", lambda _: 0)(config)
 

@@ -68,6 +68,29 @@ def test_a_later_server_copies_nothing_and_counts_what_it_shares(models):
     assert later[0]["state"] != later[1]["state"]
 
 
+def test_servers_share_unless_they_differ_in_what_could_shape_the_weights(models, monkeypatch):
+    usual = SHARED | {"model": models.dense}
+    replica = {
+        "served_model_name": "other",
+        "master_port": 29999,
+        "data_parallel_rpc_port": 29998,
+        "kv_cache_memory_bytes": 1 << 26,
+    }
+    others = [
+        {"amendments": {"parallel_config.dcp_q_replicate": True}},
+        {"amendments": {"engram_config": {"cpu_offload": True}}},
+        {"amendments": {"cache_config.of_a_later_version": 1}},
+        {"hf_overrides": {"rms_norm_eps": 0.5}},
+    ]
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    (first,) = load("vllm", usual, *(usual | other for other in others))
+    assert all("published" in outcome["log"] for outcome in first)
+    monkeypatch.setenv("PYTHONHASHSEED", "2")
+    monkeypatch.setenv("VLLM_PORT", "29997")
+    (later,) = load("vllm", *(usual | other | replica for other in reversed([{}, *others])))
+    assert all("copied none" in outcome["log"] for outcome in later)
+
+
 def test_what_cannot_be_honoured_is_refused_at_the_start(models):
     refusals = {
         "sleep mode frees": SHARED | {"enable_sleep_mode": True},

@@ -10,6 +10,9 @@ import torch
 
 Form = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
 
+# Stands for the copy's device, which may have another number in each process.
+_OWN_DEVICE = "device"
+
 
 class Block:
     """One storage, and all the tensors that were seen in it."""
@@ -80,6 +83,8 @@ class Packer(pickle.Pickler):
         self._known = known
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) is torch.device and value == self._device:
+            return _OWN_DEVICE
         return value.number if type(value) is Block else self._known.get(id(value))
 
     def _home(self, tensor: torch.Tensor) -> Block | _OnHost:
@@ -110,11 +115,18 @@ class Packer(pickle.Pickler):
 
 class Unpacker(pickle.Unpickler):
     def __init__(
-        self, data: bytes, storages: list[torch.UntypedStorage], find: Callable[[Any], Any] | None
+        self,
+        data: bytes,
+        device: str,
+        storages: list[torch.UntypedStorage],
+        find: Callable[[Any], Any] | None,
     ) -> None:
         super().__init__(io.BytesIO(data))
+        self._device = torch.device(device)
         self._storages = storages
         self._find = find
 
     def persistent_load(self, name: Any) -> Any:
+        if name == _OWN_DEVICE:
+            return self._device
         return self._find(name) if self._find and type(name) is tuple else self._storages[name]

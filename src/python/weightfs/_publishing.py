@@ -52,6 +52,15 @@ class Claim:
     def addresses(self) -> range:
         return range(self._slab.address, self._slab.address + self.size)
 
+    @property
+    def forms(self) -> list[str]:
+        """What the publisher said of the model that it loaded."""
+        forms: list[str] = pickle.loads(self._note or b"")[2]
+        return forms
+
+    def refusal(self, why: object) -> Unshareable:
+        return Unshareable(f"{self._location}: it cannot be shared: {why}")
+
     def _move(self, block: "Block", at: int) -> None:
         """Its tensors go with it, so that whoever else has them does not keep the old memory."""
         import torch
@@ -89,6 +98,7 @@ class Claim:
         weights: list[Any],
         written: Iterable[Any] = (),
         known: Mapping[int, tuple[Any, ...]] | None = None,
+        forms: Iterable[str] = (),
     ) -> None:
         """Publishes VALUE, whose tensors move into the copy.
 
@@ -103,7 +113,7 @@ class Claim:
             shared = len(packer.blocks)
             packer.dump(value)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise Unshareable(f"{self._location}: it cannot be shared: {error}") from error
+            raise self.refusal(error) from error
         private = {id(tensor) for tensor in written}
         blocks = packer.blocks.values()
         is_cloned = [
@@ -112,20 +122,21 @@ class Claim:
         ]
         places = self._fill([block for _, block in sorted(packer.blocks.items())])
         records = [(places[b.number], b.size, is_cloned[b.number]) for b in blocks]
-        _native.publish(self._slab.owner, pickle.dumps((records, packer.file.getvalue())))
+        note = pickle.dumps((records, packer.file.getvalue(), list(forms)))
+        _native.publish(self._slab.owner, note)
         self._note, self.size = _native.note(self._slab.owner)
 
     def read(self, find: Callable[[Any], Any] | None = None) -> Any:
         """The published value. FIND turns the name of a known object into this process's own."""
         from ._pickling import Unpacker
 
-        records, data = pickle.loads(self._note or b"")
+        records, data, _ = pickle.loads(self._note or b"")
         storages = []
         with uncollected():
             for at, size, is_cloned in records:
                 block = self._framework.bytes_at(self._slab, at, size)
                 storages.append((block.clone() if is_cloned else block).untyped_storage())
-            unpacker = Unpacker(data, storages, find)
+            unpacker = Unpacker(data, self._framework.device, storages, find)
             unpacker.load()
             return unpacker.load()
 

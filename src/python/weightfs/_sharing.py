@@ -21,7 +21,11 @@ NOT_SHAPING = {
     "cls", "model", "state_dict", "checkpoint_files", "resolved_model_file", "load_config",
     "pretrained_model_name_or_path", "download_kwargs", "sharded_metadata", "use_safetensors",
     "loaded_keys", "device_map", "disk_offload_folder", "offload_folder", "disable_mmap",
-    "is_parallel_loading_enabled", "hf_quantizer",
+    "is_parallel_loading_enabled",
+}  # fmt: skip
+# Where the model came from, and the libraries' notes that differ with a process's hash seed.
+NOT_SHAPING_ATTRIBUTES = {
+    "name_or_path", "_name_or_path", "_commit_hash", "_use_default_values", "_original_object_hash",
 }  # fmt: skip
 
 
@@ -46,6 +50,7 @@ def _understand(call: dict[str, Any]) -> _Loading | None:
     if not device.startswith(("cpu", "cuda")):
         return None
     shaping = {name: value for name, value in call.items() if name not in NOT_SHAPING}
+    shaping["dtype_plan"] = sorted((call.get("dtype_plan") or {}).items())  # made from a set
     files = list(map(os.fspath, files))
     return _Loading(call["model"], files, device, call.get("hf_quantizer"), shaping)
 
@@ -68,34 +73,29 @@ def _is_stored_as_wanted(loading: _Loading, checkpoint: Checkpoint) -> bool:
     return copied <= MAX_COPIED * total
 
 
-def _key(loading: _Loading, other_files: list[str]) -> str:
-    from ._keys import libraries, source_of, spell, versions_of
+def _key(loading: _Loading, checkpoint: Checkpoint, other_files: list[str]) -> str:
+    """The empty model holds all that its class, its config and its constructor's arguments did."""
+    from ._keys import libraries, spell, versions_of
 
-    model = loading.model
-    config = model.config.to_dict() if hasattr(model.config, "to_dict") else dict(model.config)
-    config = {name: config[name] for name in sorted(config) if not name.startswith("_")}
-    structure = [type(module).__name__ for module in model.modules()]
-    forms = [f"{name}{p.dtype}{p.shape}" for name, p in model.named_parameters()]
-    return spell(
-        [
-            libraries(),
-            type(model),
-            source_of(type(model)),
-            config,
-            getattr(model.config, "_experts_implementation", None),
-            " ".join(structure + forms),
-            loading.arguments,
-            getattr(loading.quantizer, "quantization_config", None),
-            [os.path.basename(file) for file in loading.files],
-            versions_of(other_files),
-        ]
-    )
+    # diffusers may have filled these with random values, which the stored ones replace.
+    stored = {entry.name: entry.shape for entry in checkpoint.select()}
+    state = loading.model.state_dict(keep_vars=True)
+    loaded = {name: t for name, t in state.items() if stored.get(name) == getattr(t, "shape", 0)}
+    ids = set(map(id, loaded.values()))
+    parts = {
+        "libraries": libraries(),
+        "model": loading.model,
+        "loaded": [(name, type(t), t.dtype, vars(t)) for name, t in loaded.items()],
+        "arguments": loading.arguments,
+        "files": [[os.path.basename(file) for file in loading.files], versions_of(other_files)],
+    }
+    return spell(parts, NOT_SHAPING_ATTRIBUTES, lambda value: id(value) in ids)
 
 
 def load_or_attach(supply: Supply, call: dict[str, Any], load: Callable[[], Any]) -> Any:
     """Stands for LOAD, which is the library's method with the arguments CALL."""
     from ._changes import Snapshot, replay
-    from ._publishing import Claim
+    from ._publishing import Claim, Unshareable
 
     loading = _understand(call)
     # The second time that a model comes, it is for an adapter.
@@ -106,7 +106,11 @@ def load_or_attach(supply: Supply, call: dict[str, Any], load: Callable[[], Any]
     if supply.publish != "always" and _is_stored_as_wanted(loading, checkpoint):
         return load()
     others = [file for file in loading.files if supply.open(file) is not checkpoint]
-    with Claim(checkpoint, type(model).__name__, _key(loading, others), loading.device) as claim:
+    try:
+        key = _key(loading, checkpoint, others)
+    except Unshareable as error:
+        raise Unshareable(f"{checkpoint.location}: it cannot be shared: {error}") from error
+    with Claim(checkpoint, type(model).__name__, key, loading.device) as claim:
         if claim.is_published:
             result = replay(claim, model)
         else:

@@ -11,17 +11,18 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from ._changes import replay
+from ._changes import Snapshot
 from ._plugins import expect, fitting
 from ._publishing import Claim
 from ._serving import Redirecting
 from ._vllm_sharing import (
+    OUTSIDE,
+    attach_to,
     building,
     check_shareable,
     claim_for,
     is_target,
     refuse_updates,
-    snapshot_of,
 )
 
 expect(
@@ -53,17 +54,17 @@ class Loader(Redirecting, DefaultModelLoader):  # type: ignore[misc]
         self._claimed: list[str] = []
         self._snapshot: Any = None
 
-    def _claim(self, vllm_config: Any) -> Claim:
+    def _claim(self, vllm_config: Any, is_for_loading: bool) -> Claim:
         check_shareable(vllm_config)
         model = vllm_config.model_config
         self._claimed = self._prepare_weights(model.model, None, model.revision, True, None)[1]
-        return claim_for(vllm_config, sorted(self._claimed))
+        return claim_for(vllm_config, sorted(self._claimed), is_for_loading)
 
     def get_external_weight_memory(self, vllm_config: Any) -> int:
         """A copy that is still to be built shows in what the engine measures afterwards."""
         if not self._is_shared:
             return 0
-        with self._claim(vllm_config) as claim:
+        with self._claim(vllm_config, is_for_loading=False) as claim:
             _counted[:] = [claim] * claim.is_published
             return claim.size
 
@@ -99,20 +100,20 @@ class Loader(Redirecting, DefaultModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         if self._claimed and not self._snapshot:
-            self._snapshot = snapshot_of(model)
+            self._snapshot = Snapshot(model, OUTSIDE)
         with self._redirected(model):
             super().load_weights(model, model_config)
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        self._claimed = []
+        self._claimed, self._snapshot = [], None
         if not (self._is_shared and is_target(vllm_config, model_config, prefix)):
             return super().load_model(vllm_config, model_config, prefix)
-        with self._claim(vllm_config) as claim:
+        with self._claim(vllm_config, is_for_loading=True) as claim:
             _counted.clear()
             if claim.is_published:
                 with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
                     model = initialize_model(vllm_config=vllm_config, model_config=model_config)
-                replay(claim, model)
+                attach_to(claim, model)
                 self.log.info("weightfs attached %d bytes, and copied none", claim.size)
             else:
                 with building():

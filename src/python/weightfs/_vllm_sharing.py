@@ -1,7 +1,6 @@
 """What vLLM can share, and under which key."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from vllm import __version__, envs
 from vllm.distributed import get_world_group
 
-from ._changes import Snapshot
+from ._changes import replay
 from ._checkpoint import Checkpoint
 from ._keys import libraries, spell, versions_of
 from ._plugins import TESTED, fitting
@@ -22,10 +21,27 @@ RELOAD_MODE = "VLLM_RELOAD_MODE"
 # Each process has its own of these, and loading does not change them.
 OUTSIDE = ("vllm.config", "vllm.distributed", "vllm.platforms", "vllm.compilation")
 
-NOT_SHAPING = ("_", "served_model_name", "hf_token", "seed")
-SHAPING_PARALLEL = "parallel_size$|^enable_|^data_parallel_rank$|^expert_|^all2all_"
-SHAPING_CACHE = "dtype|scales|skip_layers|kv_sharing"
-SHAPING_SECTIONS = ("attention", "kernel", "mamba", "lora", "quant", "additional")
+# Every setting is taken to shape the weights but these, in which replicas differ.
+NOT_SHAPING = {
+    # Names, addresses and places.
+    "instance_id", "engine_id", "served_model_name", "hf_token", "mm_shm_cache_buffer_name",
+    "master_addr", "master_port", "data_parallel_master_ip", "data_parallel_master_port",
+    "data_parallel_rpc_port", "_data_parallel_master_port_list", "_coord_store_port",
+    "_api_process_count", "_api_process_rank", "kv_ip", "kv_port", "kv_connector_extra_config",
+    "ec_ip", "ec_port", "ec_connector_extra_config", "placement_group", "ray_runtime_env",
+    "assigned_physical_gpu_ids", "numa_bind_nodes", "numa_bind_cpus",
+    "download_dir", "cache_dir", "local_cache_dir", "debug_dump_path",
+    # Memory beside the weights.
+    "gpu_memory_utilization", "kv_cache_memory_bytes", "kv_offloading_size",
+    "num_gpu_blocks_override", "num_gpu_blocks", "num_cpu_blocks",
+    # What watches the server, or parses its text.
+    "observability_config", "profiler_config", "logging_config", "watchdog_config",
+    "kv_events_config", "ec_events_config", "use_tqdm_on_load", "shutdown_timeout",
+    "structured_outputs_config",
+    # What vLLM notes of a model's class, and while it builds and compiles the model.
+    "_model_info", "static_forward_context", "static_all_moe_layers", "enabled_custom_ops",
+    "disabled_custom_ops", "traced_files", "compilation_time", "encoder_compilation_time",
+}  # fmt: skip
 
 # The engine amends its configuration between the accounting and the loading, which need one key.
 _spelt: dict[int, tuple[Any, str]] = {}
@@ -63,58 +79,50 @@ def is_target(config: Any, model_config: Any, prefix: str) -> bool:
     )
 
 
-def _settings(config: Any) -> list[Any]:
-    """A setting that is in doubt is taken to shape the weights. Of `parallel_config` most are
-    addresses, and of `cache_config` sizes of memory, in which replicas differ."""
-    parallel, scheduler = vars(config.parallel_config), config.scheduler_config
-    return [
-        {k: v for k, v in vars(config.model_config).items() if not k.startswith(NOT_SHAPING)},
-        {k: v for k, v in parallel.items() if re.search(SHAPING_PARALLEL, k)},
-        {k: v for k, v in vars(config.cache_config).items() if re.search(SHAPING_CACHE, k)},
-        [getattr(config, f"{name}_config") for name in SHAPING_SECTIONS],
-        [
-            getattr(config.speculative_config, name, None)
-            for name in ("method", "num_speculative_tokens")
-        ],
-        [scheduler.max_num_batched_tokens, scheduler.max_num_seqs],
-        sorted(config.compilation_config.custom_ops),
-        envs.compile_factors(),
-    ]
+def settings_of(config: Any) -> str:
+    with _explained():
+        return spell({"config": config, "variables": envs.compile_factors()}, NOT_SHAPING)
 
 
-def claim_for(config: Any, files: list[str]) -> Claim:
+def claim_for(config: Any, files: list[str], is_for_loading: bool) -> Claim:
     with fitting("vllm"):
         rank = get_world_group().rank_in_group
         if id(config) not in _spelt:
-            _spelt[id(config)] = config, spell([libraries(), rank, _settings(config)])
+            _spelt[id(config)] = config, settings_of(config)
+        _, settings = _spelt.pop(id(config)) if is_for_loading else _spelt[id(config)]
         device = torch.device(config.load_config.device or config.device_config.device)
         model = config.model_config
-    label = f"vLLM {model.architecture}, rank {rank}"
-    return Claim(
-        Checkpoint(files[0]), label, _spelt[id(config)][1] + spell(versions_of(files)), device
-    )
+    key = settings + spell([libraries(), rank, versions_of(files)])
+    return Claim(Checkpoint(files[0]), f"vLLM {model.architecture}, rank {rank}", key, device)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Unshareable as error:
+        tested = f"This is vLLM {__version__}, and sharing was tested with {TESTED['vllm']}"
+        raise Unshareable(f'{error}. {tested}. Leave out "shared"') from error
 
 
 @contextlib.contextmanager
 def building() -> Iterator[None]:
     """Around loading and publishing. In any other mode vLLM leaves records in the model for
     reloading it in place, which would not hold in another process."""
-    vars(envs)[RELOAD_MODE] = "layerwise"
+    before = vars(envs).get(RELOAD_MODE)
     try:
-        yield
-    except Unshareable as error:
-        tested = f"This is vLLM {__version__}, and sharing was tested with {TESTED['vllm']}"
-        raise Unshareable(f'{error}. {tested}. Leave out "shared"') from error
+        vars(envs)[RELOAD_MODE] = "layerwise"
+        with _explained():
+            yield
     finally:
-        del vars(envs)[RELOAD_MODE]
+        vars(envs).pop(RELOAD_MODE, None)
+        if before is not None:
+            vars(envs)[RELOAD_MODE] = before
 
 
-def snapshot_of(model: torch.nn.Module) -> Snapshot:
-    def is_part(value: Any) -> bool:
-        home = type(value).__module__
-        return home.startswith("vllm.") and not home.startswith(OUTSIDE)
-
-    return Snapshot(model, is_part)
+def attach_to(claim: Claim, model: torch.nn.Module) -> None:
+    with _explained():
+        replay(claim, model)
 
 
 def refuse_updates(model: Any) -> None:
