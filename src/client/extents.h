@@ -1,15 +1,16 @@
 /* Where the bytes of a mount's files are stored: asking the daemon, and remembering for a moment.
  *
- * Opening such a file and asking takes as long as copying a tensor of 20 MB. */
+ * A question waits for the daemon, which takes longer than copying a small tensor. */
 #pragma once
 
 #include "core/layout.h"
+#include "os/mapping.h"
 
 typedef struct wfs_known_extent {
     wfs_stamp file;
     uint64_t offset;
     uint64_t length;
-    wfs_source *source;
+    wfs_source *source; /* only a path and a stamp: it is never opened */
     uint64_t source_offset;
     wfs_extent original; /* if the source is packed; else zero */
     double expires;
@@ -22,17 +23,17 @@ typedef struct wfs_extents {
     size_t count;
 } wfs_extents;
 
-/* LENGTH bytes at OFFSET in the file at PATH, of which stat gives FILE. */
+/* LENGTH bytes at OFFSET in the file of MAPPING, of which stat gives FILE. */
 typedef struct wfs_file_part {
-    const char *path;
+    const wfs_mapping *mapping;
     wfs_stamp file;
     uint64_t offset;
     uint64_t length;
 } wfs_file_part;
 
 void wfs_extents_clear(wfs_extents *extents);
-/* Each fills an empty LAYOUT. The first is false if it does not know. The second asks through FD,
- * and gives ENOTTY if that is of another file system than ours. */
+/* Each fills an empty LAYOUT, with a held source. The first is false if it does not know. The
+ * second asks through FD, and gives ENOTTY if that is of another file system than ours. */
 bool wfs_extents_recall(wfs_extents *extents, const wfs_file_part *part, wfs_layout *layout);
 int wfs_extents_ask(wfs_extents *extents, const wfs_file_part *part, int fd, wfs_layout *layout,
                     wfs_error *error);

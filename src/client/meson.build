@@ -12,6 +12,7 @@ client_library = static_library(
   'locate/walk.c',
   'manage.c',
   'mount.c',
+  'open_files.c',
   'pointer.c',
   'publish.c',
   'service.c',

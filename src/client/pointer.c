@@ -1,5 +1,4 @@
 /* Copying from a pointer: the proof that it reads as a file does, which is then a layout. */
-#include <fcntl.h>
 #include <linux/magic.h>
 #include <math.h>
 #include <string.h>
@@ -11,9 +10,11 @@
 #include "base/size.h"
 #include "client/engine.h"
 #include "client/mount.h"
+#include "client/open_files.h"
 #include "client/pointer.h"
 #include "format/reader.h"
 #include "os/mapping.h"
+#include "os/process.h"
 
 /* Seconds within which a second change may get the same time as the first: a tick of the kernel's
  * clock, or of a file system that has no fractions. */
@@ -68,7 +69,7 @@ static int find_part(pointer *p, wfs_file_part *part, wfs_error *error)
         return decline(error, "the mapped file has no name any more, or is shared memory");
     if (!S_ISREG(status.st_mode))
         return decline(error, "the source is not a file's mapping");
-    *part = (wfs_file_part){mapping->path, wfs_stamp_of(&status),
+    *part = (wfs_file_part){mapping, wfs_stamp_of(&status),
                             mapping->offset + (p->address - mapping->start), p->length};
     return 0;
 }
@@ -85,28 +86,23 @@ static double seconds_of(struct timespec time)
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-static int add_file(pointer *p, uint64_t offset, int fd, bool is_overlay, wfs_error *error)
+static int add_file(pointer *p, uint64_t offset, wfs_source *file, bool is_overlay,
+                    wfs_error *error)
 {
     struct stat status;
-    if (fstat(fd, &status) < 0)
+    if (fstat(wfs_source_descriptor(file), &status) < 0)
         return wfs_fail(error, errno, "%s: %m", p->mapping.path);
     /* A write moves the file to the upper layer, with the same inode; a mapping stays below. */
-    if (is_overlay && seconds_of(status.st_ctim) > wfs_mappings_began())
+    if (is_overlay && seconds_of(status.st_ctim) > wfs_process_began())
         return decline(error, "the file lies on an overlay, and changed while the program ran");
-    wfs_stamp stamp = wfs_stamp_of(&status);
-    WFS_AUTOPTR(wfs_source) source =
-        wfs_source_adopt(p->mapping.path, &stamp, fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    return source ? wfs_layout_add(&p->transfer.layout, 0, source, NULL, offset, p->length, error)
-                  : wfs_fail_memory(error);
+    return wfs_layout_add(&p->transfer.layout, 0, file, NULL, offset, p->length, error);
 }
 
 /* Once the layout is that of a mount's file. */
-static int reach_source(wfs_engine *engine, pointer *p, wfs_error *error)
+static int accept_mounted(wfs_engine *engine, pointer *p, wfs_error *error)
 {
     if (!has_kept_its_name(p))
         return decline(error, REPLACED);
-    if (wfs_layout_hold(&p->transfer.layout, NULL) < 0)
-        return decline(error, "the program cannot reach the mount's source, or that has changed");
     note_mounted(engine, p);
     return 0;
 }
@@ -117,19 +113,23 @@ static int make_layout(wfs_engine *engine, pointer *p, wfs_error *error)
     WFS_TRY(find_part(p, &part, error));
     if (part.file.device == p->mapping.device && part.file.inode == p->mapping.inode &&
         wfs_extents_recall(&engine->extents, &part, &p->transfer.layout))
-        return reach_source(engine, p, error);
-    WFS_AUTOCLOSE int fd = open(p->mapping.path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
+        return accept_mounted(engine, p, error);
+    WFS_AUTOPTR(wfs_source) file =
+        wfs_open_files_get(p->mapping.path, &part.file, &p->mapping, error);
+    if (!file)
+        return wfs_fail_with(error, error);
+    int fd = wfs_source_descriptor(file);
     struct statfs system;
-    if (fd < 0 || fstatfs(fd, &system) < 0)
-        return wfs_fail(error, ENOTSUP, "the mapped file cannot be opened again: %m");
+    if (fstatfs(fd, &system) < 0)
+        return wfs_fail(error, ENOTSUP, "the mapped file's file system does not answer: %m");
     bool is_fuse = system.f_type == WFS_FUSE_MAGIC;
     if (!wfs_mapping_is_of(&p->mapping, fd) || (is_fuse && !has_kept_its_name(p)))
         return decline(error, REPLACED);
     int result = is_fuse ? wfs_extents_ask(&engine->extents, &part, fd, &p->transfer.layout, error)
                          : -ENOTTY;
     if (result != -ENOTTY)
-        return result < 0 ? result : reach_source(engine, p, error);
-    return add_file(p, part.offset, fd, system.f_type == OVERLAYFS_SUPER_MAGIC, error);
+        return result < 0 ? result : accept_mounted(engine, p, error);
+    return add_file(p, part.offset, file, system.f_type == OVERLAYFS_SUPER_MAGIC, error);
 }
 
 /* A dataset is mapped too, as .npy or raw bytes. It is read here and there, between the steps of a

@@ -10,7 +10,6 @@
 #include <sys/sysmacros.h>
 
 #include "base/cleanup.h"
-#include "base/clock.h"
 #include "base/size.h"
 
 /* PROCMAP_QUERY of Linux 6.11, which older headers lack. */
@@ -39,12 +38,6 @@ typedef struct map_query {
 #define PAGE_IN_USE ((uint64_t)3 << 62) /* present, or swapped out */
 #define PAGE_OF_FILE ((uint64_t)1 << 61)
 #define ENTRIES_AT_ONCE 2048
-
-/* Fields of /proc/PID/stat, and the flag of a process that has forked and not called exec. */
-#define STAT_PARENT 4
-#define STAT_FLAGS 9
-#define STAT_START 22
-#define ONLY_FORKED 0x40
 
 /* START-END RIGHTS OFFSET MAJOR:MINOR INODE PATH */
 static void parse_line(char *at, wfs_mapping *mapping)
@@ -134,34 +127,6 @@ int wfs_has_private_pages(uint64_t address, uint64_t length)
         for (size_t i = 0; i < (size_t)got / sizeof(*entries); i++, page++)
             if (entries[i] & PAGE_IN_USE && !(entries[i] & PAGE_OF_FILE))
                 return 1;
-    }
-    return 0;
-}
-
-/* FIELDS are numbered as in proc(5), and those after the name are filled in. */
-static bool read_status(const char *process, uint64_t fields[STAT_START + 1])
-{
-    char text[1024];
-    snprintf(text, sizeof(text), "/proc/%s/stat", process);
-    WFS_AUTOCLOSE int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t got = fd < 0 ? -1 : read(fd, text, sizeof(text) - 1);
-    text[got < 0 ? 0 : got] = '\0';
-    char *at = strrchr(text, ')');
-    for (int i = STAT_PARENT - 1; at && i <= STAT_START; i++)
-        if ((at = strchr(at + 1, ' ')))
-            fields[i] = strtoull(at, NULL, 10);
-    return at != NULL;
-}
-
-/* A forked child has its parent's mappings. */
-double wfs_mappings_began(void)
-{
-    uint64_t fields[STAT_START + 1];
-    for (char process[24] = "self"; read_status(process, fields);) {
-        if (!(fields[STAT_FLAGS] & ONLY_FORKED))
-            return wfs_clock(CLOCK_REALTIME) - wfs_clock(CLOCK_BOOTTIME) +
-                   (double)fields[STAT_START] / (double)sysconf(_SC_CLK_TCK);
-        snprintf(process, sizeof(process), "%ju", (uintmax_t)fields[STAT_PARENT]);
     }
     return 0;
 }

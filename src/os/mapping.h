@@ -24,5 +24,3 @@ bool wfs_mapping_is_of(const wfs_mapping *mapping, int fd);
 /* 1 if a page among these bytes is the process's own and no file's, as one of a private mapping is
  * once it has been written; 0 if none is; a negated errno if /proc does not say. */
 int wfs_has_private_pages(uint64_t address, uint64_t length);
-/* A moment, in seconds since 1970, before which no mapping of this process was made. */
-double wfs_mappings_began(void);

@@ -13,6 +13,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "os/mapping.h"
+#include "os/process.h"
 
 static bool is_old_kernel;
 
@@ -80,11 +81,11 @@ static void only_a_written_page_of_a_private_mapping_is_private(void **state)
 
 static void a_forked_childs_mappings_began_with_its_parents(void **state)
 {
-    double began = wfs_mappings_began();
+    double began = wfs_process_began();
     assert_true(began <= wfs_clock(CLOCK_REALTIME) && began > wfs_clock(CLOCK_REALTIME) - 120);
     wfs_sleep(0.2);
     if (fork() == 0)
-        _exit(wfs_mappings_began() > began + 0.1);
+        _exit(wfs_process_began() > began + 0.1);
     int status;
     wait(&status);
     assert_int_equal(status, 0);
