@@ -37,8 +37,8 @@ program_directory = get_option('bindir')
 run_directory = get_option('libdir') / 'weightfs'
 if get_option('wheel')
   wheel_python = import('python').find_installation(pure: false)
-  program_directory = wheel_python.get_install_dir(subdir: 'weightfs')
-  run_directory = wheel_python.get_install_dir(subdir: 'weightfs/run')
+  # A wheel's data goes to the prefix, so a program finds it whatever Python that has.
+  run_directory = get_option('datadir') / 'libexec/weightfs'
 endif
 
 subdir('src/base')

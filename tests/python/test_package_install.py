@@ -49,19 +49,19 @@ def venv(wheel, tmp_path_factory):
 def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
     assert wheel.name.endswith("-cp310-abi3-manylinux_2_28_x86_64.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in names if "dist-info" not in name} == {
-        "weightfs",
-        "weightfs.libs",
-    }
+    tops = {name.split("/")[0] for name in names if "dist-info" not in name}
+    assert tops == {"weightfs", "weightfs.libs", wheel.name.split("-cp")[0] + ".data"}
     assert "weightfs/py.typed" in names
     (site,) = venv.glob("lib/*/site-packages")
     bundled = {path.name for path in (site / "weightfs.libs").iterdir()}
     binaries = [
         path
-        for path in site.glob("weightfs*/**/*")
+        for pattern in ("lib/*/site-packages/weightfs*/**/*", "libexec/**/*", "bin/weightfs*")
+        for path in venv.glob(pattern)
         if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"
     ]
-    assert len(binaries) == len(bundled) + 5
+    # Two in the package and two in bin/; libweightfs, and the preloaded one for four platforms.
+    assert len(binaries) == 2 * len(bundled) + 9
     needed = set(re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", *binaries)))
     assert {name for name in needed if not GLIBC.fullmatch(name)} == bundled
     licensed = {path.name.removeprefix("lib") for path in site.glob("*.dist-info/licenses/*/")}
@@ -139,3 +139,10 @@ def test_a_closed_pipe_ends_a_command_quietly(venv):
     done = subprocess.run([venv / "bin/weightfsctl", "--help"], stdout=writing, check=False)
     os.close(writing)
     assert done.returncode == -signal.SIGPIPE
+
+
+def test_run_hands_a_program_its_environment_and_signals_as_they_were(venv):
+    """Python would add LC_CTYPE, reset SIGPIPE, and die of another one's PYTHONHOME."""
+    start = ["env", "-i", "--ignore-signal=PIPE", "PYTHONHOME=/absent"]
+    program = ["/bin/sh", "-c", "echo $LC_CTYPE; grep SigIgn /proc/self/status"]
+    assert output(*start, venv / "bin/weightfsctl", "run", *program) == output(*start, *program)

@@ -17,7 +17,6 @@ package_files = [
   '_plan.py',
   '_plugins.py',
   '_pretrained.py',
-  '_programs.py',
   '_progress.py',
   '_publishing.py',
   '_redirection.py',
@@ -50,4 +49,10 @@ shared_module(
   name_prefix: '',
   name_suffix: 'abi3.so',
 )
-custom_target('link-for-package', kwargs: link_to_weightfs)
+# A wheel's package cannot know where pip puts programs, so it gets a copy of the one that it starts.
+custom_target(
+  'link-for-package',
+  install: get_option('wheel'),
+  install_dir: python.get_install_dir(subdir: 'weightfs'),
+  kwargs: link_to_weightfs,
+)
