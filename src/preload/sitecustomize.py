@@ -1,13 +1,18 @@
-"""Imported by every Python under `weightfsctl run`, and compiled each time: so it stays short."""
+"""Imported by every Python under `weightfsctl run`, and compiled each time: so it stays short.
+
+Python 2 has to compile it too, so its types are in comments.
+"""
 
 import os
 import sys
 
 _HERE = os.path.dirname(__file__)
+_SELF = sys.modules[__name__]  # Python 2 empties a module that nothing refers to
 
 
 class _Finder:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+    def find_spec(self, name, path=None, target=None):
+        # type: (str, object, object) -> object
         if name != "safetensors":
             return None
         from importlib.machinery import SourceFileLoader
@@ -17,7 +22,9 @@ class _Finder:
         return hook.find(self)
 
 
-sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
+# safetensors itself needs that release.
+if sys.hexversion >= 0x03070000:
+    sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
 # The one that this hides runs as it would have. If there is none, `site` expects that error.
 sys.path[:] = [path for path in sys.path if path != _HERE]
 del sys.modules[__name__]
