@@ -5,7 +5,8 @@ BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf fuse3 libfuse3-dev libja
     libminizip-dev libnuma-dev nettle-dev zlib1g-dev python3-dev)
 # shellcheck disable=SC2034  # for the scripts
 TEST_PACKAGES=("${BUILD_PACKAGES[@]}" abigail-tools attr acl bats binutils ca-certificates git jq
-    libcmocka-dev man-db procps python3-venv rsync scdoc)
+    libcmocka-dev man-db musl-tools procps python3-venv rsync scdoc)
+[[ $HOSTTYPE != x86_64 ]] || TEST_PACKAGES+=(libc6-i386)
 
 say() {
     printf '\n==> %s\n' "$*"

@@ -26,6 +26,7 @@ weightfsctl = executable(
   'page_cache.c',
   'predecessors.c',
   'recovery.c',
+  'reporter.c',
   'run.c',
   'stats.c',
   'status.c',
@@ -33,6 +34,7 @@ weightfsctl = executable(
   'summary.c',
   'tree.c',
   'values.c',
+  '../preload/tally.c',
   # The loops over values are vectorised only with this, and at -O3.
   c_args: ['-fno-trapping-math', '-DWFS_RUN_DIRECTORY="@0@"'.format(get_option('prefix') / run_directory)],
   override_options: ['optimization=3'],

@@ -1,15 +1,18 @@
 /* Stands between a program and the CUDA driver's copies to a GPU.
  *
  * Every CUDA runtime, shared or static, finds cuGetProcAddress with dlsym, and the rest with that.
- * So those two hand out the hooks. A program that links to the driver finds them by their names. */
+ * So those two hand out the hooks. A program that links to the driver finds them by their names.
+ *
+ * Another library may hook the same functions, as a memory limiter does, and no call may pass it
+ * by. So each hook exists twice, and leads to what its caller would have got without us: the
+ * linked one to the next symbol of its name, and the one that is handed out to what it replaced. */
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 
+#include "preload/interpose.h"
 #include "preload/offer.h"
-
-#define EXPORTED __attribute__((visibility("default")))
 
 /* The driver's constants. */
 #define DRIVER "libcuda.so.1"
@@ -43,36 +46,37 @@ typedef struct hook {
     const char *name;
     int version;
     bool is_per_thread;
-    void *ours;
-    _Atomic(void *) real;
+    void *linked;
+    void *handed_out;
+    _Atomic(void *) next;
+    _Atomic(void *) replaced;
 } hook;
 
 static hook hooks[HOOK_COUNT];
 
-typedef void *finder(void *handle, const char *name);
-
-/* Another preloaded library may have a dlsym too, and a sanitizer calls ours before any
- * constructor has run. */
-static finder *next_dlsym(void)
+static void *find_in(const char *library, const hook *h)
 {
-    static const char *const versions[] = {"GLIBC_2.2.5", "GLIBC_2.17", "GLIBC_2.34"};
-    static _Atomic(finder *) next;
-    for (size_t i = 0; !next && i < sizeof(versions) / sizeof(*versions); i++) {
-        finder *libc = dlvsym(RTLD_NEXT, "dlsym", versions[i]);
-        next = libc ? libc(RTLD_NEXT, "dlsym") : NULL;
-    }
-    return next;
+    void *handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    void *found = handle ? wfs_libc_dlsym()(handle, h->symbol) : NULL;
+    return found == h->linked ? NULL : found;
 }
 
-/* Where the program has not told us what it would have got, that is the next of the name. */
-static void *real_of(hook *h)
+/* What the code at CALLER would have been linked to, or NULL. What came with dlopen is not among
+ * the next symbols: the driver, or a stub of the caller's that has yet to load it. */
+static void *next_of(hook *h, const void *caller)
 {
-    if (!h->real)
-        h->real = next_dlsym()(RTLD_NEXT, h->symbol);
-    void *driver = h->real ? NULL : dlopen(DRIVER, RTLD_LAZY | RTLD_NOLOAD);
-    if (driver)
-        h->real = next_dlsym()(driver, h->symbol);
-    return h->real;
+    void *next = h->next;
+    if (next)
+        return next;
+    next = wfs_libc_dlsym()(RTLD_NEXT, h->symbol);
+    if (!next)
+        next = find_in(DRIVER, h);
+    Dl_info info;
+    if (!next && dladdr(caller, &info))
+        next = find_in(info.dli_fname, h);
+    if (next)
+        h->next = next;
+    return next;
 }
 
 static bool share_a_library(const void *a, const void *b)
@@ -87,50 +91,49 @@ static bool share_a_library(const void *a, const void *b)
  * that, if ours leads to it. */
 static void *substitute(hook *h, void *found)
 {
+    if (!found || found == h->linked || found == h->handed_out)
+        return found;
     void *known = NULL;
-    bool is_hooked =
-        found && found != h->ours &&
-        (atomic_compare_exchange_strong(&h->real, &known, found) || share_a_library(known, found));
-    return is_hooked ? h->ours : found;
+    bool is_hooked = atomic_compare_exchange_strong(&h->replaced, &known, found) ||
+                     share_a_library(known, found);
+    return is_hooked ? h->handed_out : found;
 }
 
-static void hook_address(const char *name, void **found, int version, uint64_t flags)
+/* Follows a cuGetProcAddress that gave RESULT, and returns that. */
+static int hook_address(int result, const char *name, void **found, int version, uint64_t flags)
 {
+    if (result != 0)
+        return result;
     bool is_per_thread = flags & WANTS_PER_THREAD_STREAM && strcmp(name, "cuGetProcAddress") != 0;
     for (hook *h = hooks; h < hooks + HOOK_COUNT && version < FIRST_UNKNOWN_VERSION; h++) {
         if (strcmp(name, h->name) == 0 && version >= h->version &&
             h->is_per_thread == is_per_thread) {
             *found = substitute(h, *found);
-            return;
+            break;
         }
     }
+    return 0;
 }
 
-/* Calls the real function, from the hook of that name. */
-#define CALL(symbol, ...)                                                                          \
-    ({                                                                                             \
-        __typeof__(symbol) *real_ = real_of(&hooks[HOOK_##symbol]);                                \
-        real_ ? real_(__VA_ARGS__) : NOT_FOUND;                                                    \
-    })
-#define HOOK(symbol, ...)                                                                          \
-    EXPORTED int symbol(__VA_ARGS__);                                                              \
-    int symbol(__VA_ARGS__)
+/* Defines both hooks of a symbol. BODY returns their result, and has `real` to call. */
+#define HOOK(symbol, body, ...)                                                                    \
+    WFS_EXPORTED int symbol(__VA_ARGS__);                                                          \
+    int symbol(__VA_ARGS__)                                                                        \
+    {                                                                                              \
+        __typeof__(symbol) *real = next_of(&hooks[HOOK_##symbol], __builtin_return_address(0));    \
+        return real ? (body) : NOT_FOUND;                                                          \
+    }                                                                                              \
+    static int handed_out_##symbol(__VA_ARGS__)                                                    \
+    {                                                                                              \
+        __typeof__(symbol) *real = hooks[HOOK_##symbol].replaced;                                  \
+        return (body);                                                                             \
+    }
 
-HOOK(cuGetProcAddress, const char *name, void **found, int version, uint64_t flags)
-{
-    int result = CALL(cuGetProcAddress, name, found, version, flags);
-    if (result == 0)
-        hook_address(name, found, version, flags);
-    return result;
-}
-
-HOOK(cuGetProcAddress_v2, const char *name, void **found, int version, uint64_t flags, void *status)
-{
-    int result = CALL(cuGetProcAddress_v2, name, found, version, flags, status);
-    if (result == 0)
-        hook_address(name, found, version, flags);
-    return result;
-}
+HOOK(cuGetProcAddress, hook_address(real(name, found, version, flags), name, found, version, flags),
+     const char *name, void **found, int version, uint64_t flags)
+HOOK(cuGetProcAddress_v2,
+     hook_address(real(name, found, version, flags, status), name, found, version, flags),
+     const char *name, void **found, int version, uint64_t flags, void *status)
 
 static bool is_taken(size_t number, wfs_offer offer)
 {
@@ -139,20 +142,24 @@ static bool is_taken(size_t number, wfs_offer offer)
     return wfs_offer_is_taken(&offer);
 }
 
+/* The engine's own copies come through the hooks too, and so may one that another library passes
+ * on. Only the outermost is offered. */
+static _Thread_local unsigned depth;
+
+#define OFFER(symbol, stream, is_upload, call)                                                     \
+    ({                                                                                             \
+        wfs_offer offer = {to, from, length, stream, is_upload};                                   \
+        bool is_outermost = depth++ == 0;                                                          \
+        int result = is_outermost && is_taken(HOOK_##symbol, offer) ? 0 : (call);                  \
+        depth--;                                                                                   \
+        result;                                                                                    \
+    })
 #define COPY(symbol, is_upload)                                                                    \
-    HOOK(symbol, void *to, const void *from, size_t length)                                        \
-    {                                                                                              \
-        return is_taken(HOOK_##symbol, (wfs_offer){to, from, length, NULL, is_upload})             \
-                   ? 0                                                                             \
-                   : CALL(symbol, to, from, length);                                               \
-    }
+    HOOK(symbol, OFFER(symbol, NULL, is_upload, real(to, from, length)), void *to,                 \
+         const void *from, size_t length)
 #define COPY_ON_STREAM(symbol, is_upload)                                                          \
-    HOOK(symbol, void *to, const void *from, size_t length, void *stream)                          \
-    {                                                                                              \
-        return is_taken(HOOK_##symbol, (wfs_offer){to, from, length, stream, is_upload})           \
-                   ? 0                                                                             \
-                   : CALL(symbol, to, from, length, stream);                                       \
-    }
+    HOOK(symbol, OFFER(symbol, stream, is_upload, real(to, from, length, stream)), void *to,       \
+         const void *from, size_t length, void *stream)
 
 COPY(cuMemcpy, false)
 COPY(cuMemcpy_ptds, false)
@@ -163,16 +170,30 @@ COPY_ON_STREAM(cuMemcpyAsync_ptsz, false)
 COPY_ON_STREAM(cuMemcpyHtoDAsync_v2, true)
 COPY_ON_STREAM(cuMemcpyHtoDAsync_v2_ptsz, true)
 
-#define ROW(symbol, name, version, is_per_thread) {#symbol, name, version, is_per_thread, symbol},
+#define ROW(symbol, name, version, is_per_thread)                                                  \
+    {#symbol, name, version, is_per_thread, symbol, handed_out_##symbol},
 static hook hooks[HOOK_COUNT] = {HOOKS(ROW)};
+
+static hook *hook_of(const char *symbol)
+{
+    for (hook *h = hooks; symbol[0] == 'c' && h < hooks + HOOK_COUNT; h++)
+        if (strcmp(symbol, h->symbol) == 0)
+            return h;
+    return NULL;
+}
 
 /* What RTLD_NEXT and RTLD_DEFAULT find depends on the address that dlsym returns to. So the last
  * call here must be a jump, which the build's flags see to and a test checks. */
-EXPORTED void *dlsym(void *restrict handle, const char *restrict name)
+WFS_EXPORTED void *dlsym(void *restrict handle, const char *restrict name)
 {
-    bool may_be_hooked = handle != RTLD_NEXT && handle != RTLD_DEFAULT && name[0] == 'c';
-    for (hook *h = hooks; may_be_hooked && h < hooks + HOOK_COUNT; h++)
-        if (strcmp(name, h->symbol) == 0)
-            return substitute(h, next_dlsym()(handle, name));
-    return next_dlsym()(handle, name);
+    hook *h = hook_of(name);
+    /* A program that asks whether it has a driver must not take us for one. */
+    if (h && handle != RTLD_NEXT && wfs_libc_dlsym()(handle, name) == h->linked &&
+        !next_of(h, __builtin_return_address(0))) {
+        wfs_libc_dlsym()(RTLD_NEXT, name); /* for dlerror */
+        return NULL;
+    }
+    if (h && handle != RTLD_NEXT && handle != RTLD_DEFAULT)
+        return substitute(h, wfs_next_dlsym()(handle, name));
+    return wfs_next_dlsym()(handle, name);
 }

@@ -4,6 +4,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+/* What `weightfsctl run -o` gives the engine of each process. */
+#define WFS_OPTIONS_VARIABLE "WEIGHTFS_RUN_OPTIONS"
+
 typedef struct wfs_offer {
     void *to;
     const void *from;

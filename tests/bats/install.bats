@@ -32,9 +32,9 @@ completions() {
 
 @test "what weightfsctl run preloads is installed where it looks, with the library beside it" {
     local directory
-    directory=$ROOT$(grep -aoP '/[^\0]*(?=/libweightfs-run\.so)' "$PREFIX/bin/weightfsctl")
-    same "$(names "$directory")" \
-        "libweightfs-run.so libweightfs.so.0 safetensors_hook.py sitecustomize.py"
+    directory=$ROOT$(grep -aoP '/[^\0]*(?=/libweightfs\.so\.0)' "$PREFIX/bin/weightfsctl")
+    cmp "$directory/$HOSTTYPE/libweightfs-run.so" "$BUILD/src/preload/libweightfs-run.so"
+    ls "$directory"/{safetensors_hook,sitecustomize}.py
     cmp "$directory/libweightfs.so.0" "$LIBDIR/libweightfs.so"
 }
 

@@ -29,13 +29,13 @@ path = sys.argv[1]
 AS_ROOT = pytest.mark.skipif(os.geteuid() != 0, reason="it takes a mount namespace")
 
 
-def run(script, *arguments, wrapper=(), preload=""):
+def run(script, *arguments, wrapper=(), preload="", options=()):
     """How many copies were carried, and how many were left for each reason."""
     stock.settle()
     program = [sys.executable, "-S", "-c", PRELUDE + textwrap.dedent(script), *arguments]
     preloaded = f"LD_PRELOAD={os.environ.get(PYTHON_PRELOAD, '')} {preload}"
     result = subprocess.run(
-        [*wrapper, "env", preloaded, paths.CTL, "run", "-v", "--", *program],
+        [*wrapper, "env", preloaded, paths.CTL, "run", "-v", *options, "--", *program],
         cwd=Path(__file__).parent,
         capture_output=True,
         text=True,
@@ -260,6 +260,112 @@ def test_a_preload_that_is_set_already_stays_and_finds_what_follows_it(model):
     assert_counts(run(script, model.path, priority, preload=f"{paths.PRELOAD} {neighbour}"), 1)
 
 
+def test_another_hooking_library_sees_every_call_that_it_would_have(model):
+    """It follows us if it is in /etc/ld.so.preload."""
+    script = """
+    linked, found, address = ctypes.CDLL(None), ctypes.c_void_p(), map_file(path)
+    linked.find_as_linked(b"cuMemAlloc", ctypes.byref(found))
+    assert found.value == ctypes.cast(linked.limited_allocation, ctypes.c_void_p).value
+    check(address, 8 * MIB)
+    with cuda.Memory(MIB) as memory:
+        arguments = [*map(ctypes.c_size_t, (memory.address, address, 9))]
+        assert [linked.copy_as_linked(*arguments) for _ in range(2)] == [0, 0]
+    assert ctypes.c_int.in_dll(linked, "limiter_copies").value == 2
+    """
+    preload = f"{paths.PRELOAD} {paths.BUILD}/tests/faulty/liblimiter.so"
+    assert_counts(run(script, model.path, preload=preload), 1, under_1=2)
+
+
+def test_options_reach_the_engine_of_every_process(model):
+    script = """
+    import subprocess
+    child = "from rig.stock import *; cuda.Gpu(); check(map_file(%r), 8 << 20)" % path
+    subprocess.run([sys.executable, "-S", "-c", child], check=True)
+    """
+    found = run(script, model.path, options=["-o", "verbose", "-o", "copy=staged"])
+    assert found.carried == 1 and "copy= or io= says so" in found.log
+
+
+LOCKING = """
+    import fcntl, struct, time
+    def is_locked(file):
+        asked = struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0)
+        return fcntl.fcntl(file, fcntl.F_OFD_GETLK, asked)[0] != fcntl.F_UNLCK
+    def descriptors(name):
+        links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))
+        return sum(os.path.realpath(link).startswith(name) for link in links)
+    def unmap(address):
+        assert ctypes.CDLL(None).munmap(ctypes.c_void_p(address), os.path.getsize(path)) == 0
+    def wait_until_closed(name, left=0):
+        deadline = time.monotonic() + 20
+        while descriptors(name) > left:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    """
+
+
+@pytest.mark.parametrize("options", ["io=auto", "io=direct"])
+def test_the_programs_locks_outlast_its_copies_and_its_mappings(model, other, tmp_path, options):
+    (tmp_path / "table.db").write_bytes(model.tensors["w"])
+    drop_cache(model.path)
+    script = f"""{LOCKING}
+    mapped, database, unlocked = map(map_file, sys.argv[1:])
+    locked = [open(name) for name in sys.argv[1:3]]
+    for file in locked:
+        fcntl.lockf(file, fcntl.LOCK_SH)
+    for address in mapped, database, unlocked:
+        check(address, 8 * MIB)
+    unmap(mapped)
+    unmap(unlocked)
+    wait_until_closed(sys.argv[3])
+    assert all(map(is_locked, locked))
+    locked[0].close()
+    wait_until_closed(path)
+    """
+    found = run(script, model.path, tmp_path / "table.db", other.path, options=["-o", options])
+    assert_counts(found, 2, no_safetensors=1)
+
+
+def test_a_locked_file_that_keeps_changing_costs_one_descriptor(model):
+    script = f"""{LOCKING}
+    address, file = map_file(path), open(path)
+    fcntl.lockf(file, fcntl.LOCK_SH)
+    for second in range(5):
+        os.utime(path, (second, second))
+        check(address, MIB)
+    assert is_locked(file) and descriptors(path) == 2
+    """
+    run(script, model.path)
+
+
+def test_a_file_is_opened_once_and_kept_neither_deleted_nor_by_a_child(model):
+    script = f"""{LOCKING}
+    libc, address = ctypes.CDLL(None), map_file(path)
+    watch, opened, closed = libc.inotify_init(), 0x20, 0x10
+    libc.inotify_add_watch(watch, path.encode(), opened | closed)
+    for n in range(4):
+        check(address + n * MIB, 2 * MIB)
+        time.sleep(0.06)
+    assert [event[1] for event in struct.iter_unpack("iIII", os.read(watch, 4096))] == [opened]
+    if not os.fork():
+        os._exit(descriptors(path))
+    assert os.wait()[1] == 0
+    os.unlink(path)
+    wait_until_closed(path)
+    """
+    assert_counts(run(script, model.path), 4)
+
+
+def test_many_mapped_files_take_few_descriptors(gpu, tmp_path):
+    models = [Model(tmp_path, f"shard{n}", {"w": MIB}) for n in range(24)]
+    script = f"""{LOCKING}
+    for name in sys.argv[1:]:
+        check(map_file(name), MIB)
+    wait_until_closed(os.path.dirname(path) + "/shard", left=16)
+    """
+    assert_counts(run(script, *(model.path for model in models)), 24)
+
+
 def test_after_a_reset_of_the_gpu_the_driver_copies(model):
     script = """
     address = map_file(path)
@@ -411,6 +517,24 @@ def test_under_aligned_a_replaced_source_leaves_the_mapping_its_bytes(
     """
     found = run(script, mount.path / "aligned" / misaligned.name, newer.path, misaligned.path)
     assert (found.carried, len(found.left)) == (1, 1)
+
+
+def test_under_aligned_locks_on_the_file_and_on_its_source_stay(bench, misaligned):
+    mount = bench.mount(source=misaligned.path.parent)
+    script = f"""{LOCKING}
+    address = map_file(path)
+    locked = [open(name) for name in sys.argv[1:]]
+    for file in locked:
+        fcntl.lockf(file, fcntl.LOCK_SH)
+    for _ in range(2):
+        upload(address + 4096, 2 * MIB)
+    assert all(map(is_locked, locked))
+    unmap(address)
+    for file in locked:
+        file.close()
+        wait_until_closed(file.name)
+    """
+    assert_counts(run(script, mount.path / "aligned" / misaligned.name, misaligned.path), 2)
 
 
 @AS_ROOT

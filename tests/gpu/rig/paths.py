@@ -9,7 +9,7 @@ BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
 DAEMON = BUILD / "src/fs/weightfs"
 CTL = BUILD / "src/ctl/weightfsctl"
 LIBRARY = BUILD / "src/client/libweightfs.so"
-PRELOAD = BUILD / "src/preload/libweightfs-run.so"
+PRELOAD = BUILD / "src/preload/$PLATFORM/libweightfs-run.so"
 FAKE_DRIVER = BUILD / "tests/gpu/fake_driver/libcuda.so.1"
 
 KIB = 1 << 10
