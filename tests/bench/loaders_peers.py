@@ -108,7 +108,7 @@ def fastsafetensors(task, threads):
 LOADERS = {
     "weightfs": {"": weightfs_load},
     "weightfs-mount": {"": partial(weightfs_load, mounted=True)},
-    "weightfs-own-storage": {"": partial(weightfs_load, own_storage=True)},
+    "weightfs-slabs": {"": partial(weightfs_load, own_storage=False)},
     "weightfs-attach": {"": weightfs_attach},
     "safetensors": {"": safetensors},
     "safetensors-prefetch": {

@@ -78,17 +78,24 @@ def test_load_iterate_cast_and_slice(path, saved):
     assert_same(parts, {name: expected[name][part].bfloat16() for name, part in cut.items()})
 
 
-def test_own_storage_gives_the_same_tensors_and_they_can_be_resized(path, saved):
-    assert_same(dict(weightfs.iterate(path, GPU, own_storage=True)), saved[1])
-    loaded = weightfs.load(path, GPU, own_storage=True)
+def test_slabs_give_the_same_tensors(path, saved):
+    assert_same(dict(weightfs.iterate(path, GPU, own_storage=False)), saved[1])
+    loaded = weightfs.load(path, GPU, own_storage=False)
+    assert_same(loaded, saved[1])
+    assert not loaded["large40"].untyped_storage().resizable()
+
+
+def test_a_tensors_storage_can_be_resized(path, saved):
+    loaded = weightfs.load(path, GPU)
     assert_same(loaded, saved[1])
     before = torch.cuda.memory_allocated()
     loaded["large40"].untyped_storage().resize_(0)
     assert torch.cuda.memory_allocated() <= before - saved[1]["large40"].nbytes
 
 
-def test_record_stream_keeps_own_storage_from_being_used_again(saved):
-    tensor = weightfs.load(saved[0], GPU, prefix="large", own_storage=True)["large130"]
+@pytest.mark.parametrize("get", [weightfs.load, weightfs.iterate])
+def test_record_stream_keeps_a_tensors_memory_from_being_used_again(saved, get):
+    tensor = dict(get(saved[0], GPU, prefix="large"))["large130"]
     expected = saved[1]["large130"]
     expected.to(GPU).max()
     with torch.cuda.stream(side := torch.cuda.Stream()):
@@ -104,7 +111,7 @@ def test_record_stream_keeps_own_storage_from_being_used_again(saved):
     assert largest.item() == expected.max().item()
 
 
-def test_own_storage_and_a_models_parameters_pass_to_another_process(source, saved, tmp_path):
+def test_tensors_and_a_models_parameters_pass_to_another_process(source, saved, tmp_path):
     need("transformers")
     (tmp_path / "receiver.py").write_text(
         "def add_up(tensors, sums):\n    sums.put([t.double().sum().item() for t in tensors])\n"
@@ -114,7 +121,7 @@ def test_own_storage_and_a_models_parameters_pass_to_another_process(source, sav
     sys.path.append(sys.argv[3])
     from receiver import add_up
     model = weightfs.from_pretrained(transformers.AutoModelForCausalLM, sys.argv[2], 0)
-    tensors = [*weightfs.load(sys.argv[1], 0, prefix="a.", own_storage=True).values()]
+    tensors = [*weightfs.load(sys.argv[1], 0, prefix="a.").values()]
     tensors += [parameter.data for parameter in model.parameters()]
     assert all(tensor.untyped_storage().resizable() for tensor in tensors)
     spawn = torch.multiprocessing.get_context("spawn")
@@ -146,10 +153,11 @@ def test_in_a_mount_with_options_for_copies_the_daemon_makes_them(saved, mount):
     assert counters["staged_bytes"] + counters["mapped_bytes"] >= size
 
 
-def test_memory_goes_back_to_torch_with_the_last_tensor(saved):
+@pytest.mark.parametrize("own_storage", [True, False])
+def test_memory_goes_back_to_torch_with_the_last_tensor(saved, own_storage):
     gc.collect()
     before = torch.cuda.memory_allocated()
-    last = weightfs.load(saved[0], GPU)["large260"]
+    last = weightfs.load(saved[0], GPU, own_storage=own_storage)["large260"]
     assert last.nbytes <= torch.cuda.memory_allocated() - before < last.nbytes + 4 * MIB
     del last
     assert torch.cuda.memory_allocated() == before

@@ -9,9 +9,9 @@ weightfs = built()
 
 SELECTION = "path, device='cpu', *, framework='torch', names=None, prefix=None"
 SIGNATURES = {
-    "load": f"({SELECTION}, dtype=None, slices=None, mmap=False, own_storage=False, group=None,"
+    "load": f"({SELECTION}, dtype=None, slices=None, mmap=False, own_storage=None, group=None,"
     " progress=False, options='')",
-    "iterate": f"({SELECTION}, dtype=None, slices=None, own_storage=False, progress=False,"
+    "iterate": f"({SELECTION}, dtype=None, slices=None, own_storage=None, progress=False,"
     " options='')",
     "attach": f"({SELECTION}, progress=False)",
     "from_pretrained": "(cls, path, device='cpu', *, shared=False, allow_copy=False,"

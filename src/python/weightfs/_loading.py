@@ -200,10 +200,13 @@ def _in_order(entries: list[Entry], tensors: dict[str, Any]) -> dict[str, Any]:
     return {entry.name: tensors[entry.name] for entry in entries}
 
 
-def _choose(framework: str, device: object, dtype: Any, own_storage: bool) -> Framework:
-    if own_storage and framework != "torch":
+def _owns_storage(asked: bool | None, target: Framework) -> bool:
+    """On a GPU it is the default, since record_stream would not protect a tensor in a slab."""
+    if asked is None:
+        return isinstance(target, Torch) and target.on_gpu
+    if asked and not isinstance(target, Torch):
         raise ValueError('own_storage=True needs framework="torch"')
-    return choose(framework, device, dtype)
+    return asked
 
 
 def _open(
@@ -228,7 +231,7 @@ def load(
     dtype: Any = None,
     slices: Mapping[str, Slice] | None = None,
     mmap: bool = False,
-    own_storage: bool = False,
+    own_storage: bool | None = None,
     group: Any = None,
     progress: bool = False,
     options: str = "",
@@ -245,12 +248,14 @@ def load(
         slices: For a tensor's name, the (dim, start, stop) to take of it.
         mmap: On "cpu", copy-on-write views of the files, which must then not be overwritten.
         own_storage: Allocate each tensor as torch.empty does, which torch.multiprocessing,
-            record_stream and resizing a storage need. Slower for very many tensors.
+            record_stream and resizing a storage need. Slower for very many tensors. It is the
+            default with torch on a GPU.
         group: A torch.distributed group, whose ranks all call this and each read a part.
         progress: Whether to draw a bar on stderr.
         options: For copies that run in this process, as in "threads=8,io=direct".
     """
-    target = _choose(framework, device, dtype, own_storage)
+    target = choose(framework, device, dtype)
+    own_storage = _owns_storage(own_storage, target)
     if mmap and (target.on_gpu or group is not None or own_storage):
         raise ValueError('mmap=True needs device="cpu", and no group or own_storage')
     ranks = Alone() if group is None else Group(group, target)
@@ -271,7 +276,7 @@ def iterate(
     prefix: str | tuple[str, ...] | None = None,
     dtype: Any = None,
     slices: Mapping[str, Slice] | None = None,
-    own_storage: bool = False,
+    own_storage: bool | None = None,
     progress: bool = False,
     options: str = "",
 ) -> Iterator[tuple[str, Any]]:
@@ -279,7 +284,8 @@ def iterate(
 
     The arguments are those of `load`. A tensor stays valid for as long as it is kept.
     """
-    target = _choose(framework, device, dtype, own_storage)
+    target = choose(framework, device, dtype)
+    own_storage = _owns_storage(own_storage, target)
     checkpoint, entries = _open(path, options, names, prefix, slices)
     checkpoint.warn()
     loader = Loader(checkpoint, target, Alone(), own_storage)
