@@ -258,17 +258,16 @@ int wfs_outputs_sync(const wfs_outputs *outputs, wfs_error *error)
 }
 
 /* Puts on the disk the names in the directory of PATH. SYNCED is the directory for which that was
- * done last, or NULL; the caller frees it. */
-static int sync_name(const char *path, char **synced, wfs_error *error)
+ * done last, or empty. It allocates nothing, since a failure after the last rename cannot be
+ * undone. */
+static int sync_name(const char *path, char synced[PATH_MAX], wfs_error *error)
 {
-    char *directory = directory_of(path);
-    if (!directory)
-        return wfs_fail_memory(error);
-    bool is_done = *synced && strcmp(*synced, directory) == 0;
-    free(*synced);
-    *synced = directory;
-    if (is_done)
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof(copy), "%s", path);
+    const char *directory = dirname(copy);
+    if (strcmp(synced, directory) == 0)
         return 0;
+    snprintf(synced, PATH_MAX, "%s", directory);
     WFS_AUTOCLOSE int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0 && errno == EACCES) {
         sync(); /* A directory may be writable without being readable. */
@@ -282,22 +281,22 @@ static int sync_name(const char *path, char **synced, wfs_error *error)
 
 static int sync_names(const wfs_output *files, size_t count, wfs_error *error)
 {
-    WFS_AUTOFREE char *synced = NULL;
+    char synced[PATH_MAX] = "";
     for (size_t i = 0; i < count; i++)
-        WFS_TRY(sync_name(files[i].path, &synced, error));
+        WFS_TRY(sync_name(files[i].path, synced, error));
     return 0;
 }
 
 static int make_directories(wfs_outputs *outputs, wfs_error *error)
 {
-    WFS_AUTOFREE char *synced = NULL;
+    char synced[PATH_MAX] = "";
     for (; outputs->directories_made < outputs->directory_count; outputs->directories_made++) {
         const struct wfs_new_directory *next = &outputs->directories[outputs->directories_made];
         if (mkdir(next->path, next->mode) < 0)
             return fail_at(next->path, error);
     }
     for (size_t i = 0; i < outputs->directory_count; i++)
-        WFS_TRY(sync_name(outputs->directories[i].path, &synced, error));
+        WFS_TRY(sync_name(outputs->directories[i].path, synced, error));
     return 0;
 }
 
@@ -403,7 +402,7 @@ static void roll_back(wfs_outputs *outputs)
 
 static int remove_superseded(const wfs_outputs *outputs, wfs_error *error)
 {
-    WFS_AUTOFREE char *synced = NULL;
+    char synced[PATH_MAX] = "";
     for (size_t i = 0; i < outputs->stale_count; i++)
         if (unlink(outputs->stale[i]) < 0 && errno != ENOENT)
             return wfs_fail(error, errno, "%s: the new files are whole, but this old one stays: %m",
@@ -412,10 +411,10 @@ static int remove_superseded(const wfs_outputs *outputs, wfs_error *error)
         if (outputs->files[i].old && unlink(outputs->files[i].old) < 0)
             return fail_at(outputs->files[i].old, error);
     for (size_t i = 0; i < outputs->stale_count; i++)
-        WFS_TRY(sync_name(outputs->stale[i], &synced, error));
+        WFS_TRY(sync_name(outputs->stale[i], synced, error));
     for (size_t i = 0; i < outputs->count; i++)
         if (outputs->files[i].old)
-            WFS_TRY(sync_name(outputs->files[i].old, &synced, error));
+            WFS_TRY(sync_name(outputs->files[i].old, synced, error));
     return 0;
 }
 

@@ -159,3 +159,21 @@ def test_replaced_shards_never_mix_and_a_failure_keeps_a_whole_set(
         status, _ = journaled(*new, status=None, JOURNAL_FAIL=str(number))
         left = {name: data for name, data in contents(out).items() if is_visible(Path(name))}
         assert left == new_files or (status == 1 and left == old_files), number
+
+
+def test_a_lack_of_memory_leaves_no_hidden_file(source, tmp_path, build, weightfsctl):
+    if b"__asan_init" in (build / "src/ctl/weightfsctl").read_bytes():
+        pytest.skip("a sanitizer replaces the allocator")
+    out = tmp_path / "out"
+    out.mkdir()
+    model = write_model(source / "m.safetensors", 1)
+    command = ["export", "--force", "--shard-size", "1998", model, out / "m.safetensors"]
+    weightfsctl(*command)
+    expected = contents(out)
+    shims = f"{build}/tests/faulty/libfailmalloc.so {build}/tests/faulty/libjournal.so"
+    for number in itertools.count(1):
+        env = {"LD_PRELOAD": shims, "FAIL_ALLOCATION": str(number)}
+        if "failmalloc: now" not in weightfsctl(*command, env=env, status=None).stderr:
+            break
+        assert contents(out) == expected, number
+    assert number > 50
