@@ -228,3 +228,14 @@ def test_diff_r_across_formats_names_only_the_tensor_that_differs(source, mount,
     output = subprocess.run(command, cwd=mount(source) / "tensors", capture_output=True, text=True)
     [line] = output.stdout.splitlines()
     assert "model.norm.weight" in line
+
+
+def test_no_conversion_lacks_a_tensor_of_the_model(source, mount):
+    w, odd = torch.ones(2), torch.ones(2, dtype=torch.complex128)
+    torch.save({"w": w, "odd": odd}, source / "inside.pt")
+    torch.save({"model": {"w": w}, "odd": odd}, source / "outside.pt")
+    mounted = mount(source)
+    assert [name for name in os.listdir(mounted / "aligned") if ".pt" not in name] == [
+        "outside.safetensors"
+    ]
+    assert "is not converted" in mounted.meta("inside.pt")["warnings"][0]

@@ -185,6 +185,9 @@ def test_a_trainers_side_file_never_stands_for_the_directory(source, mount, weig
     for path in paths:
         assert "several checkpoints" in weightfsctl("ls", path, status=1).stderr
     (step / "unknown.pt").unlink()
+    (step / ".metadata").write_bytes(b"")
+    for path in paths:
+        assert ".metadata: an empty file" in weightfsctl("ls", path, status=1).stderr
     (step / ".metadata").unlink()
     for path in paths:
         assert "without its .metadata" in weightfsctl("ls", path, status=1).stderr

@@ -12,12 +12,15 @@ static bool is_file(const wfs_listing *listing, const char *name)
     return found && !S_ISDIR(found->mode);
 }
 
-static bool has_file_with(const wfs_listing *listing, const char *suffix)
+/* The first whose name ends so, or NULL. */
+static const wfs_dirent *find_file_with(const wfs_listing *listing, const char *suffix)
 {
-    for (size_t i = 0; i < listing->count; i++)
-        if (wfs_has_suffix(listing->entries[i].name, suffix))
-            return true;
-    return false;
+    for (size_t i = 0; i < listing->count; i++) {
+        const wfs_dirent *file = &listing->entries[i];
+        if (!S_ISDIR(file->mode) && wfs_has_suffix(file->name, suffix))
+            return file;
+    }
+    return NULL;
 }
 
 /* Megatron, Megatron Bridge and Lightning keep there what is no tensor. */
@@ -44,9 +47,9 @@ static bool is_export(const wfs_fileset *fileset)
 static const char *diagnose(const wfs_listing *listing)
 {
     /* Ranks that save without one another write __0.metadata and so on. */
-    if (has_file_with(listing, WFS_DISTRIBUTED_HEAD))
+    if (find_file_with(listing, WFS_DISTRIBUTED_HEAD))
         return NULL;
-    if (has_file_with(listing, WFS_DISTRIBUTED_SUFFIX))
+    if (find_file_with(listing, WFS_DISTRIBUTED_SUFFIX))
         return "a distributed checkpoint without its " WFS_DISTRIBUTED_HEAD
                ", which is written last and is a hidden file; wait if it is still being saved, or "
                "else copy it again with that";
@@ -60,10 +63,8 @@ static const char *diagnose(const wfs_listing *listing)
 /* A fileset needs a file, whose owner and mode it takes. */
 static const wfs_dirent *find_witness(const wfs_listing *listing)
 {
-    for (size_t i = 0; i < listing->count; i++)
-        if (wfs_has_suffix(listing->entries[i].name, WFS_DISTRIBUTED_SUFFIX))
-            return &listing->entries[i];
-    return wfs_listing_find(listing, "metadata.json");
+    const wfs_dirent *data = find_file_with(listing, WFS_DISTRIBUTED_SUFFIX);
+    return data ? data : wfs_listing_find(listing, "metadata.json");
 }
 
 static bool add_unreadable(wfs_grouping *g, const char *cause)
@@ -93,7 +94,9 @@ bool wfs_group_distributed(wfs_grouping *g)
     if (is_file(g->listing, WFS_DISTRIBUTED_HEAD)) {
         const wfs_dirent *head = wfs_listing_find(g->listing, WFS_DISTRIBUTED_HEAD);
         bool is_named = g->scope->only && strcmp(g->scope->only, head->name) == 0;
-        if (!wfs_group_secondary(g, head, is_named))
+        /* Beside its data it counts whatever it holds, so that damage in it is told. */
+        bool has_data = find_file_with(g->listing, WFS_DISTRIBUTED_SUFFIX) != NULL;
+        if (!wfs_group_secondary(g, head, is_named || has_data))
             return false;
     }
     if (catalog->count == before)

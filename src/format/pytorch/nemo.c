@@ -29,8 +29,8 @@ static int read_saved(wfs_builder *builder, wfs_extent where, wfs_error *error)
 static int omit_others(wfs_builder *builder, const wfs_tar *tar, const wfs_tar_member *weights,
                        const char *folder, wfs_error *error)
 {
-    for (const wfs_tar_member *member = tar->members; member < tar->members + tar->count;
-         member++) {
+    for (size_t i = 0; i < tar->count; i++) {
+        const wfs_tar_member *member = &tar->members[i];
         if (member == weights || !wfs_is_named_weights(wfs_path_name(member->name)))
             continue;
         if (folder && wfs_slice_starts(wfs_slice_of(member->name), folder))

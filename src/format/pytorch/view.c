@@ -80,9 +80,10 @@ static void warn_of_conversion(wfs_builder *builder, const wfs_tensor_spec *spec
     if (wfs_dtype_in_safetensors(spec->dtype) || builder->warned_dtypes[spec->dtype])
         return;
     builder->warned_dtypes[spec->dtype] = true;
-    wfs_builder_warn(
-        builder, "a converted file leaves out tensors such as %.*s, whose dtype that format lacks",
-        WFS_SLICE_ARGS(spec->name));
+    wfs_builder_warn(builder,
+                     "safetensors lacks the dtype of tensors such as %.*s, so a model that has "
+                     "them is not converted under aligned/",
+                     WFS_SLICE_ARGS(spec->name));
 }
 
 static int add(wfs_builder *builder, wfs_torch_view *v, wfs_tensor_spec *spec,

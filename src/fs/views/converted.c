@@ -96,6 +96,17 @@ typedef enum verdict {
     UNDECIDED, /* the checkpoint has not answered */
 } verdict;
 
+/* A loader prefers the conversion, and may fill in whatever that lacks with random values. */
+static bool has_only_safetensors_dtypes(const wfs_manifest *manifest)
+{
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *stored = &manifest->tensors[i];
+        if ((stored->in_subtree || !manifest->subtree) && !wfs_dtype_in_safetensors(stored->dtype))
+            return false;
+    }
+    return true;
+}
+
 /* Loaders open whatever their glob finds, so a conversion exists only once it is known to be a
  * model that can be read whole. That takes parsing, which files of other formats are spared. */
 static verdict judge(wfs_parsed *parsed, double *patience)
@@ -111,7 +122,9 @@ static verdict judge(wfs_parsed *parsed, double *patience)
     if (!wfs_parsed_try_parse(parsed, patience))
         return UNDECIDED;
     WFS_AUTOPTR(wfs_manifest) manifest = wfs_parsed_peek(parsed);
-    return manifest && wfs_is_convertible(manifest) ? CONVERTS : STAYS;
+    if (!manifest || !wfs_is_convertible(manifest))
+        return STAYS;
+    return has_only_safetensors_dtypes(manifest) ? CONVERTS : STAYS;
 }
 
 static int add_files(wfs_entries *entries, wfs_parsed *parsed, wfs_error *error)
