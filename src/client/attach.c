@@ -1,6 +1,7 @@
 /* wfs_attach and wfs_keep, through a mount's ioctl or the user's service. */
 #include <weightfs/resident.h>
 
+#include <stdio.h>
 #include <string.h>
 
 #include "client/checkpoint.h"
@@ -50,10 +51,18 @@ static int ask_mount(const wfs_checkpoint *checkpoint, uint32_t flags, const wfs
     }
 }
 
-static int trade_token_at(const char *path, const struct wfs_ioc_attach *granted,
-                          wfs_answer *answer, wfs_error *error)
+typedef struct trade {
+    struct wfs_ioc_attach granted;
+    wfs_answer *answer;
+} trade;
+
+/* Any other daemon refuses the token, which then is still good. */
+static int trade_token(const char *path, void *context, wfs_error *error)
 {
-    memcpy(answer->address, path, strlen(path) + 1);
+    const trade *t = context;
+    const struct wfs_ioc_attach *granted = &t->granted;
+    wfs_answer *answer = t->answer;
+    snprintf(answer->address, sizeof(answer->address), "%s", path);
     WFS_TRY(wfs_answer_open(answer, TOKEN_TIMEOUT, error));
     int connection = answer->socket;
     int result = wfs_socket_connect(connection, path);
@@ -75,33 +84,18 @@ static int trade_token_at(const char *path, const struct wfs_ioc_attach *granted
     return 0;
 }
 
-/* Any other daemon refuses the token, which then is still good. */
-static int trade_token(const struct wfs_ioc_attach *granted, wfs_answer *answer, wfs_error *error)
-{
-    wfs_mount_sockets sockets;
-    wfs_mount_sockets_find(&sockets, granted->socket);
-    int result = trade_token_at(sockets.paths[0], granted, answer, error);
-    if (result == 0 || sockets.count == 1)
-        return result;
-    wfs_error second;
-    int again = trade_token_at(sockets.paths[1], granted, answer, &second);
-    if (again == -ENOENT)
-        return result;
-    return again < 0 ? wfs_fail_with(error, &second) : 0;
-}
-
 static int lease_from_mount(const wfs_checkpoint *checkpoint, const wfs_device *device,
                             const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
 {
-    struct wfs_ioc_attach granted;
+    trade t = {.answer = answer};
     for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
-        WFS_TRY(ask_mount(checkpoint, 0, device, progress, &granted, error));
-        granted.socket[sizeof(granted.socket) - 1] = '\0';
-        int result = trade_token(&granted, answer, error);
+        WFS_TRY(ask_mount(checkpoint, 0, device, progress, &t.granted, error));
+        t.granted.socket[sizeof(t.granted.socket) - 1] = '\0';
+        int result = wfs_mount_reach(t.granted.socket, trade_token, &t, error);
         if (result != -ENOKEY)
             return result;
     }
-    return wfs_fail_unreachable(error, ENOKEY, granted.socket);
+    return wfs_fail_unreachable(error, ENOKEY, t.granted.socket);
 }
 
 static int attach(wfs_lease *lease, const wfs_checkpoint *checkpoint,

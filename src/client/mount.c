@@ -1,7 +1,7 @@
 #include "client/mount.h"
 
 #include <fcntl.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -9,6 +9,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "base/cleanup.h"
 #include "base/path.h"
 #include "service/address.h"
 
@@ -81,15 +82,23 @@ int wfs_mount_open(const char *path, wfs_error *error)
     return fd < 0 ? fail_open(path, error) : fd;
 }
 
-void wfs_mount_sockets_find(wfs_mount_sockets *sockets, const char *named)
+int wfs_mount_reach(const char *named, wfs_socket_attempt *attempt, void *context, wfs_error *error)
 {
     const char *given = wfs_socket_setting();
+    if (!given)
+        return attempt(named, context, error);
     struct stat status;
-    sockets->count = 0;
-    if (given && stat(given, &status) == 0 && S_ISDIR(status.st_mode))
-        snprintf(sockets->paths[sockets->count++], PATH_MAX, "%s/%s", given, wfs_path_name(named));
-    else if (given)
-        snprintf(sockets->paths[sockets->count++], PATH_MAX, "%s", given);
-    if (!given || strcmp(sockets->paths[0], named) != 0)
-        snprintf(sockets->paths[sockets->count++], PATH_MAX, "%s", named);
+    bool is_directory = stat(given, &status) == 0 && S_ISDIR(status.st_mode);
+    WFS_AUTOFREE char *path =
+        is_directory ? wfs_path_join(given, wfs_path_name(named)) : strdup(given);
+    if (!path)
+        return wfs_fail_memory(error);
+    int result = attempt(path, context, error);
+    if (result == 0 || strcmp(path, named) == 0)
+        return result;
+    wfs_error second;
+    int again = attempt(named, context, &second);
+    if (again == -ENOENT)
+        return result;
+    return again < 0 ? wfs_fail_with(error, &second) : 0;
 }

@@ -1,8 +1,6 @@
 /* Talking to a mount: its ioctls, with their messages turned into errors. */
 #pragma once
 
-#include <limits.h>
-
 #include <weightfs/ioctl.h>
 
 #include "base/error.h"
@@ -26,15 +24,12 @@ int wfs_mount_describe(int fd, const char *path, uint32_t subject, uint64_t vers
  * on any other, or does not exist. */
 int wfs_mount_open(const char *path, wfs_error *error);
 
-/* Where this process may see a daemon's socket, in the order to try. WEIGHTFS_SOCKET may as well be
- * meant for the user's service, and another daemon may have the name here. */
-typedef struct wfs_mount_sockets {
-    char paths[2][PATH_MAX];
-    size_t count;
-} wfs_mount_sockets;
-
-/* NAMED is the daemon's own name for it. */
-void wfs_mount_sockets_find(wfs_mount_sockets *sockets, const char *named);
+/* Gives 0 if the socket at PATH is the daemon's, and ENOENT if there is none. */
+typedef int wfs_socket_attempt(const char *path, void *context, wfs_error *error);
+/* Makes the ATTEMPT where WEIGHTFS_SOCKET would have the socket that the daemon calls NAMED. That
+ * may be meant for the user's service, so if it fails, the name itself is tried. */
+int wfs_mount_reach(const char *named, wfs_socket_attempt *attempt, void *context,
+                    wfs_error *error);
 
 #define wfs_fail_unreachable(error, code, named)                                                   \
     wfs_fail((error), (code),                                                                      \

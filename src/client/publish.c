@@ -14,32 +14,25 @@ static bool have_same(const json_t *a, const json_t *b, const char *member)
     return json_equal(json_object_get(a, member), json_object_get(b, member));
 }
 
-/* Leaves the answer's address at PATH if the service there is the one that has that STATUS. */
-static int try_socket(const char *path, const json_t *status, wfs_answer *answer, wfs_error *error)
+typedef struct search {
+    const json_t *status; /* as the mount gives it */
+    wfs_answer *answer;
+} search;
+
+/* Leaves the answer's address at PATH. EACCES if the service there is another user's. */
+static int try_socket(const char *path, void *context, wfs_error *error)
 {
+    const search *s = context;
+    const json_t *status = s->status;
+    wfs_answer *answer = s->answer;
     WFS_AUTO(wfs_text) text = {0};
-    memcpy(answer->address, path, strlen(path) + 1);
+    snprintf(answer->address, sizeof(answer->address), "%s", path);
     WFS_TRY(wfs_service_describe(answer, &text, error));
     json_t *found = text.data ? json_loads(text.data, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
     bool is_it = have_same(found, status, "pid") && have_same(found, status, "socket") &&
                  have_same(found, status, "source") && have_same(found, status, "mountpoint");
     json_decref(found);
     return is_it ? 0 : wfs_fail_unreachable(error, ENOENT, path);
-}
-
-/* EACCES if it is another user's. */
-static int try_sockets(const json_t *status, wfs_answer *answer, wfs_error *error)
-{
-    wfs_mount_sockets sockets;
-    wfs_mount_sockets_find(&sockets, json_string_value(json_object_get(status, "socket")));
-    int result = try_socket(sockets.paths[0], status, answer, error);
-    if (result == 0 || sockets.count == 1)
-        return result;
-    wfs_error second;
-    int again = try_socket(sockets.paths[1], status, answer, &second);
-    if (again == -ENOENT)
-        return result;
-    return again < 0 ? wfs_fail_with(error, &second) : 0;
 }
 
 static int find_mounts_service(const wfs_checkpoint *checkpoint, wfs_answer *answer,
@@ -49,10 +42,12 @@ static int find_mounts_service(const wfs_checkpoint *checkpoint, wfs_answer *ans
     WFS_AUTO(wfs_text) text = {0};
     WFS_TRY(wfs_mount_describe(location->fd, location->path, WFS_DESCRIBE_STATUS, 0, &text, error));
     json_t *status = json_loads(text.data, JSON_DECODE_INT_AS_REAL, NULL);
-    int result =
-        json_is_string(json_object_get(status, "socket"))
-            ? try_sockets(status, answer, error)
-            : wfs_fail(error, EPROTO, "%s: the mount's status cannot be read", location->path);
+    const char *named = json_string_value(json_object_get(status, "socket"));
+    int result;
+    if (named)
+        result = wfs_mount_reach(named, try_socket, &(search){status, answer}, error);
+    else
+        result = wfs_fail(error, EPROTO, "%s: the mount's status cannot be read", location->path);
     json_decref(status);
     return result;
 }

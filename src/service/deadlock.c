@@ -15,6 +15,7 @@ static void set_awaited(wfs_residents *table, uint64_t claimant, wfs_resident *a
 /* No wait that would close a circle begins, so the chain has an end. */
 int wfs_claimant_begin_wait(wfs_resident *copy, uint64_t claimant, wfs_error *error)
 {
+    wfs_residents *table = copy->table;
     for (const wfs_resident *link = copy; link && link->state == WFS_RESIDENT_LOADING;
          link = link->awaited)
         if (is_built_by(link, claimant))
@@ -22,7 +23,7 @@ int wfs_claimant_begin_wait(wfs_resident *copy, uint64_t claimant, wfs_error *er
                             "%s: the copy under the key \"%s\" cannot be finished before this "
                             "thread has published \"%s\", so it would wait for ever",
                             wfs_resident_name(copy), copy->key, link->key);
-    set_awaited(copy->table, claimant, copy);
+    set_awaited(table, claimant, copy);
     return 0;
 }
 

@@ -210,6 +210,13 @@ def test_an_open_checkpoint_outlasts_new_attributes_but_not_new_bytes(tmp_path):
             checkpoint.copy_whole(ctypes.addressof(whole), to="host")
 
 
+def test_a_mount_loads_onto_a_gpu_just_after_a_chmod(bench, gpu, tmp_path):
+    model = dated_model(tmp_path)
+    path = bench.mount("refresh=1000", source=tmp_path).checkpoint(model)
+    model.path.chmod(0o644)
+    assert attached(path, gpu.name) == model.tensors["w"]
+
+
 def test_pinned_pages_of_a_rewritten_file_are_not_sent(bench, gpu, tmp_path):
     (tmp_path / "top").mkdir()
     model = dated_model(tmp_path / "top")
