@@ -102,24 +102,38 @@ static void subtract(wfs_values *a, wfs_values *b, bool is_complex)
     }
 }
 
-static int measure(comparing *c, wfs_difference *d, wfs_error *error)
+static int open_side(comparing *c, const wfs_difference *d, size_t side, bool by_value,
+                     wfs_error *error)
+{
+    wfs_manifest_tensor tensor = *d->tensors[side];
+    if (!by_value)
+        tensor.dtype = WFS_DTYPE_UNKNOWN;
+    return wfs_values_open(&c->values[side], c->manifests[side], &tensor, error);
+}
+
+static int measure(comparing *c, wfs_difference *d, bool by_value, wfs_error *error)
 {
     wfs_values *a = &c->values[0];
     wfs_values *b = &c->values[1];
     double norm = 0;
     double distance = 0;
     double unwanted = 0;
-    WFS_TRY(wfs_values_open(a, c->manifests[0], d->tensors[0], error));
-    WFS_TRY(wfs_values_open(b, c->manifests[1], d->tensors[1], error));
+    WFS_TRY(open_side(c, d, 0, by_value, error));
+    WFS_TRY(open_side(c, d, 1, by_value, error));
     do {
         WFS_TRY(wfs_values_next(a, error));
         WFS_TRY(wfs_values_next(b, error));
-        subtract(a, b, wfs_dtype_is_complex(d->tensors[0]->dtype));
+        subtract(a, b, by_value && wfs_dtype_is_complex(d->tensors[0]->dtype));
         add_to_norm(&norm, &unwanted, a->numbers, a->count);
         add_to_norm(&distance, &d->largest, b->numbers, b->count);
     } while (a->count);
     d->relative_l2 = distance == 0 || isinf(distance) ? distance : distance / norm;
     return 0;
+}
+
+static bool has_values(const wfs_manifest_tensor *tensor)
+{
+    return wfs_has_values(tensor) && !tensor->is_undecoded;
 }
 
 static int judge(comparing *c, wfs_difference *d, wfs_error *error)
@@ -128,14 +142,14 @@ static int judge(comparing *c, wfs_difference *d, wfs_error *error)
     const wfs_tensor *b = &d->tensors[1]->info;
     bool same_dtype = strcmp(a->dtype, b->dtype) == 0;
     bool by_value =
-        wfs_has_values(d->tensors[0]) && wfs_has_values(d->tensors[1]) &&
+        has_values(d->tensors[0]) && has_values(d->tensors[1]) &&
         wfs_dtype_is_complex(d->tensors[0]->dtype) == wfs_dtype_is_complex(d->tensors[1]->dtype);
     if (a->rank != b->rank || memcmp(a->shape, b->shape, a->rank * sizeof(*a->shape)) != 0) {
         d->verdict = WFS_OTHER_SHAPE;
     } else if (!by_value && (!same_dtype || a->size != b->size)) {
         d->verdict = WFS_INCOMPARABLE;
     } else {
-        WFS_TRY(measure(c, d, error));
+        WFS_TRY(measure(c, d, by_value, error));
         if (d->largest > 0)
             d->verdict = by_value ? WFS_OTHER_VALUES : WFS_INCOMPARABLE;
         else

@@ -1,10 +1,11 @@
 #include "ctl/subject.h"
 
+#include "ctl/output.h"
 #include "format/derived/dequantize.h"
 
 void wfs_subject_clear(wfs_subject *subject)
 {
-    wfs_manifest_unref(subject->scaled);
+    wfs_manifest_unref(subject->shown);
     wfs_checkpoint_close(subject->checkpoint);
 }
 
@@ -12,11 +13,13 @@ int wfs_subject_open(wfs_subject *subject, const wfs_arguments *arguments, size_
                      wfs_error *error)
 {
     WFS_TRY(wfs_open_readable(arguments, which, &subject->checkpoint, &subject->stored, error));
-    if (!arguments->raw && !(subject->scaled = wfs_manifest_scaled(
-                                 subject->stored, subject->checkpoint->location.path, error)))
-        return wfs_fail_with(error, error);
-    subject->shown = subject->scaled ? subject->scaled : subject->stored;
-    return 0;
+    const char *path = subject->checkpoint->location.path;
+    if (!subject->stored->tensor_count) {
+        wfs_print_omissions(subject->checkpoint);
+        return wfs_fail(error, ENOENT, "%s: it has no tensors", path);
+    }
+    subject->shown = wfs_manifest_scaled(subject->stored, path, arguments->raw, error);
+    return subject->shown ? 0 : wfs_fail_with(error, error);
 }
 
 static void warn(char *const *messages, size_t count, wfs_text *json)
@@ -34,6 +37,5 @@ static void warn(char *const *messages, size_t count, wfs_text *json)
 void wfs_subject_warn(const wfs_subject *subject, wfs_text *json)
 {
     warn(subject->stored->omissions, subject->stored->omission_count, json);
-    if (subject->scaled)
-        warn(subject->scaled->warnings, subject->scaled->warning_count, json);
+    warn(subject->shown->warnings, subject->shown->warning_count, json);
 }

@@ -8,12 +8,11 @@
 typedef struct wfs_subject {
     wfs_checkpoint *checkpoint;
     const wfs_manifest *stored;
-    wfs_manifest *scaled;      /* or NULL */
-    const wfs_manifest *shown; /* that, or else what is stored */
+    wfs_manifest *shown;
 } wfs_subject;
 
 void wfs_subject_clear(wfs_subject *subject);
-/* Opens path number WHICH. */
+/* Opens path number WHICH. Fails if it has no tensors, so that nothing passes for a result. */
 int wfs_subject_open(wfs_subject *subject, const wfs_arguments *arguments, size_t which,
                      wfs_error *error);
 /* Says what is left out, and what was done with scales: on stderr, or as elements of a JSON list

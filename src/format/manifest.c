@@ -30,6 +30,10 @@ void wfs_manifest_unref(wfs_manifest *manifest)
     for (size_t i = 0; i < manifest->source_count; i++)
         wfs_source_unref(manifest->sources[i]);
     wfs_source_unref(manifest->index);
+    for (size_t i = 0; i < manifest->input_count; i++)
+        wfs_manifest_unref(manifest->inputs[i]);
+    free(manifest->inputs);
+    free(manifest->origins);
     free(manifest->tensors);
     free(manifest->sources);
     free(manifest->metadata);
@@ -139,26 +143,6 @@ int wfs_manifest_place(const wfs_manifest *manifest, const wfs_manifest_tensor *
 {
     wfs_data whole = wfs_data_of(stored);
     return place_part(manifest, &whole, offset, length, layout, at, error);
-}
-
-uint64_t wfs_widened_size(const wfs_manifest_tensor *stored)
-{
-    const wfs_dtype_info *info = wfs_dtype_describe(stored->dtype);
-    return stored->info.size / info->block_bytes * info->block_elements * sizeof(float);
-}
-
-int wfs_manifest_place_widened(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
-                               wfs_layout *layout, wfs_error *error)
-{
-    wfs_data whole = wfs_data_of(stored);
-    wfs_decoder decoder;
-    if (!adopt_decoder(manifest, &whole, layout, &decoder))
-        return wfs_fail_memory(error);
-    decoder.dtype = stored->dtype;
-    decoder.unit = wfs_dtype_describe(stored->dtype)->block_bytes;
-    decoder.widen = true;
-    return wfs_layout_add(layout, layout->length, manifest->sources[stored->source], &decoder, 0,
-                          wfs_widened_size(stored), error);
 }
 
 int wfs_manifest_check_piece(const wfs_manifest *manifest, uint64_t tensor, uint64_t offset,

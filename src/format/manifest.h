@@ -51,6 +51,7 @@ typedef struct wfs_manifest_tensor {
     uint8_t part_of : 3;  /* a wfs_whole */
     bool numpy_dtype : 1; /* its dtype is NumPy's own name for a type that we have no name for */
     bool in_subtree : 1;
+    bool is_undecoded : 1; /* its numbers are the codes of a scheme that is not understood */
 } wfs_manifest_tensor;
 
 /* Where some bytes come from: a tensor's, whose members mean the same, or an operand's. */
@@ -74,10 +75,34 @@ static inline bool wfs_is_composite(const wfs_decoder *decoder)
     return decoder && decoder->operation;
 }
 
+/* With its parts, if it has any. */
+static inline size_t wfs_decoder_size(const wfs_decoder *decoder)
+{
+    if (!decoder->operation)
+        return sizeof(*decoder);
+    return sizeof(wfs_composite) + decoder->operand_count * sizeof(wfs_data);
+}
+
+/* Has DECODER, which may start a composite, read its bytes as DTYPE and give float32. */
+static inline void wfs_decoder_make_widen(wfs_decoder *decoder, wfs_dtype dtype)
+{
+    if (decoder->operation)
+        ((wfs_composite *)decoder)->is_consecutive = false;
+    decoder->dtype = (uint16_t)dtype;
+    decoder->unit = wfs_dtype_describe(dtype)->block_bytes;
+    decoder->widen = true;
+}
+
 static inline wfs_data wfs_data_of(const wfs_manifest_tensor *stored)
 {
     return (wfs_data){stored->decoder, stored->source_offset, stored->source, stored->info.size};
 }
+
+/* Values that are multiplied by a float32 in another tensor, as llama.cpp does with X.scale or
+ * X.weight.scale. It fits if it has one for the whole tensor, or one for each expert. */
+bool wfs_factor_fits(const wfs_manifest_tensor *values, const wfs_manifest_tensor *factor);
+wfs_scaling wfs_factor_scaling(const wfs_manifest_tensor *values,
+                               const wfs_manifest_tensor *factor);
 
 /* A value's type in the GGUF that it is from, and where that has the type and then the value. */
 typedef struct wfs_typed_value {
@@ -96,6 +121,13 @@ typedef struct wfs_metadatum {
     wfs_typed_value typed;
 } wfs_metadatum;
 
+/* What an edit's tensor is in the checkpoint that stores it. */
+typedef struct wfs_origin {
+    const struct wfs_manifest *manifest;
+    const wfs_manifest_tensor *tensor;
+    bool is_dequantised; /* since then */
+} wfs_origin;
+
 typedef struct wfs_manifest {
     wfs_refs refs;
     const char *format;
@@ -104,6 +136,7 @@ typedef struct wfs_manifest {
     bool irregular;      /* served, but the format's reference reader would refuse it */
     bool training_state; /* an optimizer's, by its content */
     bool is_derived;
+    bool widens_alone;     /* even NVFP4 is widened without the scale beside it */
     bool has_lost_tensors; /* some that have a name in the file are left out */
     const char *subtree;   /* the one key at the top of a pickle that holds the model, or NULL */
     wfs_manifest_tensor *tensors; /* shard by shard, each in the order of its data */
@@ -118,6 +151,9 @@ typedef struct wfs_manifest {
     size_t warning_count;
     char **omissions; /* the warnings that are about tensor data which is not served */
     size_t omission_count;
+    struct wfs_manifest **inputs; /* that an edit is made from */
+    size_t input_count;
+    wfs_origin *origins; /* of each of an edit's tensors; else NULL */
     wfs_table by_name;
     wfs_table by_file; /* need not hold a file name that is the tensor's name itself */
     wfs_pool pool;
@@ -137,7 +173,8 @@ int wfs_manifest_check_paths(const wfs_manifest *manifest, wfs_error *error);
 int wfs_manifest_place(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
                        uint64_t offset, uint64_t length, wfs_layout *layout, uint64_t at,
                        wfs_error *error);
-/* The same for all of STORED as float32, at the end of LAYOUT. Its dtype is one that widens. */
+/* The same for all of STORED as float32, at the end of LAYOUT. Its dtype is one that widens.
+ * NVFP4 is multiplied by the tensor that holds its second scale, if there is one. */
 int wfs_manifest_place_widened(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
                                wfs_layout *layout, wfs_error *error);
 uint64_t wfs_widened_size(const wfs_manifest_tensor *stored);

@@ -75,7 +75,7 @@ static wfs_decoder next_decoder(input *in)
             *sizes[i] = 1 + next(in);
             *kinds[i] = (uint8_t)next(in);
         }
-        d.scaling.rounding = (uint32_t)(WFS_DTYPE_F32 ^ next(in));
+        d.scaling.rounding = (uint16_t)(WFS_DTYPE_F32 ^ next(in));
     }
     return d;
 }

@@ -11,11 +11,11 @@ from derivations import derive, derived, load
 from package import assert_same, logits, need, raw, save_model
 
 torch, transformers = need("torch"), need("transformers")
-from oracles import assert_reads_anywhere, refusal  # noqa: E402
+from oracles import assert_reads_anywhere  # noqa: E402
+from quantised import E4M3, awq, fp8, gptq, marker, octets, under  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 from transformers.integrations import finegrained_fp8, mxfp4  # noqa: E402
 
-E4M3 = torch.float8_e4m3fn
 NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 by_transformers = finegrained_fp8.Fp8Dequantize(None)._dequantize_one
 
@@ -32,20 +32,12 @@ def check(source, mount):
     def run(parts, expected, config=None, name="l.weight"):
         step = {"dequantize": "*", "to": NAMES[expected.dtype]}
         others = {"norm": torch.ones(3), "ids": torch.arange(3)}
-        tensors = {f"l.{suffix}": tensor for suffix, tensor in parts.items()}
+        tensors = under("l", parts)
         path = derived(source, tensors | others, step, config=config)
         assert_same(load(path), {name: expected} | others)
         assert_reads_anywhere(mount(source) / "tensors/out.safetensors" / name, raw(expected))
 
     return run
-
-
-def octets(*shape, low=0, high=256):
-    return torch.randint(low, high, shape, dtype=torch.uint8)
-
-
-def fp8(*shape, dtype=E4M3):
-    return (torch.randn(shape) * 40).to(dtype)
 
 
 @pytest.mark.parametrize("dtype", NAMES, ids=NAMES.get)
@@ -122,38 +114,8 @@ def test_mlx(check, tmp_path, mode, bits, group, dtype):
     mx.save_safetensors(str(tmp_path / "mlx.safetensors"), arrays)
     tensors = load_file(tmp_path / "mlx.safetensors")
     expected = tensors.pop("expected")
-    check(
-        tensors, expected, {"bits": 8, "group_size": 32, "l": {"bits": bits, "group_size": group}}
-    )
-
-
-def packed(numbers, bits):
-    """Each row as one stream of bits in int32, the lowest first."""
-    stream = (numbers[..., None] >> torch.arange(bits) & 1).reshape(len(numbers), -1, 32)
-    return (stream << torch.arange(32)).sum(-1).to(torch.int32)
-
-
-def integers(bits, inputs=256, outputs=96, groups=4):
-    values = torch.randint(1 << bits, (inputs, outputs))
-    return values, torch.randint(1 << bits, (groups, outputs)), torch.rand(groups, outputs).half()
-
-
-def gptq(bits, version="gptq", shuffled=True, least_zero=0):
-    values, zeros, scales = integers(bits)
-    zeros = zeros.clamp(least_zero)
-    groups = (torch.randperm(256) if shuffled else torch.arange(256)) // 64
-    parts = {"qweight": packed(values.T, bits).T, "scales": scales, "g_idx": groups.int()}
-    parts["qzeros"] = packed(zeros - int(version == "gptq"), bits)
-    config = {"quant_method": "gptq", "checkpoint_format": version, "group_size": 64}
-    return parts, (scales[groups] * (values - zeros[groups])).T, config
-
-
-def awq():
-    values, zeros, scales = integers(4)
-    order = (torch.arange(0, 96, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
-    parts = {"qweight": packed(values[:, order], 4), "qzeros": packed(zeros[:, order], 4)}
-    groups = torch.arange(256) // 64
-    return parts | {"scales": scales}, (scales[groups] * (values - zeros[groups])).T
+    own = {"bits": bits, "group_size": group, "mode": mode}
+    check(tensors, expected, {"bits": 8, "group_size": 32, "l": own})
 
 
 @pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
@@ -186,7 +148,7 @@ def archived(module):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_gptq_as_autogptq_has_it(check, bits):
-    parts, _, config = gptq(bits, least_zero=1)
+    parts, _, config = gptq(bits)
     layer = archived("auto_gptq/nn_modules/qlinear/qlinear_cuda.py").QuantLinear(
         bits, 64, 256, 96, False
     )
@@ -201,41 +163,90 @@ def test_awq_as_autoawq_has_it(check):
     check(parts, utils.dequantize_gemm(**parts, bits=4, group_size=64).T)
 
 
-def doubts():
-    values, one = fp8(384, 256), torch.ones(())
-    words = torch.zeros(4, 32, dtype=torch.int32).view(torch.uint32)
-    return {
-        "if it needs none, cast it": {"weight": values},
-        "several tensors": {"weight": values, "weight_scale": one, "weight_scale_inv": one + 1},
-        "zero point": {"weight": values, "weight_scale": one, "weight_zero_point": one + 1},
-        "does not fit": {"weight": values, "weight_scale": torch.ones(7)},
-        "blocks of l.weight_scale is in doubt": {
-            "weight": values[:192],
-            "weight_scale": torch.ones(2, 2),
-        },
-        "bits and its group_size are in doubt": {
-            "weight": words,
-            "scales": torch.ones(4, 4),
-            "biases": torch.ones(4, 4),
-        },
-        "zero points are in doubt": gptq(4)[0],
-        "lacks the scales and qzeros": {"qweight": words.view(torch.int32)},
-        "does not know": {"weight": octets(8, 1), "weight.absmax": one},
+def optional(module, requirement):
+    """A library that is too large, with what it needs, for tests/requirements.txt."""
+    return pytest.importorskip(module, reason=f"{module} is missing: pip install {requirement}")
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 8])
+@pytest.mark.parametrize(
+    ("module", "packing"),
+    [("qlinear_torch", "auto_round"), ("qlinear_torch_zp", "auto_round:auto_gptq")],
+)
+def test_gptq_as_auto_round_has_it(check, module, packing, bits):
+    module = optional(f"auto_round_extension.torch.{module}", "auto-round==0.16.1")
+    layer = module.QuantLinear(bits, 64, 256, 96, False)
+    linear = torch.nn.Linear(256, 96, bias=False)
+    scales, zeros = torch.rand(96, 4).half() + 0.5, torch.randint(1, 1 << bits, (96, 4))
+    codes = torch.randint(1 << bits, (96, 256)) - zeros.repeat_interleave(64, 1)
+    linear.weight.data = codes * scales.float().repeat_interleave(64, 1)
+    layer.pack(linear, scales, zeros, device="cpu")
+    parts = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": bits, "sym": False}
+    check(parts, layer(torch.eye(256).half()).T.half(), config)
+
+
+@pytest.mark.parametrize(
+    ("packing", "version"),
+    [("auto_round", "gptq_v2"), ("auto_round:gptqmodel", "gptq_v2"), ("auto_round:gptq", "gptq")],
+)
+def test_auto_rounds_packing_says_how_zero_points_are_stored(check, packing, version):
+    parts, expected, _ = gptq(4, version)
+    config = transformers.AutoRoundConfig(group_size=64, sym=False, packing_format=packing)
+    check(parts, expected, config.to_dict())
+
+
+def test_comfy_nvfp4_is_torchaos_with_pairs_swapped_and_scales_in_tiles(check):
+    nvfp4 = need("torchao.prototype.mx_formats.nvfp4_tensor")
+    to_blocked = need("torchao.prototype.mx_formats.utils").to_blocked
+    tensor = nvfp4.NVFP4Tensor.to_nvfp4(torch.randn(144, 96), per_tensor_scale=torch.tensor(0.0013))
+    parts = {
+        "weight": tensor.qdata << 4 | tensor.qdata >> 4,
+        "weight_scale": to_blocked(tensor.scale.view(E4M3)).reshape(256, 8),
+        "weight_scale_2": tensor.per_tensor_scale,
+        "comfy_quant": marker('{"format": "nvfp4"}'),
     }
+    check(parts, tensor.dequantize(torch.float32))
 
 
-@pytest.mark.parametrize("cause", doubts())
-def test_a_scheme_in_doubt_is_refused_by_name(source, weightfsctl, cause):
-    tensors = {f"l.{suffix}": tensor for suffix, tensor in doubts()[cause].items()}
-    message = refusal(weightfsctl, derived(source, tensors, {"dequantize": "*", "to": "F16"}))
-    assert "step 2: tensor l." in message and cause in message
-    assert "scales are not applied to 1 tensor" in weightfsctl("stats", source / "base").stderr
+@pytest.mark.parametrize("told_by", ["marker", "dropped marker", "metadata", "short metadata"])
+def test_comfy_mxfp8_is_known_by_its_marker_or_the_metadata(source, told_by):
+    to_blocked = need("torchao.prototype.mx_formats.utils").to_blocked
+    values, scales = fp8(128, 256), octets(128, 8, low=100, high=150)
+    parts = {"weight": values, "weight_scale": to_blocked(scales).reshape(128, 8)}
+    layers = {"l" if told_by == "short metadata" else "model.l": {"format": "mxfp8"}}
+    metadata = {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": layers})}
+    if "marker" in told_by:
+        parts["comfy_quant"], metadata = marker('{"format": "mxfp8"}'), None
+    save_file(under("model.l", parts), source / "m.safetensors", metadata)
+    steps = [{"rename": "model.l.*", "to": "k.*"}, {"dequantize": "*", "to": "F32"}]
+    if "marker" in told_by:
+        steps.insert(0 if "dropped" in told_by else 2, {"drop": "*.comfy_quant"})
+    path = derive(source / "e.safetensors", {"add": "m.safetensors"}, *steps)
+    assert_same(load(path), {"k.weight": by_transformers(values, scales, torch.float32)})
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (160, 352)])
+def test_comfy_as_comfy_kitchen_has_it(source, shape):
+    kitchen = optional("comfy_kitchen.backends.eager.quantization", "comfy-kitchen==0.2.44")
+    factor = torch.tensor(0.0013)
+    pairs, pair_scales = kitchen.quantize_nvfp4(torch.randn(shape), factor)
+    codes, code_scales = kitchen.quantize_mxfp8(torch.randn(shape))
+    tensors = under("a", {"weight": pairs, "weight_scale": pair_scales, "weight_scale_2": factor})
+    tensors |= under("b", {"weight": codes, "weight_scale": code_scales.view(torch.uint8)})
+    tensors["a.comfy_quant"] = marker('{"format": "nvfp4"}')
+    tensors["b.comfy_quant"] = marker('{"format": "mxfp8"}')
+    expected = {
+        "a.weight": kitchen.dequantize_nvfp4(pairs, factor, pair_scales, torch.float32),
+        "b.weight": kitchen.dequantize_mxfp8(codes, code_scales, torch.float32),
+    }
+    assert_same(load(derived(source, tensors, {"dequantize": "*", "to": "F32"})), expected)
 
 
 def test_a_group_that_does_not_exist_fails_the_read(source):
     parts, _, config = gptq(4)
     parts["g_idx"][77] = 4
-    tensors = {f"l.{suffix}": tensor for suffix, tensor in parts.items()}
+    tensors = under("l", parts)
     with pytest.raises(OSError, match="group"):
         load(derived(source, tensors, {"dequantize": "*", "to": "F16"}, config=config))
 

@@ -107,3 +107,9 @@ def test_check_values_names_the_tensors_with_nan_or_infinity(source, seen, weigh
         "bad.pt": [{"name": "late", "nan": 1, "infinite": 1}],
         "good.npy": [],
     }
+
+
+def test_no_tensors_are_no_success(source, weightfsctl):
+    torch.save({"step": 100}, source / "a.pt")
+    assert "no tensors" in weightfsctl("diff", source / "a.pt", source / "a.pt", status=1).stderr
+    assert "no tensors" in weightfsctl("stats", source / "a.pt", status=1).stderr

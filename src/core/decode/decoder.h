@@ -43,10 +43,11 @@ enum {
 };
 
 typedef enum wfs_packing {
-    WFS_PACKED_NOT,        /* float32 */
-    WFS_PACKED_ALONG,      /* a stream of unsigned fields, lowest bits first */
-    WFS_PACKED_AWQ,        /* each word has a field of 4 bits for each of eight rows */
-    WFS_PACKED_FP4_ACROSS, /* each byte has an E2M1 for each of two rows */
+    WFS_PACKED_NOT,            /* float32 */
+    WFS_PACKED_ALONG,          /* a stream of unsigned fields, lowest bits first */
+    WFS_PACKED_AWQ,            /* each word has a field of 4 bits for each of eight rows */
+    WFS_PACKED_FP4_ACROSS,     /* each byte has an E2M1 for each of two rows */
+    WFS_PACKED_FP4_HIGH_FIRST, /* each byte has two E2M1 of a row, the first in its high bits */
 } wfs_packing;
 
 typedef enum wfs_adjustment {
@@ -69,7 +70,8 @@ typedef struct wfs_scaling {
     uint8_t bits;       /* of a field */
     uint8_t adjustment; /* a wfs_adjustment */
     uint8_t has_groups;
-    uint32_t rounding; /* the wfs_dtype that each product and sum is rounded to */
+    uint16_t rounding;     /* the wfs_dtype that each product and sum is rounded to */
+    uint16_t spare_scales; /* after those of each row, for no values */
 } wfs_scaling;
 
 typedef struct wfs_decoder {

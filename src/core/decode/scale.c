@@ -49,7 +49,7 @@ bool wfs_scaling_is_sound(const wfs_decoder *decoder)
     return wfs_narrower_for(decoder->dtype) && decoder->operand_count == operands && s->rows &&
            s->columns && s->block_rows && s->block_columns &&
            wfs_divide_up(s->columns, s->block_columns) <= WFS_MAX_GROUPS &&
-           s->packing <= WFS_PACKED_FP4_ACROSS && s->adjustment <= WFS_ADJUST_DIVIDE &&
+           s->packing <= WFS_PACKED_FP4_HIGH_FIRST && s->adjustment <= WFS_ADJUST_DIVIDE &&
            (has_bits || (!s->packing && !s->adjustment) ||
             (!s->packing && s->adjustment >= WFS_ADJUST_ADD)) &&
            (!s->has_groups || s->adjustment) &&
@@ -126,10 +126,11 @@ static int read_scales(scaling *s, uint64_t row)
     size_t size = s->groups * sizeof(float);
     const uint8_t *bytes;
     float factor;
-    WFS_TRY(fetch(s, WFS_SCALE_SCALES, scale_row * size, size, &bytes));
+    size_t pitch = size + scheme->spare_scales * sizeof(float);
+    WFS_TRY(fetch(s, WFS_SCALE_SCALES, scale_row * pitch, size, &bytes));
     memcpy(s->scales, bytes, size);
     if (scheme->adjustment == WFS_ADJUST_ADD) {
-        WFS_TRY(fetch(s, WFS_SCALE_ADJUSTMENT, scale_row * size, size, &bytes));
+        WFS_TRY(fetch(s, WFS_SCALE_ADJUSTMENT, scale_row * pitch, size, &bytes));
         memcpy(s->offsets, bytes, size);
     } else if (scheme->adjustment > WFS_ADJUST_ADD) {
         WFS_TRY(fetch(s, WFS_SCALE_ADJUSTMENT, 0, sizeof(factor), &bytes));
@@ -166,6 +167,11 @@ static int unpack_values(scaling *s, uint64_t row, uint64_t column, size_t count
         WFS_TRY(fetch(s, WFS_SCALE_VALUES, row / 2 * scheme->columns + column, count, &bytes));
         for (size_t i = 0; i < count; i++)
             to[i] = wfs_fp4_values[bytes[i] >> (row % 2 * 4) & 15];
+    } else if (scheme->packing == WFS_PACKED_FP4_HIGH_FIRST) {
+        uint64_t start = row * scheme->columns + column;
+        WFS_TRY(fetch(s, WFS_SCALE_VALUES, start / 2, wfs_divide_up(start % 2 + count, 2), &bytes));
+        for (size_t i = 0, at = start % 2; i < count; i++, at++)
+            to[i] = wfs_fp4_values[bytes[at / 2] >> (at % 2 ? 0 : 4) & 15];
     } else {
         size_t unit = wfs_dtype_describe(s->dtype)->block_bytes;
         WFS_TRY(fetch(s, WFS_SCALE_VALUES, (row * scheme->columns + column) * unit, count * unit,

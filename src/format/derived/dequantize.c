@@ -1,6 +1,10 @@
 #include "format/derived/dequantize.h"
 
-#include "format/derived/schemes.h"
+#include "format/derived/schemes/signs.h"
+#include "format/derived/schemes/table.h"
+
+/* To look for a tensor's neighbours, or to sort its name, costs as much as this many matches. */
+#define VISITS_TO_JUDGE 8
 
 static int fail_tensor(const wfs_item *item, wfs_error *error)
 {
@@ -11,19 +15,16 @@ static int fail_tensor(const wfs_item *item, wfs_error *error)
 }
 
 /* Changes nothing unless it succeeds, memory aside. */
-static int apply(wfs_plan *plan, const wfs_scheme *scheme)
+static int apply_scales(wfs_plan *plan)
 {
     wfs_draft *draft = plan->draft;
     wfs_item *item = plan->values;
-    if (!item->stored.info.size)
-        return wfs_plan_doubt(plan, "it is quantised, but empty");
-    WFS_TRY(scheme->make_plan(plan));
     wfs_decoder decoder = wfs_decoder_new((wfs_extent){0}, WFS_DTYPE_F32);
     decoder.operation = WFS_OP_SCALE;
     decoder.scaling = plan->scaling;
     const uint64_t *shape =
         wfs_pool_copy(&draft->manifest->pool, plan->shape, plan->rank * sizeof(uint64_t));
-    if (plan->name.failed || !shape)
+    if (!shape)
         return wfs_fail_memory(plan->error);
     wfs_slice name = {plan->name.data, plan->name.length};
     if (wfs_dtype_size(WFS_DTYPE_F32, shape, plan->rank, &decoder.extent.size) < 0 ||
@@ -37,87 +38,123 @@ static int apply(wfs_plan *plan, const wfs_scheme *scheme)
     item->stored.info.shape = shape;
     item->stored.info.rank = plan->rank;
     item->stored.part_of = WFS_WHOLE_ITSELF;
-    for (size_t i = 0; i < plan->count; i++)
+    for (size_t i = 0; i < plan->part_count; i++) {
         wfs_draft_drop(draft, plan->parts[i]);
-    return wfs_draft_restore(draft, item, name, plan->error);
+        plan->parts[i]->is_absorbed = plan->parts[i] != item;
+    }
+    WFS_TRY(wfs_draft_restore(draft, item, name, plan->error));
+    /* The layer has kept its stem, so the sorted names serve as they are. */
+    plan->named_at = draft->namings;
+    return 0;
 }
 
-static int dequantize(wfs_plan *plan, const wfs_scheme *scheme, wfs_item *item, wfs_dtype dtype)
+static int dequantize(wfs_plan *plan, wfs_dtype dtype)
 {
-    wfs_dtype stored = item->stored.dtype;
-    if (scheme)
-        WFS_TRY(apply(plan, scheme));
-    else if (!wfs_dtype_widens(stored))
-        return wfs_plan_doubt(plan, "%s has no decoder", item->stored.info.dtype);
+    wfs_item *item = plan->values;
+    WFS_TRY(wfs_plan_make(plan));
+    if (plan->count)
+        WFS_TRY(apply_scales(plan));
+    item->origin.is_dequantised = true;
     item->step = plan->draft->step;
     return wfs_draft_cast(plan->draft, &item->stored, dtype, plan->error);
 }
 
-static bool is_blocks(const wfs_item *item)
+int wfs_draft_dequantize(wfs_plan *plan, const wfs_glob *glob, wfs_dtype dtype, size_t *matched,
+                         uint64_t *visits)
 {
-    return wfs_dtype_describe(item->stored.dtype)->block_elements > 1 ||
-           (!item->stored.dtype && !item->stored.numpy_dtype);
+    wfs_draft *draft = plan->draft;
+    if (plan->named_at != draft->namings)
+        *visits += VISITS_TO_JUDGE * draft->count;
+    wfs_plan_refresh(plan);
+    for (wfs_item *item = draft->items; item && item < draft->items + draft->count; item++) {
+        if (item->is_gone)
+            continue;
+        WFS_TRY(wfs_plan_start(plan, item));
+        wfs_slice result = {plan->name.data, plan->name.length};
+        bool is_named = wfs_glob_match(glob, wfs_item_name(item), NULL);
+        if (!is_named &&
+            (result.length == item->stored.info.name_length || !wfs_glob_match(glob, result, NULL)))
+            continue;
+        bool is_quantised = false;
+        *visits += VISITS_TO_JUDGE;
+        if (wfs_plan_is_quantised(plan, &is_quantised) < 0 ||
+            (is_quantised && dequantize(plan, dtype) < 0))
+            return fail_tensor(item, plan->error);
+        *matched += is_named || is_quantised;
+    }
+    return 0;
 }
 
-int wfs_draft_dequantize(wfs_draft *draft, wfs_configs *configs, const wfs_glob *glob,
-                         wfs_dtype dtype, size_t *matched, wfs_error *error)
+/* Sets IS_SCALED if there were separate scales, and they have been applied. */
+static int scale(wfs_plan *plan, bool *is_scaled)
 {
-    WFS_AUTO(wfs_plan) plan = {draft, configs, error};
-    for (size_t i = 0; i < draft->count; i++) {
-        wfs_item *item = &draft->items[i];
-        const wfs_scheme *scheme = item->is_gone ? NULL : wfs_scheme_of(&plan, item);
-        if (plan.name.failed)
-            return wfs_fail_memory(error);
-        if (item->is_gone ||
-            !(wfs_glob_match(glob, wfs_item_name(item), NULL) ||
-              (scheme &&
-               wfs_glob_match(glob, (wfs_slice){plan.name.data, plan.name.length}, NULL))))
-            continue;
-        ++*matched;
-        if ((scheme || is_blocks(item)) && dequantize(&plan, scheme, item, dtype) < 0)
-            return fail_tensor(item, error);
-    }
+    wfs_manifest_tensor *stored = &plan->values->stored;
+    const char *dtype = stored->info.dtype;
+    bool is_quantised = false;
+    /* It is known by its bytes anyway. */
+    if (!stored->dtype ||
+        (wfs_dtype_describe(stored->dtype)->block_elements > 1 && !wfs_dtype_widens(stored->dtype)))
+        return 0;
+    WFS_TRY(wfs_plan_is_quantised(plan, &is_quantised));
+    if (is_quantised)
+        WFS_TRY(wfs_plan_make(plan));
+    if (!is_quantised || !plan->count)
+        return 0;
+    WFS_TRY(apply_scales(plan));
+    stored->info.dtype = dtype;
+    *is_scaled = true;
     return 0;
 }
 
 static int scale_all(wfs_draft *draft, const char *label, wfs_error *error)
 {
-    WFS_AUTO(wfs_configs) configs = {0};
-    WFS_AUTO(wfs_plan) plan = {draft, &configs, error};
-    size_t counts[2] = {0}; /* not applied, and applied */
-    wfs_error first_doubt;
-    for (size_t i = 0; i < draft->count; i++) {
-        wfs_item *item = &draft->items[i];
-        const char *stored = item->stored.info.dtype;
-        const wfs_scheme *scheme = item->is_gone ? NULL : wfs_scheme_of(&plan, item);
-        int result = scheme ? apply(&plan, scheme) : 0;
-        if (result < 0 && fail_tensor(item, error) != -EIO)
-            return result;
-        if (result < 0 && !counts[0])
-            first_doubt = *error;
-        counts[result == 0] += scheme != NULL;
-        item->stored.info.dtype = stored;
+    WFS_AUTO(wfs_plan) plan = {draft, NULL, error};
+    size_t applied = 0;
+    size_t refused = 0;
+    wfs_error first_refusal;
+    wfs_plan_refresh(&plan);
+    for (wfs_item *item = draft->items; item && item < draft->items + draft->count; item++) {
+        bool is_scaled = false;
+        if (item->is_gone)
+            continue;
+        WFS_TRY(wfs_plan_start(&plan, item));
+        if (scale(&plan, &is_scaled) == 0) {
+            applied += is_scaled;
+            continue;
+        }
+        if (fail_tensor(item, error) != -EIO)
+            return -error->code;
+        if (!refused++)
+            first_refusal = *error;
+        bool is_plain;
+        WFS_TRY(wfs_plan_is_plain_fp8(&plan, &is_plain));
+        item->stored.is_undecoded = !is_plain;
     }
-    if (counts[1])
+    if (applied)
         wfs_manifest_warn(draft->manifest, "%s: separate scales are applied to %zu tensor%s", label,
-                          counts[1], counts[1] == 1 ? "" : "s");
-    if (counts[0])
-        wfs_manifest_warn(draft->manifest, "%s: scales are not applied to %zu tensor%s: %s", label,
-                          counts[0], counts[0] == 1 ? "" : "s", first_doubt.message);
+                          applied, applied == 1 ? "" : "s");
+    if (refused)
+        wfs_manifest_warn(draft->manifest,
+                          "%s: scales are not applied to %zu tensor%s, whose stored bytes are "
+                          "taken as they are: %s",
+                          label, refused, refused == 1 ? "" : "s", first_refusal.message);
     return 0;
 }
 
-wfs_manifest *wfs_manifest_scaled(const wfs_manifest *manifest, const char *label, wfs_error *error)
+wfs_manifest *wfs_manifest_scaled(const wfs_manifest *manifest, const char *label, bool is_raw,
+                                  wfs_error *error)
 {
     WFS_AUTOPTR(wfs_manifest) scaled = wfs_manifest_new(manifest->version);
     WFS_AUTO(wfs_draft) draft = {scaled};
     uint32_t first;
     if (!scaled)
         return wfs_fail_memory_null(error);
+    scaled->widens_alone = true;
     int result = wfs_draft_take_sources(&draft, manifest, &first, error);
     for (size_t i = 0; result == 0 && i < manifest->tensor_count; i++)
-        result = wfs_draft_put(&draft, &manifest->tensors[i], first, !manifest->is_derived, error);
-    if (result < 0 || scale_all(&draft, label, error) < 0 || wfs_draft_finish(&draft, error) < 0)
+        result = wfs_draft_put(&draft, manifest, i, first, error);
+    if (result < 0 || (!is_raw && scale_all(&draft, label, error) < 0) ||
+        wfs_draft_finish(&draft, error) < 0)
         return NULL;
     for (uint32_t i = 0; i < scaled->tensor_count; i++)
         if (!wfs_table_set(&scaled->by_name, scaled->tensors[i].info.name,

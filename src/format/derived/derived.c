@@ -40,7 +40,7 @@ typedef struct deriving {
     family *family;
     const wfs_writer *writer; /* or NULL */
     wfs_draft draft;
-    wfs_configs configs;
+    wfs_plan plan;
     size_t added;
     input *inputs;
     size_t input_count;
@@ -52,7 +52,7 @@ typedef struct deriving {
 static void deriving_clear(deriving *d)
 {
     wfs_draft_clear(&d->draft);
-    wfs_configs_clear(&d->configs);
+    wfs_plan_clear(&d->plan);
     free(d->inputs);
     wfs_text_clear(&d->name);
 }
@@ -173,7 +173,7 @@ static int add(deriving *d, const wfs_step *step, size_t *matched, wfs_error *er
             wfs_glob_meter_add(&d->family->effort.matching, info->name_length);
         else if (!wfs_glob_match(&step->glob, (wfs_slice){info->name, info->name_length}, NULL))
             continue;
-        WFS_TRY(wfs_draft_put(&d->draft, &member->tensors[i], first, !member->is_derived, error));
+        WFS_TRY(wfs_draft_put(&d->draft, member, i, first, error));
         ++*matched;
     }
     d->family->effort.visits += member->tensor_count;
@@ -247,7 +247,9 @@ static int edit(deriving *d, const wfs_step *step, size_t *matched, wfs_error *e
 {
     WFS_AUTOFREE wfs_item **items = NULL;
     for (wfs_item *item = d->draft.items; item && item < d->draft.items + d->draft.count; item++) {
-        if (item->is_gone || !wfs_glob_match(&step->glob, wfs_item_name(item), NULL))
+        /* Whether `dequantize` removes a marker or leaves it need not concern the edit. */
+        bool is_due = !item->is_gone || (item->is_absorbed && step->kind == WFS_STEP_DROP);
+        if (!is_due || !wfs_glob_match(&step->glob, wfs_item_name(item), NULL))
             continue;
         if (!wfs_grow(&items, *matched, sizeof(wfs_item *)))
             return wfs_fail_memory(error);
@@ -304,8 +306,8 @@ static int take_step(deriving *d, const wfs_step *step, size_t sweeps, wfs_error
     if (step->kind == WFS_STEP_ADD)
         WFS_TRY(add(d, step, &matched, error));
     else if (step->kind == WFS_STEP_DEQUANTIZE)
-        WFS_TRY(wfs_draft_dequantize(&d->draft, &d->configs, &step->glob, step->dtype, &matched,
-                                     error));
+        WFS_TRY(wfs_draft_dequantize(&d->plan, &step->glob, step->dtype, &matched,
+                                     &d->family->effort.visits));
     else if (step->pattern)
         WFS_TRY(edit(d, step, &matched, error));
     if (visits_all(step))
@@ -373,7 +375,7 @@ static int derive(wfs_builder *builder, family *f, wfs_error *error)
                             f,
                             wfs_writer_for_derivation(builder->fileset->files->name),
                             {builder->manifest},
-                            {builder->fileset}};
+                            {&d.draft, builder->fileset, error}};
     builder->manifest->is_derived = true;
     char name[NAME_MAX + 1];
     if (wfs_derivation_name(builder->fileset->files->name, name) &&

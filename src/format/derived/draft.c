@@ -17,6 +17,9 @@ int wfs_draft_take_sources(wfs_draft *draft, const wfs_manifest *other, uint32_t
 {
     wfs_manifest *manifest = draft->manifest;
     *first = (uint32_t)manifest->source_count;
+    if (!wfs_grow(&manifest->inputs, manifest->input_count, sizeof(wfs_manifest *)))
+        return wfs_fail_memory(error);
+    manifest->inputs[manifest->input_count++] = wfs_manifest_ref((wfs_manifest *)other);
     for (size_t i = 0; i < other->source_count; i++)
         if (!WFS_APPEND(manifest->sources, manifest->source_count,
                         wfs_source_ref(other->sources[i])))
@@ -30,9 +33,7 @@ static bool copy_decoder(wfs_pool *pool, wfs_data *data, wfs_decoder **decoder)
     wfs_decoder plain =
         wfs_decoder_new((wfs_extent){data->source_offset, data->size}, WFS_DTYPE_UNKNOWN);
     const wfs_decoder *old = data->decoder ? data->decoder : &plain;
-    size_t size = old->operation ? sizeof(wfs_composite) + old->operand_count * sizeof(wfs_data)
-                                 : sizeof(*old);
-    data->decoder = *decoder = wfs_pool_copy(pool, old, size);
+    data->decoder = *decoder = wfs_pool_copy(pool, old, wfs_decoder_size(old));
     return data->decoder != NULL;
 }
 
@@ -58,10 +59,13 @@ static void set_data(wfs_manifest_tensor *stored, const wfs_data *data)
     stored->info.size = data->size;
 }
 
-int wfs_draft_put(wfs_draft *draft, const wfs_manifest_tensor *stored, uint32_t first,
-                  bool is_original, wfs_error *error)
+int wfs_draft_put(wfs_draft *draft, const wfs_manifest *input, size_t index, uint32_t first,
+                  wfs_error *error)
 {
-    wfs_item item = {*stored, is_original ? stored->info.name : NULL, draft->step};
+    const wfs_manifest_tensor *stored = &input->tensors[index];
+    wfs_origin origin = input->origins ? input->origins[index] : (wfs_origin){input, stored};
+    wfs_item item = {*stored, origin, draft->step};
+    draft->namings++;
     wfs_data data = wfs_data_of(stored);
     if (!move_sources(&draft->manifest->pool, &data, first))
         return wfs_fail_memory(error);
@@ -85,7 +89,8 @@ int wfs_draft_put(wfs_draft *draft, const wfs_manifest_tensor *stored, uint32_t 
 
 void wfs_draft_drop(wfs_draft *draft, wfs_item *item)
 {
-    wfs_table_remove(&draft->by_name, item->stored.info.name, item->stored.info.name_length);
+    if (!item->is_gone)
+        wfs_table_remove(&draft->by_name, item->stored.info.name, item->stored.info.name_length);
     item->is_gone = true;
 }
 
@@ -105,16 +110,22 @@ int wfs_draft_restore(wfs_draft *draft, wfs_item *item, wfs_slice name, wfs_erro
     info->name = kept;
     info->name_length = name.length;
     item->is_gone = false;
+    draft->namings++;
     return 0;
 }
 
 int wfs_draft_finish(wfs_draft *draft, wfs_error *error)
 {
     wfs_manifest *manifest = draft->manifest;
-    for (size_t i = 0; i < draft->count; i++)
-        if (!draft->items[i].is_gone &&
-            !WFS_APPEND(manifest->tensors, manifest->tensor_count, draft->items[i].stored))
+    if (!(manifest->origins = calloc(draft->count + 1, sizeof(wfs_origin))))
+        return wfs_fail_memory(error);
+    for (size_t i = 0; i < draft->count; i++) {
+        if (draft->items[i].is_gone)
+            continue;
+        manifest->origins[manifest->tensor_count] = draft->items[i].origin;
+        if (!WFS_APPEND(manifest->tensors, manifest->tensor_count, draft->items[i].stored))
             return wfs_fail_memory(error);
+    }
     return 0;
 }
 
@@ -131,11 +142,7 @@ int wfs_draft_widen(wfs_draft *draft, wfs_data *data, wfs_dtype dtype, wfs_error
         return wfs_fail(error, EIO, "its bytes are not stored in order");
     if (!copy_decoder(&draft->manifest->pool, data, &decoder))
         return wfs_fail_memory(error);
-    if (decoder->operation)
-        ((wfs_composite *)decoder)->is_consecutive = false;
-    decoder->dtype = (uint16_t)dtype;
-    decoder->unit = info->block_bytes;
-    decoder->widen = true;
+    wfs_decoder_make_widen(decoder, dtype);
     if (__builtin_mul_overflow(data->size / info->block_bytes, info->block_elements * sizeof(float),
                                &data->size))
         return wfs_fail(error, EIO, "its size overflows");

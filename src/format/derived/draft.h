@@ -8,9 +8,10 @@
 
 typedef struct wfs_item {
     wfs_manifest_tensor stored;
-    const char *origin; /* its name in the file that holds it; NULL if that is not known */
-    uint32_t step;      /* the last that gave it its name or its dtype */
+    wfs_origin origin;
+    uint32_t step; /* the last that gave it its name or its dtype */
     bool is_gone;
+    bool is_absorbed; /* gone into a dequantised tensor */
 } wfs_item;
 
 /* The manifest, which it borrows, gains the sources and keeps all that the items point to. */
@@ -20,6 +21,7 @@ typedef struct wfs_draft {
     size_t count; /* with those that are gone */
     wfs_table by_name;
     uint32_t step;
+    uint64_t namings; /* how often an item has been put or given a name */
 } wfs_draft;
 
 void wfs_draft_clear(wfs_draft *draft);
@@ -29,18 +31,25 @@ static inline wfs_slice wfs_item_name(const wfs_item *item)
     return (wfs_slice){item->stored.info.name, item->stored.info.name_length};
 }
 
+static inline bool wfs_item_is_cast(const wfs_item *item)
+{
+    return item->stored.dtype != item->origin.tensor->dtype && !item->origin.is_dequantised;
+}
+
 /* NULL if there is none. An item's address holds until the next is put. */
 wfs_item *wfs_draft_find(const wfs_draft *draft, wfs_slice name);
-/* Makes the sources of OTHER the manifest's too, and says at which number they start. */
+/* Makes OTHER an input of the manifest and its sources the manifest's too, and says at which number
+ * they start. */
 int wfs_draft_take_sources(wfs_draft *draft, const wfs_manifest *other, uint32_t *first,
                            wfs_error *error);
-/* Adds STORED, whose sources start at FIRST, or puts it in the place of the one of its name. */
-int wfs_draft_put(wfs_draft *draft, const wfs_manifest_tensor *stored, uint32_t first,
-                  bool is_original, wfs_error *error);
+/* Adds tensor number INDEX of an INPUT whose sources start at FIRST, or puts it in the place of the
+ * one of its name. */
+int wfs_draft_put(wfs_draft *draft, const wfs_manifest *input, size_t index, uint32_t first,
+                  wfs_error *error);
 void wfs_draft_drop(wfs_draft *draft, wfs_item *item);
 /* Brings back an ITEM that was dropped, under NAME. Fails if that is taken. */
 int wfs_draft_restore(wfs_draft *draft, wfs_item *item, wfs_slice name, wfs_error *error);
-/* Gives the manifest the tensors, without entering their names. */
+/* Gives the manifest the tensors and their origins, without entering their names. */
 int wfs_draft_finish(wfs_draft *draft, wfs_error *error);
 
 /* Sets DATA to its own bytes, read as DTYPE and widened to float32 unless they are that already. */
