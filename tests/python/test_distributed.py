@@ -252,7 +252,7 @@ def test_one_ranks_file_says_that_it_has_pieces(source, mount, weightfsctl, tmp_
         assert [(t["shape"], t["part_of"]) for t in found["tensors"]] == [([2, 6], "sharded")]
         assert "one rank's pieces" in found["warnings"][0]
     rank_file(source, 2).unlink()
-    assert "only the first rank's files" in weightfsctl("check", source).stdout
+    assert "only the first rank's files" in weightfsctl("ls", source).stderr
     dcp.save({"w": w}, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path / "whole")))
     assert "warning" not in weightfsctl("check", tmp_path / "whole").stdout
 

@@ -263,12 +263,12 @@ static int tell_gaps(wfs_builder *builder, wfs_error *error)
                                      "%s: no rank has a file model-%05u-of-%05u; unless there was "
                                      "nothing to save in it, its tensors are missing",
                                      fileset->directory, number, total);
-    if (last_rank == 1)
-        wfs_manifest_warn(builder->manifest,
-                          "%s: only the first rank's files are there; if other ranks saved too, "
-                          "its tensors are just that rank's pieces",
-                          fileset->directory);
-    return 0;
+    if (last_rank > 1)
+        return 0;
+    return wfs_manifest_omit(builder->manifest, error,
+                             "%s: only the first rank's files are there; if other ranks saved too, "
+                             "its tensors are just that rank's pieces",
+                             fileset->directory);
 }
 
 int wfs_pieces_join(wfs_builder *builder, wfs_error *error)
