@@ -414,10 +414,12 @@ def test_a_private_function_that_is_missing_or_changed_is_named(source, monkeypa
     [
         ("diffusion_pytorch_model.safetensors", {"disable_mmap": True}),
         ("other.pt", {"disable_mmap": True}),
-        ("pytorch_model.bin", {"weights_only": False}),
+        ("pytorch_model.bin", {}),
     ],
 )
-def test_a_file_that_the_library_would_not_map_may_be_overwritten(source, name, arguments):
+def test_a_file_that_the_library_would_not_map_may_be_overwritten(
+    source, monkeypatch, name, arguments
+):
     if name.startswith("diffusion"):
         cls = need("diffusers").AutoencoderTiny
         cls().save_pretrained(source)
@@ -425,8 +427,11 @@ def test_a_file_that_the_library_would_not_map_may_be_overwritten(source, name, 
     else:
         cls, file = Auto, save_model(source, "llama") / "model.safetensors"
         expected, tensors = own(cls, source, "cpu"), reference.load_file(file)
-        torch.save(tensors, source / name, _use_new_zipfile_serialization=name == "other.pt")
+        torch.save(tensors, source / name)
         file.unlink()
+    if not arguments:  # as the versions of torch that read its older format give the tensors
+        read = {key: tensor.clone() for key, tensor in tensors.items()}
+        monkeypatch.setattr(transformers.modeling_utils, "load_state_dict", lambda *_, **__: read)
     model = weightfs.from_pretrained(cls, source, **arguments)
     with open(source / name, "r+b") as stored:
         stored.write(bytes((source / name).stat().st_size))
