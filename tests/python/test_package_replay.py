@@ -94,7 +94,12 @@ def test_values_have_the_same_text_only_if_they_are_equal(kind):
     assert spell(make(1)) == spell(make(1)) != spell(make(2))
 
 
-@pytest.mark.parametrize("value", [(n for n in [1]), threading.Lock(), memoryview(b"")])
+class Closed:
+    def __getstate__(self):
+        raise OSError("it is closed")
+
+
+@pytest.mark.parametrize("value", [(n for n in [1]), threading.Lock(), memoryview(b""), Closed()])
 def test_what_hides_its_state_is_refused_by_name(value):
     with pytest.raises(ValueError, match=r"settings\.hidden cannot be compared"):
         spell({"settings": having(Plain(), hidden=value)})

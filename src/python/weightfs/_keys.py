@@ -11,7 +11,6 @@ import copyreg
 import functools
 import hashlib
 import os
-import pickle
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -196,7 +195,7 @@ def spell(
     speller = _Speller(ignored, is_known)
     try:
         return speller.spell(value)
-    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except Exception as error:  # an object that will not be pickled may raise anything
         where = ".".join(key for key in speller.trail[:12] if isinstance(key, str)) or "a value"
         raise Unshareable(f"{where} cannot be compared with another process's: {error}") from error
 
