@@ -2,7 +2,7 @@ subdir('cuda')
 
 backend_library = static_library(
   'backend',
-  'cuda/pace.c',
+  'cuda/upload/balancer.c',
   'device.c',
   'devices.c',
   'host.c',

@@ -184,7 +184,7 @@ static int carry(wfs_engine *engine, uint64_t to, uint64_t from, uint64_t length
     WFS_TRY(make_layout(engine, &p, error));
     WFS_TRY(check_source(&p.transfer, error));
     wfs_device device;
-    WFS_TRY(wfs_gpu_take_turn(to, length, stream, &device, error));
+    WFS_TRY(wfs_gpu_await_stream(to, length, stream, &device, error));
     WFS_TRY(check_pages(&p, error));
     WFS_TRY(wfs_transfer_add_target(&p.transfer, 0, to, error));
     wfs_backend *backend;

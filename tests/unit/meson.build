@@ -3,6 +3,7 @@ unit_tests = [
   'abi',
   'acl',
   'admission',
+  'balancer',
   'decoder',
   'dtype',
   'file',
@@ -11,7 +12,6 @@ unit_tests = [
   'layout',
   'mapping',
   'names',
-  'pace',
   'settings',
   'text',
 ]

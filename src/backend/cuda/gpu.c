@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "backend/cuda/driver.h"
+#include "backend/cuda/driver/driver.h"
 #include "base/size.h"
 
 /* Long enough that starting a copy is nothing beside it. */

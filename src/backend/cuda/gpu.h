@@ -24,8 +24,8 @@ int wfs_gpu_locate(uint64_t address, wfs_gpu_allocation *allocation, wfs_error *
  * to the driver. The first checks its source. The second names the GPU of its destination, and
  * waits for the work that STREAM has been given. */
 int wfs_gpu_check_pageable(uint64_t address, wfs_error *error);
-int wfs_gpu_take_turn(uint64_t to, uint64_t length, void *stream, wfs_device *device,
-                      wfs_error *error);
+int wfs_gpu_await_stream(uint64_t to, uint64_t length, void *stream, wfs_device *device,
+                         wfs_error *error);
 
 /* Memory of a GPU's primary context, which it keeps alive. Zero is no memory. */
 typedef struct wfs_gpu_block {

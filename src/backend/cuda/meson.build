@@ -25,27 +25,29 @@ if with_cuda
   cuda_headers = declare_dependency(compile_args: cuda_arguments)
   cuda_sources = files(
     'backend.c',
-    'driver.c',
+    'driver/device.c',
+    'driver/driver.c',
+    'driver/module_version.c',
+    'driver/side.c',
     'gpu.c',
-    'mapped.c',
-    'mapper.c',
-    'module_version.c',
-    'pins.c',
-    'pump.c',
-    'queue.c',
-    'ring.c',
-    'side.c',
-    'staged.c',
-    'turn.c',
-    'unpack.c',
-    'unpack_plan.c',
+    'stream_order.c',
+    'unpack/plan.c',
+    'unpack/unpack.c',
+    'upload/mapped.c',
+    'upload/mapper.c',
+    'upload/pins.c',
+    'upload/queue.c',
+    'upload/ring.c',
+    'upload/staged.c',
+    'upload/state.c',
+    'upload/upload.c',
   )
-  foreach kernel : ['copy_kernel', 'unpack_kernel']
+  foreach folder, kernel : {'upload': 'copy_kernel', 'unpack': 'unpack_kernel'}
     # Machine code for Ampere and Hopper; the driver compiles the PTX for any other GPU.
     image = custom_target(
-      input: kernel + '.cu',
+      input: folder / kernel + '.cu',
       output: kernel + '.fatbin',
-      depend_files: [kernel + '.h', '../../core/decode/packed_block.h'],
+      depend_files: [folder / kernel + '.h', '../../core/decode/packed_block.h'],
       command: [
         nvcc,
         '-fatbin',
@@ -62,7 +64,7 @@ if with_cuda
     cuda_sources += custom_target(
       input: image,
       output: kernel + '_image.c',
-      command: [find_program('embed'), 'wfs_' + kernel + '_image', '@INPUT@'],
+      command: [find_program('driver/embed'), 'wfs_' + kernel + '_image', '@INPUT@'],
       capture: true,
     )
   endforeach

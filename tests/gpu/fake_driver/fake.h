@@ -33,7 +33,7 @@ CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd);
 #include <stdint.h>
 #include <sys/types.h>
 
-#include "backend/cuda/unpack_kernel.h"
+#include "backend/cuda/unpack/unpack_kernel.h"
 #include "base/cleanup.h"
 
 #define MAX_GPUS 4

@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "backend/cuda/copy_kernel.h"
+#include "backend/cuda/upload/copy_kernel.h"
 #include "fake.h"
 
 /* What a stream, an event and a module have in common: they die with their context. */

@@ -15,7 +15,7 @@ FAKE_DRIVER = BUILD / "tests/gpu/fake_driver/libcuda.so.1"
 KIB = 1 << 10
 MIB = 1 << 20
 
-_kernel_header = (TOP / "src/backend/cuda/copy_kernel.h").read_text()
+_kernel_header = (TOP / "src/backend/cuda/upload/copy_kernel.h").read_text()
 MAPPED_CHUNK = int(re.search(r"WFS_MAPPED_CHUNK \((\d+) << 20\)", _kernel_header)[1]) * MIB
 # Every size that the staged path may choose for its chunks.
 STAGED_CHUNKS = (128 * KIB, 256 * KIB, 512 * KIB, MIB, 2 * MIB - 64 * KIB, 2 * MIB, 4 * MIB)

@@ -1,4 +1,4 @@
-#include "backend/cuda/queue.h"
+#include "backend/cuda/upload/queue.h"
 
 #include "base/size.h"
 
@@ -29,23 +29,23 @@ static int open_queue(wfs_queue *queue, const wfs_gpu *gpu, CUcontext context, w
     return 0;
 }
 
-static wfs_queue *take_spare(wfs_gpu *gpu)
+static wfs_queue *take_spare(wfs_queues *queues)
 {
-    WFS_LOCK(&gpu->lock);
-    wfs_queue *queue = gpu->spare_queues;
+    WFS_LOCK(&queues->lock);
+    wfs_queue *queue = queues->spare;
     if (queue)
-        gpu->spare_queues = queue->next;
+        queues->spare = queue->next;
     return queue;
 }
 
-int wfs_queue_take(wfs_gpu *gpu, CUcontext context, wfs_queue **queue, wfs_error *error)
+int wfs_queue_take(wfs_queues *queues, CUcontext context, wfs_queue **queue, wfs_error *error)
 {
-    if (context == gpu->primary && (*queue = take_spare(gpu)))
+    if (context == queues->gpu->primary && (*queue = take_spare(queues)))
         return 0;
     wfs_queue *made = calloc(1, sizeof(*made));
     if (!made)
         return wfs_fail_memory(error);
-    int result = open_queue(made, gpu, context, error);
+    int result = open_queue(made, queues->gpu, context, error);
     if (result < 0)
         free_queue(made);
     else
@@ -53,32 +53,32 @@ int wfs_queue_take(wfs_gpu *gpu, CUcontext context, wfs_queue **queue, wfs_error
     return result;
 }
 
-void wfs_queue_return(wfs_gpu *gpu, wfs_queue *queue)
+void wfs_queue_return(wfs_queues *queues, wfs_queue *queue)
 {
     /* A spare one would outlive the side context. */
-    if (queue->context != gpu->primary) {
+    if (queue->context != queues->gpu->primary) {
         free_queue(queue);
         return;
     }
-    WFS_LOCK(&gpu->lock);
-    queue->next = gpu->spare_queues;
-    gpu->spare_queues = queue;
+    WFS_LOCK(&queues->lock);
+    queue->next = queues->spare;
+    queues->spare = queue;
 }
 
-void wfs_queues_free(wfs_gpu *gpu)
+void wfs_queues_clear(wfs_queues *queues)
 {
-    for (wfs_queue *queue; (queue = take_spare(gpu));)
+    for (wfs_queue *queue; (queue = take_spare(queues));)
         free_queue(queue);
 }
 
 CUstream wfs_queue_stream(const wfs_queue *queue)
 {
-    return queue->streams[queue->turn];
+    return queue->streams[queue->current];
 }
 
-void wfs_queue_turn(wfs_queue *queue)
+void wfs_queue_next_stream(wfs_queue *queue)
 {
-    queue->turn = (queue->turn + 1) % queue->stream_count;
+    queue->current = (queue->current + 1) % queue->stream_count;
 }
 
 int wfs_queue_issue(wfs_queue *queue, wfs_batch batch, wfs_error *error)
@@ -93,9 +93,9 @@ int wfs_queue_issue(wfs_queue *queue, wfs_batch batch, wfs_error *error)
 
 int wfs_queue_poll(const wfs_queue *queue, wfs_error *error)
 {
-    CUresult result = wfs_queue_depth(queue)
-                          ? queue->cu->EventQuery(queue->events[queue->retired % WFS_QUEUE_DEPTH])
-                          : CUDA_ERROR_NOT_READY;
+    if (!wfs_queue_depth(queue))
+        return 0;
+    CUresult result = queue->cu->EventQuery(queue->events[queue->retired % WFS_QUEUE_DEPTH]);
     if (result == CUDA_ERROR_NOT_READY)
         return 0;
     WFS_TRY(wfs_cuda_check(queue->cu, result, "copying", error));

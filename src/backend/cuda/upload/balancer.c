@@ -1,4 +1,4 @@
-#include "backend/cuda/pace.h"
+#include "backend/cuda/upload/balancer.h"
 
 #include "os/pages.h"
 
@@ -44,100 +44,104 @@
 /* The weight of the newest measurement. */
 #define SMOOTHING 0.25
 
-static double register_rate(const wfs_pace *pace)
+static double register_rate(const wfs_balancer *balancer)
 {
-    return pace->register_rate > 0 ? pace->register_rate : REGISTER_RATE;
+    return balancer->register_rate > 0 ? balancer->register_rate : REGISTER_RATE;
 }
 
-static double reader_rate(const wfs_pace *pace)
+static double reader_rate(const wfs_balancer *balancer)
 {
-    return pace->reader_rate > 0 ? pace->reader_rate : READER_RATE;
+    return balancer->reader_rate > 0 ? balancer->reader_rate : READER_RATE;
 }
 
-static bool is_worse_than_staging(const wfs_pace *pace, const wfs_pace_step *step)
+static bool is_worse_than_staging(const wfs_balancer *balancer, const wfs_balancer_step *step)
 {
-    const struct wfs_period *period = &pace->period;
-    double promised = step->now < pace->needed_until ? pace->alone_rate / MARGIN
-                                                     : pace->reader_rate * (double)step->processors;
+    const struct wfs_period *period = &balancer->period;
+    double promised = step->now < balancer->needed_until
+                          ? balancer->alone_rate / MARGIN
+                          : balancer->reader_rate * (double)step->processors;
     return period->starved > period->length * STARVED_SHARE &&
            promised * period->length > (double)period->sent;
 }
 
-void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step)
+void wfs_balancer_note(wfs_balancer *balancer, const wfs_balancer_step *step)
 {
     if (step->reader_rate > 0)
-        pace->reader_rate = step->reader_rate;
+        balancer->reader_rate = step->reader_rate;
     if (step->registering > 0) {
-        double before = 1 / register_rate(pace);
+        double before = 1 / register_rate(balancer);
         double cost = step->registering / (double)step->window;
-        pace->register_rate = 1 / (before + (cost - before) * SMOOTHING);
+        balancer->register_rate = 1 / (before + (cost - before) * SMOOTHING);
     }
-    struct wfs_period *period = &pace->period;
+    struct wfs_period *period = &balancer->period;
     period->length += step->elapsed;
     period->sent += step->sent;
     period->starved += step->is_link_idle ? step->blocked : 0;
     if (period->length < PERIOD)
         return;
-    bool is_bad = is_worse_than_staging(pace, step);
+    bool is_bad = is_worse_than_staging(balancer, step);
     double pause = period->length * PAUSE_PERIODS;
     double rate = (double)period->sent / period->length;
-    pace->shared_rate += (rate - pace->shared_rate) * (pace->shared_rate > 0 ? SMOOTHING : 1);
+    balancer->shared_rate +=
+        (rate - balancer->shared_rate) * (balancer->shared_rate > 0 ? SMOOTHING : 1);
     *period = (struct wfs_period){0};
-    pace->doubt = is_bad ? pace->doubt + BAD_PERIOD : pace->doubt - (pace->doubt > 0);
-    if (pace->doubt > MAX_DOUBT) {
-        pace->paused_until = step->now + (pause > PAUSE ? pause : PAUSE);
-        pace->doubt = 0;
+    balancer->doubt =
+        is_bad ? balancer->doubt + BAD_PERIOD : balancer->doubt - (balancer->doubt > 0);
+    if (balancer->doubt > MAX_DOUBT) {
+        balancer->paused_until = step->now + (pause > PAUSE ? pause : PAUSE);
+        balancer->doubt = 0;
     }
 }
 
-void wfs_pace_note_alone(wfs_pace *pace, double now, double elapsed, uint64_t sent)
+void wfs_balancer_note_alone(wfs_balancer *balancer, double now, double elapsed, uint64_t sent)
 {
-    struct wfs_period *alone = &pace->alone;
+    struct wfs_period *alone = &balancer->alone;
     alone->length += elapsed;
     alone->sent += sent;
     if (alone->length < ALONE_PERIOD)
         return;
-    pace->alone_rate = (double)alone->sent / alone->length;
-    bool has_lost = now < pace->paused_until && pace->alone_rate < pace->shared_rate;
+    balancer->alone_rate = (double)alone->sent / alone->length;
+    bool has_lost = now < balancer->paused_until && balancer->alone_rate < balancer->shared_rate;
     if (has_lost)
-        pace->paused_until = 0;
-    if (has_lost || pace->alone_rate < register_rate(pace) * SHARING_GAIN)
-        pace->needed_until = now + PAUSE;
+        balancer->paused_until = 0;
+    if (has_lost || balancer->alone_rate < register_rate(balancer) * SHARING_GAIN)
+        balancer->needed_until = now + PAUSE;
     *alone = (struct wfs_period){0};
 }
 
-bool wfs_pace_is_paused(const wfs_pace *pace, double now, size_t processors)
+bool wfs_balancer_is_paused(const wfs_balancer *balancer, double now, size_t processors)
 {
-    return now < pace->paused_until ||
-           (processors >= AMPLE_PROCESSORS && now >= pace->needed_until);
+    return now < balancer->paused_until ||
+           (processors >= AMPLE_PROCESSORS && now >= balancer->needed_until);
 }
 
-uint64_t wfs_pace_ring(size_t readers, uint64_t most)
+uint64_t wfs_balancer_ring(size_t readers, uint64_t most)
 {
     return wfs_min(readers * RING_FOR_A_READER, most);
 }
 
-uint64_t wfs_pace_window(const wfs_pace *pace, uint64_t previous, uint64_t left, size_t readers,
-                         uint64_t ring)
+uint64_t wfs_balancer_window(const wfs_balancer *balancer, uint64_t previous, uint64_t left,
+                             size_t readers, uint64_t ring)
 {
     uint64_t window = wfs_min(wfs_min(2 * previous, left / 2), MAX_WINDOW);
-    double supply = (double)readers * reader_rate(pace);
+    double supply = (double)readers * reader_rate(balancer);
     if (readers) {
-        double lasts = (double)wfs_pace_ring(readers, ring) / RING_PARTS /
+        double lasts = (double)wfs_balancer_ring(readers, ring) / RING_PARTS /
                        (supply < STAGING_RATE ? supply : STAGING_RATE);
-        window =
-            wfs_min(window, wfs_max((uint64_t)(lasts * register_rate(pace)), MIN_STEADY_WINDOW));
+        window = wfs_min(window,
+                         wfs_max((uint64_t)(lasts * register_rate(balancer)), MIN_STEADY_WINDOW));
     }
     return wfs_max(window - window % WFS_HUGE_PAGE, MIN_WINDOW);
 }
 
 /* One window more, since a copy counts whole until it has ended. */
-uint64_t wfs_pace_backlog(const wfs_pace *pace, uint64_t window)
+uint64_t wfs_balancer_backlog(const wfs_balancer *balancer, uint64_t window)
 {
-    return (uint64_t)((double)window / register_rate(pace) * LINK_RATE) + window;
+    return (uint64_t)((double)window / register_rate(balancer) * LINK_RATE) + window;
 }
 
-uint64_t wfs_pace_reading(const wfs_pace *pace, uint64_t window)
+uint64_t wfs_balancer_reading(const wfs_balancer *balancer, uint64_t window)
 {
-    return (uint64_t)((double)window / register_rate(pace) * reader_rate(pace) * READING_AHEAD);
+    return (uint64_t)((double)window / register_rate(balancer) * reader_rate(balancer) *
+                      READING_AHEAD);
 }

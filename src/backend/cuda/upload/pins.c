@@ -1,4 +1,4 @@
-#include "backend/cuda/pins.h"
+#include "backend/cuda/upload/pins.h"
 
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -10,7 +10,7 @@
 /* Each takes one of the 65,530 mappings that a process may have. */
 #define MAX_PINS 16384
 /* Making room empties the link first, so it is done for several windows at once. */
-#define ROOM_AT_ONCE (256 * WFS_MIB)
+#define FREED_AT_ONCE (256 * WFS_MIB)
 /* A window's page tables are filled in steps that double from this size. */
 #define FIRST_STEP (256 * WFS_KIB)
 /* A fault on a cached page counts as major too, if it has to be tried again. */
@@ -18,9 +18,15 @@
 /* Seconds: longer than the pauses between the copies of a model that is loaded slab by slab. */
 #define LINGER 0.05
 
-static _Atomic uint64_t *counter(const wfs_gpu *gpu)
+void wfs_pins_init(wfs_pins *pins, const wfs_gpu *gpu)
 {
-    return &gpu->account.host_budget->mapped[gpu->account.index];
+    *pins = (wfs_pins){gpu, .lock = PTHREAD_MUTEX_INITIALIZER, .end = &pins->first};
+    wfs_cond_init(&pins->changed);
+}
+
+static _Atomic uint64_t *counter(const wfs_pins *pins)
+{
+    return &pins->gpu->account.host_budget->mapped[pins->gpu->account.index];
 }
 
 static void unmap(wfs_pin *pin)
@@ -105,19 +111,19 @@ void wfs_pages_fetch(const wfs_pages *pages)
 }
 
 /* Under the lock. */
-static void append(wfs_gpu *gpu, wfs_pin *pin)
+static void append(wfs_pins *pins, wfs_pin *pin)
 {
     pin->next = NULL;
-    *gpu->pins_end = pin;
-    gpu->pins_end = &pin->next;
+    *pins->end = pin;
+    pins->end = &pin->next;
 }
 
 /* Under the lock. */
-static wfs_pin *unlist(wfs_gpu *gpu, wfs_pin **link)
+static wfs_pin *unlist(wfs_pins *pins, wfs_pin **link)
 {
     wfs_pin *pin = *link;
     if (!(*link = pin->next))
-        gpu->pins_end = link;
+        pins->end = link;
     return pin;
 }
 
@@ -135,12 +141,12 @@ bool wfs_pin_holds(const wfs_pin *pin, const wfs_pages *pages)
            wfs_stamp_equal(&pin->stamp, wfs_source_stamp(pages->source));
 }
 
-wfs_pin *wfs_pin_find(wfs_gpu *gpu, const wfs_pages *pages)
+wfs_pin *wfs_pin_find(wfs_pins *pins, const wfs_pages *pages)
 {
-    WFS_LOCK(&gpu->pins_lock);
-    for (wfs_pin **link = &gpu->pins, *pin; (pin = *link); link = &pin->next) {
+    WFS_LOCK(&pins->lock);
+    for (wfs_pin **link = &pins->first, *pin; (pin = *link); link = &pin->next) {
         if (wfs_pin_holds(pin, pages)) {
-            append(gpu, unlist(gpu, link));
+            append(pins, unlist(pins, link));
             pin->users++;
             return pin;
         }
@@ -156,183 +162,186 @@ static bool is_of(const wfs_pin *pin, const wfs_layout *layout)
     return false;
 }
 
-static wfs_pin *take_oldest(wfs_gpu *gpu, const wfs_layout *spared)
+static wfs_pin *take_oldest(wfs_pins *pins, const wfs_layout *spared)
 {
-    WFS_LOCK(&gpu->pins_lock);
-    wfs_pin **link = &gpu->pins;
+    WFS_LOCK(&pins->lock);
+    wfs_pin **link = &pins->first;
     while (*link && ((*link)->users || is_of(*link, spared)))
         link = &(*link)->next;
-    gpu->dropping += *link != NULL;
-    return *link ? unlist(gpu, link) : NULL;
+    if (!*link)
+        return NULL;
+    pins->dropping++;
+    return unlist(pins, link);
 }
 
-static void unregister(const wfs_gpu *gpu, const wfs_pin *pin)
+static void unregister(const wfs_pins *pins, const wfs_pin *pin)
 {
-    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
-    gpu->cu->MemHostUnregister(pin->bytes);
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_side_visit(pins->gpu->side);
+    pins->gpu->cu->MemHostUnregister(pin->bytes);
 }
 
 /* Returns the bytes freed. SPARED may be NULL. */
-static uint64_t drop_oldest(wfs_gpu *gpu, const wfs_layout *spared)
+static uint64_t drop_oldest(wfs_pins *pins, const wfs_layout *spared)
 {
-    wfs_pin *pin = take_oldest(gpu, spared);
+    wfs_pin *pin = take_oldest(pins, spared);
     if (!pin)
         return 0;
     uint64_t length = pin->length;
-    unregister(gpu, pin);
+    unregister(pins, pin);
     wfs_sides_release();
     unmap(pin);
-    *counter(gpu) -= length;
-    gpu->pin_count--;
-    WFS_LOCK(&gpu->pins_lock);
-    gpu->dropping--;
-    pthread_cond_broadcast(&gpu->pins_changed);
+    *counter(pins) -= length;
+    pins->count--;
+    WFS_LOCK(&pins->lock);
+    pins->dropping--;
+    pthread_cond_broadcast(&pins->changed);
     return length;
 }
 
-bool wfs_pin_reserve(wfs_gpu *gpu, const wfs_pin *pin, const wfs_layout *layout)
+bool wfs_pin_reserve(wfs_pins *pins, const wfs_pin *pin, const wfs_layout *layout)
 {
-    bool keeps = gpu->settings.pin;
-    while (gpu->pin_count >= MAX_PINS ||
-           !wfs_host_budget_take(gpu->account.host_budget, counter(gpu), pin->length)) {
-        uint64_t freed = drop_oldest(gpu, keeps ? layout : NULL);
+    bool keeps = pins->gpu->settings.pin;
+    while (pins->count >= MAX_PINS ||
+           !wfs_host_budget_take(pins->gpu->account.host_budget, counter(pins), pin->length)) {
+        uint64_t freed = drop_oldest(pins, keeps ? layout : NULL);
         if (!freed)
             return false;
-        for (uint64_t more = freed; !keeps && more && freed < ROOM_AT_ONCE; freed += more)
-            more = drop_oldest(gpu, NULL);
+        for (uint64_t more = freed; !keeps && more && freed < FREED_AT_ONCE; freed += more)
+            more = drop_oldest(pins, NULL);
     }
     return true;
 }
 
-CUresult wfs_pin_register(wfs_gpu *gpu, wfs_pin *pin)
+CUresult wfs_pin_register(wfs_pins *pins, wfs_pin *pin)
 {
-    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_side_visit(pins->gpu->side);
     unsigned flags =
         CU_MEMHOSTREGISTER_READ_ONLY | CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE;
-    CUresult result = visit.cu ? gpu->cu->MemHostRegister(pin->bytes, pin->length, flags)
+    CUresult result = visit.cu ? pins->gpu->cu->MemHostRegister(pin->bytes, pin->length, flags)
                                : CUDA_ERROR_INVALID_CONTEXT;
     if (result != CUDA_SUCCESS) {
-        *counter(gpu) -= pin->length;
+        *counter(pins) -= pin->length;
         return result;
     }
     wfs_sides_hold();
     pin->is_registered = true;
-    gpu->pin_count++;
-    WFS_LOCK(&gpu->pins_lock);
-    append(gpu, pin);
+    pins->count++;
+    WFS_LOCK(&pins->lock);
+    append(pins, pin);
     return result;
 }
 
-void wfs_pin_return(wfs_gpu *gpu, wfs_pin *pin)
+void wfs_pin_return(wfs_pins *pins, wfs_pin *pin)
 {
     if (pin && !pin->is_registered) {
         unmap(pin);
     } else if (pin) {
-        WFS_LOCK(&gpu->pins_lock);
+        WFS_LOCK(&pins->lock);
         pin->users--;
     }
 }
 
 /* Makes SCRATCH the spare one. Returns whether there was another, which is freed. */
-static bool replace_scratch(wfs_gpu *gpu, CUdeviceptr scratch)
+static bool replace_scratch(wfs_pins *pins, CUdeviceptr scratch)
 {
-    CUdeviceptr former = atomic_exchange(&gpu->spare_scratch, scratch);
+    CUdeviceptr former = atomic_exchange(&pins->spare_scratch, scratch);
     if (!former)
         return false;
-    wfs_cuda_visit visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
-    gpu->cu->MemFree(former);
+    wfs_cuda_visit visit = wfs_side_visit(pins->gpu->side);
+    pins->gpu->cu->MemFree(former);
     wfs_cuda_visit_clear(&visit);
     wfs_sides_release();
     return true;
 }
 
-CUdeviceptr wfs_scratch_take(wfs_gpu *gpu, uint64_t size)
+CUdeviceptr wfs_scratch_take(wfs_pins *pins, uint64_t size)
 {
-    CUdeviceptr scratch = atomic_exchange(&gpu->spare_scratch, 0);
+    CUdeviceptr scratch = atomic_exchange(&pins->spare_scratch, 0);
     if (scratch)
         return scratch;
-    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(gpu->cu, wfs_side_context(gpu->side));
-    if (!visit.cu || gpu->cu->MemAlloc(&scratch, size) != CUDA_SUCCESS)
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_side_visit(pins->gpu->side);
+    if (!visit.cu || pins->gpu->cu->MemAlloc(&scratch, size) != CUDA_SUCCESS)
         return 0;
     wfs_sides_hold();
     return scratch;
 }
 
-void wfs_scratch_return(wfs_gpu *gpu, CUdeviceptr scratch)
+void wfs_scratch_return(wfs_pins *pins, CUdeviceptr scratch)
 {
-    replace_scratch(gpu, scratch);
-    if (gpu->settings.pin)
-        replace_scratch(gpu, 0);
-    wfs_pins_release_later(gpu);
+    replace_scratch(pins, scratch);
+    if (pins->gpu->settings.pin)
+        replace_scratch(pins, 0);
+    wfs_pins_release_later(pins);
 }
 
-void wfs_pins_drop(wfs_gpu *gpu)
+void wfs_pins_drop(wfs_pins *pins)
 {
-    replace_scratch(gpu, 0);
-    while (drop_oldest(gpu, NULL))
+    replace_scratch(pins, 0);
+    while (drop_oldest(pins, NULL))
         ;
-    WFS_LOCK(&gpu->pins_lock);
-    while (gpu->dropping)
-        pthread_cond_wait(&gpu->pins_changed, &gpu->pins_lock);
+    WFS_LOCK(&pins->lock);
+    while (pins->dropping)
+        pthread_cond_wait(&pins->changed, &pins->lock);
 }
 
-void wfs_pins_close(wfs_gpu *gpu)
+void wfs_pins_clear(wfs_pins *pins)
 {
-    wfs_pins_drop(gpu);
-    WFS_LOCK(&gpu->pins_lock);
-    gpu->is_closing = true;
-    pthread_cond_broadcast(&gpu->pins_changed);
-    while (gpu->has_releaser)
-        pthread_cond_wait(&gpu->pins_changed, &gpu->pins_lock);
+    wfs_pins_drop(pins);
+    WFS_LOCK(&pins->lock);
+    pins->is_closing = true;
+    pthread_cond_broadcast(&pins->changed);
+    while (pins->has_releaser)
+        pthread_cond_wait(&pins->changed, &pins->lock);
+    pthread_cond_destroy(&pins->changed);
 }
 
-static bool release_one(wfs_gpu *gpu)
+static bool release_one(wfs_pins *pins)
 {
     WFS_AUTO(wfs_cuda_scope) scope = {0};
-    return wfs_cuda_enter(&scope, gpu->device, NULL) == 0 &&
-           (replace_scratch(gpu, 0) || drop_oldest(gpu, NULL));
+    return wfs_cuda_enter(&scope, pins->gpu->device, NULL) == 0 &&
+           (replace_scratch(pins, 0) || drop_oldest(pins, NULL));
 }
 
 /* Under the lock. */
-static bool has_unused(const wfs_gpu *gpu)
+static bool has_unused(const wfs_pins *pins)
 {
-    const wfs_pin *pin = gpu->pins;
+    const wfs_pin *pin = pins->first;
     while (pin && pin->users)
         pin = pin->next;
-    return pin || gpu->spare_scratch;
+    return pin || pins->spare_scratch;
 }
 
 /* Waits for the link to fall idle. False, with the releaser signed off, if its work is over. */
-static bool await_turn(wfs_gpu *gpu, bool may_go_on)
+static bool await_turn(wfs_pins *pins, bool may_go_on)
 {
-    WFS_LOCK(&gpu->pins_lock);
-    while (!gpu->is_closing && wfs_now() < gpu->sent_at + LINGER)
-        wfs_wait_until(&gpu->pins_changed, &gpu->pins_lock, gpu->sent_at + LINGER);
-    gpu->has_releaser = may_go_on && has_unused(gpu);
-    pthread_cond_broadcast(&gpu->pins_changed);
-    return gpu->has_releaser;
+    WFS_LOCK(&pins->lock);
+    while (!pins->is_closing && wfs_now() < pins->sent_at + LINGER)
+        wfs_wait_until(&pins->changed, &pins->lock, pins->sent_at + LINGER);
+    pins->has_releaser = may_go_on && has_unused(pins);
+    pthread_cond_broadcast(&pins->changed);
+    return pins->has_releaser;
 }
 
 static void *release(void *context)
 {
-    wfs_gpu *gpu = context;
-    for (bool released = true; await_turn(gpu, released);) {
+    wfs_pins *pins = context;
+    for (bool released = true; await_turn(pins, released);) {
         WFS_AUTO(wfs_cuda_background) background = {0};
-        released = wfs_cuda_background_begin(&background) && release_one(gpu);
+        released = wfs_cuda_background_begin(&background) && release_one(pins);
     }
     return NULL;
 }
 
-static bool start_releaser(wfs_gpu *gpu)
+static bool start_releaser(wfs_pins *pins)
 {
-    WFS_LOCK(&gpu->pins_lock);
-    if (gpu->has_releaser || !has_unused(gpu))
+    WFS_LOCK(&pins->lock);
+    if (pins->has_releaser || !has_unused(pins))
         return true;
-    return gpu->has_releaser = wfs_thread_start(NULL, release, gpu, NULL) == 0;
+    return pins->has_releaser = wfs_thread_start(NULL, release, pins, NULL) == 0;
 }
 
-void wfs_pins_release_later(wfs_gpu *gpu)
+void wfs_pins_release_later(wfs_pins *pins)
 {
-    if (!gpu->settings.pin && !start_releaser(gpu))
-        wfs_pins_drop(gpu);
+    if (!pins->gpu->settings.pin && !start_releaser(pins))
+        wfs_pins_drop(pins);
 }

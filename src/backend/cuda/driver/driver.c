@@ -1,4 +1,4 @@
-#include "backend/cuda/driver.h"
+#include "backend/cuda/driver/driver.h"
 
 #include <dlfcn.h>
 #include <string.h>
@@ -64,11 +64,12 @@ int wfs_cuda_check(const wfs_cuda *cu, CUresult result, const char *doing, wfs_e
 {
     if (result == CUDA_SUCCESS)
         return 0;
-    return wfs_fail(error,
-                    result == CUDA_ERROR_OUT_OF_MEMORY   ? ENOMEM
-                    : result == CUDA_ERROR_NOT_SUPPORTED ? ENOTSUP
-                                                         : EIO,
-                    "CUDA failed while %s: %s (error %d)", doing, describe(cu, result),
+    int code = EIO;
+    if (result == CUDA_ERROR_OUT_OF_MEMORY)
+        code = ENOMEM;
+    if (result == CUDA_ERROR_NOT_SUPPORTED)
+        code = ENOTSUP;
+    return wfs_fail(error, code, "CUDA failed while %s: %s (error %d)", doing, describe(cu, result),
                     (int)result);
 }
 

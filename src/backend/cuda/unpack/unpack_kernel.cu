@@ -1,7 +1,7 @@
 /* Verifies and decodes packed blocks. It accepts exactly what wfs_block_check does. */
 #include <cub/block/block_scan.cuh>
 
-#include "backend/cuda/unpack_kernel.h"
+#include "backend/cuda/unpack/unpack_kernel.h"
 #include "core/decode/packed_block.h"
 
 typedef unsigned long long sum_t;

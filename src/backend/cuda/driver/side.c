@@ -1,9 +1,7 @@
-#include "backend/cuda/side.h"
+#include "backend/cuda/driver/side.h"
 
 #include <assert.h>
 
-#include "backend/cuda/copy_kernel.h"
-#include "backend/cuda/unpack_kernel.h"
 #include "base/clock.h"
 #include "base/size.h"
 #include "os/threads.h"
@@ -19,14 +17,11 @@
 #define MAKING_PATIENCE 5.0
 #define DESTROYING_PATIENCE 0.25
 
-extern const unsigned char wfs_copy_kernel_image[];
-extern const unsigned char wfs_unpack_kernel_image[];
-
-typedef struct kernel {
+typedef struct loaded_kernel {
     CUmodule module;
     CUfunction function;
     bool was_tried;
-} kernel;
+} loaded_kernel;
 
 struct wfs_side {
     struct wfs_side *next;
@@ -36,7 +31,7 @@ struct wfs_side {
     _Atomic double refused_until;
     CUcontext context;
     pthread_mutex_t kernels_lock; /* held in the driver, unlike the other */
-    kernel kernels[WFS_KERNEL_COUNT];
+    loaded_kernel kernels[WFS_KERNEL_COUNT];
 };
 
 /* The driver's lock on allocations is the process's, so a hold is one on every GPU. */
@@ -136,7 +131,7 @@ static void destroy_context(wfs_side *side)
     for (size_t i = 0; i < WFS_KERNEL_COUNT; i++) {
         if (side->kernels[i].module)
             side->cu->ModuleUnload(side->kernels[i].module);
-        side->kernels[i] = (kernel){0};
+        side->kernels[i] = (loaded_kernel){0};
     }
     side->cu->CtxDestroy(side->context);
 }
@@ -203,32 +198,30 @@ CUcontext wfs_side_context(const wfs_side *side)
     return side->context;
 }
 
-static void load_kernel(const wfs_cuda *cu, wfs_kernel_name name, kernel *k)
+wfs_cuda_visit wfs_side_visit(const wfs_side *side)
 {
-    static const struct {
-        const unsigned char *image;
-        const char *symbol;
-    } known[WFS_KERNEL_COUNT] = {
-        [WFS_COPY_KERNEL] = {wfs_copy_kernel_image, WFS_KERNEL_NAME},
-        [WFS_UNPACK_KERNEL] = {wfs_unpack_kernel_image, WFS_UNPACK_NAME},
-    };
+    return wfs_cuda_visit_begin(side->cu, wfs_side_context(side));
+}
+
+static void load_kernel(const wfs_cuda *cu, const wfs_kernel *kernel, loaded_kernel *k)
+{
     k->was_tried = true;
-    if (cu->ModuleLoadData(&k->module, known[name].image) != CUDA_SUCCESS ||
-        cu->ModuleGetFunction(&k->function, k->module, known[name].symbol) != CUDA_SUCCESS)
+    if (cu->ModuleLoadData(&k->module, kernel->image) != CUDA_SUCCESS ||
+        cu->ModuleGetFunction(&k->function, k->module, kernel->symbol) != CUDA_SUCCESS)
         k->function = NULL;
 }
 
-CUfunction wfs_side_kernel(wfs_side *side, wfs_kernel_name name, uint64_t destination)
+CUfunction wfs_side_kernel(wfs_side *side, const wfs_kernel *kernel, uint64_t destination)
 {
     const wfs_cuda *cu = side->cu;
-    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(cu, wfs_side_context(side));
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_side_visit(side);
     CUdeviceptr seen = 0;
     cu->PointerGetAttribute(&seen, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, destination);
     if (!visit.cu || seen != destination)
         return NULL;
-    kernel *k = &side->kernels[name];
+    loaded_kernel *k = &side->kernels[kernel->number];
     WFS_LOCK(&side->kernels_lock);
     if (!k->was_tried)
-        load_kernel(cu, name, k);
+        load_kernel(cu, kernel, k);
     return k->function;
 }

@@ -1,4 +1,4 @@
-#include "backend/cuda/ring.h"
+#include "backend/cuda/upload/ring.h"
 
 #include <sys/mman.h>
 
@@ -62,7 +62,7 @@ static void warn_unpinned(const wfs_gpu *gpu, CUresult refusal)
 }
 
 /* Registering huge pages takes half as long as cuMemHostAlloc, and lets numa= place them. */
-void wfs_ring_pin(wfs_gpu *gpu, wfs_ring *ring, size_t slot)
+void wfs_ring_pin(const wfs_gpu *gpu, wfs_ring *ring, size_t slot)
 {
     for (; ring->tried <= slot / ring->segment && wfs_sides_allow_allocation(); ring->tried++) {
         /* A ring outlives the side context. */
@@ -116,10 +116,15 @@ static geometry geometry_for(const wfs_settings *settings, wfs_ring_kind kind)
         g.chunk = settings->tuning.staged_chunk ? settings->tuning.staged_chunk : g.chunk;
         g.size = settings->tuning.staged_ring ? settings->tuning.staged_ring : g.size;
     }
-    if (settings->threads)
-        g.readers =
-            kind == WFS_RING_SMALL ? wfs_min(settings->threads, g.readers) : settings->threads;
+    if (settings->threads && (kind != WFS_RING_SMALL || settings->threads < g.readers))
+        g.readers = settings->threads;
     return g;
+}
+
+void wfs_rings_init(wfs_rings *rings, const wfs_gpu *gpu)
+{
+    *rings = (wfs_rings){gpu, PTHREAD_MUTEX_INITIALIZER};
+    wfs_cond_init(&rings->returned);
 }
 
 uint64_t wfs_ring_size(const wfs_gpu *gpu, wfs_ring_kind kind)
@@ -127,7 +132,7 @@ uint64_t wfs_ring_size(const wfs_gpu *gpu, wfs_ring_kind kind)
     return geometry_for(&gpu->settings, kind).size;
 }
 
-static int make_ring(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **made, wfs_error *error)
+static int make_ring(const wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **made, wfs_error *error)
 {
     geometry g = geometry_for(&gpu->settings, kind);
     size_t count = wfs_min(wfs_max(g.size / g.chunk, 2), WFS_MAX_SLOTS);
@@ -158,66 +163,68 @@ static int make_ring(wfs_gpu *gpu, wfs_ring_kind kind, wfs_ring **made, wfs_erro
 }
 
 /* Gives a spare ring, or leave to make one (with RING NULL), or neither. */
-static bool claim(wfs_gpu *gpu, wfs_ring_kind kind, double waiting_since, wfs_ring **ring)
+static bool claim(wfs_rings *rings, wfs_ring_kind kind, double waiting_since, wfs_ring **ring)
 {
-    for (wfs_ring **link = &gpu->spare_rings; *link; link = &(*link)->next) {
+    for (wfs_ring **link = &rings->spare; *link; link = &(*link)->next) {
         if ((*link)->kind == kind) {
             *ring = *link;
             *link = (*ring)->next;
             return true;
         }
     }
-    bool is_stalled = wfs_now() - waiting_since > STALL && wfs_now() - gpu->returned_at > STALL;
-    if (gpu->ring_counts[kind] >= geometries[kind].rings && !(is_stalled && kind == WFS_RING_SMALL))
+    bool is_stalled = wfs_now() - waiting_since > STALL && wfs_now() - rings->returned_at > STALL;
+    if (rings->counts[kind] >= geometries[kind].rings && !(is_stalled && kind == WFS_RING_SMALL))
         return false;
-    gpu->ring_counts[kind]++;
+    rings->counts[kind]++;
     return true;
 }
 
-static bool claim_or_wait(wfs_gpu *gpu, wfs_ring_kind *kind, double waiting_since, wfs_ring **ring)
+static bool claim_or_wait(wfs_rings *rings, wfs_ring_kind *kind, double waiting_since,
+                          wfs_ring **ring)
 {
-    WFS_LOCK(&gpu->lock);
+    WFS_LOCK(&rings->lock);
     for (wfs_ring_kind next = *kind; next < WFS_RING_KINDS; next++) {
-        if (claim(gpu, next, waiting_since, ring)) {
+        if (claim(rings, next, waiting_since, ring)) {
             *kind = next;
             return true;
         }
     }
-    wfs_wait_until(&gpu->ring_returned, &gpu->lock, wfs_now() + WFS_PROGRESS_PERIOD);
+    wfs_wait_until(&rings->returned, &rings->lock, wfs_now() + WFS_PROGRESS_PERIOD);
     return false;
 }
 
-int wfs_ring_take(wfs_gpu *gpu, wfs_ring_kind kind, const wfs_progress_hook *progress,
+int wfs_ring_take(wfs_rings *rings, wfs_ring_kind kind, const wfs_progress_hook *progress,
                   wfs_ring **ring, wfs_error *error)
 {
     *ring = NULL;
-    for (double since = wfs_now(); !claim_or_wait(gpu, &kind, since, ring);)
+    for (double since = wfs_now(); !claim_or_wait(rings, &kind, since, ring);)
         if (wfs_progress_stops(progress, 0, 1))
             return wfs_fail_stopped(error);
-    int result = *ring ? 0 : make_ring(gpu, kind, ring, error);
+    int result = *ring ? 0 : make_ring(rings->gpu, kind, ring, error);
     if (result < 0) {
-        WFS_LOCK(&gpu->lock);
-        gpu->ring_counts[kind]--;
+        WFS_LOCK(&rings->lock);
+        rings->counts[kind]--;
     }
     return result;
 }
 
-void wfs_ring_return(wfs_gpu *gpu, wfs_ring *ring)
+void wfs_ring_return(wfs_rings *rings, wfs_ring *ring)
 {
-    WFS_LOCK(&gpu->lock);
-    ring->next = gpu->spare_rings;
-    gpu->spare_rings = ring;
-    gpu->returned_at = wfs_now();
-    pthread_cond_broadcast(&gpu->ring_returned);
+    WFS_LOCK(&rings->lock);
+    ring->next = rings->spare;
+    rings->spare = ring;
+    rings->returned_at = wfs_now();
+    pthread_cond_broadcast(&rings->returned);
 }
 
-void wfs_rings_leave(wfs_gpu *gpu)
+void wfs_rings_clear(wfs_rings *rings)
 {
+    pthread_cond_destroy(&rings->returned);
     WFS_LOCK(&left.lock);
-    while (gpu->spare_rings) {
-        wfs_ring *ring = gpu->spare_rings;
-        gpu->spare_rings = ring->next;
-        *counter(gpu) -= pinned_size(ring);
+    while (rings->spare) {
+        wfs_ring *ring = rings->spare;
+        rings->spare = ring->next;
+        *counter(rings->gpu) -= pinned_size(ring);
         ring->next = left.first;
         left.first = ring;
     }

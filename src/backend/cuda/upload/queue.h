@@ -1,7 +1,7 @@
 /* Batches of copies in flight to a GPU: their streams, and an event after each. */
 #pragma once
 
-#include "backend/cuda/backend.h"
+#include "backend/cuda/driver/device.h"
 
 #define WFS_MAX_STREAMS 4
 #define WFS_QUEUE_DEPTH 32
@@ -20,7 +20,7 @@ typedef struct wfs_queue {
     CUcontext context;
     CUstream streams[WFS_MAX_STREAMS];
     size_t stream_count;
-    size_t turn;
+    size_t current; /* of the streams */
     CUevent events[WFS_QUEUE_DEPTH];
     wfs_batch batches[WFS_QUEUE_DEPTH];
     uint64_t issued;
@@ -28,11 +28,18 @@ typedef struct wfs_queue {
     uint64_t backlog; /* the bytes in flight */
 } wfs_queue;
 
+/* An engine's queues for one GPU. */
+typedef struct wfs_queues {
+    const wfs_gpu *gpu;
+    pthread_mutex_t lock; /* guards the spare ones */
+    wfs_queue *spare;
+} wfs_queues;
+
 /* One of CONTEXT: the primary one, or the side context. */
-int wfs_queue_take(wfs_gpu *gpu, CUcontext context, wfs_queue **queue, wfs_error *error);
+int wfs_queue_take(wfs_queues *queues, CUcontext context, wfs_queue **queue, wfs_error *error);
 /* Nothing is in flight. */
-void wfs_queue_return(wfs_gpu *gpu, wfs_queue *queue);
-void wfs_queues_free(wfs_gpu *gpu);
+void wfs_queue_return(wfs_queues *queues, wfs_queue *queue);
+void wfs_queues_clear(wfs_queues *queues);
 
 static inline uint64_t wfs_queue_depth(const wfs_queue *queue)
 {
@@ -43,7 +50,7 @@ static inline uint64_t wfs_queue_depth(const wfs_queue *queue)
 CUstream wfs_queue_stream(const wfs_queue *queue);
 /* Moves on to the next stream, on which a short copy is set up while the one before it runs. Beside
  * long ones it would share the link with them instead, and free its slots late. */
-void wfs_queue_turn(wfs_queue *queue);
+void wfs_queue_next_stream(wfs_queue *queue);
 /* Ends that batch, which is in flight even after a failure. The queue is not full. */
 int wfs_queue_issue(wfs_queue *queue, wfs_batch batch, wfs_error *error);
 /* 1 if there is a batch in flight and the oldest has arrived, else 0. */

@@ -4,7 +4,7 @@
  * have gone. So packed bytes travel by either path, like any others. */
 #pragma once
 
-#include "backend/cuda/unpack_kernel.h"
+#include "backend/cuda/unpack/unpack_kernel.h"
 #include "base/size.h"
 #include "core/transfer.h"
 

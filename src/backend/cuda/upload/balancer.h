@@ -14,7 +14,7 @@
 
 /* What a GPU remembers from one copy to the next. Zero is a fresh one. Times are in seconds, and
  * rates in bytes a second. */
-typedef struct wfs_pace {
+typedef struct wfs_balancer {
     double register_rate;
     double reader_rate; /* one thread's, as it stages */
     double shared_rate; /* of both paths together */
@@ -27,10 +27,10 @@ typedef struct wfs_pace {
         double starved; /* in registrations at whose end the link was idle */
         uint64_t sent;
     } period, alone; /* with mapping, and without */
-} wfs_pace;
+} wfs_balancer;
 
 /* One registration, and what has happened since the one before it in this copy. */
-typedef struct wfs_pace_step {
+typedef struct wfs_balancer_step {
     double now;
     double elapsed;
     uint64_t sent; /* on both paths */
@@ -40,20 +40,20 @@ typedef struct wfs_pace_step {
     bool is_link_idle;
     double reader_rate; /* in this copy so far; 0 if unknown */
     size_t processors;  /* that could stage */
-} wfs_pace_step;
+} wfs_balancer_step;
 
-void wfs_pace_note(wfs_pace *pace, const wfs_pace_step *step);
+void wfs_balancer_note(wfs_balancer *balancer, const wfs_balancer_step *step);
 /* While mapping was paused, SENT bytes were staged in the ELAPSED seconds up to NOW. */
-void wfs_pace_note_alone(wfs_pace *pace, double now, double elapsed, uint64_t sent);
+void wfs_balancer_note_alone(wfs_balancer *balancer, double now, double elapsed, uint64_t sent);
 /* Whether mapping is, where PROCESSORS could stage. */
-bool wfs_pace_is_paused(const wfs_pace *pace, double now, size_t processors);
+bool wfs_balancer_is_paused(const wfs_balancer *balancer, double now, size_t processors);
 /* The bytes of a ring of at most MOST that READERS need beside mapping. */
-uint64_t wfs_pace_ring(size_t readers, uint64_t most);
+uint64_t wfs_balancer_ring(size_t readers, uint64_t most);
 /* The size of the window after one of PREVIOUS bytes (0 at first), while LEFT are still to deal
  * out, and READERS threads stage through a ring of RING bytes. */
-uint64_t wfs_pace_window(const wfs_pace *pace, uint64_t previous, uint64_t left, size_t readers,
-                         uint64_t ring);
+uint64_t wfs_balancer_window(const wfs_balancer *balancer, uint64_t previous, uint64_t left,
+                             size_t readers, uint64_t ring);
 /* The bytes in flight that keep the link busy while WINDOW is registered. */
-uint64_t wfs_pace_backlog(const wfs_pace *pace, uint64_t window);
+uint64_t wfs_balancer_backlog(const wfs_balancer *balancer, uint64_t window);
 /* The bytes that keep one reader busy meanwhile. */
-uint64_t wfs_pace_reading(const wfs_pace *pace, uint64_t window);
+uint64_t wfs_balancer_reading(const wfs_balancer *balancer, uint64_t window);

@@ -1,7 +1,7 @@
 /* Standing in for a caller's own copy: whether that is safe, and its place on the stream. */
 #include <sched.h>
 
-#include "backend/cuda/driver.h"
+#include "backend/cuda/driver/driver.h"
 #include "backend/cuda/gpu.h"
 #include "base/clock.h"
 #include "base/size.h"
@@ -76,8 +76,8 @@ static int await_stream(const wfs_cuda *cu, CUstream stream, double patience, wf
                                           : wfs_cuda_check(cu, result, "awaiting a stream", error);
 }
 
-int wfs_gpu_take_turn(uint64_t to, uint64_t length, void *stream, wfs_device *device,
-                      wfs_error *error)
+int wfs_gpu_await_stream(uint64_t to, uint64_t length, void *stream, wfs_device *device,
+                         wfs_error *error)
 {
     const wfs_cuda *cu;
     CUdevice owner = 0;

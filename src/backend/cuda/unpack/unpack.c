@@ -1,14 +1,17 @@
-#include "backend/cuda/unpack.h"
+#include "backend/cuda/unpack/unpack.h"
 
-#include "backend/cuda/pins.h"
-#include "backend/cuda/queue.h"
-#include "backend/cuda/unpack_plan.h"
+#include "backend/cuda/unpack/plan.h"
 #include "base/text.h"
 
 #define DOING "unpacking"
 
+extern const unsigned char wfs_unpack_kernel_image[];
+static const wfs_kernel unpack_kernel = {WFS_UNPACK_KERNEL, wfs_unpack_kernel_image,
+                                         WFS_UNPACK_NAME};
+
 typedef struct unpacking {
-    wfs_gpu *gpu;
+    wfs_uploader *uploader;
+    const wfs_gpu *gpu;
     const wfs_transfer *given;
     const wfs_progress_hook *progress;
     CUfunction kernel;
@@ -25,10 +28,10 @@ static void unpacking_clear(unpacking *u)
         wfs_queue_wait(u->queue, NULL);
         while (wfs_queue_depth(u->queue))
             wfs_queue_retire(u->queue);
-        wfs_queue_return(u->gpu, u->queue);
+        wfs_queue_return(&u->uploader->queues, u->queue);
     }
     if (u->ring)
-        wfs_scratch_return(u->gpu, u->ring);
+        wfs_scratch_return(&u->uploader->pins, u->ring);
     wfs_unpack_plan_clear(&u->plan);
 }
 
@@ -43,7 +46,7 @@ static int launch(unpacking *u, uint64_t arrived, wfs_error *error)
     unsigned count = 0;
     for (; count < WFS_UNPACK_JOBS && is_due(u, u->launched, arrived); count++)
         arguments.jobs[count] = u->plan.steps[u->launched++].job;
-    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(u->gpu->cu, u->queue->context);
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_side_visit(u->gpu->side);
     WFS_CUDA_TRY(u->gpu->cu, DOING,
                  LaunchKernel(u->kernel, count, 1, 1, WFS_UNPACK_THREADS, 1, 1, 0,
                               wfs_queue_stream(u->queue), (void *[]){&arguments}, NULL));
@@ -90,7 +93,7 @@ static int decode_rest(unpacking *u, wfs_error *error)
     while (is_due(u, u->launched, u->plan.carried.done))
         WFS_TRY(launch(u, u->plan.carried.done, error));
     uint64_t damaged = WFS_NO_DAMAGE;
-    WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(u->gpu->cu, u->queue->context);
+    WFS_AUTO(wfs_cuda_visit) visit = wfs_side_visit(u->gpu->side);
     WFS_CUDA_TRY(u->gpu->cu, DOING,
                  MemcpyDtoHAsync(&damaged, u->ring + WFS_UNPACK_RING, sizeof(damaged),
                                  wfs_queue_stream(u->queue)));
@@ -102,7 +105,7 @@ static int open_queue(unpacking *u, wfs_error *error)
 {
     CUcontext context = wfs_side_context(u->gpu->side);
     WFS_AUTO(wfs_cuda_visit) visit = wfs_cuda_visit_begin(u->gpu->cu, context);
-    WFS_TRY(wfs_queue_take(u->gpu, context, &u->queue, error));
+    WFS_TRY(wfs_queue_take(&u->uploader->queues, context, &u->queue, error));
     WFS_CUDA_TRY(u->gpu->cu, DOING,
                  MemsetD8Async(u->ring + WFS_UNPACK_RING, UINT8_MAX, sizeof(uint64_t),
                                wfs_queue_stream(u->queue)));
@@ -117,7 +120,8 @@ static int run(unpacking *u, wfs_transfer *transfer, wfs_error *error)
     WFS_TRY(open_queue(u, error));
     wfs_consumer consumer = {consume, u, plan->count ? plan->steps->needs : 0};
     int result =
-        wfs_pump_run(u->gpu, &plan->carried, &consumer, &(wfs_progress_hook){report, u}, error);
+        wfs_upload(u->uploader, &plan->carried,
+                   (wfs_upload_options){&(wfs_progress_hook){report, u}, &consumer}, error);
     if (result < 0 && result != -ECANCELED)
         return result;
     WFS_TRY(decode_rest(u, error));
@@ -129,29 +133,33 @@ static int run(unpacking *u, wfs_transfer *transfer, wfs_error *error)
 }
 
 /* The kernel runs in the side context. Until that is ready, the processor decodes. */
-static int reach_side(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
-                      wfs_error *error)
+static int reach_side(wfs_uploader *uploader, wfs_transfer *transfer,
+                      const wfs_progress_hook *progress, wfs_error *error)
 {
-    wfs_side_need need = wfs_side_need_of(gpu, transfer);
+    wfs_side *side = uploader->gpu->side;
+    wfs_side_need need = wfs_upload_side_need(uploader, transfer);
     if (need == WFS_SIDE_FIRST)
-        wfs_side_await(gpu->side);
+        wfs_side_await(side);
     if (need == WFS_SIDE_SOON)
-        wfs_side_request(gpu->side);
-    if (wfs_side_state_of(gpu->side) == WFS_SIDE_READY)
+        wfs_side_request(side);
+    if (wfs_side_state_of(side) == WFS_SIDE_READY)
         return 0;
-    return wfs_pump_run_until_side(gpu, transfer, progress, error);
+    return wfs_upload(uploader, transfer, (wfs_upload_options){progress, .ends_for_side = true},
+                      error);
 }
 
-int wfs_unpack_and_send(wfs_gpu *gpu, wfs_transfer *transfer, const wfs_progress_hook *progress,
-                        wfs_error *error)
+int wfs_unpack_and_send(wfs_uploader *uploader, wfs_transfer *transfer,
+                        const wfs_progress_hook *progress, wfs_error *error)
 {
     if (wfs_unpack_is_worthwhile(transfer))
-        WFS_TRY(reach_side(gpu, transfer, progress, error));
-    WFS_AUTO(unpacking) u = {gpu, transfer, progress};
+        WFS_TRY(reach_side(uploader, transfer, progress, error));
+    WFS_AUTO(unpacking) u = {uploader, uploader->gpu, transfer, progress};
     /* What is left now may be too little, or nothing. */
     if (transfer->done < transfer->layout.length && wfs_unpack_is_worthwhile(transfer))
-        u.kernel = wfs_side_kernel(gpu->side, WFS_UNPACK_KERNEL, transfer->targets->address);
+        u.kernel = wfs_side_kernel(u.gpu->side, &unpack_kernel, transfer->targets->address);
     if (u.kernel)
-        u.ring = wfs_scratch_take(gpu, WFS_UNPACK_RING + sizeof(uint64_t));
-    return u.ring ? run(&u, transfer, error) : wfs_pump_run(gpu, transfer, NULL, progress, error);
+        u.ring = wfs_scratch_take(&uploader->pins, WFS_UNPACK_RING + sizeof(uint64_t));
+    if (u.ring)
+        return run(&u, transfer, error);
+    return wfs_upload(uploader, transfer, (wfs_upload_options){progress}, error);
 }

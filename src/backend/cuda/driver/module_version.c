@@ -1,4 +1,4 @@
-#include "backend/cuda/module_version.h"
+#include "backend/cuda/driver/module_version.h"
 
 #include <stdio.h>
 #include <stdlib.h>

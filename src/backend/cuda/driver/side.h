@@ -12,7 +12,7 @@
  * There is one for each GPU, whatever the number of engines, and one lock guards them all. */
 #pragma once
 
-#include "backend/cuda/driver.h"
+#include "backend/cuda/driver/driver.h"
 
 typedef struct wfs_side wfs_side;
 
@@ -23,11 +23,24 @@ typedef enum wfs_side_state {
     WFS_SIDE_UNAVAILABLE, /* for now: it was refused, or one is being destroyed */
 } wfs_side_state;
 
-typedef enum wfs_kernel_name {
+/* How much a transfer wants the side context. */
+typedef enum wfs_side_need {
+    WFS_SIDE_IF_READY, /* it would be over before one was made */
+    WFS_SIDE_SOON,     /* it does without meanwhile */
+    WFS_SIDE_FIRST,    /* the options ask for a path that needs one */
+} wfs_side_need;
+
+typedef enum wfs_kernel_number {
     WFS_COPY_KERNEL,
     WFS_UNPACK_KERNEL,
     WFS_KERNEL_COUNT,
-} wfs_kernel_name;
+} wfs_kernel_number;
+
+typedef struct wfs_kernel {
+    wfs_kernel_number number;
+    const unsigned char *image; /* a fat binary */
+    const char *symbol;
+} wfs_kernel;
 
 /* That of DEVICE, which lasts as long as the process; NULL if memory runs out. A process that runs
  * no program's kernels says that it OWNS_GPU, and the primary context then serves. */
@@ -47,6 +60,8 @@ bool wfs_sides_allow_allocation(void);
 
 /* The context of one that has been ready during this hold. */
 CUcontext wfs_side_context(const wfs_side *side);
+/* Makes that current. */
+wfs_cuda_visit wfs_side_visit(const wfs_side *side);
 /* A kernel of that context, loaded on first use. NULL if the driver is too old for it, or if that
  * context cannot reach the memory at DESTINATION. */
-CUfunction wfs_side_kernel(wfs_side *side, wfs_kernel_name name, uint64_t destination);
+CUfunction wfs_side_kernel(wfs_side *side, const wfs_kernel *kernel, uint64_t destination);

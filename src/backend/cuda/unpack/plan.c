@@ -1,4 +1,4 @@
-#include "backend/cuda/unpack_plan.h"
+#include "backend/cuda/unpack/plan.h"
 
 #include <assert.h>
 
