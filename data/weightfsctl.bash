@@ -5,7 +5,7 @@ _weightfsctl() {
     if ((COMP_CWORD == 1)); then
         choices="bench cat check diff evict export load ls pack run stats status unpack --help --version"
     elif [[ ${COMP_WORDS[1]} == run ]]; then
-        ((COMP_CWORD > 2)) || choices=--verbose
+        ((COMP_CWORD > 2)) || choices="--verbose -o"
     elif [[ $3 == --device ]]; then
         choices="cpu cuda:0"
     elif [[ $2 == -* ]]; then
@@ -18,6 +18,8 @@ _weightfsctl() {
         stats) choices="--raw" ;;
         evict) choices="--all --device" ;;
         load) choices="--device" ;;
+        status) choices="--check" ;;
+        unpack) choices="--keep-going" ;;
         ls) choices="--tree" ;;
         esac
         choices+=" --json"

@@ -8,7 +8,7 @@ weightfsctl - list, check, compare, export, pack and load checkpoints, and speed
 
 *weightfsctl* _COMMAND_ _PATH_... [_OPTION_...]
 
-*weightfsctl run* [*-v*] *--* _PROGRAM_ [_ARGUMENT_...]
+*weightfsctl run* [*-v*] [*-o* _OPTION_,...] *--* _PROGRAM_ [_ARGUMENT_...]
 
 # DESCRIPTION
 
@@ -36,7 +36,8 @@ own service, which *load* starts if need be.
 	the counts of zeros, NaN and infinities, and a histogram.
 
 *check* _PATH_
-	Read every byte of every checkpoint at or below _PATH_, and print the warnings and errors.
+	Read every byte of every checkpoint at or below _PATH_, compare the members of a zip with their
+	CRCs, and print the errors and warnings, such as of holes.
 
 *diff* _PATH_ _PATH_
 	Compare two checkpoints by value, worst tensor first. Tensor data that is not served cannot be
@@ -44,11 +45,13 @@ own service, which *load* starts if need be.
 
 *export* _PATH_ _OUT_
 	Write the checkpoint as a safetensors or GGUF file, as the name _OUT_ says. Nothing appears
-	until all is written. *weightfs*(5) says how to edit a checkpoint on the way.
+	until all is written. It fails if a cast overflows, if there are no tensors, or if llama.cpp would
+	not take the GGUF. *weightfs*(5) says how to edit a checkpoint on the way.
 
 *pack* _PATH_ _OUT_
 	Write a model's directory again as the new or empty directory _OUT_, with each safetensors file
-	_X_ as _X.packed_, which is read back and compared. BF16 takes 0.70 of its size.
+	_X_ as _X.packed_, and a file that has several names once. Each file is read back and compared.
+	BF16 takes 0.70 of its size.
 
 *unpack* _PATH_ _OUT_
 	Give back the original files in the same way.
@@ -100,7 +103,15 @@ own service, which *load* starts if need be.
 	a file to itself.
 
 *--force*
-	For *export*: replace files that exist, other than those that the checkpoint is read from.
+	For *export*: replace the checkpoint of that name, in however many files it lies, but no file that
+	is being read.
+
+*--keep-going*
+	For *unpack*: save all that is sound in a damaged directory, name a file that lacks bytes
+	_X.damaged_, say which bytes and tensors are lost, and exit with 1.
+
+*--check*
+	For *status*: exit with 1 if no service is running.
 
 *--runs* _N_
 	For *bench*: how many loads to time after the first. The default is 5.
@@ -109,7 +120,7 @@ own service, which *load* starts if need be.
 	For *bench*: drop the files from the page cache before each load.
 
 *-o* _OPTION_,...
-	For *bench* and *check*: options of *weightfs*(1) for copies made in this process, such as
+	For *run*, *bench* and *check*: options of *weightfs*(1) for the copies that they make, such as
 	*threads=8,io=direct*.
 
 *-v*, *--verbose*
@@ -123,7 +134,8 @@ own service, which *load* starts if need be.
 *WEIGHTFS_SOCKET*
 	The socket, or its directory, of the user's service; or of a mount, where a container has that
 	at another path. The service's default is in _$XDG_RUNTIME_DIR/weightfs_,
-	_/run/user/UID/weightfs_, _/run/weightfs_ for root, or _/tmp/weightfs-UID_.
+	_/run/user/UID/weightfs_, _/run/weightfs_ for root, or _/tmp/weightfs-UID_. If a service was
+	started there by hand, a client waits 30 seconds for it to come back, and starts none.
 
 *HF_HUB_CACHE*, *HF_HOME*, *XDG_CACHE_HOME*
 	Where the Hugging Face cache is, as for its own library.

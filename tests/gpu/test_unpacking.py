@@ -5,6 +5,7 @@ import json
 import random
 import struct
 import subprocess
+import zlib
 
 import numpy as np
 import pytest
@@ -189,12 +190,19 @@ def test_version_1_is_decoded_on_the_gpu_too(gpu, tmp_path, capfd):
 
 @pytest.mark.fake_driver
 @pytest.mark.parametrize("point", ["cuModuleLoadData", "cuMemAlloc_v2"])
-def test_without_the_kernel_or_its_ring_the_processor_decodes(gpu, control, mixed, capfd, point):
+def test_without_the_kernel_or_its_ring_the_processor_decodes(
+    bench, gpu, control, mixed, capfd, point
+):
+    with Checkpoint(mixed) as checkpoint:
+        expected = zlib.crc32(on_the_host(checkpoint))
+    # This process may have loaded the kernel already.
+    client = bench.client(gpu.name, env={"WEIGHTFS_VERBOSE": "1"})
     skipped = point == "cuMemAlloc_v2"  # the destination's
     with Fault(control, point, cuda.OUT_OF_MEMORY, skip=int(skipped)) as fault:
-        assert_arrives(mixed, "verbose")
+        assert client.call("copy", mixed) == expected
         assert fault.hits() == 1
-    assert "decoded on the GPU" not in capfd.readouterr().err
+    said = capfd.readouterr().err
+    assert "to a GPU in" in said and "decoded on the GPU" not in said
 
 
 @pytest.mark.fake_driver
