@@ -6,6 +6,7 @@ import json
 import pickle
 import shutil
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -84,6 +85,11 @@ def seed_pickle(directory):
 def seed_tar(directory):
     body = py_dict(w=py_string("3") + b"Q")
     write_tar(directory / "tar", {1: MATRIX}, [(2, 1, 2, 8)], {3: (2, (2, 2), (1, 2), 1)}, body)
+    weights = directory / "weights"
+    torch.save({"w": torch.from_numpy(MATRIX)}, weights)
+    with tarfile.open(directory / "nemo", "w") as archive:
+        archive.add(weights, "./model_weights.ckpt")
+    weights.unlink()
 
 
 def seed_export(directory):
