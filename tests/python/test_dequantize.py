@@ -180,6 +180,7 @@ def test_gptq_as_auto_round_has_it(check, module, packing, bits):
     scales, zeros = torch.rand(96, 4).half() + 0.5, torch.randint(1, 1 << bits, (96, 4))
     codes = torch.randint(1 << bits, (96, 256)) - zeros.repeat_interleave(64, 1)
     linear.weight.data = codes * scales.float().repeat_interleave(64, 1)
+    layer.device = "cpu"
     layer.pack(linear, scales, zeros, device="cpu")
     parts = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}
     config = {"quant_method": "auto-round", "packing_format": packing, "bits": bits, "sym": False}

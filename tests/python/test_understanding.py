@@ -103,6 +103,9 @@ KNOWN = {
         {},
     ),
     "transformers' FP8": lambda: (BY_BLOCK, written_by("FineGrainedFP8Config"), {}),
+    "metadata that only label": lambda: (
+        BY_TENSOR, {"metadata": {"quantized_by": "a script", "quantization": "FP8"}}, {}
+    ),
     "FBGEMM": lambda: (BY_TENSOR, written_by("FbgemmFp8Config"), {}),
     "gpt-oss": lambda: (GPT_OSS, written_by("Mxfp4Config", modules_to_not_convert=["head"]), {}),
     "static FP8": lambda: (BY_TENSOR | ACTIVATIONS, preset("FP8", "float-quantized"), {}),
@@ -181,6 +184,8 @@ UNKNOWN = [
     ("quant_method novel", BY_TENSOR, {"metadata": {"quant_method": "novel"}}),
     ('"novel": 1', BY_BLOCK, config(FP8_CONFIG) | {"quantization_config.json": {"novel": 1}}),
     ('"novel": 1', BY_TENSOR, {"metadata": {"quantization_config": '{"novel": 1}'}}),
+    ("quant_type", MXFP4, {"metadata": {"quant_type": "mxint4"}}),
+    ("is_swizzled", NVFP4, {"metadata": {"is_swizzled": "true"}}),
     ("weight_scale_semantics", BY_BLOCK, config(FP8_CONFIG, weight_scale_semantics="inverse")),
     ("weight_block_size", BY_BLOCK, config(FP8_CONFIG, weight_block_size=[64, 64])),
     ("strategy", BY_BLOCK, compressed(FLOAT8 | {"strategy": "channel"})),
@@ -286,6 +291,17 @@ def test_a_g_idx_that_is_in_order_may_be_dropped(source):
     parts, expected, settings = gptq(4, shuffled=False)
     path = derived(source, under("l", parts), {"drop": "*.g_idx"}, ALL, config=settings)
     assert_same(load(path), {"l.weight": expected.float()})
+
+
+def test_a_vector_of_scales_in_onnx_may_lie_along_either_axis(source, weightfsctl):
+    onnx = need("onnx")
+    tensors = [
+        onnx.helper.make_tensor("w", onnx.TensorProto.FLOAT8E4M3FN, [2, 2], b"8888", raw=True),
+        onnx.numpy_helper.from_array(np.float32([1, 2]), "w_scale"),
+    ]
+    graph = onnx.helper.make_graph([], "g", [], [], tensors)
+    onnx.save(onnx.helper.make_model(graph), source / "m.onnx")
+    assert "axis" in refusal(weightfsctl, derive(source / "e.safetensors", {"add": "m.onnx"}, ALL))
 
 
 def test_diff_compares_what_it_cannot_decode_by_its_bytes(source, weightfsctl):

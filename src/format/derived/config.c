@@ -53,6 +53,8 @@ int wfs_config_parse(wfs_slice text, const char *place, json_t **object, wfs_err
     if (strict.failed)
         return wfs_fail_memory(error);
     *object = json_loadb(strict.data, strict.length, JSON_DECODE_INT_AS_REAL, &problem);
+    if (!*object && json_error_code(&problem) == json_error_out_of_memory)
+        return wfs_fail_memory(error);
     if (!*object)
         return wfs_fail(error, EIO, "%s: it is not valid JSON in UTF-8: line %d: %s", place,
                         problem.line, problem.text);
@@ -98,7 +100,8 @@ static int add_model(wfs_config *config, json_t *model, size_t depth, wfs_error 
             return fail_rotated(place, key, error);
         if (wfs_slice_is(name, "quantization") && json_is_object(value))
             WFS_TRY(add_section(config, (wfs_section){value, place, depth == 0}, error));
-        else if (wfs_is_among(name, "quantization_config compression_config"))
+        else if (wfs_is_among(
+                     name, "quantization_config quantize_config quant_config compression_config"))
             WFS_TRY(add_section(config, (wfs_section){value, place}, error));
         else if (wfs_slice_ends(name, "_config") && depth < MAX_NESTING)
             WFS_TRY(add_model(config, value, depth + 1, error));
@@ -150,6 +153,22 @@ static int parse_metadatum(const wfs_metadatum *datum, json_t **object, wfs_erro
     return wfs_config_parse(text, datum->key, object, error);
 }
 
+/* Metadata are free in form. A key that speaks of quantisation, or of how it is laid out, may say
+ * who did it or name a scheme that is known, and nothing more. */
+static bool is_unknown_setting(wfs_slice key, const char *json)
+{
+    wfs_slice value = wfs_slice_of(json);
+    if (*json == '"')
+        value = (wfs_slice){json + 1, value.length - 2};
+    return wfs_is_among(key, "*quant* *swizzl* *nibble* *scale_layout* *scale_semantics*") &&
+           !wfs_is_among(key, "*_by *version *tool *author *producer *software *date *source "
+                              "*url *note *notes *quantizer") &&
+           !wfs_is_among(value, "fp8 fp8_e4m3 fp8_e4m3fn fp8_e5m2 float8_e4m3fn float8_e5m2 "
+                                "fp8_scaled scaled_fp8 mxfp8 mxfp4 nvfp4 gptq awq mlx affine "
+                                "2 3 4 5 6 8 false none null") &&
+           !(wfs_slice_is(key, "quantized") && wfs_is_among(value, "true"));
+}
+
 static int read_metadatum(wfs_config *config, const wfs_metadatum *datum, wfs_error *error)
 {
     wfs_slice key = {datum->key, datum->key_length};
@@ -163,6 +182,9 @@ static int read_metadatum(wfs_config *config, const wfs_metadatum *datum, wfs_er
         object = json_pack("{s:o}", datum->key, json_loads(datum->json, JSON_DECODE_ANY, NULL));
         if (!object)
             return wfs_fail(error, EIO, "the quant_method in the metadata cannot be read");
+    } else if (is_unknown_setting(key, datum->json)) {
+        return wfs_fail(error, EIO, "the metadata have %s: %.100s, which weightfs does not know",
+                        datum->key, datum->json);
     }
     return add_section(config, (wfs_section){object, "the metadata"}, error);
 }

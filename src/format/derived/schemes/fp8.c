@@ -1,5 +1,6 @@
 /* FP8 with a scale for the tensor, for each channel or expert, or for each block. */
 #include "format/derived/schemes/schemes.h"
+#include "format/reader.h"
 
 wfs_dtype wfs_scales_dtype(const wfs_item *scales)
 {
@@ -60,6 +61,17 @@ static bool may_be_transposed(const wfs_plan *plan, const wfs_tensor *scales)
     return false;
 }
 
+/* ONNX may have a vector of scales along any axis. */
+static bool has_axis_in_graph(const wfs_plan *plan, const wfs_tensor *scales)
+{
+    if (plan->home->names.manifest->format != wfs_onnx_reader.format || scales->rank != 1)
+        return false;
+    for (size_t i = 1; i < plan->rank; i++)
+        if (plan->shape[i] == scales->shape[0] && plan->shape[i] > 1)
+            return true;
+    return false;
+}
+
 /* The power of two that cuts LENGTH into COUNT blocks, of which the last may be short. 0 if there
  * is none, or if blocks of another length would come out even. */
 static uint64_t usual_block(uint64_t length, uint64_t count)
@@ -111,6 +123,8 @@ int wfs_plan_fp8(wfs_plan *plan)
     if (may_be_transposed(plan, info))
         return wfs_plan_doubt(plan, "%s may be for the rows of each expert or for its columns",
                               info->name);
+    if (has_axis_in_graph(plan, info))
+        return wfs_plan_doubt(plan, "only the graph says which axis %s lies along", info->name);
     if (is_by_prefix(plan, info)) {
         plan->scaling.rows = wfs_count_of(&scales->stored);
         plan->scaling.columns = plan->scaling.block_columns =

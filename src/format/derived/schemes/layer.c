@@ -181,12 +181,14 @@ int wfs_layer_holds_only(const wfs_layer *layer, const wfs_manifest_tensor *tens
         return 0;
     WFS_TRY(widens ? wfs_manifest_place_widened(manifest, tensor, &layout, error)
                    : wfs_manifest_place(manifest, tensor, 0, tensor->info.size, &layout, 0, error));
+    uint32_t bits;
+    memcpy(&bits, &number, sizeof(bits));
     for (uint64_t at = 0; *holds && at < layout.length; at += WINDOW * sizeof(float)) {
-        float window[WINDOW] = {0};
+        uint32_t window[WINDOW] = {0};
         size_t length = wfs_min(layout.length - at, sizeof(window));
         WFS_TRY(wfs_read_ranges(&layout, at, window, length, NULL, error));
         for (size_t i = 0; i * sizeof(float) < length; i++)
-            *holds &= memcmp(&window[i], &number, sizeof(number)) == 0;
+            *holds &= window[i] == bits;
     }
     return 0;
 }
