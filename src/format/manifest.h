@@ -174,7 +174,8 @@ int wfs_manifest_place(const wfs_manifest *manifest, const wfs_manifest_tensor *
                        uint64_t offset, uint64_t length, wfs_layout *layout, uint64_t at,
                        wfs_error *error);
 /* The same for all of STORED as float32, at the end of LAYOUT. Its dtype is one that widens.
- * NVFP4 is multiplied by the tensor that holds its second scale, if there is one. */
+ * NVFP4 is multiplied by the tensor that holds its second scale, if there is one, so STORED is
+ * then the manifest's own and no copy. */
 int wfs_manifest_place_widened(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
                                wfs_layout *layout, wfs_error *error);
 uint64_t wfs_widened_size(const wfs_manifest_tensor *stored);

@@ -47,6 +47,23 @@ static int find_factor(const wfs_manifest *manifest, const wfs_manifest_tensor *
     return 0;
 }
 
+/* An edit may have parted the two. */
+static int find_edited_factor(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
+                              const wfs_manifest_tensor **factor, wfs_error *error)
+{
+    WFS_TRY(find_factor(manifest, stored, factor, error));
+    if (*factor || !manifest->origins)
+        return 0;
+    const wfs_origin *origin = &manifest->origins[stored - manifest->tensors];
+    const wfs_manifest_tensor *lost = NULL;
+    WFS_TRY(find_factor(origin->manifest, origin->tensor, &lost, error));
+    if (!lost)
+        return 0;
+    return wfs_fail(error, EIO, "%s: tensor %s: an edit has parted it from its scale %s",
+                    wfs_source_path(manifest->sources[stored->source]), stored->info.name,
+                    lost->info.name);
+}
+
 /* A copy of STORED's decoder that also widens, which the caller frees; or NULL. */
 static wfs_decoder *widening(const wfs_manifest_tensor *stored)
 {
@@ -66,7 +83,7 @@ int wfs_manifest_place_widened(const wfs_manifest *manifest, const wfs_manifest_
 {
     const wfs_manifest_tensor *factor = NULL;
     if (stored->dtype == WFS_DTYPE_NVFP4 && !manifest->widens_alone)
-        WFS_TRY(find_factor(manifest, stored, &factor, error));
+        WFS_TRY(find_edited_factor(manifest, stored, &factor, error));
     WFS_AUTOFREE wfs_decoder *decoder = widening(stored);
     WFS_AUTOFREE wfs_composite *scaled = calloc(1, sizeof(*scaled) + 2 * sizeof(wfs_data));
     if (!decoder || !scaled)

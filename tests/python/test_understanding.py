@@ -351,6 +351,13 @@ def test_check_values_sees_what_nvfp4s_scale_does(source, weightfsctl):
     assert "up.weight: 0 NaN" in weightfsctl("check", "--values", path, status=1).stdout
 
 
+def test_nvfp4_has_no_values_once_its_scale_is_dropped(source, weightfsctl):
+    tensors = {"up.weight": blocks("NVFP4", 3)[0], "up.scale": np.float32([2])}
+    test_gguf.write(source / "m.gguf", tensors)
+    path = derive(source / "e.gguf", {"add": "m.gguf"}, {"drop": "*.scale"})
+    assert "up.scale" in weightfsctl("cat", "--values", path, "up.weight", status=1).stderr
+
+
 def test_other_types_in_gguf_have_their_scale_unless_it_is_gemmas_parameter(source):
     tensor, codes = blocks("Q8_0", 2, 3)
     scales = np.float32([0.3, 7])
