@@ -84,7 +84,9 @@ The steps apply in order, to a checkpoint that starts empty.
 *{"dequantize":* _PATTERN_*, "to":* _DTYPE_*}*
 	Decodes ggml's block types, and applies and then drops scales that are separate tensors: FP8,
 	MXFP4, NVFP4, MLX, GPTQ and AWQ. The pattern may match the name before or after. Tensors that
-	are not quantised stay as they are. A scheme that is in doubt is an error.
+	are not quantised stay as they are. It is an error if a layer's method, one of its settings or
+	a tensor under its name is not understood, or if an earlier step has cast its values or parted
+	its tensors. A later *drop* still matches the tensors that this has dropped.
 
 *{"cast":* _PATTERN_*, "to":* _DTYPE_*}*
 	Rounds floats to the nearest, ties to even. F8_E4M3 saturates. Integers stay as they are; block
@@ -104,7 +106,8 @@ matches nothing is an error. A _DTYPE_ is F64, F32, F16, BF16, F8_E4M3, F8_E5M2,
 F8_E5M2FNUZ, in any case, or torch's name for one.
 
 The *version* in _meta_ changes with this file, with any file that is added, and with a _config.json_ or
-_quantize_config.json_ that *dequantize* may read. Only those who can read all of them can read the
+one of its siblings (_quantize_config.json_, _quantization_config.json_, _quant_config.json_,
+_hf_quant_config.json_) that *dequantize* may read. Only those who can read all of them can read the
 checkpoint. In a mount, _PATH_ leaves the source only by links that the source holds, or as an id in
 the mounting user's cache. A mount that other users can see reads only a cache inside its source.
 

@@ -1,5 +1,14 @@
 #include "service/deadlock.h"
 
+#include <poll.h>
+
+/* One who has given up may claim again before the thread that serves it has noticed. */
+static bool is_being_built(const wfs_resident *copy)
+{
+    struct pollfd hangup = {copy->builder_socket, POLLRDHUP};
+    return copy->state == WFS_RESIDENT_LOADING && copy->builder && poll(&hangup, 1, 0) <= 0;
+}
+
 static bool is_built_by(const wfs_resident *copy, uint64_t claimant)
 {
     return claimant && copy->builder == claimant;
@@ -16,8 +25,7 @@ static void set_awaited(wfs_residents *table, uint64_t claimant, wfs_resident *a
 int wfs_claimant_begin_wait(wfs_resident *copy, uint64_t claimant, wfs_error *error)
 {
     wfs_residents *table = copy->table;
-    for (const wfs_resident *link = copy; link && link->state == WFS_RESIDENT_LOADING;
-         link = link->awaited)
+    for (const wfs_resident *link = copy; link && is_being_built(link); link = link->awaited)
         if (is_built_by(link, claimant))
             return wfs_fail(error, EDEADLK,
                             "%s: the copy under the key \"%s\" cannot be finished before this "

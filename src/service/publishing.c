@@ -118,6 +118,7 @@ static int converse(claimant *c, wfs_error *error)
 int wfs_publishing_answer(wfs_residents *table, wfs_attachment *claim, wfs_exchange *exchange,
                           const wfs_progress_hook *progress, wfs_error *error)
 {
+    claim->socket = exchange->socket;
     claim->pid = wfs_socket_peer(exchange->socket).pid;
     WFS_TRY(wfs_residents_attach(table, claim, progress, error));
     exchange->lease = claim->lease;

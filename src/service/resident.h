@@ -51,6 +51,7 @@ typedef struct wfs_resident {
     size_t chunk_count;
     uint64_t chunk_size;
     uint64_t builder;             /* its claimant */
+    int builder_socket;           /* borrowed, for as long as it is being built */
     struct wfs_resident *awaited; /* the copy for which that waits, or NULL */
 
     wfs_transfer transfer; /* this and `replica` are the loader's */

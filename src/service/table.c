@@ -138,7 +138,8 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
     *copy = (wfs_resident){.table = table,
                            .device = a->device,
                            .as_file = a->as_file,
-                           .builder = a->key ? a->claimant : 0};
+                           .builder = a->key ? a->claimant : 0,
+                           .builder_socket = a->socket};
     WFS_TRY(wfs_identity_copy(&copy->identity, identity, error));
     if (!wfs_labels_add(&copy->labels, a->name, a->volume, a->version))
         return wfs_fail_memory(error);

@@ -16,6 +16,7 @@ typedef struct wfs_attachment {
     pid_t pid;       /* ...for this process */
     uint64_t volume; /* this and the next are as in a wfs_service_request */
     uint64_t claimant;
+    int socket; /* of the claimant */
 
     wfs_lease_record *lease; /* this and the rest are results */
     bool builds;             /* the published copy is empty, and the caller's to fill */

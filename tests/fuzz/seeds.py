@@ -118,15 +118,16 @@ def seed_derived(directory):
         "g.qweight": words,
         "g.qzeros": words[:2, :1],
         "g.scales": halves[:2],
-        "m.weight": words.view(torch.uint32),
-        "m.scales": halves[:, :2],
-        "m.biases": halves[:, :2],
+        "m.weight": words[:, :3].contiguous().view(torch.uint32),
+        "m.scales": halves[:, :1],
+        "m.biases": halves[:, :1],
         "x_blocks": words.view(torch.uint8).reshape(2, 4, 2, 16),
         "x_scales": words.to(torch.uint8)[:2].reshape(2, 4, 2),
     }
     tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, companions / "quantised.safetensors")
-    config = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}}
+    # Any method or setting would contradict all but one of the schemes.
+    config = {"quantization_config": {}, "limit": float("inf")}
     (companions / "config.json").write_text(json.dumps(config))
     seed_gguf(companions)
     (companions / "LITTLE").rename(companions / "typed.gguf")

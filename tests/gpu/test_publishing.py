@@ -123,6 +123,13 @@ def test_a_claim_that_would_wait_for_its_own_thread_is_refused(bench, service, s
     assert (waiting.receive(), waiting.call("values")) == (False, [5])
 
 
+def test_a_thread_that_gave_a_claim_up_may_make_it_again_at_once(service, source):
+    with library.Checkpoint(source.mixed.path) as checkpoint:
+        for _ in range(500):
+            with checkpoint.claim("key", "cpu") as lease:
+                assert lease.note() is None
+
+
 def test_another_thread_of_the_builder_waits(service, source):
     cpu = types.SimpleNamespace(name="cpu")
     with ThreadPoolExecutor() as pool, claim(source.mixed.path, cpu) as lease:

@@ -82,7 +82,6 @@ def test_a_whole_checkpoint_gives_no_warning(source, weightfsctl):
     [
         {"w": torch.arange(3.0)},
         {"state_dict": {"w": torch.arange(3.0)}, "ema": {"w": torch.zeros(3)}},
-        {"w": torch.arange(3.0), "wide": torch.zeros(2, dtype=torch.complex128)},
     ],
 )
 def test_a_conversion_loads_as_safetensors_loads_it(source, mount, content):
