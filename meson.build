@@ -43,7 +43,7 @@ endif
 
 subdir('src/base')
 subdir('src/os')
-subdir('src/core')
+subdir('src/layout')
 subdir('src/format')
 subdir('src/backend')
 subdir('src/service')
@@ -55,7 +55,7 @@ link_to_weightfs = {
   'output': 'weightfs',
   'build_by_default': true,
 }
-subdir('src/client')
+subdir('src/lib')
 subdir('src/preload')
 subdir('src/ctl')
 if not get_option('wheel')

@@ -124,7 +124,7 @@ own service, which *load* starts if need be.
 	*threads=8,io=direct*.
 
 *-v*, *--verbose*
-	For *run*: say at the end how many bytes were carried, and why not the rest.
+	For *run*: say at the end how many bytes were accelerated, and why not the rest.
 
 *-h*, *--help*, *-V*, *--version*
 	Print the usage or the release, and exit.

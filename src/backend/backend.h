@@ -6,7 +6,7 @@
 #include <weightfs/ioctl.h>
 
 #include "backend/host_budget.h"
-#include "core/transfer.h"
+#include "layout/transfer.h"
 
 typedef struct wfs_ioc_device wfs_device;
 

@@ -5,7 +5,7 @@
 
 #include <weightfs/weightfs.h>
 
-#include "client/checkpoint.h"
+#include "lib/checkpoint.h"
 
 enum {
     WFS_EXIT_FINE = 0,

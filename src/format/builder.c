@@ -138,8 +138,8 @@ int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_de
                         wfs_error *error)
 {
     const wfs_extent *extent = &decoder->extent;
-    uint64_t inside = extent->coding.spelling ? extent->coding.offset : decoder->start;
-    if (extent->coding.spelling != WFS_SPELT_NOWHERE)
+    uint64_t inside = extent->coding.encoding ? extent->coding.offset : decoder->start;
+    if (extent->coding.encoding != WFS_ENCODING_INLINE)
         spec.source_offset = extent->file_offset + (extent->deflated_size ? 0 : inside);
     spec.decoder = spec.size && !wfs_decoder_is_plain(decoder) ? decoder : NULL;
     return wfs_builder_tensor(builder, &spec, error);

@@ -10,8 +10,8 @@
 #include "base/hash.h"
 #include "base/pool.h"
 #include "base/text.h"
-#include "core/dtype.h"
-#include "core/transfer.h"
+#include "decode/dtype.h"
+#include "layout/transfer.h"
 
 /* What cudaMalloc promises, so that kernels treat a tensor in a layout like any other. */
 #define WFS_LAYOUT_ALIGNMENT 256

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "format/discover/index.h"
-#include "format/discover/missing.h"
+#include "discover/index.h"
+#include "discover/missing.h"
 #include "format/names.h"
 #include "format/safetensors/pieces.h"
 #include "format/shards.h"

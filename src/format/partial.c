@@ -1,6 +1,6 @@
 #include "format/partial.h"
 
-#include "format/discover/index.h"
+#include "discover/index.h"
 #include "format/reader.h"
 
 typedef struct search {

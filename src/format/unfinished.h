@@ -1,7 +1,7 @@
 /* Downloads that have their full size long before they have their bytes, and read as zeros. */
 #pragma once
 
-#include "core/source.h"
+#include "source/source.h"
 
 /* -EIO if the file is certainly unfinished: a downloader's control file lies beside it, or space
  * that was reserved for it has never been written. Holds the source meanwhile. */

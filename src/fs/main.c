@@ -8,9 +8,9 @@
 #include "backend/worker/client.h"
 #include "base/size.h"
 #include "fs/kernel/session.h"
-#include "os/background.h"
+#include "os/daemonize.h"
 #include "os/watch.h"
-#include "service/standalone.h"
+#include "service/server/standalone.h"
 
 static void prepare_process(void)
 {

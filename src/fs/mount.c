@@ -8,7 +8,7 @@
 #include "fs/ioctl/call.h"
 #include "fs/kernel/watchdog.h"
 #include "fs/tree/handle.h"
-#include "os/errand.h"
+#include "os/background_call.h"
 #include "os/threads.h"
 
 /* Seconds between looks for what has been idle too long. */
@@ -144,7 +144,7 @@ void wfs_mount_clear(wfs_mount *mount)
     wfs_fetchers_clear(&mount->fetchers);
     if (mount->has_keeper)
         pthread_join(mount->keeper, NULL);
-    while (wfs_errands_running())
+    while (wfs_background_calls_running())
         wfs_sleep(1e-4);
     close_leases(mount);
     /* The kernel says nothing of what it still had when the mount ended. */

@@ -4,7 +4,7 @@
 #include <limits.h>
 
 #include "base/set.h"
-#include "format/discover/listing.h"
+#include "discover/listing.h"
 #include "fs/kernel/buffer.h"
 #include "fs/kernel/fetchers.h"
 #include "fs/kernel/passthrough.h"
@@ -12,7 +12,7 @@
 #include "fs/options.h"
 #include "fs/tree/ahead.h"
 #include "fs/tree/top.h"
-#include "service/service.h"
+#include "service/server/service.h"
 
 /* Seconds between the looks of a request that waits for a stalled source. */
 #define WFS_POLL_PERIOD 0.05

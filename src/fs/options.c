@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "format/discover/hub.h"
+#include "discover/hub.h"
 
 #define DEFAULT_REFRESH 1
 

@@ -3,7 +3,7 @@
 
 #include <fuse_opt.h>
 
-#include "core/settings.h"
+#include "layout/settings.h"
 
 /* Owns its strings. */
 typedef struct wfs_options {

@@ -10,7 +10,7 @@
 #include "base/hash.h"
 #include "base/path.h"
 #include "fs/mount.h"
-#include "service/address.h"
+#include "service/protocol/address.h"
 
 bool wfs_is_descriptor_mountpoint(const char *mountpoint)
 {

@@ -1,9 +1,9 @@
 os_library = static_library(
   'os',
   'acl.c',
-  'background.c',
+  'daemonize.c',
   'cgroup.c',
-  'errand.c',
+  'background_call.c',
   'mapping.c',
   'no_fork.c',
   'numa.c',

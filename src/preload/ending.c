@@ -8,11 +8,11 @@
 #include <unistd.h>
 
 #include "preload/interpose.h"
-#include "preload/tally.h"
+#include "preload/run_stats.h"
 
 static struct {
     pid_t program; /* 0 in its descendants, but for those that only fork */
-    char tally[WFS_TALLY_NAME_SIZE];
+    char stats[WFS_RUN_STATS_NAME_SIZE];
     void (*next_exit)(int);
 } ending;
 
@@ -20,11 +20,11 @@ static struct {
 __attribute__((constructor)) static void prepare(void)
 {
     ending.next_exit = wfs_libc_dlsym()(RTLD_NEXT, "_exit");
-    const char *name = getenv(WFS_TALLY_VARIABLE);
+    const char *name = getenv(WFS_RUN_STATS_VARIABLE);
     char prefix[16];
     int length = snprintf(prefix, sizeof(prefix), "%d ", getpid());
     if (name && strncmp(name, prefix, (size_t)length) == 0) {
-        snprintf(ending.tally, sizeof(ending.tally), "%s", name);
+        snprintf(ending.stats, sizeof(ending.stats), "%s", name);
         ending.program = getpid();
     }
 }
@@ -38,14 +38,14 @@ __attribute__((destructor)) static void end_by_exit(void)
         fflush(stdout);
         funlockfile(stdout);
     }
-    wfs_tally_end(ending.tally);
+    wfs_run_stats_end(ending.stats);
 }
 
 /* Shells end in this way. */
 WFS_EXPORTED void _exit(int status)
 {
     if (ending.program == getpid())
-        wfs_tally_end(ending.tally);
+        wfs_run_stats_end(ending.stats);
     if (ending.next_exit)
         ending.next_exit(status);
     for (;;)

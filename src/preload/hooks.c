@@ -11,8 +11,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "preload/intercepted_copy.h"
 #include "preload/interpose.h"
-#include "preload/offer.h"
 
 /* The driver's constants. */
 #define DRIVER "libcuda.so.1"
@@ -135,11 +135,11 @@ HOOK(cuGetProcAddress_v2,
      hook_address(real(name, found, version, flags, status), name, found, version, flags),
      const char *name, void **found, int version, uint64_t flags, void *status)
 
-static bool is_taken(size_t number, wfs_offer offer)
+static bool is_taken(size_t number, wfs_intercepted_copy copy)
 {
-    if (!offer.stream && hooks[number].is_per_thread)
-        offer.stream = PER_THREAD_STREAM;
-    return wfs_offer_is_taken(&offer);
+    if (!copy.stream && hooks[number].is_per_thread)
+        copy.stream = PER_THREAD_STREAM;
+    return wfs_intercepted_copy_is_taken(&copy);
 }
 
 /* The engine's own copies come through the hooks too, and so may one that another library passes
@@ -148,9 +148,9 @@ static _Thread_local unsigned depth;
 
 #define OFFER(symbol, stream, is_upload, call)                                                     \
     ({                                                                                             \
-        wfs_offer offer = {to, from, length, stream, is_upload};                                   \
+        wfs_intercepted_copy copy = {to, from, length, stream, is_upload};                         \
         bool is_outermost = depth++ == 0;                                                          \
-        int result = is_outermost && is_taken(HOOK_##symbol, offer) ? 0 : (call);                  \
+        int result = is_outermost && is_taken(HOOK_##symbol, copy) ? 0 : (call);                   \
         depth--;                                                                                   \
         result;                                                                                    \
     })

@@ -37,7 +37,7 @@ def _enter(ids: set[int], thing: object, belongs: bool) -> None:
 
 def _say_slow(cause: object) -> None:
     message = f"weightfs: safetensors is left as it is, and may load slowly: {cause}\n"
-    if "WEIGHTFS_TALLY" in os.environ and message not in _said:
+    if "WEIGHTFS_RUN_STATS" in os.environ and message not in _said:
         _said.add(message)
         with contextlib.suppress(OSError):
             os.write(2, message.encode(errors="replace"))

@@ -43,7 +43,7 @@ state() {
     need_model sentence-transformers/all-MiniLM-L6-v2
     PATH=$(python -c 'import sys; print(sys.prefix)')/bin:$PATH
     eval "$(recipe "Start from the Hugging Face cache")" &>printed
-    contains "$(<printed)" "22713216 parameters on cpu" "carried nothing"
+    contains "$(<printed)" "22713216 parameters on cpu" "accelerated nothing"
     eval "$(recipe "Start from the Hugging Face cache" 2)" >printed
     contains "$(<printed)" "104 tensors" /pooler.dense.bias
 }

@@ -46,7 +46,7 @@ END
 
 @test "only -v says anything" {
     same "$(weightfsctl run true 2>&1)" ""
-    contains "$(weightfsctl run --verbose true 2>&1)" "carried nothing: no copy to a GPU was seen"
+    contains "$(weightfsctl run --verbose true 2>&1)" "accelerated nothing: no copy to a GPU was seen"
 }
 
 @test "a program that cannot be run has a shell's status" {
@@ -134,7 +134,7 @@ END
 import os, signal, subprocess, time
 # The reporter is stopped, so only a program that waits for it is still there after a while.
 for last, said in ("exit", ""), ("exec getconf CHAR_BIT", "8\n"):
-    script = f'echo "$WEIGHTFS_TALLY"; read -r _; {last}'
+    script = f'echo "$WEIGHTFS_RUN_STATS"; read -r _; {last}'
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     child = subprocess.Popen(["weightfsctl", "run", "-v", "sh", "-c", script], text=True, **pipes)
     reporter = int(child.stdout.readline().split("/")[2])
@@ -143,13 +143,13 @@ for last, said in ("exit", ""), ("exec getconf CHAR_BIT", "8\n"):
     time.sleep(0.15)
     has_waited = child.poll() is None
     os.kill(reporter, signal.SIGCONT)
-    assert has_waited and child.stdout.read().startswith(f"{said}weightfs: carried nothing")
+    assert has_waited and child.stdout.read().startswith(f"{said}weightfs: accelerated nothing")
 END
 }
 
 @test "a program that is killed is reported too" {
     run -137 weightfsctl run -v sh -c 'kill -KILL $$'
-    contains "$output" "carried nothing"
+    contains "$output" "accelerated nothing"
 }
 
 @test "an option that the engine would not honour is wrong usage, and nothing is run" {
@@ -169,7 +169,7 @@ END
 @test "a static program runs as it did, and is reported" {
     compile musl-gcc -static
     unchanged ./program
-    contains "$(weightfsctl run -v ./program 2>&1)" "carried nothing"
+    contains "$(weightfsctl run -v ./program 2>&1)" "accelerated nothing"
 }
 
 @test "a 32-bit program runs as it did" {

@@ -78,7 +78,7 @@ def trainer(home):
 
 
 def siblings(home):
-    library = ctypes.CDLL(BUILD / "src/client/libweightfs.so")
+    library = ctypes.CDLL(BUILD / "src/lib/libweightfs.so")
     library.wfs_checkpoint_open.restype = library.wfs_engine_new.restype = ctypes.c_void_p
     engine = ctypes.c_void_p(library.wfs_engine_new(None, None))
 

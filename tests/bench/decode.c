@@ -8,9 +8,9 @@
 #include <string.h>
 #include <time.h>
 
-#include "client/checkpoint.h"
-#include "core/decode/widen.h"
+#include "decode/widen.h"
 #include "format/numpy/npy.h"
+#include "lib/checkpoint.h"
 #include "os/pages.h"
 
 /* The kernel's read-ahead, and a page. */

@@ -3,7 +3,7 @@
 
 #include "base/cleanup.h"
 #include "base/size.h"
-#include "core/decode/packed_block.h"
+#include "decode/packed/packed_block.h"
 #include "fuzz.h"
 
 /* With it, the first sum wraps. */

@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "core/wire.h"
 #include "fuzz.h"
+#include "layout/wire.h"
 #include "os/socket.h"
-#include "service/service.h"
+#include "service/server/service.h"
 
 #define FILE_SIZE 4096
 #define MAX_PARTS 4
@@ -56,7 +56,7 @@ static wfs_decoder next_decoder(input *in)
     d.start = next(in);
     d.strides = next_strides(in);
     if (bits & 8) {
-        d.extent.coding.spelling = (uint32_t)next(in);
+        d.extent.coding.encoding = (uint32_t)next(in);
         d.extent.coding.width = (uint16_t)next(in);
         d.extent.coding.tag = (uint16_t)next(in);
         d.extent.coding.outer_size = FILE_SIZE - next(in);

@@ -6,7 +6,7 @@
 #include "base/size.h"
 #include "fuzz.h"
 #include "os/socket.h"
-#include "service/server.h"
+#include "service/server/server.h"
 
 #define CLIENTS 4
 #define MAX_STEPS 64

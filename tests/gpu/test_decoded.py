@@ -34,7 +34,7 @@ def test_strided_swapped_and_deflated_tensors_arrive_row_major(bench, gpu, tmp_p
 
 
 @pytest.mark.parametrize("options", ["copy=staged", "pin"])
-def test_assembled_and_spelt_tensors_arrive_whole(bench, gpu, tmp_path, options):
+def test_assembled_and_encoded_tensors_arrive_whole(bench, gpu, tmp_path, options):
     torch = pytest.importorskip("torch")
     from writers import cut, write_distributed
 

@@ -1,4 +1,4 @@
-"""`weightfsctl run` carries a stock program's weights, and never changes a result."""
+"""`weightfsctl run` accelerates a stock program's copies, and never changes a result."""
 
 import ctypes
 import errno
@@ -30,7 +30,7 @@ AS_ROOT = pytest.mark.skipif(os.geteuid() != 0, reason="it takes a mount namespa
 
 
 def run(script, *arguments, wrapper=(), preload="", options=()):
-    """How many copies were carried, and how many were left for each reason."""
+    """How many copies were accelerated, and how many were left for each reason."""
     stock.settle()
     program = [sys.executable, "-S", "-c", PRELUDE + textwrap.dedent(script), *arguments]
     preloaded = f"LD_PRELOAD={os.environ.get(PYTHON_PRELOAD, '')} {preload}"
@@ -44,15 +44,15 @@ def run(script, *arguments, wrapper=(), preload="", options=()):
     assert result.returncode == 0, result.stderr
     left = re.findall(r"left to the driver .* in (\d+) cop\w+: (.*)", result.stderr)
     return types.SimpleNamespace(
-        carried=int(re.search(r"carried .* in (\d+) cop", result.stderr)[1]),
+        accelerated=int(re.search(r"accelerated .* in (\d+) cop", result.stderr)[1]),
         left={reason: int(count) for count, reason in left},
         log=result.stderr,
     )
 
 
-def assert_counts(found, carried, **left):
+def assert_counts(found, accelerated, **left):
     """Each keyword is some words of a reason."""
-    assert (found.carried, len(found.left)) == (carried, len(left)), found.log
+    assert (found.accelerated, len(found.left)) == (accelerated, len(left)), found.log
     for words, count in left.items():
         assert [n for why, n in found.left.items() if words.replace("_", " ") in why] == [count]
 
@@ -67,7 +67,7 @@ def other(tmp_path):
     return Model(tmp_path, "other", {"w": 8 * MIB})
 
 
-def test_every_kind_of_copy_from_either_kind_of_mapping_is_carried(gpu, cached):
+def test_every_kind_of_copy_from_either_kind_of_mapping_is_accelerated(gpu, cached):
     script = """
     for flags in mmap.MAP_PRIVATE, mmap.MAP_SHARED:
         address = map_file(path, flags, offset=8192)
@@ -114,7 +114,7 @@ def test_pages_that_the_program_has_written_arrive_as_it_wrote_them(model):
 
 
 @pytest.mark.parametrize(
-    "change, carried",
+    "change, accelerated",
     [
         ("os.unlink(path)", 1),
         ("os.rename(sys.argv[2], path)", 1),
@@ -123,7 +123,7 @@ def test_pages_that_the_program_has_written_arrive_as_it_wrote_them(model):
     ],
 )
 def test_a_file_replaced_or_deleted_after_it_was_mapped_keeps_its_bytes(
-    model, other, change, carried
+    model, other, change, accelerated
 ):
     script = f"""
     address = map_file(path)
@@ -133,7 +133,7 @@ def test_a_file_replaced_or_deleted_after_it_was_mapped_keeps_its_bytes(
     settle()
     assert upload(address, 8 * MIB) == expected
     """
-    assert run(script, model.path, other.path).carried == carried
+    assert run(script, model.path, other.path).accelerated == accelerated
 
 
 def test_a_file_written_again_in_place_gives_its_new_bytes_whatever_its_time_says(model, other):
@@ -146,7 +146,7 @@ def test_a_file_written_again_in_place_gives_its_new_bytes_whatever_its_time_say
         assert upload(address, 8 * MIB) == open(sys.argv[2], "rb").read(8 * MIB)
         settle()
     """
-    assert run(script, model.path, other.path).carried >= 2
+    assert run(script, model.path, other.path).accelerated >= 2
 
 
 def test_an_address_that_is_mapped_again_gives_what_is_there_now(model, other):
@@ -161,7 +161,7 @@ def test_an_address_that_is_mapped_again_gives_what_is_there_now(model, other):
     assert_counts(run(script, model.path, other.path), 3, several_mappings=1)
 
 
-def test_an_address_that_held_the_programs_own_bytes_is_carried_once_it_maps_a_file(model):
+def test_an_address_that_held_the_programs_own_bytes_is_accelerated_once_it_maps_a_file(model):
     script = """
     import time
     address = map_file(path, length=4 * MIB)
@@ -192,7 +192,7 @@ def test_a_copy_takes_its_place_on_the_callers_stream(model, stream, flags):
         assert memory.read() == b"\\1" * 56 * MIB + b"\\2" * 10 + copied
     """
     found = run(script, model.path)
-    assert found.carried + found.left.get("the stream was busy", 0) == 1
+    assert found.accelerated + found.left.get("the stream was busy", 0) == 1
 
 
 def test_a_copy_into_a_graph_is_captured_and_not_made(model):
@@ -224,10 +224,10 @@ def test_several_threads_copy_at_once(gpu, cached):
         list(pool.map(lambda n: check(address + n * 2 * MIB + n, 3 * MIB), range(30)))
     """
     found = run(script, cached.large.path)
-    assert found.carried + found.left.get("the stream was busy", 0) == 30 and found.carried
+    assert found.accelerated + found.left.get("the stream was busy", 0) == 30 and found.accelerated
 
 
-def test_children_that_fork_or_exec_are_carried_and_counted(model):
+def test_children_that_fork_or_exec_are_accelerated_and_counted(model):
     script = f"""
     import subprocess
     check(map_file(path), 8 * MIB)
@@ -283,7 +283,7 @@ def test_options_reach_the_engine_of_every_process(model):
     subprocess.run([sys.executable, "-S", "-c", child], check=True)
     """
     found = run(script, model.path, options=["-o", "verbose", "-o", "copy=staged"])
-    assert found.carried == 1 and "copy= or io= says so" in found.log
+    assert found.accelerated == 1 and "copy= or io= says so" in found.log
 
 
 LOCKING = """
@@ -377,7 +377,7 @@ def test_after_a_reset_of_the_gpu_the_driver_copies(model):
     assert_counts(run(script, model.path), 1, reset=1)
 
 
-def test_a_file_that_is_not_cached_is_carried_and_left_in_the_cache(model):
+def test_a_file_that_is_not_cached_is_accelerated_and_left_in_the_cache(model):
     drop_cache(model.path)
     script = "assert upload(map_file(path) + 4097, 8 * MIB) == open(path, 'rb').read()[4097:]"
     assert_counts(run(script, model.path), 1)
@@ -429,7 +429,7 @@ def test_a_mapping_that_a_write_has_left_in_an_overlays_lower_layer_keeps_its_by
     check(address, 8 * MIB)
     """
     found = run(script, top / "all" / model.name, other.path, wrapper=wrapper)
-    assert (found.carried, len(found.left)) == (1, 1)
+    assert (found.accelerated, len(found.left)) == (1, 1)
 
 
 @pytest.fixture
@@ -516,7 +516,7 @@ def test_under_aligned_a_replaced_source_leaves_the_mapping_its_bytes(
     assert tensor("b") == before
     """
     found = run(script, mount.path / "aligned" / misaligned.name, newer.path, misaligned.path)
-    assert (found.carried, len(found.left)) == (1, 1)
+    assert (found.accelerated, len(found.left)) == (1, 1)
 
 
 def test_under_aligned_locks_on_the_file_and_on_its_source_stay(bench, misaligned):

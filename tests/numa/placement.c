@@ -15,7 +15,7 @@
 #include <weightfs/weightfs.h>
 
 #include "base/cleanup.h"
-#include "core/settings.h"
+#include "layout/settings.h"
 #include "os/threads.h"
 
 #define PROCESSORS 4

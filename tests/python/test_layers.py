@@ -8,22 +8,27 @@ SOURCE = Path(__file__).parents[2] / "src"
 BELOW = {
     "base": [],
     "os": ["base"],
-    "core": ["os"],
-    "format": ["core"],
-    "backend": ["core"],
+    "source": ["os"],
+    "decode": ["source"],
+    "layout": ["decode"],
+    "format": ["layout"],
+    "discover": ["format"],
+    "backend": ["layout"],
     "service": ["backend"],
-    "fs": ["service", "format"],
-    "client": ["format", "backend"],
-    "preload": ["client"],
+    "fs": ["service", "discover"],
+    "lib": ["discover", "backend"],
+    "preload": ["lib"],
     "ctl": ["preload"],
-    "python": ["client"],
+    "python": ["lib"],
     "include": [],
 }
 # What a client needs to talk to a service.
-PROTOCOL = {"service/address.h", "service/protocol.h"}
+PROTOCOL = "service/protocol/"
+# Includes that still point upwards, from a room to headers.
+UPWARDS = {"format": "discover/", "source": "decode/cache.h"}
 # Rooms whose files are the parts of one thing, which they share a struct of.
-WHOLES = ("fs/", "backend/cuda/", "core/decode/")
-CONFINED = {"fuse": "fs/", "cuda": "backend/cuda/", "zlib": ("core/decode/", "format/io/")}
+WHOLES = ("fs/", "decode/")
+CONFINED = {"fuse": "fs/", "cuda": "backend/cuda/", "zlib": ("decode/", "format/io/")}
 
 
 def includes(quotes):
@@ -49,7 +54,8 @@ def test_a_layer_includes_only_those_below_it():
         for header in headers
         if "/" in header
         and layer_of(header) not in reachable(layer_of(path))
-        and not (layer_of(path) == "client" and header in PROTOCOL)
+        and not (layer_of(path) == "lib" and header.startswith(PROTOCOL))
+        and not header.startswith(UPWARDS.get(layer_of(path), ()))
     ]
     assert wrong == []
 

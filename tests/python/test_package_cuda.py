@@ -329,8 +329,8 @@ def test_stock_programs_get_the_same_tensors_under_run(source, tmp_path, build):
     said = [program.communicate()[1].decode() for program in programs]
     assert [program.returncode for program in programs] == [0, 0], said
     # The embedding and the head three times, and the embedding alone twice.
-    assert int(re.search(r"carried .* in (\d+) copies", said[1])[1]) >= 8, said[1]
-    plain, carried = (torch.load(tmp_path / name) for name in prefixes)
+    assert int(re.search(r"accelerated .* in (\d+) copies", said[1])[1]) >= 8, said[1]
+    plain, accelerated = (torch.load(tmp_path / name) for name in prefixes)
     for how, tensors in plain.items():
-        assert [name for name, _ in carried[how]] == [name for name, _ in tensors]
-        assert_same(dict(carried[how]), dict(tensors))
+        assert [name for name, _ in accelerated[how]] == [name for name, _ in tensors]
+        assert_same(dict(accelerated[how]), dict(tensors))

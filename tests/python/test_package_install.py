@@ -119,7 +119,7 @@ def test_it_has_gpu_support(venv, source):
 
 
 @pytest.mark.skipif(not (FAKE_DRIVER / "libcuda.so.1").exists(), reason="no fake driver is built")
-def test_it_carries_a_stock_programs_weights(venv, source):
+def test_it_accelerates_a_stock_programs_copies(venv, source):
     path = stwriter.write(source / "model.safetensors", {"w": stwriter.tensor(shape=(4 << 20,))})
     script = "from rig.stock import *; cuda.Gpu(); settle(); check(map_file(sys.argv[1]), 2 << 20)"
     env = os.environ | {
@@ -130,7 +130,7 @@ def test_it_carries_a_stock_programs_weights(venv, source):
     program = [venv / "bin/python", "-c", f"import sys; {script}", path]
     command = [venv / "bin/weightfsctl", "run", "-v", "--", *program]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "weightfs: carried 2.0 MiB in 1 copy\n")
+    assert (done.returncode, done.stderr) == (0, "weightfs: accelerated 2.0 MiB in 1 copy\n")
 
 
 def test_a_closed_pipe_ends_a_command_quietly(venv):

@@ -1,7 +1,7 @@
 /* The choice of the idle copies that give way. */
 #include "scratch.h"
 
-#include "service/admission.h"
+#include "service/resident/admission.h"
 
 static void the_least_recently_used_go_and_no_more(void **state)
 {

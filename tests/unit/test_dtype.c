@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "core/dtype.h"
+#include "decode/dtype.h"
 
 static wfs_dtype find(const char *name)
 {

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "core/layout.h"
+#include "layout/layout.h"
 
 #define SOURCES 3
 /* Past the largest direct read, and no multiple of a block. */

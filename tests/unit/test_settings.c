@@ -2,7 +2,7 @@
 #include "scratch.h"
 
 #include "base/size.h"
-#include "core/settings.h"
+#include "layout/settings.h"
 
 static void every_option_is_applied(void **state)
 {

@@ -47,7 +47,7 @@ if with_cuda
     image = custom_target(
       input: folder / kernel + '.cu',
       output: kernel + '.fatbin',
-      depend_files: [folder / kernel + '.h', '../../core/decode/packed_block.h'],
+      depend_files: [folder / kernel + '.h', '../../decode/packed/packed_block.h'],
       command: [
         nvcc,
         '-fatbin',

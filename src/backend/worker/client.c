@@ -10,7 +10,7 @@
 #include "backend/worker/wire.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "os/background.h"
+#include "os/daemonize.h"
 #include "os/socket.h"
 
 /* Even with keep=0, the requests that make up one load share a worker. */

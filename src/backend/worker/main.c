@@ -6,7 +6,7 @@
 
 #include "backend/worker/client.h"
 #include "backend/worker/wire.h"
-#include "os/background.h"
+#include "os/daemonize.h"
 #include "os/socket.h"
 #include "os/threads.h"
 

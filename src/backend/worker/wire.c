@@ -1,6 +1,6 @@
 #include "backend/worker/wire.h"
 
-#include "core/wire.h"
+#include "layout/wire.h"
 
 int wfs_wire_send(int socket, const wfs_transfer *transfer, wfs_error *error)
 {

@@ -17,13 +17,13 @@ static int fail_tensor(const wfs_item *item, wfs_error *error)
 /* Changes nothing unless it succeeds, memory aside. */
 static int apply_scales(wfs_plan *plan)
 {
-    wfs_draft *draft = plan->draft;
+    wfs_edit_state *edit = plan->edit;
     wfs_item *item = plan->values;
     wfs_decoder decoder = wfs_decoder_new((wfs_extent){0}, WFS_DTYPE_F32);
     decoder.operation = WFS_OP_SCALE;
     decoder.scaling = plan->scaling;
     const uint64_t *shape =
-        wfs_pool_copy(&draft->manifest->pool, plan->shape, plan->rank * sizeof(uint64_t));
+        wfs_pool_copy(&edit->manifest->pool, plan->shape, plan->rank * sizeof(uint64_t));
     if (!shape)
         return wfs_fail_memory(plan->error);
     wfs_slice name = {plan->name.data, plan->name.length};
@@ -31,20 +31,20 @@ static int apply_scales(wfs_plan *plan)
         wfs_divide_up(plan->scaling.columns, plan->scaling.block_columns) > WFS_MAX_GROUPS)
         return wfs_plan_doubt(plan, "it has more scales in a row than the limit of %d",
                               WFS_MAX_GROUPS);
-    if (wfs_draft_find(draft, name) && wfs_draft_find(draft, name) != item)
+    if (wfs_edit_find(edit, name) && wfs_edit_find(edit, name) != item)
         return wfs_plan_doubt(plan, "there is a tensor %s already", name.bytes);
-    WFS_TRY(wfs_draft_operate(draft, &item->stored, &decoder, plan->operands, plan->count,
-                              plan->error));
+    WFS_TRY(
+        wfs_edit_operate(edit, &item->stored, &decoder, plan->operands, plan->count, plan->error));
     item->stored.info.shape = shape;
     item->stored.info.rank = plan->rank;
     item->stored.part_of = WFS_WHOLE_ITSELF;
     for (size_t i = 0; i < plan->part_count; i++) {
-        wfs_draft_drop(draft, plan->parts[i]);
+        wfs_edit_drop(edit, plan->parts[i]);
         plan->parts[i]->is_absorbed = plan->parts[i] != item;
     }
-    WFS_TRY(wfs_draft_restore(draft, item, name, plan->error));
+    WFS_TRY(wfs_edit_restore(edit, item, name, plan->error));
     /* The layer has kept its stem, so the sorted names serve as they are. */
-    plan->named_at = draft->namings;
+    plan->named_at = edit->namings;
     return 0;
 }
 
@@ -55,18 +55,18 @@ static int dequantize(wfs_plan *plan, wfs_dtype dtype)
     if (plan->count)
         WFS_TRY(apply_scales(plan));
     item->origin.is_dequantised = true;
-    item->step = plan->draft->step;
-    return wfs_draft_cast(plan->draft, &item->stored, dtype, plan->error);
+    item->step = plan->edit->step;
+    return wfs_edit_cast(plan->edit, &item->stored, dtype, plan->error);
 }
 
-int wfs_draft_dequantize(wfs_plan *plan, const wfs_glob *glob, wfs_dtype dtype, size_t *matched,
-                         uint64_t *visits)
+int wfs_edit_dequantize(wfs_plan *plan, const wfs_glob *glob, wfs_dtype dtype, size_t *matched,
+                        uint64_t *visits)
 {
-    wfs_draft *draft = plan->draft;
-    if (plan->named_at != draft->namings)
-        *visits += VISITS_TO_JUDGE * draft->count;
+    wfs_edit_state *edit = plan->edit;
+    if (plan->named_at != edit->namings)
+        *visits += VISITS_TO_JUDGE * edit->count;
     wfs_plan_refresh(plan);
-    for (wfs_item *item = draft->items; item && item < draft->items + draft->count; item++) {
+    for (wfs_item *item = edit->items; item && item < edit->items + edit->count; item++) {
         if (item->is_gone)
             continue;
         WFS_TRY(wfs_plan_start(plan, item));
@@ -106,14 +106,14 @@ static int scale(wfs_plan *plan, bool *is_scaled)
     return 0;
 }
 
-static int scale_all(wfs_draft *draft, const char *label, wfs_error *error)
+static int scale_all(wfs_edit_state *edit, const char *label, wfs_error *error)
 {
-    WFS_AUTO(wfs_plan) plan = {draft, NULL, error};
+    WFS_AUTO(wfs_plan) plan = {edit, NULL, error};
     size_t applied = 0;
     size_t refused = 0;
     wfs_error first_refusal;
     wfs_plan_refresh(&plan);
-    for (wfs_item *item = draft->items; item && item < draft->items + draft->count; item++) {
+    for (wfs_item *item = edit->items; item && item < edit->items + edit->count; item++) {
         bool is_scaled = false;
         if (item->is_gone)
             continue;
@@ -131,10 +131,10 @@ static int scale_all(wfs_draft *draft, const char *label, wfs_error *error)
         item->stored.is_undecoded = !is_plain;
     }
     if (applied)
-        wfs_manifest_warn(draft->manifest, "%s: separate scales are applied to %zu tensor%s", label,
+        wfs_manifest_warn(edit->manifest, "%s: separate scales are applied to %zu tensor%s", label,
                           applied, applied == 1 ? "" : "s");
     if (refused)
-        wfs_manifest_warn(draft->manifest,
+        wfs_manifest_warn(edit->manifest,
                           "%s: scales are not applied to %zu tensor%s, whose stored bytes are "
                           "taken as they are: %s",
                           label, refused, refused == 1 ? "" : "s", first_refusal.message);
@@ -145,16 +145,16 @@ wfs_manifest *wfs_manifest_scaled(const wfs_manifest *manifest, const char *labe
                                   wfs_error *error)
 {
     WFS_AUTOPTR(wfs_manifest) scaled = wfs_manifest_new(manifest->version);
-    WFS_AUTO(wfs_draft) draft = {scaled};
+    WFS_AUTO(wfs_edit_state) edit = {scaled};
     uint32_t first;
     if (!scaled)
         return wfs_fail_memory_null(error);
     scaled->widens_alone = true;
-    int result = wfs_draft_take_sources(&draft, manifest, &first, error);
+    int result = wfs_edit_take_sources(&edit, manifest, &first, error);
     for (size_t i = 0; result == 0 && i < manifest->tensor_count; i++)
-        result = wfs_draft_put(&draft, manifest, i, first, error);
-    if (result < 0 || (!is_raw && scale_all(&draft, label, error) < 0) ||
-        wfs_draft_finish(&draft, error) < 0)
+        result = wfs_edit_put(&edit, manifest, i, first, error);
+    if (result < 0 || (!is_raw && scale_all(&edit, label, error) < 0) ||
+        wfs_edit_finish(&edit, error) < 0)
         return NULL;
     for (uint32_t i = 0; i < scaled->tensor_count; i++)
         if (!wfs_table_set(&scaled->by_name, scaled->tensors[i].info.name,

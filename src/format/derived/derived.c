@@ -1,9 +1,9 @@
 /* Reads X.derive.json: applies its steps to the checkpoints that it adds. */
+#include "discover/file_name.h"
 #include "format/derived/dequantize.h"
 #include "format/derived/effort.h"
 #include "format/derived/members.h"
 #include "format/derived/steps.h"
-#include "format/discover/file_name.h"
 #include "format/gguf/types.h"
 #include "format/gguf/usable.h"
 #include "format/parse.h"
@@ -39,7 +39,7 @@ typedef struct deriving {
     wfs_builder *builder;
     family *family;
     const wfs_writer *writer; /* or NULL */
-    wfs_draft draft;
+    wfs_edit_state edit;
     wfs_plan plan;
     size_t added;
     input *inputs;
@@ -51,7 +51,7 @@ typedef struct deriving {
 
 static void deriving_clear(deriving *d)
 {
-    wfs_draft_clear(&d->draft);
+    wfs_edit_state_clear(&d->edit);
     wfs_plan_clear(&d->plan);
     free(d->inputs);
     wfs_text_clear(&d->name);
@@ -120,7 +120,7 @@ static int take_input(deriving *d, const wfs_manifest *member, uint32_t *first, 
             return 0;
         }
     }
-    WFS_TRY(wfs_draft_take_sources(&d->draft, member, first, error));
+    WFS_TRY(wfs_edit_take_sources(&d->edit, member, first, error));
     for (size_t i = 0; i < member->omission_count; i++)
         WFS_TRY(wfs_manifest_omit(d->builder->manifest, error, "%s", member->omissions[i]));
     if (!WFS_APPEND(d->inputs, d->input_count, (input){member, *first}))
@@ -173,7 +173,7 @@ static int add(deriving *d, const wfs_step *step, size_t *matched, wfs_error *er
             wfs_glob_meter_add(&d->family->effort.matching, info->name_length);
         else if (!wfs_glob_match(&step->glob, (wfs_slice){info->name, info->name_length}, NULL))
             continue;
-        WFS_TRY(wfs_draft_put(&d->draft, member, i, first, error));
+        WFS_TRY(wfs_edit_put(&d->edit, member, i, first, error));
         ++*matched;
     }
     d->family->effort.visits += member->tensor_count;
@@ -190,8 +190,8 @@ static int cast(deriving *d, wfs_item *item, wfs_dtype dtype, wfs_error *error)
     if (!wfs_dtype_widens(stored->dtype) && stored->dtype != WFS_DTYPE_F32 &&
         stored->dtype != WFS_DTYPE_F64)
         return 0;
-    item->step = d->draft.step;
-    if (wfs_draft_cast(&d->draft, stored, dtype, error) == 0)
+    item->step = d->edit.step;
+    if (wfs_edit_cast(&d->edit, stored, dtype, error) == 0)
         return 0;
     return wfs_fail(error, error->code, "tensor %s: %s", stored->info.name, error->message);
 }
@@ -216,7 +216,7 @@ static int cast_all(deriving *d, wfs_dtype dtype, wfs_item **items, size_t count
     if (spared)
         wfs_builder_warn(d->builder,
                          "step %u: norms and other small tensors stay F32, as llama.cpp needs: %zu",
-                         d->draft.step + 1, spared);
+                         d->edit.step + 1, spared);
     return 0;
 }
 
@@ -233,12 +233,12 @@ static int rename_all(deriving *d, const wfs_step *step, wfs_item **items, size_
         wfs_glob_fill(&d->name, &step->new_name, captures);
         WFS_TRY(d->name.failed
                     ? wfs_fail_memory(error)
-                    : wfs_draft_restore(&d->draft, items[i],
-                                        (wfs_slice){d->name.data, d->name.length}, error));
+                    : wfs_edit_restore(&d->edit, items[i],
+                                       (wfs_slice){d->name.data, d->name.length}, error));
         WFS_TRY(check_effort(d, 0, error));
         if (d->writer && d->writer->refuses_name &&
             d->writer->refuses_name(wfs_item_name(items[i])))
-            items[i]->step = d->draft.step;
+            items[i]->step = d->edit.step;
     }
     return 0;
 }
@@ -246,7 +246,7 @@ static int rename_all(deriving *d, const wfs_step *step, wfs_item **items, size_
 static int edit(deriving *d, const wfs_step *step, size_t *matched, wfs_error *error)
 {
     WFS_AUTOFREE wfs_item **items = NULL;
-    for (wfs_item *item = d->draft.items; item && item < d->draft.items + d->draft.count; item++) {
+    for (wfs_item *item = d->edit.items; item && item < d->edit.items + d->edit.count; item++) {
         /* Whether `dequantize` removes a marker or leaves it need not concern the edit. */
         bool is_due = !item->is_gone || (item->is_absorbed && step->kind == WFS_STEP_DROP);
         if (!is_due || !wfs_glob_match(&step->glob, wfs_item_name(item), NULL))
@@ -255,7 +255,7 @@ static int edit(deriving *d, const wfs_step *step, size_t *matched, wfs_error *e
             return wfs_fail_memory(error);
         items[(*matched)++] = item;
         if (step->kind != WFS_STEP_CAST)
-            wfs_draft_drop(&d->draft, item);
+            wfs_edit_drop(&d->edit, item);
     }
     if (step->kind == WFS_STEP_CAST)
         return cast_all(d, step->dtype, items, *matched, error);
@@ -270,7 +270,7 @@ static int set_metadatum(deriving *d, const char *key, const json_t *value, wfs_
         d->file_type_from = NULL;
     if (json_is_null(value) && !old)
         wfs_builder_warn(builder, "step %u: there is no metadata key %s to remove",
-                         d->draft.step + 1, key);
+                         d->edit.step + 1, key);
     if (json_is_null(value) && old)
         wfs_builder_remove_metadatum(builder, old);
     if (json_is_null(value))
@@ -306,13 +306,13 @@ static int take_step(deriving *d, const wfs_step *step, size_t sweeps, wfs_error
     if (step->kind == WFS_STEP_ADD)
         WFS_TRY(add(d, step, &matched, error));
     else if (step->kind == WFS_STEP_DEQUANTIZE)
-        WFS_TRY(wfs_draft_dequantize(&d->plan, &step->glob, step->dtype, &matched,
-                                     &d->family->effort.visits));
+        WFS_TRY(wfs_edit_dequantize(&d->plan, &step->glob, step->dtype, &matched,
+                                    &d->family->effort.visits));
     else if (step->pattern)
         WFS_TRY(edit(d, step, &matched, error));
     if (visits_all(step))
-        d->family->effort.visits += d->draft.count;
-    WFS_TRY(check_effort(d, (uint64_t)sweeps * d->draft.count, error));
+        d->family->effort.visits += d->edit.count;
+    WFS_TRY(check_effort(d, (uint64_t)sweeps * d->edit.count, error));
     if (step->pattern && !matched)
         return wfs_fail(error, EIO, "the pattern %s matches no tensor", step->pattern);
     return 0;
@@ -323,12 +323,12 @@ static int take_steps(deriving *d, wfs_derivation *derivation, wfs_error *error)
     size_t sweeps = 0;
     for (size_t i = 0; i < derivation->count; i++)
         sweeps += visits_all(&derivation->steps[i]);
-    for (; d->draft.step < derivation->count; d->draft.step++) {
-        wfs_step *step = &derivation->steps[d->draft.step];
+    for (; d->edit.step < derivation->count; d->edit.step++) {
+        wfs_step *step = &derivation->steps[d->edit.step];
         step->glob.meter = &d->family->effort.matching;
         sweeps -= visits_all(step);
         if (take_step(d, step, sweeps, error) < 0)
-            return wfs_fail_at_step(wfs_source_path(d->builder->source), d->draft.step, error);
+            return wfs_fail_at_step(wfs_source_path(d->builder->source), d->edit.step, error);
     }
     return 0;
 }
@@ -352,9 +352,9 @@ static void update_file_type(const deriving *d)
     wfs_type_shares after = {0};
     for (size_t i = 0; i < d->file_type_from->tensor_count; i++)
         wfs_type_shares_add(&before, &d->file_type_from->tensors[i]);
-    for (size_t i = 0; i < d->draft.count; i++)
-        if (!d->draft.items[i].is_gone)
-            wfs_type_shares_add(&after, &d->draft.items[i].stored);
+    for (size_t i = 0; i < d->edit.count; i++)
+        if (!d->edit.items[i].is_gone)
+            wfs_type_shares_add(&after, &d->edit.items[i].stored);
     wfs_dtype dtype = wfs_type_shares_main(&after);
     if (dtype == wfs_type_shares_main(&before))
         return;
@@ -375,7 +375,7 @@ static int derive(wfs_builder *builder, family *f, wfs_error *error)
                             f,
                             wfs_writer_for_derivation(builder->fileset->files->name),
                             {builder->manifest},
-                            {&d.draft, builder->fileset, error}};
+                            {&d.edit, builder->fileset, error}};
     builder->manifest->is_derived = true;
     char name[NAME_MAX + 1];
     if (wfs_derivation_name(builder->fileset->files->name, name) &&
@@ -388,11 +388,11 @@ static int derive(wfs_builder *builder, family *f, wfs_error *error)
     if (d.file_type_from && may_change_types(&derivation))
         update_file_type(&d);
     wfs_builder_close_metadata(builder);
-    for (size_t i = 0; d.writer && i < d.draft.count; i++)
-        if (!d.draft.items[i].is_gone &&
-            wfs_writer_check(d.writer, &d.draft.items[i].stored, error) < 0)
-            return wfs_fail_at_step(path, d.draft.items[i].step, error);
-    return wfs_draft_finish(&d.draft, error);
+    for (size_t i = 0; d.writer && i < d.edit.count; i++)
+        if (!d.edit.items[i].is_gone &&
+            wfs_writer_check(d.writer, &d.edit.items[i].stored, error) < 0)
+            return wfs_fail_at_step(path, d.edit.items[i].step, error);
+    return wfs_edit_finish(&d.edit, error);
 }
 
 static int read_file(wfs_builder *builder, wfs_error *error)

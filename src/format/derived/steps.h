@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/glob.h"
-#include "core/dtype.h"
-#include "core/source.h"
+#include "decode/dtype.h"
 #include "format/io/json_scan.h"
+#include "source/source.h"
 
 typedef enum wfs_step_kind {
     WFS_STEP_ADD,

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "core/dtype.h"
+#include "decode/dtype.h"
 
 #define WFS_GGUF_MAGIC "GGUF"
 #define WFS_GGUF_USUAL_ALIGNMENT 32

@@ -1,7 +1,7 @@
 /* The start of a file, by which its format is told. */
 #pragma once
 
-#include "core/source.h"
+#include "source/source.h"
 
 /* All of the file, if it is shorter than `bytes`. */
 typedef struct wfs_head {

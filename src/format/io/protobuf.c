@@ -1,6 +1,6 @@
 #include "format/io/protobuf.h"
 
-#include "core/decode/spelling.h"
+#include "decode/encoding.h"
 
 /* A tensor and its share of a graph take a few dozen. */
 #define MAX_FIELDS 128000000

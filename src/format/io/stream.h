@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/size.h"
-#include "core/decode/extent.h"
+#include "decode/extent.h"
 
 /* A stretch of an extent, such as a file inside a file. */
 typedef struct wfs_region {

@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "base/path.h"
-#include "core/decode/extent.h"
+#include "decode/extent.h"
+#include "discover/unread.h"
 #include "format/builder.h"
-#include "format/discover/unread.h"
 #include "format/io/stream.h"
 #include "format/io/zip.h"
 #include "format/numpy/descr.h"

@@ -2,7 +2,7 @@
 
 #include <limits.h>
 
-#include "core/decode/spelling.h"
+#include "decode/encoding.h"
 
 #define MAX_NAME_BYTES (256 * WFS_MIB)
 
@@ -186,7 +186,7 @@ static int add_run(wfs_onnx *onnx, const wfs_tensor_spec *spec, const wfs_onnx_r
         return wfs_onnx_leave_out(onnx, "its values lie in several stretches");
     const wfs_field *first = &run->first;
     bool is_packed = first->type == WFS_WIRE_BYTES;
-    wfs_coding coding = {is_varint ? WFS_SPELT_IN_VARINTS : WFS_SPELT_IN_FIELDS, width,
+    wfs_coding coding = {is_varint ? WFS_ENCODING_VARINTS : WFS_ENCODING_FIELDS, width,
                          .tag = is_packed ? 0 : (uint16_t)(first->number << 3 | first->type),
                          .offset = is_packed ? first->start : first->tag_at};
     coding.length = run->end - coding.offset;
@@ -195,7 +195,7 @@ static int add_run(wfs_onnx *onnx, const wfs_tensor_spec *spec, const wfs_onnx_r
                     ? run->count == count && (is_varint ? first->type == WFS_WIRE_VARINT
                                                         : first->end - first->start == width &&
                                                               first->type != WFS_WIRE_VARINT)
-                : is_varint ? count <= coding.length && coding.length / WFS_MAX_SPELT <= count
+                : is_varint ? count <= coding.length && coding.length / WFS_MAX_ENCODED <= count
                             : coding.length == spec->size;
     if (!fits)
         return fail_size(onnx, spec, coding.length);

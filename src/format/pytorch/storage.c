@@ -1,6 +1,6 @@
 #include "format/pytorch/storage.h"
 
-#include "core/decode/spelling.h"
+#include "decode/encoding.h"
 
 /* As a LONG1 of ten bytes. */
 #define LEGACY_MAGIC "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -67,7 +67,7 @@ bool wfs_torch_is_storage(const wfs_pickle *pickle, wfs_value value)
     return is_embedded(pickle, value) || wfs_storage_id_of(pickle, value, &id);
 }
 
-/* Its spelling is WFS_SPELT_AS_IS or WFS_SPELT_IN_UTF8. */
+/* Its encoding is WFS_ENCODING_NONE or WFS_ENCODING_UTF8. */
 static bool find_coding(const wfs_pickle *pickle, wfs_value value, wfs_coding *coding)
 {
     *coding = (wfs_coding){0};
@@ -76,7 +76,7 @@ static bool find_coding(const wfs_pickle *pickle, wfs_value value, wfs_coding *c
         wfs_py_arguments(pickle, value, &value, 1);
     if (wfs_slice_is(wfs_py_name(pickle, value), "encode")) {
         wfs_py_arguments(pickle, value, given, WFS_COUNT(given));
-        *coding = (wfs_coding){WFS_SPELT_IN_UTF8, .width = 1};
+        *coding = (wfs_coding){WFS_ENCODING_UTF8, .width = 1};
         value = wfs_slice_is(wfs_py_string(pickle, given[1]), "latin1") ? given[0] : 0;
     }
     return wfs_py_place(pickle, value, &coding->offset, &coding->length);
@@ -88,22 +88,22 @@ bool wfs_torch_find_bytes(const wfs_torch *torch, wfs_value value, uint64_t size
     wfs_coding coding;
     if (!find_coding(torch->pickle, value, &coding))
         return false;
-    *region = coding.spelling ? wfs_region_of(wfs_extent_coded(torch->home, coding, size))
+    *region = coding.encoding ? wfs_region_of(wfs_extent_coded(torch->home, coding, size))
                               : (wfs_region){torch->home, coding.offset, size};
-    return coding.spelling ? size <= coding.length && coding.length - size <= size
+    return coding.encoding ? size <= coding.length && coding.length - size <= size
                            : size == coding.length;
 }
 
 static int read_preamble(const wfs_torch *torch, wfs_value bytes, uint8_t preamble[MAX_PREAMBLE],
                          size_t *length, wfs_error *error)
 {
-    uint8_t spelt[MAX_PREAMBLE];
+    uint8_t encoded[MAX_PREAMBLE];
     wfs_coding coding;
     *length = find_coding(torch->pickle, bytes, &coding) ? wfs_min(coding.length, MAX_PREAMBLE) : 0;
     WFS_TRY(wfs_extent_read(&torch->home, torch->builder->source, coding.offset,
-                            coding.spelling ? spelt : preamble, *length, error));
-    if (coding.spelling)
-        *length = wfs_unspell(&coding, spelt, *length, preamble, MAX_PREAMBLE).produced;
+                            coding.encoding ? encoded : preamble, *length, error));
+    if (coding.encoding)
+        *length = wfs_decode_elements(&coding, encoded, *length, preamble, MAX_PREAMBLE).produced;
     return 0;
 }
 

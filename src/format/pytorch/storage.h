@@ -50,7 +50,7 @@ bool wfs_torch_is_storage(const wfs_pickle *pickle, wfs_value value);
 int wfs_torch_view_storage(const wfs_torch *torch, wfs_value value, wfs_slice name,
                            wfs_torch_view *view, wfs_error *error);
 
-/* Where VALUE, a run of bytes, lies. If they are spelt as text, only their SIZE is known, which the
- * caller expects. False if it is no such value, or cannot have that size. */
+/* Where VALUE, a run of bytes, lies. If they are encoded as text, only their SIZE is known, which
+ * the caller expects. False if it is no such value, or cannot have that size. */
 bool wfs_torch_find_bytes(const wfs_torch *torch, wfs_value value, uint64_t size,
                           wfs_region *region);

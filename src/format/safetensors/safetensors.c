@@ -3,7 +3,7 @@
 #include <jansson.h>
 
 #include "base/size.h"
-#include "core/decode/packed.h"
+#include "decode/packed/packed.h"
 #include "format/io/json_scan.h"
 #include "format/io/stream.h"
 #include "format/reader.h"

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "fs/ioctl/call.h"
-#include "service/room.h"
+#include "service/resident/reservation.h"
 
 static int plan_piece(const wfs_call *call, const wfs_manifest *manifest, size_t index,
                       wfs_transfer *transfer, wfs_error *error)
@@ -92,7 +92,7 @@ int wfs_call_attach(wfs_call *call, wfs_error *error)
         call->request.uid, keep};
     wfs_progress_hook progress = wfs_call_progress(call, attach->slice_ms);
     wfs_server_sweep(mount->service.server);
-    wfs_room_for_descriptors(&mount->service.table, layout.source_count);
+    wfs_reserve_descriptors(&mount->service.table, layout.source_count);
     int result = wfs_residents_attach(&mount->service.table, &attachment, &progress, error);
     attach->done = attachment.loaded;
     attach->total = attachment.total;

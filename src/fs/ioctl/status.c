@@ -1,5 +1,5 @@
 /* What a mount adds to the state of its service. */
-#include "service/status.h"
+#include "service/server/status.h"
 #include "base/path.h"
 #include "fs/ioctl/call.h"
 

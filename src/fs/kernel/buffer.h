@@ -4,7 +4,7 @@
  * direct read the making of its aligned buffer. A read that finds none free makes its own. */
 #pragma once
 
-#include "core/layout.h"
+#include "layout/layout.h"
 
 /* As many as one sequential reader has in flight. */
 #define WFS_KEPT_BUFFERS 8

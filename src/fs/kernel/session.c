@@ -8,7 +8,7 @@
 #include "base/size.h"
 #include "fs/kernel/channel.h"
 #include "fs/kernel/operations.h"
-#include "os/background.h"
+#include "os/daemonize.h"
 #include "os/threads.h"
 
 /* Threads start on demand. Each client that waits for a stalled source occupies one, so any lower

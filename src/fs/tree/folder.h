@@ -5,7 +5,7 @@
  * and only those who want it wait, by asking for newer snapshots until it has answered. */
 #pragma once
 
-#include "format/discover/probe.h"
+#include "discover/probe.h"
 #include "fs/views/view.h"
 
 /* Immutable but for the views' entries, which are made on first use. */

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "base/size.h"
-#include "os/errand.h"
+#include "os/background_call.h"
 
 /* Manifests are weighed in tensors, of about 300 bytes each. */
 #define EMPTY_WEIGHT 16
@@ -130,44 +130,44 @@ const wfs_reader *wfs_parsed_sniff(wfs_parsed *parsed)
     return parsed->reader;
 }
 
-/* An errand has a reference to its wfs_parsed. */
-static void end_errand(wfs_parsed *parsed)
+/* An background call has a reference to its wfs_parsed. */
+static void end_call(wfs_parsed *parsed)
 {
-    parsed->is_on_errand = false;
+    parsed->is_in_background = false;
     wfs_parsed_unref(parsed);
 }
 
-static void sniff_errand(void *parsed)
+static void sniff_call(void *parsed)
 {
     wfs_parsed_sniff(parsed);
-    end_errand(parsed);
+    end_call(parsed);
 }
 
-static void parse_errand(void *parsed)
+static void parse_call(void *parsed)
 {
     wfs_manifest_unref(parse(parsed));
-    end_errand(parsed);
+    end_call(parsed);
 }
 
-static bool try_errand(wfs_parsed *parsed, void (*run)(void *), double *patience)
+static bool try_call(wfs_parsed *parsed, void (*run)(void *), double *patience)
 {
-    if (atomic_exchange(&parsed->is_on_errand, true))
+    if (atomic_exchange(&parsed->is_in_background, true))
         return false;
-    if (wfs_errands_run((void *[]){wfs_parsed_ref(parsed)}, 1, run, *patience))
+    if (wfs_background_calls_run((void *[]){wfs_parsed_ref(parsed)}, 1, run, *patience))
         return true;
-    *patience = WFS_PATIENCE * WFS_ERRAND_IMPATIENCE;
+    *patience = WFS_PATIENCE * WFS_BACKGROUND_CALL_IMPATIENCE;
     return false;
 }
 
 bool wfs_parsed_try_sniff(wfs_parsed *parsed, double *patience)
 {
-    return parsed->reader || try_errand(parsed, sniff_errand, patience);
+    return parsed->reader || try_call(parsed, sniff_call, patience);
 }
 
 bool wfs_parsed_try_parse(wfs_parsed *parsed, double *patience)
 {
     WFS_AUTOPTR(wfs_manifest) manifest = wfs_parsed_peek(parsed);
-    return manifest || parsed->failure || try_errand(parsed, parse_errand, patience);
+    return manifest || parsed->failure || try_call(parsed, parse_call, patience);
 }
 
 /* The caller has a reference to MANIFEST too. An open file has one, and keeps its version. */
@@ -180,13 +180,13 @@ static void drop_unless_used(wfs_parsed *parsed, wfs_manifest *manifest)
     wfs_manifest_unref(WFS_STEAL(parsed->manifest));
 }
 
-static void sweep_errand(void *parsed)
+static void sweep_call(void *parsed)
 {
     wfs_manifest *manifest = wfs_parsed_peek(parsed);
     if (manifest && wfs_manifest_check_paths(manifest, NULL) < 0)
         drop_unless_used(parsed, manifest);
     wfs_manifest_unref(manifest);
-    end_errand(parsed);
+    end_call(parsed);
 }
 
 typedef struct sweep {
@@ -201,7 +201,7 @@ static void claim_for_sweep(void *member, void *context)
     sweep *s = context;
     WFS_LOCK(&parsed->lock);
     if (!parsed->manifest || !wfs_grow(&s->members, s->count, sizeof(void *)) ||
-        atomic_exchange(&parsed->is_on_errand, true))
+        atomic_exchange(&parsed->is_in_background, true))
         return;
     parsed->link.refs++;
     s->members[s->count++] = parsed;
@@ -216,7 +216,7 @@ void wfs_parsed_sweep(wfs_mount *mount)
     pthread_mutex_lock(&mount->parsed.lock);
     wfs_set_each(&mount->parsed, claim_for_sweep, &s);
     pthread_mutex_unlock(&mount->parsed.lock);
-    wfs_errands_run(s.members, s.count, sweep_errand, WFS_PATIENCE);
+    wfs_background_calls_run(s.members, s.count, sweep_call, WFS_PATIENCE);
     free(s.members);
     malloc_trim(0);
 }

@@ -20,7 +20,7 @@ typedef struct wfs_parsed {
     double failed_at;
     uint64_t logged; /* a hash of the failure that an earlier one has logged */
 
-    atomic_bool is_on_errand;
+    atomic_bool is_in_background;
     _Atomic(const wfs_reader *) reader; /* of its first file, once wfs_parsed_sniff has found one */
 } wfs_parsed;
 
@@ -40,8 +40,8 @@ bool wfs_parsed_is_due(const wfs_parsed *parsed);
 /* The reader that its first file's content calls for; NULL if none does, or it cannot be read. */
 const wfs_reader *wfs_parsed_sniff(wfs_parsed *parsed);
 
-/* Run wfs_parsed_sniff or wfs_parsed_manifest as an errand. False if that, or an earlier one, is
- * overdue. PATIENCE is then shortened, for those that follow. */
+/* Run wfs_parsed_sniff or wfs_parsed_manifest as a background call. False if that, or an earlier
+ * one, is overdue. PATIENCE is then shortened, for those that follow. */
 bool wfs_parsed_try_sniff(wfs_parsed *parsed, double *patience);
 bool wfs_parsed_try_parse(wfs_parsed *parsed, double *patience);
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "os/errand.h"
+#include "os/background_call.h"
 
 int wfs_top_resolve(const wfs_top *top, char real[PATH_MAX], wfs_error *error)
 {
@@ -43,7 +43,7 @@ static bool may_look(wfs_top *top)
 wfs_top_state wfs_top_look(wfs_top *top)
 {
     if (may_look(top))
-        wfs_errands_run((void *[]){top}, 1, look, WFS_PATIENCE);
+        wfs_background_calls_run((void *[]){top}, 1, look, WFS_PATIENCE);
     WFS_LOCK(&top->lock);
     return top->last;
 }

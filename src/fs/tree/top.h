@@ -6,7 +6,7 @@
 
 #include <sys/statvfs.h>
 
-#include "format/discover/listing.h"
+#include "discover/listing.h"
 
 typedef struct wfs_top_state {
     char real[PATH_MAX];

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "format/discover/file_name.h"
+#include "discover/file_name.h"
 #include "format/safetensors/rewrite.h"
 
 /* What transformers calls a model in each format. */
@@ -114,7 +114,7 @@ static verdict judge(wfs_parsed *parsed, double *patience)
     const wfs_fileset *fileset = parsed->fileset;
     if (wfs_is_training_state(fileset->name) || fileset->prefix_length || fileset->is_derived)
         return STAYS;
-    if (wfs_fileset_is_pending(fileset) || (!parsed->reader && parsed->is_on_errand))
+    if (wfs_fileset_is_pending(fileset) || (!parsed->reader && parsed->is_in_background))
         return UNDECIDED;
     if (fileset->problem ||
         (parsed->reader != &wfs_torch_reader && parsed->reader != &wfs_distributed_reader))

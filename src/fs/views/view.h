@@ -1,7 +1,7 @@
 /* The views at the top of a mount. A view says what a directory holds, and builds layouts. */
 #pragma once
 
-#include "format/discover/catalog.h"
+#include "discover/catalog.h"
 #include "fs/tree/parsed.h"
 
 typedef struct wfs_file_ops wfs_file_ops;

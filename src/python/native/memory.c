@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 #include "backend/cuda/gpu.h"
-#include "client/lease.h"
+#include "lib/lease.h"
 #include "os/pages.h"
 
 #define CAPSULE "weightfs.memory"

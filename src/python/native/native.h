@@ -8,7 +8,7 @@
 
 #include <weightfs/weightfs.h>
 
-#include "client/checkpoint.h"
+#include "lib/checkpoint.h"
 
 #define WFS_PY_ENGINE "weightfs.engine"
 #define WFS_PY_CHECKPOINT "weightfs.checkpoint"

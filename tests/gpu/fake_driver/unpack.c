@@ -1,7 +1,7 @@
 /* The unpacking kernel, by way of the processor's decoder. */
 #include <string.h>
 
-#include "core/decode/packed_block.h"
+#include "decode/packed/packed_block.h"
 #include "fake.h"
 
 static CUresult run_job(const wfs_unpack_launch *launch, size_t index)

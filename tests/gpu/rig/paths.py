@@ -8,7 +8,7 @@ TOP = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
 DAEMON = BUILD / "src/fs/weightfs"
 CTL = BUILD / "src/ctl/weightfsctl"
-LIBRARY = BUILD / "src/client/libweightfs.so"
+LIBRARY = BUILD / "src/lib/libweightfs.so"
 PRELOAD = BUILD / "src/preload/$PLATFORM/libweightfs-run.so"
 FAKE_DRIVER = BUILD / "tests/gpu/fake_driver/libcuda.so.1"
 

@@ -74,7 +74,7 @@ def decoder(
     size, offset=0, deflated=0, start=0, strides=(), rank=None, unit=1, dtype=0, word=0, bits=0,
     coding=(0, 0, 0, 0, 0, 0), operation=(0, 0, 0), scaling=(0,) * 9,
 ):  # fmt: skip
-    """CODING is (spelling, width, tag, outer size, offset, length), and OPERATION is (which, the
+    """CODING is (encoding, width, tag, outer size, offset, length), and OPERATION is (which, the
     first operand, their count)."""
     extent = struct.pack("<4QIHH3QQ", offset, size, deflated, 0, *coding, start)
     rest = struct.pack("<IHBBIIQ", unit, dtype, word, bits, *operation)

@@ -14,8 +14,12 @@ from stwriter import tensor, write, write_shards
 HERE = Path(__file__).parent
 TOP = HERE.parents[2]
 DAEMON, CTL = "src/fs/weightfs", "src/ctl/weightfsctl"
-LIBRARY = "src/client/libweightfs.so"
 TENSORS = {"a/b": tensor("F32", [300, 1000]), "c": tensor("BF16", [7], seed=1), "d": tensor()}
+
+
+def library_of(build):
+    (library,) = build.glob("src/*/libweightfs.so")
+    return library
 
 
 def fake_driver(build):
@@ -90,8 +94,8 @@ def test_abidiff_finds_no_break(build, release, tmp_path):
         "--no-added-syms",
         "--fail-no-debug-info",
         *headers,
-        release / LIBRARY,
-        build / LIBRARY,
+        library_of(release),
+        library_of(build),
     )
 
 
@@ -104,9 +108,9 @@ def test_the_released_pins_hold_for_todays_headers(release, tmp_path):
 
 def test_a_c_program_runs_with_either_library(pair, release, environment, devices, tmp_path):
     client, mounted = pair
-    flags = ["-I", release.parent / "src/include", "-L", (release / LIBRARY).parent]
+    flags = ["-I", release.parent / "src/include", "-L", library_of(release).parent]
     run("cc", *flags, HERE / "program.c", "-lweightfs", "-o", tmp_path / "program")
-    search = f"{(client / LIBRARY).parent}:{fake_driver(client)}"
+    search = f"{library_of(client).parent}:{fake_driver(client)}"
     for device in devices:
         env = os.environ | environment(client) | {"LD_LIBRARY_PATH": search}
         lines = run(tmp_path / "program", mounted / "tensors/model", device, env=env)
@@ -135,7 +139,7 @@ def test_the_package_works(pair, environment, devices):
 def test_a_service_of_another_protocol_is_refused_with_advice(build, release, models, tmp_path):
     env = os.environ | {"WEIGHTFS_SOCKET": str(tmp_path)}
     protocols = {
-        re.search(r"define WFS_PROTOCOL (\d+)", (top / "src/service/protocol.h").read_text())[1]
+        re.search(r"define WFS_PROTOCOL (\d+)", next(top.glob("src/**/protocol.h")).read_text())[1]
         for top in (TOP, release.parent)
     }
     for client, daemon in (build, release), (release, build):

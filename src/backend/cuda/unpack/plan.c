@@ -2,7 +2,7 @@
 
 #include <assert.h>
 
-#include "core/decode/packed.h"
+#include "decode/packed/packed.h"
 #include "os/pages.h"
 
 /* Less is decoded sooner by the processor. */

@@ -6,7 +6,7 @@
 
 #include "backend/cuda/unpack/unpack_kernel.h"
 #include "base/size.h"
-#include "core/transfer.h"
+#include "layout/transfer.h"
 
 /* What is dealt out, registered or travelling has its place in it. */
 #define WFS_UNPACK_RING (248 * WFS_MIB)

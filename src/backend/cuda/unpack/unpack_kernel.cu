@@ -2,7 +2,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "backend/cuda/unpack/unpack_kernel.h"
-#include "core/decode/packed_block.h"
+#include "decode/packed/packed_block.h"
 
 typedef unsigned long long sum_t;
 typedef cub::BlockScan<unsigned, WFS_UNPACK_THREADS, cub::BLOCK_SCAN_WARP_SCANS> scan;

@@ -58,7 +58,7 @@ int wfs_plan_ggml(wfs_plan *plan)
         return wfs_plan_doubt(plan,
                               "the metadata that explain %s are out of reach behind the mount",
                               found->info.name);
-    wfs_item *scale = wfs_draft_find(plan->draft, wfs_name_of(found));
+    wfs_item *scale = wfs_edit_find(plan->edit, wfs_name_of(found));
     if (!wfs_factor_fits(values, found))
         return wfs_plan_misfit(plan, scale);
     plan->scaling = wfs_factor_scaling(values, found);

@@ -53,8 +53,8 @@ static const wfs_manifest_tensor *find(const wfs_names *names, wfs_slice name)
 {
     if (names->scratch.failed)
         return NULL;
-    if (names->draft) {
-        const wfs_item *item = wfs_draft_find(names->draft, name);
+    if (names->edit) {
+        const wfs_item *item = wfs_edit_find(names->edit, name);
         return item ? &item->stored : NULL;
     }
     uint32_t found = wfs_table_get(&names->manifest->by_name, name.bytes, name.length);
@@ -92,14 +92,14 @@ int wfs_names_index(wfs_names *names, wfs_error *error)
 {
     if (names->sorted)
         return 0;
-    const wfs_draft *draft = names->draft;
-    size_t most = draft ? draft->count : names->manifest->tensor_count;
+    const wfs_edit_state *edit = names->edit;
+    size_t most = edit ? edit->count : names->manifest->tensor_count;
     if (!(names->sorted = calloc(most + 1, sizeof(wfs_named))))
         return wfs_fail_memory(error);
     for (size_t i = 0; i < most; i++) {
         const wfs_manifest_tensor *tensor =
-            draft ? &draft->items[i].stored : &names->manifest->tensors[i];
-        if (!draft || !draft->items[i].is_gone)
+            edit ? &edit->items[i].stored : &names->manifest->tensors[i];
+        if (!edit || !edit->items[i].is_gone)
             names->sorted[names->count++] = (wfs_named){wfs_name_of(tensor), tensor};
     }
     qsort(names->sorted, names->count, sizeof(wfs_named), compare_named);

@@ -4,7 +4,7 @@
  * their own, as fused experts do, that takes the place of `weight`: `up_proj_scale`. */
 #pragma once
 
-#include "format/derived/draft.h"
+#include "format/derived/edit_state.h"
 
 typedef struct wfs_named {
     wfs_slice name; /* when the names were sorted */
@@ -15,7 +15,7 @@ typedef struct wfs_named {
  */
 typedef struct wfs_names {
     const wfs_manifest *manifest;
-    const wfs_draft *draft; /* if it is set, the tensors are its items */
+    const wfs_edit_state *edit; /* if it is set, the tensors are its items */
     wfs_named *sorted;
     size_t count;
     /* By a module's name with its dot, a place in `sorted`: */

@@ -68,7 +68,7 @@ static int check_tensor(wfs_plan *plan, const wfs_layer *layer, const wfs_named 
         if (!is_zero)
             return wfs_plan_doubt(plan, "it has a zero point, %s", tensor->info.name);
         if (layer == &plan->layer)
-            wfs_plan_absorb(plan, wfs_draft_find(plan->draft, named->name));
+            wfs_plan_absorb(plan, wfs_edit_find(plan->edit, named->name));
         return 0;
     }
     if (layer == &plan->stored)
@@ -85,7 +85,7 @@ static int check_list(wfs_plan *plan, const wfs_layer *layer, const char *joint)
     size_t count;
     const wfs_named *list = wfs_layer_list(layer, joint, &count);
     for (size_t i = 0; i < count; i++)
-        if (layer == &plan->stored || wfs_draft_find(plan->draft, list[i].name))
+        if (layer == &plan->stored || wfs_edit_find(plan->edit, list[i].name))
             WFS_TRY(check_tensor(plan, layer, &list[i]));
     return 0;
 }

@@ -37,11 +37,11 @@ static wfs_home *find_home(wfs_plan *plan, const wfs_manifest *manifest)
 
 void wfs_plan_refresh(wfs_plan *plan)
 {
-    if (plan->named_at == plan->draft->namings)
+    if (plan->named_at == plan->edit->namings)
         return;
     wfs_names_clear(&plan->names);
-    plan->names = (wfs_names){plan->draft->manifest, plan->draft};
-    plan->named_at = plan->draft->namings;
+    plan->names = (wfs_names){plan->edit->manifest, plan->edit};
+    plan->named_at = plan->edit->namings;
 }
 
 int wfs_plan_start(wfs_plan *plan, wfs_item *item)
@@ -82,7 +82,7 @@ int wfs_plan_read_config(wfs_plan *plan)
 wfs_item *wfs_plan_part(const wfs_plan *plan, const char *word)
 {
     const wfs_manifest_tensor *found = wfs_layer_find(&plan->layer, word);
-    return found ? wfs_draft_find(plan->draft, wfs_name_of(found)) : NULL;
+    return found ? wfs_edit_find(plan->edit, wfs_name_of(found)) : NULL;
 }
 
 void wfs_plan_absorb(wfs_plan *plan, wfs_item *item)
@@ -107,7 +107,7 @@ static int add_data(wfs_plan *plan, wfs_item *item, wfs_data data, wfs_dtype dty
     if (wfs_item_is_cast(item) && item->stored.dtype != WFS_DTYPE_F32)
         return wfs_plan_doubt(plan, "an earlier step has cast %s; dequantize first", name);
     if (dtype && data.size)
-        WFS_TRY(wfs_draft_widen(plan->draft, &data, dtype, plan->error));
+        WFS_TRY(wfs_edit_widen(plan->edit, &data, dtype, plan->error));
     wfs_plan_absorb(plan, item);
     plan->operands[plan->count++] = data;
     return 0;
@@ -130,7 +130,7 @@ int wfs_plan_add_strided(wfs_plan *plan, wfs_item *item, wfs_dtype dtype, const 
         return wfs_plan_doubt(plan, "%s is cast, or is not stored in order",
                               item->stored.info.name);
     wfs_decoder_set_strides(&decoder, counts, steps, rank);
-    if (!(data.decoder = wfs_pool_copy(&plan->draft->manifest->pool, &decoder, sizeof(decoder))))
+    if (!(data.decoder = wfs_pool_copy(&plan->edit->manifest->pool, &decoder, sizeof(decoder))))
         return wfs_fail_memory(plan->error);
     return add_data(plan, item, data, dtype);
 }

@@ -25,10 +25,10 @@ typedef struct wfs_home {
 /* Serves one tensor after another. The first three members are borrowed, and the rest start as
  * zero. */
 typedef struct wfs_plan {
-    wfs_draft *draft;
+    wfs_edit_state *edit;
     const wfs_fileset *fileset; /* unless NULL, only its files may be read */
     wfs_error *error;
-    wfs_names names;   /* the draft's */
+    wfs_names names;   /* the edit state's */
     uint64_t named_at; /* its `namings` that those are of */
     wfs_home **homes;
     size_t home_count;

@@ -1,0 +1,117 @@
+/* weightfsctl cat: one tensor, as bytes, as an .npy file, or as values. */
+#include "ctl/command.h"
+#include "ctl/numeric/array_text.h"
+#include "ctl/output.h"
+#include "format/numpy/npy.h"
+
+#define WINDOW WFS_MIB
+
+/* The bar would break into the values on a terminal. */
+static void show_progress(wfs_bar *bar, uint64_t done, uint64_t total)
+{
+    if (!isatty(STDOUT_FILENO))
+        wfs_bar_draw(bar, done, total);
+}
+
+static int print_layout(wfs_layout *layout, wfs_error *error)
+{
+    WFS_AUTO(wfs_bar) bar = {0};
+    WFS_AUTOFREE char *bytes = aligned_alloc(WFS_KIB, WINDOW);
+    WFS_TRY(bytes ? wfs_layout_hold(layout, error) : wfs_fail_memory(error));
+    for (uint64_t at = 0; at < layout->length; at += WINDOW) {
+        size_t length = wfs_min(layout->length - at, WINDOW);
+        WFS_TRY(wfs_read_ranges(layout, at, bytes, length, NULL, error));
+        WFS_TRY(wfs_print(&(wfs_text){.data = bytes, .length = length}, error));
+        show_progress(&bar, at, layout->length);
+    }
+    return 0;
+}
+
+/* Before number INDEX of nested lists of SHAPE: the brackets that close and open there. */
+static void add_brackets(wfs_text *out, const uint64_t *shape, size_t rank, uint64_t index,
+                         bool is_end)
+{
+    size_t depth = 0;
+    for (uint64_t rest = index; depth < rank && rest % shape[rank - 1 - depth] == 0; depth++)
+        rest /= shape[rank - 1 - depth];
+    for (size_t i = 0; index && i < depth; i++)
+        wfs_text_puts(out, "]");
+    wfs_text_puts(out, index && !is_end ? ", " : "");
+    for (size_t i = 0; !is_end && i < depth; i++)
+        wfs_text_puts(out, "[");
+}
+
+static int print_json(wfs_values *values, const wfs_manifest_tensor *stored, wfs_error *error)
+{
+    WFS_AUTO(wfs_bar) bar = {0};
+    WFS_AUTO(wfs_text) out = {0};
+    uint64_t shape[WFS_MAX_RANK + 1];
+    size_t rank = stored->info.rank;
+    uint64_t count = wfs_values_count(stored);
+    memcpy(shape, stored->info.shape, rank * sizeof(*shape));
+    if (wfs_dtype_is_complex(stored->dtype))
+        shape[rank++] = 2;
+    wfs_text_json_tensor(&out, &stored->info);
+    wfs_text_puts(&out, count ? ", \"values\": " : ", \"values\": []");
+    for (uint64_t done = 0; done < count; done += values->count) {
+        WFS_TRY(wfs_values_next(values, error));
+        for (size_t i = 0; i < values->count; i++) {
+            add_brackets(&out, shape, rank, done + i, false);
+            if (stored->dtype == WFS_DTYPE_BOOL)
+                wfs_text_puts(&out, values->numbers[i] ? "true" : "false");
+            else if (!wfs_values_integer(values, i, &out))
+                wfs_text_real(&out, values->numbers[i], false);
+        }
+        WFS_TRY(wfs_print(&out, error));
+        show_progress(&bar, (uint64_t)((double)done / (double)count * (double)stored->info.size),
+                      stored->info.size);
+    }
+    if (count)
+        add_brackets(&out, shape, rank, count, true);
+    wfs_text_puts(&out, "}\n");
+    return wfs_print(&out, error);
+}
+
+static int print_values(const wfs_manifest *manifest, const wfs_manifest_tensor *stored, bool json,
+                        wfs_error *error)
+{
+    WFS_AUTO(wfs_values) values = {0};
+    WFS_AUTO(wfs_text) out = {0};
+    WFS_TRY(wfs_values_open(&values, manifest, stored, error));
+    if (json)
+        return print_json(&values, stored, error);
+    WFS_TRY(wfs_array_text(&out, &values, stored, error));
+    return wfs_print(&out, error);
+}
+
+int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_checkpoint) checkpoint = NULL;
+    const wfs_manifest *manifest;
+    WFS_TRY(wfs_open_readable(arguments, 0, &checkpoint, &manifest, error));
+    const char *path = checkpoint->location.path;
+    const char *name = arguments->paths[1];
+    uint32_t found = wfs_table_get(&manifest->by_name, name, strlen(name));
+    found = found == WFS_ABSENT ? wfs_manifest_find_file(manifest, name, strlen(name)) : found;
+    if (found == WFS_ABSENT || manifest->tensors[found].part_of)
+        wfs_print_omissions(checkpoint);
+    if (found == WFS_ABSENT)
+        return wfs_fail(error, ENOENT, "%s: it has no tensor %s; `weightfsctl ls` lists them", path,
+                        name);
+    const wfs_manifest_tensor *stored = &manifest->tensors[found];
+    bool as_values = arguments->json || arguments->values || isatty(STDOUT_FILENO);
+    if (arguments->npy && as_values)
+        return wfs_fail(error, EINVAL, "an .npy file is not for a terminal; redirect the output");
+    if (arguments->npy ? !wfs_npy_serves_tensor(stored) : as_values && !wfs_has_values(stored))
+        return wfs_fail(error, ENOTSUP,
+                        "%s: tensor %s is %s, which has no decoder; redirect the output, "
+                        "with no option, for its bytes",
+                        path, name, stored->info.dtype);
+    if (as_values)
+        return print_values(manifest, stored, arguments->json, error);
+    WFS_AUTO(wfs_layout) layout = {0};
+    WFS_TRY(arguments->npy
+                ? wfs_npy_layout(manifest, stored, &layout, error)
+                : wfs_manifest_place(manifest, stored, 0, stored->info.size, &layout, 0, error));
+    return print_layout(&layout, error);
+}

@@ -1,0 +1,330 @@
+/* weightfsctl check: reads every byte of every checkpoint at or below a path. */
+#include <string.h>
+
+#include "base/path.h"
+#include "base/size.h"
+#include "ctl/command.h"
+#include "ctl/commands/hashes.h"
+#include "ctl/numeric/finite.h"
+#include "ctl/output.h"
+#include "discover/siblings.h"
+#include "discover/unread.h"
+#include "format/unfinished.h"
+
+/* What is read at a time: large enough to stream from a disk, small enough for any machine. */
+#define WINDOW (64 * WFS_MIB)
+
+typedef struct checking {
+    const wfs_arguments *arguments;
+    char *window;
+    wfs_text out;
+    size_t count;
+    size_t faults;
+    wfs_hashes hashes;
+    size_t hashed;
+    const char *directory; /* that is being looked through */
+    /* The elements of two lists, for --json. */
+    wfs_text unread;
+    wfs_text files;
+} checking;
+
+/* What was learnt about one checkpoint. */
+typedef struct finding {
+    size_t tensors;
+    uint64_t size;
+    json_t *warnings;
+    json_t *files;
+    json_t *format;
+    size_t hashed; /* of those */
+    wfs_survey survey;
+    const char *problem; /* borrowed; NULL if all is well */
+} finding;
+
+static void checking_clear(checking *self)
+{
+    free(self->window);
+    wfs_text_clear(&self->out);
+    wfs_hashes_clear(&self->hashes);
+    wfs_text_clear(&self->unread);
+    wfs_text_clear(&self->files);
+}
+
+static void finding_clear(finding *self)
+{
+    json_decref(self->warnings);
+    json_decref(self->files);
+    json_decref(self->format);
+    wfs_survey_clear(&self->survey);
+}
+
+/* Only this member is parsed: a tree of the whole document would be ten times its size. */
+static json_t *read_member(const char *json, const char *key)
+{
+    const char *member = strstr(json, key);
+    return member ? json_loads(member + strlen(key), JSON_DISABLE_EOF_CHECK | JSON_DECODE_ANY, NULL)
+                  : NULL;
+}
+
+static int read_description(wfs_checkpoint *checkpoint, finding *found, wfs_error *error)
+{
+    WFS_AUTOFREE char *json = wfs_checkpoint_json(checkpoint, error);
+    if (!json)
+        return wfs_fail_with(error, error);
+    found->warnings = read_member(json, "\n  \"warnings\": ");
+    found->files = read_member(json, "\n  \"files\": ");
+    found->format = read_member(json, "\n  \"format\": ");
+    if (!found->warnings || !found->files || !json_is_string(found->format))
+        return wfs_fail(error, EPROTO, "%s: its description cannot be read",
+                        checkpoint->location.path);
+    return 0;
+}
+
+static int check_hashes(checking *self, finding *found, wfs_error *error)
+{
+    for (size_t i = 0; i < json_array_size(found->files); i++) {
+        wfs_hashed hashed;
+        int result = wfs_hashes_check(
+            &self->hashes, json_string_value(json_array_get(found->files, i)), &hashed, error);
+        found->hashed += hashed != WFS_HAS_NO_HASH;
+        self->hashed += hashed != WFS_HAS_NO_HASH;
+        WFS_TRY(result);
+    }
+    return 0;
+}
+
+/* Takes over MESSAGE, which is NULL if memory ran out. */
+static int add_warning(finding *found, char *message, wfs_error *error)
+{
+    int result = json_array_append_new(found->warnings, json_string_nocheck(message));
+    free(message);
+    return result < 0 ? wfs_fail_memory(error) : 0;
+}
+
+static int report_holes(finding *found, wfs_error *error)
+{
+    for (size_t i = 0; i < json_array_size(found->files); i++) {
+        const char *path = json_string_value(json_array_get(found->files, i));
+        wfs_holes holes = wfs_holes_of(path);
+        if (!holes.size)
+            continue;
+        char *message = wfs_format("%s: %s of it are holes, the first at byte %ju, which read as "
+                                   "zeros; it is an unfinished download unless they are meant to",
+                                   path, WFS_SIZE(holes.size), (uintmax_t)holes.first);
+        WFS_TRY(add_warning(found, message, error));
+    }
+    return 0;
+}
+
+static bool may_have_crcs(const finding *found)
+{
+    const char *format = json_string_value(found->format);
+    return strcmp(format, wfs_safetensors_reader.format) != 0 &&
+           strcmp(format, wfs_gguf_reader.format) != 0 &&
+           strcmp(format, wfs_onnx_reader.format) != 0;
+}
+
+/* A mount serves no zip's directory with the tensors, so there the source's own files are read. */
+static int check_crcs(const wfs_checkpoint *checkpoint, finding *found, wfs_error *error)
+{
+    const wfs_location *location = &checkpoint->location;
+    if (location->fileset)
+        return wfs_fileset_verify(location->fileset, error);
+    const char *first = json_string_value(json_array_get(found->files, 0));
+    WFS_AUTO(wfs_location) source = WFS_NO_LOCATION;
+    if (first && wfs_location_look_at_files(&source, first, error) == 0 && source.fileset &&
+        source.fileset->version == location->info.header.version)
+        return wfs_fileset_verify(source.fileset, error);
+    return add_warning(
+        found,
+        wfs_format("%s: its source is out of reach, so no zip's CRCs are compared", location->path),
+        error);
+}
+
+static int read_bytes(const checking *self, wfs_checkpoint *checkpoint, wfs_error *error)
+{
+    WFS_AUTO(wfs_bar) bar = {0};
+    uint64_t size = wfs_checkpoint_layout_size(checkpoint);
+    for (uint64_t at = 0; at < size; at += WINDOW) {
+        wfs_piece piece = {WFS_LAYOUT, at, wfs_min(WINDOW, size - at), self->window};
+        wfs_bar_draw(&bar, at, size);
+        WFS_TRY(wfs_copy_to_host(checkpoint, &piece, 1, NULL, NULL, error));
+    }
+    return 0;
+}
+
+static int read_values(wfs_checkpoint *checkpoint, wfs_survey *survey, wfs_error *error)
+{
+    const wfs_manifest *manifest = wfs_checkpoint_readable(checkpoint, error);
+    if (!manifest)
+        return wfs_fail_with(error, error);
+    WFS_TRY(wfs_survey_values(survey, manifest, error));
+    if (survey->count)
+        return wfs_fail(error, EDOM, "%s: NaN or infinity in %zu tensor%s",
+                        checkpoint->location.path, survey->count, survey->count == 1 ? "" : "s");
+    return 0;
+}
+
+static int examine(checking *self, wfs_location *location, finding *found, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_checkpoint) checkpoint =
+        wfs_checkpoint_at(self->arguments->engine, location, error);
+    if (!checkpoint)
+        return wfs_fail_with(error, error);
+    found->tensors = wfs_checkpoint_count(checkpoint);
+    for (size_t i = 0; i < found->tensors; i++)
+        found->size += wfs_checkpoint_tensor(checkpoint, i)->size;
+    WFS_TRY(read_description(checkpoint, found, error));
+    WFS_TRY(report_holes(found, error));
+    if (self->arguments->hashes)
+        WFS_TRY(check_hashes(self, found, error));
+    if (may_have_crcs(found))
+        WFS_TRY(check_crcs(checkpoint, found, error));
+    return self->arguments->values ? read_values(checkpoint, &found->survey, error)
+                                   : read_bytes(self, checkpoint, error);
+}
+
+static void add_json(wfs_text *out, const char *path, const finding *found, bool with_hashes)
+{
+    wfs_text_puts(out, "\n  {\"path\": ");
+    wfs_text_json_string(out, path);
+    wfs_text_printf(out, ", \"tensors\": %zu, \"size\": %ju, \"warnings\": [", found->tensors,
+                    (uintmax_t)found->size);
+    for (size_t i = 0; i < json_array_size(found->warnings); i++) {
+        wfs_text_puts(out, i ? ", " : "");
+        wfs_text_json_string(out, json_string_value(json_array_get(found->warnings, i)));
+    }
+    wfs_text_puts(out, "], \"error\": ");
+    wfs_text_json_string(out, found->problem);
+    if (with_hashes)
+        wfs_text_printf(out, ", \"hashed\": %zu", found->hashed);
+    if (found->survey.manifest)
+        wfs_survey_json(out, &found->survey);
+    wfs_text_puts(out, "}");
+}
+
+static void add_line(wfs_text *out, const char *label, const char *message)
+{
+    wfs_text_puts(out, label);
+    wfs_text_safe(out, message);
+    wfs_text_puts(out, "\n");
+}
+
+static void add_text(wfs_text *out, const char *path, const finding *found, bool with_hashes)
+{
+    wfs_text_safe(out, path);
+    if (found->problem)
+        add_line(out, ": FAILED\n  error: ", found->problem);
+    else
+        wfs_text_printf(out, ": ok, %zu tensor%s, %s%s\n", found->tensors,
+                        found->tensors == 1 ? "" : "s", WFS_SIZE(found->size),
+                        !with_hashes    ? ""
+                        : found->hashed ? ", SHA-256 as named"
+                                        : ", no SHA-256 to compare with");
+    wfs_survey_text(out, &found->survey);
+    for (size_t i = 0; i < json_array_size(found->warnings); i++)
+        add_line(out, "  warning: ", json_string_value(json_array_get(found->warnings, i)));
+}
+
+static void visit(void *context, const char *path, wfs_location *location, const wfs_error *problem)
+{
+    checking *self = context;
+    WFS_AUTO(finding) found = {.problem = problem ? problem->message : NULL};
+    wfs_error error;
+    if (location && examine(self, location, &found, &error) < 0)
+        found.problem = error.message;
+    if (self->arguments->json) {
+        wfs_text_puts(&self->out, self->count ? "," : "{\"checkpoints\": [");
+        add_json(&self->out, path, &found, self->arguments->hashes);
+    } else {
+        add_text(&self->out, path, &found, self->arguments->hashes);
+    }
+    self->count++;
+    self->faults += found.problem != NULL;
+    /* What cannot be written stays in the buffer, so the last write reports it. */
+    wfs_print(&self->out, NULL);
+}
+
+static void add_pair(wfs_text *list, const char *path, const char *key, const char *value)
+{
+    wfs_text_puts(list, list->length ? ",\n  {\"path\": " : "\n  {\"path\": ");
+    wfs_text_json_string(list, path);
+    wfs_text_printf(list, ", \"%s\": ", key);
+    wfs_text_json_string(list, value);
+    wfs_text_puts(list, "}");
+}
+
+static void mention_unread(void *context, const char *name, const char *message)
+{
+    checking *self = context;
+    WFS_AUTOFREE char *path = wfs_path_join(self->directory, name);
+    self->out.failed |= !path;
+    add_pair(&self->unread, path, "reason", message);
+    if (self->arguments->json)
+        return;
+    wfs_text_safe(&self->out, path);
+    add_line(&self->out, ": not read: ", message);
+}
+
+/* A tokenizer or a template is a blob too. */
+static void hash_other_file(checking *self, const char *name)
+{
+    wfs_error error;
+    wfs_hashed hashed;
+    WFS_AUTOFREE char *path = wfs_path_join(self->directory, name);
+    self->out.failed |= !path;
+    bool is_bad = path && wfs_hashes_check(&self->hashes, path, &hashed, &error) < 0;
+    if (!path || hashed != WFS_HASHED_NOW)
+        return;
+    self->hashed++;
+    self->faults += is_bad;
+    add_pair(&self->files, path, "error", is_bad ? error.message : NULL);
+    if (self->arguments->json)
+        return;
+    wfs_text_safe(&self->out, path);
+    add_line(&self->out, is_bad ? ": FAILED\n  error: " : ": ok, SHA-256 as named",
+             is_bad ? error.message : "");
+}
+
+static void visit_directory(void *context, const char *path)
+{
+    checking *self = context;
+    WFS_AUTO(wfs_text) names = {0};
+    self->directory = path;
+    wfs_unread_list(path, !self->count, mention_unread, self);
+    if (self->arguments->hashes && wfs_names_read(path, &names, NULL) == 0)
+        for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
+            hash_other_file(self, names.data + at);
+    wfs_print(&self->out, NULL);
+}
+
+static void add_list(wfs_text *out, const char *key, const wfs_text *elements)
+{
+    out->failed |= elements->failed;
+    wfs_text_printf(out, ", \"%s\": [%s]", key, elements->data ? elements->data : "");
+}
+
+int wfs_command_check(const wfs_arguments *arguments, wfs_error *error)
+{
+    WFS_AUTO(checking) self = {arguments, malloc(WINDOW)};
+    if (!self.window)
+        return wfs_fail_memory(error);
+    const char *path = arguments->paths[0];
+    wfs_location_walk(path, &(wfs_visitor){visit, visit_directory, &self});
+    if (arguments->json && (self.count || self.unread.length || self.files.length)) {
+        wfs_text_puts(&self.out, self.count ? "\n]" : "{\"checkpoints\": []");
+        add_list(&self.out, "unread", &self.unread);
+        if (arguments->hashes)
+            add_list(&self.out, "files", &self.files);
+        wfs_text_puts(&self.out, "}\n");
+    }
+    WFS_TRY(wfs_print(&self.out, error));
+    if (!self.count)
+        return wfs_fail(error, ENOENT, "%s: it holds no checkpoint%s", path,
+                        self.unread.length ? " that can be served" : "");
+    if (arguments->hashes && !self.hashed && !self.faults)
+        return wfs_fail(error, ENOENT,
+                        "%s: no file there has a SHA-256 for a name, as the blobs of a "
+                        "Hugging Face cache and of Ollama do, so there is none to compare with",
+                        path);
+    return self.faults ? WFS_EXIT_FAULT : WFS_EXIT_FINE;
+}

@@ -1,0 +1,117 @@
+/* weightfsctl run: starts a program with the library preloaded that accelerates its copies. */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "base/path.h"
+#include "base/size.h"
+#include "ctl/command.h"
+#include "ctl/commands/reporter.h"
+#include "layout/settings.h"
+#include "lib/start.h"
+#include "preload/intercepted_copy.h"
+#include "preload/interpose.h"
+#include "preload/run_stats.h"
+
+#define PRELOAD "libweightfs-run.so"
+/* glibc's loader replaces this by the processor's name, so a 32-bit program finds an empty library
+ * of its own kind. musl's does not, finds nothing, and says nothing. */
+#define PLATFORM "$PLATFORM"
+/* A shell's statuses. */
+#define CANNOT_RUN 126
+#define NOT_FOUND 127
+
+/* Adds ITEM to a list with colons in the environment, unless an outer run has. */
+static int extend(const char *variable, const char *item, bool goes_first, wfs_error *error)
+{
+    const char *list = getenv(variable);
+    WFS_AUTOFREE char *fenced = wfs_format(":%s:", list ? list : "");
+    WFS_AUTOFREE char *wanted = wfs_format(":%s:", item);
+    if (fenced && wanted && strstr(fenced, wanted))
+        return 0;
+    WFS_AUTOFREE char *longer =
+        list && *list ? wfs_format("%s:%s", goes_first ? item : list, goes_first ? list : item)
+                      : strdup(item);
+    return longer && setenv(variable, longer, true) == 0 ? 0 : wfs_fail_memory(error);
+}
+
+static int check_option(void *settings, const char *option, wfs_error *error)
+{
+    if (wfs_option_value(option, "keep") || wfs_option_value(option, "gpu_limit"))
+        return wfs_fail(error, EINVAL, "%s: run keeps no copy of its own on a GPU", option);
+    return wfs_settings_apply(settings, option, error);
+}
+
+/* They follow those of an outer run, and so win. */
+static int pass_options(const char *options, wfs_error *error)
+{
+    const char *outer = getenv(WFS_OPTIONS_VARIABLE);
+    WFS_AUTOFREE char *all = wfs_format("%s,%s", outer ? outer : "", options);
+    if (!all || setenv(WFS_OPTIONS_VARIABLE, all + !outer, true) < 0)
+        return wfs_fail_memory(error);
+    return 0;
+}
+
+/* Beside the program in a build, under the prefix of a wheel, or where it was installed. */
+static char *find_directory(wfs_error *error)
+{
+    static const char *const places[] = {"run", "../libexec/weightfs"};
+    for (size_t i = 0; i < WFS_COUNT(places); i++) {
+        WFS_AUTOFREE char *place = wfs_beside_us(places[i]);
+        WFS_AUTOFREE char *found = place ? realpath(place, NULL) : NULL;
+        WFS_AUTOFREE char *library = found ? wfs_path_join(found, "libweightfs.so.0") : NULL;
+        if (library && access(library, R_OK) == 0)
+            return WFS_STEAL(found);
+    }
+    const char *library = WFS_RUN_DIRECTORY "/libweightfs.so.0";
+    if (access(library, R_OK) < 0)
+        return wfs_fail_null(error, errno, "%s: %m; install weightfs again", library);
+    char *installed = strdup(WFS_RUN_DIRECTORY);
+    return installed ? installed : wfs_fail_memory_null(error);
+}
+
+static int prepare_environment(bool is_verbose, wfs_error *error)
+{
+    WFS_AUTOFREE char *directory = find_directory(error);
+    if (!directory)
+        return wfs_fail_with(error, error);
+    if (strpbrk(directory, ":;$"))
+        return wfs_fail(error, EINVAL, "%s: nothing can be preloaded from a path with : ; or $",
+                        directory);
+    WFS_AUTOFREE char *folder = wfs_path_join(directory, PLATFORM);
+    WFS_AUTOFREE char *library = folder ? wfs_path_join(folder, PRELOAD) : NULL;
+    if (!library)
+        return wfs_fail_memory(error);
+    /* Some sandboxes name no platform. The loader would then complain in every process. */
+    if (!dlopen(library, RTLD_LAZY | RTLD_LOCAL)) {
+        if (is_verbose)
+            wfs_log("nothing can be accelerated: %s", dlerror());
+        return 0;
+    }
+    /* A space ends a path in LD_PRELOAD, but not here. */
+    bool has_space = strchr(directory, ' ');
+    if (has_space)
+        WFS_TRY(extend("LD_LIBRARY_PATH", folder, false, error));
+    WFS_TRY(extend("LD_PRELOAD", has_space ? PRELOAD : library, false, error));
+    /* For a program that has default options of its own, which hide those of interpose.c. */
+    WFS_TRY(extend("ASAN_OPTIONS", WFS_ASAN_OPTION, true, error));
+    return extend("PYTHONPATH", directory, true, error);
+}
+
+int wfs_command_run(const wfs_arguments *arguments, wfs_error *error)
+{
+    if (wfs_option_each(arguments->options, check_option, &(wfs_settings){0}, error) < 0) {
+        fprintf(stderr, "weightfsctl: %s\n", error->message);
+        return WFS_EXIT_USAGE;
+    }
+    if (arguments->options)
+        WFS_TRY(pass_options(arguments->options, error));
+    WFS_TRY(prepare_environment(arguments->verbose, error));
+    if (arguments->verbose)
+        WFS_TRY(wfs_reporter_start(error));
+    execvp(*arguments->command, arguments->command);
+    int code = errno;
+    wfs_log("%s: %m", *arguments->command);
+    if (arguments->verbose)
+        wfs_run_stats_end(getenv(WFS_RUN_STATS_VARIABLE));
+    return code == ENOENT ? NOT_FOUND : CANNOT_RUN;
+}

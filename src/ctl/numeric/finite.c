@@ -1,0 +1,56 @@
+#include "ctl/numeric/finite.h"
+
+#include "base/size.h"
+#include "ctl/numeric/summary.h"
+#include "ctl/output.h"
+
+void wfs_survey_clear(wfs_survey *survey)
+{
+    wfs_manifest_unref(survey->manifest);
+    free(survey->flaws);
+}
+
+static int take(void *context, const wfs_manifest_tensor *stored, const wfs_summary *summary,
+                wfs_error *error)
+{
+    wfs_survey *survey = context;
+    survey->unchecked += !summary;
+    if (!summary || (!summary->nans && !summary->infinities))
+        return 0;
+    wfs_flaw flaw = {&stored->info, summary->nans, summary->infinities};
+    return WFS_APPEND(survey->flaws, survey->count, flaw) ? 0 : wfs_fail_memory(error);
+}
+
+int wfs_survey_values(wfs_survey *survey, const wfs_manifest *manifest, wfs_error *error)
+{
+    survey->manifest = wfs_manifest_ref((wfs_manifest *)manifest);
+    return wfs_summarise(&(wfs_summary_request){manifest, .take = take, .context = survey}, error);
+}
+
+void wfs_survey_text(wfs_text *out, const wfs_survey *survey)
+{
+    for (size_t i = 0; i < survey->count; i++) {
+        const wfs_flaw *flaw = &survey->flaws[i];
+        wfs_text_puts(out, "  ");
+        wfs_text_printable(out, flaw->tensor->name, flaw->tensor->name_length);
+        wfs_text_printf(out, ": %ju NaN, %ju infinite\n", (uintmax_t)flaw->nans,
+                        (uintmax_t)flaw->infinities);
+    }
+    if (survey->unchecked)
+        wfs_text_printf(out,
+                        "  warning: tensors without a decoder, whose values are unchecked: %zu\n",
+                        survey->unchecked);
+}
+
+void wfs_survey_json(wfs_text *out, const wfs_survey *survey)
+{
+    wfs_text_printf(out, ", \"unchecked\": %zu, \"not_finite\": [", survey->unchecked);
+    for (size_t i = 0; i < survey->count; i++) {
+        const wfs_flaw *flaw = &survey->flaws[i];
+        wfs_text_puts(out, i ? ", {\"name\": " : "{\"name\": ");
+        wfs_text_json(out, flaw->tensor->name, flaw->tensor->name_length);
+        wfs_text_printf(out, ", \"nan\": %ju, \"infinite\": %ju}", (uintmax_t)flaw->nans,
+                        (uintmax_t)flaw->infinities);
+    }
+    wfs_text_puts(out, "]");
+}

@@ -1,0 +1,8 @@
+/* Puts the elements of a strided tensor in row-major order. */
+#pragma once
+
+#include "decode/decoder.h"
+
+/* OFFSET and LENGTH count bytes of the ordered tensor, and need not fall between elements. */
+int wfs_gather_read(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,
+                    size_t length, wfs_error *error);

@@ -1,0 +1,380 @@
+#include "discover/grouping.h"
+
+#include <string.h>
+
+#include "base/size.h"
+#include "discover/file_name.h"
+#include "discover/heads.h"
+#include "discover/missing.h"
+#include "format/names.h"
+
+typedef enum claim {
+    UNCLAIMED,
+    BY_INDEX,
+    BY_NUMBER,
+    ALONE,
+} claim;
+
+typedef struct grouping {
+    wfs_grouping shared;
+    wfs_catalog *catalog;
+    const wfs_listing *listing;
+    claim *claims; /* for each entry of the listing */
+    /* Indexes that cannot be read, or none of whose shards exist. Each waits to see whether a
+     * checkpoint of its name turns up without it. */
+    wfs_catalog orphans;
+} grouping;
+
+static void grouping_clear(grouping *g)
+{
+    free(g->claims);
+    wfs_catalog_clear(&g->orphans);
+}
+
+static bool group_by_index(grouping *g, const wfs_dirent *file, const char *name)
+{
+    WFS_AUTOPTR(wfs_probe) probe = NULL;
+    const wfs_content_sample *sample = wfs_grouping_sample(&g->shared, file, &probe);
+    bool readable = sample && !sample->problem.code;
+    size_t count = readable ? sample->index.shard_count : 0;
+    WFS_AUTOFREE wfs_dirent *shards = calloc(count + 1, sizeof(*shards));
+    WFS_AUTO(wfs_pool) names = {0};
+    if (!sample || !shards ||
+        (count &&
+         !wfs_grouping_look_for(&g->shared, &sample->index, wfs_slice_of(""), &names, shards)))
+        return false;
+    bool any = false;
+    for (size_t i = 0; i < count; i++) {
+        const wfs_dirent *listed = wfs_listing_find(g->listing, shards[i].name);
+        if (listed)
+            g->claims[listed - g->listing->entries] = BY_INDEX;
+        any |= shards[i].error != ENOENT || shards[i].is_link;
+    }
+    wfs_fileset *fileset = wfs_grouping_add(&g->shared, any ? g->catalog : &g->orphans, name);
+    for (size_t i = 0; fileset && i < count; i++)
+        if (!wfs_fileset_add_shard(fileset, &shards[i]))
+            return false;
+    return fileset && wfs_fileset_add_index(fileset, file) &&
+           (readable || wfs_fileset_set_problem(fileset, &sample->problem));
+}
+
+/* ".bin" is anybody's extension, so there the content has to speak for the file. */
+static bool content_nominates(grouping *g, const wfs_dirent *file)
+{
+    bool expected = strcasestr(file->name, "model") != NULL;
+    WFS_AUTOPTR(wfs_probe) probe = NULL;
+    const wfs_content_sample *sample = wfs_grouping_sample(&g->shared, file, &probe);
+    if (!sample || (sample->problem.code && !sample->reader))
+        return expected || file->error == WFS_PENDING;
+    const wfs_head *head = &sample->head;
+    return wfs_head_claim(head) == WFS_CLAIM_PRIMARY ||
+           (wfs_head_diagnose(head) && (expected || !wfs_head_is_blank(head)));
+}
+
+static bool is_nominated(grouping *g, const wfs_dirent *file)
+{
+    const char *extension = wfs_checkpoint_extension(file->name);
+    return extension && (strcasecmp(extension, ".bin") != 0 || content_nominates(g, file));
+}
+
+typedef struct shard {
+    const wfs_dirent *file;
+    wfs_numbering numbering;
+    char checkpoint[NAME_MAX + 1];
+} shard;
+
+static int compare_sets(const shard *a, const shard *b)
+{
+    int order = strcmp(a->checkpoint, b->checkpoint);
+    order = order ? order : wfs_compare(a->numbering.total, b->numbering.total);
+    order = order ? order : wfs_compare(a->numbering.start, b->numbering.start);
+    /* "-1-of-2" and "-00001-of-00002" are two sets, but "-9-of-12" and "-10-of-12" are one. */
+    return order ? order
+                 : wfs_compare(a->numbering.length - (size_t)a->numbering.digits,
+                               b->numbering.length - (size_t)b->numbering.digits);
+}
+
+static int compare_shards(const void *left, const void *right)
+{
+    const shard *a = left;
+    const shard *b = right;
+    int order = compare_sets(a, b);
+    return order ? order : wfs_compare(a->numbering.number, b->numbering.number);
+}
+
+/* The numbers from FIRST to LAST should all be in SET. */
+static bool note_missing(wfs_fileset *fileset, const shard *set, size_t count, uint32_t first,
+                         uint32_t last)
+{
+    const char *name = set->file->name;
+    const wfs_numbering *n = &set->numbering;
+    WFS_AUTO(wfs_missing) missing = {0};
+    WFS_AUTOFREE char *path = wfs_format("%s/%s", fileset->directory, fileset->name);
+    wfs_error problem;
+    for (size_t next = 0; first <= last; first++) {
+        while (next < count && set[next].numbering.number < first)
+            next++;
+        if (next < count && set[next].numbering.number == first)
+            continue;
+        WFS_AUTOFREE char *absent = wfs_format("%.*s-%0*u%s", (int)n->start, name, n->digits, first,
+                                               name + n->start + 1 + n->digits);
+        if (!absent || wfs_missing_add(&missing, wfs_slice_of(absent), NULL) < 0)
+            return false;
+    }
+    return path && (wfs_missing_report(&missing, path, &problem) == 0 ||
+                    wfs_fileset_set_problem(fileset, &problem));
+}
+
+static bool group_set(grouping *g, const shard *set, size_t count)
+{
+    bool nominated = false;
+    for (size_t i = 0; i < count; i++) {
+        /* What an index leaves out of its own set is a checkpoint by itself. */
+        if (g->claims[set[i].file - g->listing->entries] == BY_INDEX)
+            return true;
+        nominated = nominated || is_nominated(g, set[i].file);
+    }
+    if (!nominated)
+        return true;
+    wfs_fileset *fileset = wfs_grouping_add(&g->shared, g->catalog, set->checkpoint);
+    if (!fileset)
+        return false;
+    /* Some writers count from 0: up to the total, or to one short of it. */
+    uint32_t total = set->numbering.total;
+    bool from_zero = set->numbering.number == 0;
+    uint32_t expected = !from_zero;
+    for (size_t i = 0; i < count; i++) {
+        g->claims[set[i].file - g->listing->entries] = BY_NUMBER;
+        expected += set[i].numbering.number == expected;
+        if (!wfs_fileset_add_shard(fileset, set[i].file))
+            return false;
+    }
+    if (expected == total && from_zero)
+        return wfs_fileset_set_warning(
+            fileset, set->file->name,
+            "the shards count from 0 and have no index; if they should end at the "
+            "total rather than one short of it, the last is missing");
+    return expected > total || note_missing(fileset, set, count, expected, total - from_zero);
+}
+
+static bool group_by_number(grouping *g)
+{
+    WFS_AUTOFREE shard *shards = NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < g->listing->count; i++) {
+        shard found = {.file = &g->listing->entries[i]};
+        if (!S_ISDIR(found.file->mode) && wfs_checkpoint_extension(found.file->name) &&
+            !wfs_rank_file_name(found.file->name, NULL) &&
+            wfs_shard_name(found.file->name, &found.numbering, found.checkpoint) &&
+            !WFS_APPEND(shards, count, found))
+            return false;
+    }
+    if (count)
+        qsort(shards, count, sizeof(*shards), compare_shards);
+    for (size_t start = 0, end = 0; start < count; start = end) {
+        while (end < count && compare_sets(&shards[start], &shards[end]) == 0)
+            end++;
+        if (!group_set(g, shards + start, end - start))
+            return false;
+    }
+    return true;
+}
+
+/* A file that the user named is taken whatever its name. */
+static bool is_named(const grouping *g, const wfs_dirent *file)
+{
+    const char *only = g->shared.scope->only;
+    return only && strcmp(only, file->name) == 0;
+}
+
+static bool is_free(const grouping *g, size_t entry)
+{
+    char ignored[NAME_MAX + 1];
+    const wfs_dirent *file = &g->listing->entries[entry];
+    return g->claims[entry] == UNCLAIMED && !S_ISDIR(file->mode) &&
+           !wfs_index_name(file->name, ignored);
+}
+
+/* Every rank's files are one checkpoint, but one that the user names is that rank's pieces. */
+static bool group_ranks(grouping *g)
+{
+    const wfs_scope *scope = g->shared.scope;
+    if (scope->only && !scope->is_head)
+        return true;
+    wfs_fileset *fileset = NULL;
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (!is_free(g, i) || !wfs_rank_file_name(file->name, NULL))
+            continue;
+        g->claims[i] = BY_NUMBER;
+        if (!fileset)
+            fileset = wfs_grouping_add(&g->shared, g->catalog, WFS_JOINED_NAME);
+        if (!fileset || !wfs_fileset_add_shard(fileset, file))
+            return false;
+        fileset->has_pieces = true;
+    }
+    return true;
+}
+
+static bool group_singles(grouping *g)
+{
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (!is_free(g, i) || !is_nominated(g, file))
+            continue;
+        g->claims[i] = ALONE;
+        wfs_fileset *fileset = wfs_grouping_add(&g->shared, g->catalog, file->name);
+        if (!fileset || !wfs_fileset_add_shard(fileset, file))
+            return false;
+    }
+    return true;
+}
+
+static bool group_derivations(grouping *g)
+{
+    char name[NAME_MAX + 1];
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (!is_free(g, i) || !wfs_derivation_name(file->name, name))
+            continue;
+        g->claims[i] = ALONE;
+        if (!wfs_group_derived(&g->shared, file, name))
+            return false;
+    }
+    return true;
+}
+
+static bool is_companion(const wfs_catalog *catalog, const char *name)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        if (!catalog->filesets[i]->is_derived && wfs_fileset_has_file(catalog->filesets[i], name))
+            return true;
+    return false;
+}
+
+/* A named file comes last, since it may turn out to belong to one of the others. */
+static bool group_secondaries(grouping *g)
+{
+    for (int named = 0; named < 2; named++) {
+        for (size_t i = 0; i < g->listing->count; i++) {
+            const wfs_dirent *file = &g->listing->entries[i];
+            if (is_free(g, i) && is_named(g, file) == named &&
+                strcmp(file->name, WFS_DISTRIBUTED_HEAD) != 0 &&
+                !(named && is_companion(g->catalog, file->name)) &&
+                !wfs_group_secondary(&g->shared, file, named))
+                return false;
+        }
+    }
+    return g->shared.scope->only || wfs_group_subdirectories(&g->shared);
+}
+
+static bool adopt_orphan(grouping *g, wfs_fileset *orphan)
+{
+    wfs_catalog *catalog = g->catalog;
+    const wfs_dirent *index = wfs_fileset_index(orphan);
+    for (size_t i = 0; i < catalog->count; i++) {
+        wfs_fileset *heir = catalog->filesets[i];
+        if (strcmp(heir->name, orphan->name) != 0 || wfs_fileset_index(heir))
+            continue;
+        if (!orphan->problem)
+            return wfs_fileset_set_warning(
+                heir, index->name, "a stale index, none of whose shards exist; it is ignored");
+        if (heir->shard_count == 1)
+            return wfs_fileset_set_warning(heir, index->name,
+                                           "an index that cannot be read; it is ignored");
+        wfs_error problem;
+        wfs_error_set(&problem, EIO, "%s", orphan->problem);
+        return wfs_fileset_add_index(heir, index) && wfs_fileset_set_problem(heir, &problem);
+    }
+    if (!wfs_grow(&catalog->filesets, catalog->count, sizeof(wfs_fileset *)))
+        return false;
+    catalog->filesets[catalog->count++] = wfs_fileset_ref(orphan);
+    return true;
+}
+
+/* A name that is no file's own gives way to every file and directory, and to earlier groups. */
+static bool make_names_unique(wfs_catalog *catalog)
+{
+    WFS_AUTO(wfs_table) taken = {0};
+    WFS_AUTO(wfs_text) name = {0};
+    for (size_t i = 0; i < catalog->listing.count; i++) {
+        const char *real = catalog->listing.entries[i].name;
+        if (!wfs_table_set(&taken, real, strlen(real), 0))
+            return false;
+    }
+    for (size_t i = 0; i < catalog->count; i++) {
+        wfs_fileset *fileset = catalog->filesets[i];
+        bool is_real = wfs_fileset_owns_file(fileset, fileset->name) &&
+                       wfs_table_get(&taken, fileset->name, strlen(fileset->name)) == 0 &&
+                       !S_ISDIR(wfs_listing_find(&catalog->listing, fileset->name)->mode);
+        if (!is_real && !fileset->prefix_length) {
+            wfs_text_reset(&name);
+            wfs_text_puts(&name, fileset->name);
+            wfs_name_fit(&name, NAME_MAX, &taken);
+            fileset->name = name.failed ? NULL : wfs_pool_string(&fileset->pool, name.data);
+        }
+        if (!fileset->name || !wfs_table_set(&taken, fileset->name, strlen(fileset->name), 1))
+            return false;
+        wfs_fileset_seal(fileset);
+    }
+    return true;
+}
+
+static int compare_filesets(const void *a, const void *b)
+{
+    return strcmp((*(wfs_fileset *const *)a)->name, (*(wfs_fileset *const *)b)->name);
+}
+
+static bool group(grouping *g)
+{
+    char name[NAME_MAX + 1];
+    for (size_t i = 0; i < g->listing->count; i++) {
+        const wfs_dirent *file = &g->listing->entries[i];
+        if (!S_ISDIR(file->mode) && wfs_index_name(file->name, name) &&
+            !group_by_index(g, file, name))
+            return false;
+    }
+    if (!group_by_number(g) || !group_ranks(g) || !group_singles(g))
+        return false;
+    for (size_t i = 0; i < g->orphans.count; i++)
+        if (!adopt_orphan(g, g->orphans.filesets[i]))
+            return false;
+    return group_derivations(g) && wfs_group_distributed(&g->shared) &&
+           (g->shared.scope->only_primary || group_secondaries(g)) && make_names_unique(g->catalog);
+}
+
+static void keep_only(wfs_catalog *catalog, const char *name)
+{
+    ptrdiff_t owner = wfs_catalog_owner(catalog, name, NULL);
+    wfs_fileset *kept = owner >= 0 ? wfs_fileset_ref(catalog->filesets[owner]) : NULL;
+    while (catalog->count)
+        wfs_fileset_unref(catalog->filesets[--catalog->count]);
+    if (kept)
+        catalog->filesets[catalog->count++] = kept;
+}
+
+int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scope *scope,
+                      wfs_error *error)
+{
+    *catalog = (wfs_catalog){.listing = *listing};
+    *listing = (wfs_listing){0};
+    if (!scope->only && wfs_is_hub_absences(catalog->listing.directory))
+        return 0;
+    WFS_AUTO(grouping) g = {{catalog, &catalog->listing, scope}, catalog, &catalog->listing};
+    g.claims = calloc(catalog->listing.count + 1, sizeof(claim));
+    if (!g.claims || !group(&g) || g.shared.failed)
+        return wfs_fail_memory(error);
+    if (catalog->count)
+        qsort(catalog->filesets, catalog->count, sizeof(wfs_fileset *), compare_filesets);
+    if (scope->only)
+        keep_only(catalog, scope->only);
+    return 0;
+}
+
+int wfs_catalog_read(wfs_catalog *catalog, const char *directory, const wfs_scope *scope,
+                     wfs_error *error)
+{
+    WFS_AUTO(wfs_listing) listing = {0};
+    WFS_TRY(wfs_listing_read(&listing, directory, scope, error));
+    return wfs_catalog_build(catalog, &listing, scope, error);
+}

@@ -1,0 +1,171 @@
+#include "discover/hub.h"
+
+#include <fcntl.h>
+#include <pwd.h>
+
+#include "base/slice.h"
+#include "base/text.h"
+
+#define WORD_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name)
+{
+    static const char *const repositories[] = {"models--", "datasets--", "spaces--"};
+    if (strcmp(name, "blobs") != 0)
+        return false;
+    for (size_t i = 0; i < listing->count; i++)
+        for (size_t kind = 0; kind < WFS_COUNT(repositories); kind++)
+            if (wfs_slice_starts(wfs_slice_of(listing->entries[i].name), repositories[kind]))
+                return true;
+    return wfs_listing_find(listing, "snapshots") != NULL;
+}
+
+bool wfs_is_hub_absences(const char *path)
+{
+    const char *found = strstr(path, ".no_exist");
+    const char *after = found ? found + strlen(".no_exist") : NULL;
+    return found && (found == path || found[-1] == '/') && (*after == '\0' || *after == '/');
+}
+
+bool wfs_hub_read_revision(const char *path, char revision[WFS_REVISION_SIZE])
+{
+    WFS_AUTOCLOSE int fd = path ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+    ssize_t length = fd < 0 ? -1 : read(fd, revision, WFS_REVISION_SIZE - 1);
+    revision[length > 0 ? length : 0] = '\0';
+    revision[strcspn(revision, "\r\n")] = '\0';
+    return revision[0] != '\0';
+}
+
+/* Appends the home that "~" or "~user" stands for, and returns the rest of PATH. */
+static const char *expand_home(wfs_text *out, const char *path)
+{
+    if (path[0] != '~')
+        return path;
+    const char *rest = strchrnul(path, '/');
+    WFS_AUTOFREE char *user = strndup(path + 1, (size_t)(rest - path - 1));
+    out->failed |= !user;
+    const char *home = user && !*user ? getenv("HOME") : NULL;
+    struct passwd entry;
+    struct passwd *found = NULL;
+    char strings[4096];
+    if (user && *user)
+        getpwnam_r(user, &entry, strings, sizeof(strings), &found);
+    else if (!home)
+        getpwuid_r(getuid(), &entry, strings, sizeof(strings), &found);
+    if (found)
+        home = found->pw_dir;
+    if (!home)
+        return path;
+    wfs_text_puts(out, home);
+    return rest;
+}
+
+/* Appends what "$NAME" or "${NAME}" at the start of TEXT stands for, and returns the rest. One that
+ * is not set stays as it is. */
+static const char *expand_variable(wfs_text *out, const char *text)
+{
+    const char *brace = text[1] == '{' ? strchr(text, '}') : NULL;
+    const char *start = text + (brace ? 2 : 1);
+    size_t length = brace ? (size_t)(brace - start) : strspn(start, WORD_CHARACTERS);
+    const char *rest = brace ? brace + 1 : start + length;
+    WFS_AUTOFREE char *name = strndup(start, length);
+    out->failed |= !name;
+    const char *value = name ? getenv(name) : NULL;
+    if (value)
+        wfs_text_puts(out, value);
+    else
+        wfs_text_add(out, text, (size_t)(rest - text));
+    return rest;
+}
+
+/* As Python's expanduser and expandvars do; wordexp would also split words and remove quotes. */
+static char *expand(const char *path, const char *suffix)
+{
+    WFS_AUTO(wfs_text) out = {0};
+    for (const char *at = expand_home(&out, path); *at;) {
+        if (*at == '$')
+            at = expand_variable(&out, at);
+        else
+            wfs_text_add(&out, at++, 1);
+    }
+    wfs_text_puts(&out, suffix);
+    return wfs_text_take(&out);
+}
+
+/* NULL if it is empty too. */
+static const char *setting(const char *name)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static char *home_cache(void)
+{
+    if (setting("HF_HOME"))
+        return expand(setting("HF_HOME"), "/hub");
+    if (setting("XDG_CACHE_HOME"))
+        return expand(setting("XDG_CACHE_HOME"), "/huggingface/hub");
+    return expand("~", "/.cache/huggingface/hub");
+}
+
+/* As huggingface_hub finds it, which expands the default a second time. */
+char *wfs_hub_cache(void)
+{
+    if (setting("HF_HUB_CACHE"))
+        return expand(setting("HF_HUB_CACHE"), "");
+    if (setting("HUGGINGFACE_HUB_CACHE"))
+        return expand(setting("HUGGINGFACE_HUB_CACHE"), "");
+    WFS_AUTOFREE char *cache = home_cache();
+    return cache ? expand(cache, "") : NULL;
+}
+
+/* A repository that was only ever fetched by commit has no main, and its snapshots are searched. */
+static char *find_snapshot(const char *repository, const char *rest)
+{
+    char revision[WFS_REVISION_SIZE];
+    WFS_AUTOFREE char *main = repository ? wfs_format("%s/refs/main", repository) : NULL;
+    if (wfs_hub_read_revision(main, revision))
+        return wfs_format("%s/snapshots/%s%s", repository, revision, rest);
+    return repository && !*rest && access(repository, F_OK) == 0 ? strdup(repository) : NULL;
+}
+
+/* Whether the working directory may have a file that is named as ID is, up to END. */
+static bool is_shadowed(const char *id, const char *end)
+{
+    struct stat status;
+    WFS_AUTOFREE char *name = strndup(id, (size_t)(end - id));
+    return !name || lstat(name, &status) == 0;
+}
+
+static char *find(const char *cache, const char *id, bool yields_to_files)
+{
+    const char *first = strchrnul(id, '/');
+    const char *second = *first ? strchrnul(first + 1, '/') : first;
+    if (*first && !(yields_to_files && is_shadowed(id, second))) {
+        WFS_AUTOFREE char *owned = wfs_format("%s/models--%.*s--%.*s", cache, (int)(first - id), id,
+                                              (int)(second - first - 1), first + 1);
+        char *found = find_snapshot(owned, second);
+        if (found)
+            return found;
+    }
+    if (yields_to_files && is_shadowed(id, first))
+        return NULL;
+    WFS_AUTOFREE char *bare = wfs_format("%s/models--%.*s", cache, (int)(first - id), id);
+    return find_snapshot(bare, first);
+}
+
+static bool may_be_id(const char *id)
+{
+    return *id && *id != '/' && *id != '.';
+}
+
+char *wfs_hub_find(const char *id)
+{
+    WFS_AUTOFREE char *cache = may_be_id(id) ? wfs_hub_cache() : NULL;
+    return cache ? find(cache, id, true) : NULL;
+}
+
+char *wfs_hub_find_in(const char *cache, const char *id)
+{
+    return may_be_id(id) ? find(cache, id, false) : NULL;
+}

@@ -1,0 +1,25 @@
+/* The Hugging Face cache on this machine. Nothing is ever downloaded. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "discover/listing.h"
+
+/* The cache's own directories: blobs/, in a repository or beside all of them, which only its links
+ * should lead to, and .no_exist/, whose empty files record what a repository lacks. */
+bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name);
+bool wfs_is_hub_absences(const char *path);
+
+/* A commit's hash, with room to spare. */
+#define WFS_REVISION_SIZE 128
+
+/* What the file PATH, which may be NULL, under a repository's refs/ says. */
+bool wfs_hub_read_revision(const char *path, char revision[WFS_REVISION_SIZE]);
+/* The path that ID stands for: a repository's name, such as "org/name", and perhaps a path in its
+ * main revision. NULL if the cache has no such repository, or a file has its name. The caller
+ * frees it. */
+char *wfs_hub_find(const char *id);
+/* The same in CACHE, whatever the working directory holds. */
+char *wfs_hub_find_in(const char *cache, const char *id);
+/* The cache's directory, which need not exist. The caller frees it. */
+char *wfs_hub_cache(void);

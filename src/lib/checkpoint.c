@@ -1,0 +1,258 @@
+#include "lib/checkpoint.h"
+
+#include "base/size.h"
+#include "format/builder.h"
+#include "format/describe.h"
+#include "lib/mount.h"
+
+static int describe(wfs_checkpoint *checkpoint, uint32_t subject, wfs_text *out, wfs_error *error)
+{
+    const wfs_location *location = &checkpoint->location;
+    return wfs_mount_describe(location->fd, location->path, subject, location->info.header.version,
+                              out, error);
+}
+
+static wfs_manifest *manifest_from_mount(wfs_checkpoint *checkpoint, wfs_error *error)
+{
+    const struct wfs_ioc_info *info = &checkpoint->location.info;
+    WFS_AUTO(wfs_text) records = {0};
+    if (describe(checkpoint, WFS_DESCRIBE_TENSORS, &records, error) < 0)
+        return NULL;
+    WFS_AUTOPTR(wfs_manifest) manifest = wfs_manifest_from_records(
+        records.data, records.length, info->header.version, info->size, error);
+    WFS_AUTO(wfs_text) omissions = {0};
+    if (!manifest || (info->features & WFS_FEATURE_OMISSIONS &&
+                      describe(checkpoint, WFS_DESCRIBE_OMISSIONS, &omissions, error) < 0))
+        return NULL;
+    for (size_t at = 0; at < omissions.length; at += strlen(omissions.data + at) + 1)
+        if (wfs_manifest_omit(manifest, error, "%s", omissions.data + at) < 0)
+            return NULL;
+    return WFS_STEAL(manifest);
+}
+
+/* Those of a mounted checkpoint. NULL if the daemon's path leads nowhere from here, or to something
+ * else. */
+static wfs_fileset *find_source(wfs_checkpoint *checkpoint)
+{
+    WFS_AUTO(wfs_text) path = {0};
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    wfs_error ignored;
+    if (describe(checkpoint, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 ||
+        wfs_location_look_at_head(&location, path.data, &ignored) < 0 || !location.fileset ||
+        location.fileset->version != checkpoint->location.info.header.version)
+        return NULL;
+    return WFS_STEAL(location.fileset);
+}
+
+/* Sets `readable` to the files behind the mount, or to those of them that hold NAMES, if it can. */
+static void look_at_source(wfs_checkpoint *checkpoint, const wfs_slice *names, size_t count)
+{
+    if (checkpoint->has_looked)
+        return;
+    checkpoint->has_looked = true;
+    const struct wfs_ioc_info *info = &checkpoint->location.info;
+    wfs_error ignored;
+    WFS_AUTOPTR(wfs_fileset) fileset = find_source(checkpoint);
+    WFS_AUTOPTR(wfs_manifest) manifest =
+        fileset ? wfs_fileset_parse_for(fileset, names, count) : NULL;
+    if (fileset && !manifest && (manifest = wfs_fileset_parse(fileset, &ignored)) &&
+        (manifest->tensor_count != info->count || manifest->layout_size != info->size))
+        return;
+    checkpoint->reads_source = manifest != NULL;
+    checkpoint->readable = WFS_STEAL(manifest);
+}
+
+static bool has_plain_copies(const wfs_checkpoint *checkpoint)
+{
+    return checkpoint->location.info.features & WFS_FEATURE_PLAIN_COPIES;
+}
+
+/* What the caller is about to copy: the tensors of these names, or any if there are none. */
+typedef struct purpose {
+    const wfs_slice *names;
+    size_t count;
+} purpose;
+
+/* WANTED may be NULL. */
+static wfs_manifest *list_tensors(wfs_checkpoint *checkpoint, const purpose *wanted,
+                                  wfs_error *error)
+{
+    const wfs_fileset *fileset = checkpoint->location.fileset;
+    if (fileset) {
+        wfs_manifest *part =
+            wanted ? wfs_fileset_parse_for(fileset, wanted->names, wanted->count) : NULL;
+        return part ? part : wfs_fileset_parse(fileset, error);
+    }
+    if (wanted && has_plain_copies(checkpoint))
+        look_at_source(checkpoint, wanted->names, wanted->count);
+    return checkpoint->readable ? wfs_manifest_ref(checkpoint->readable)
+                                : manifest_from_mount(checkpoint, error);
+}
+
+static wfs_checkpoint *open_at(wfs_engine *engine, wfs_location *location, const purpose *wanted,
+                               wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_checkpoint) checkpoint = calloc(1, sizeof(*checkpoint));
+    if (!checkpoint)
+        return wfs_fail_memory_null(error);
+    pthread_mutex_init(&checkpoint->lock, NULL);
+    checkpoint->location = *location;
+    *location = WFS_NO_LOCATION;
+    checkpoint->engine = engine ? wfs_engine_ref(engine) : wfs_engine_new(NULL, error);
+    if (!checkpoint->engine)
+        return NULL;
+    checkpoint->manifest = list_tensors(checkpoint, wanted, error);
+    return checkpoint->manifest ? WFS_STEAL(checkpoint) : NULL;
+}
+
+static wfs_checkpoint *open_path(wfs_engine *engine, const char *path, const purpose *wanted,
+                                 wfs_error *error)
+{
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    return wfs_location_find(&location, path, error) < 0
+               ? NULL
+               : open_at(engine, &location, wanted, error);
+}
+
+wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wfs_error *error)
+{
+    return open_at(engine, location, NULL, error);
+}
+
+wfs_checkpoint *wfs_checkpoint_open(wfs_engine *engine, const char *path, wfs_error *error)
+{
+    wfs_error unwanted;
+    return open_path(engine, path, NULL, error ? error : &unwanted);
+}
+
+wfs_checkpoint *wfs_checkpoint_open_for(wfs_engine *engine, const char *path,
+                                        const wfs_slice *names, size_t count, wfs_error *error)
+{
+    return open_path(engine, path, &(purpose){names, count}, error);
+}
+
+void wfs_checkpoint_close(wfs_checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    wfs_manifest_unref(checkpoint->readable);
+    wfs_manifest_unref(checkpoint->manifest);
+    wfs_location_clear(&checkpoint->location);
+    wfs_engine_unref(checkpoint->engine);
+    pthread_mutex_destroy(&checkpoint->lock);
+    free(checkpoint);
+}
+
+size_t wfs_checkpoint_count(const wfs_checkpoint *checkpoint)
+{
+    return checkpoint->manifest->tensor_count;
+}
+
+const wfs_tensor *wfs_checkpoint_tensor(const wfs_checkpoint *checkpoint, size_t index)
+{
+    return index < checkpoint->manifest->tensor_count ? &checkpoint->manifest->tensors[index].info
+                                                      : NULL;
+}
+
+int64_t wfs_checkpoint_find(const wfs_checkpoint *checkpoint, const char *name, size_t name_length)
+{
+    uint32_t index = wfs_table_get(&checkpoint->manifest->by_name, name, name_length);
+    return index == WFS_ABSENT ? -1 : (int64_t)index;
+}
+
+uint64_t wfs_checkpoint_layout_size(const wfs_checkpoint *checkpoint)
+{
+    return checkpoint->manifest->layout_size;
+}
+
+const char *wfs_checkpoint_omission(const wfs_checkpoint *checkpoint, size_t index)
+{
+    return index < checkpoint->manifest->omission_count ? checkpoint->manifest->omissions[index]
+                                                        : NULL;
+}
+
+char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error)
+{
+    WFS_AUTO(wfs_text) json = {0};
+    WFS_LOCK(&checkpoint->lock);
+    if (!wfs_checkpoint_is_mounted(checkpoint))
+        wfs_describe_json(&json, checkpoint->location.fileset, checkpoint->manifest, NULL);
+    else if (describe(checkpoint, WFS_DESCRIBE_META, &json, error) < 0)
+        return NULL;
+    char *taken = wfs_text_take(&json);
+    return taken ? taken : wfs_fail_memory_null(error);
+}
+
+/* A checkpoint that cannot be read has no directory to ask. ERROR stays if this fails too. */
+static char *read_meta(const wfs_location *location)
+{
+    WFS_AUTOFREE char *stem = wfs_location_in_view(location->path, "meta");
+    WFS_AUTOFREE char *path = stem ? wfs_format("%s.json", stem) : NULL;
+    WFS_AUTOPTR(wfs_source) source = path ? wfs_source_find(path, NULL) : NULL;
+    WFS_AUTOFREE char *json = source ? calloc(1, wfs_source_size(source) + 1) : NULL;
+    return json && wfs_source_read(source, 0, json, wfs_source_size(source), NULL) == 0
+               ? WFS_STEAL(json)
+               : NULL;
+}
+
+char *wfs_describe_path(const char *path, wfs_error *error)
+{
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    WFS_AUTO(wfs_text) json = {0};
+    int result = wfs_location_find(&location, path, error);
+    if (result < 0)
+        return result == -EIO && location.in_mount ? read_meta(&location) : NULL;
+    if (location.fileset) {
+        WFS_AUTOPTR(wfs_manifest) manifest = wfs_fileset_parse(location.fileset, error);
+        if (!manifest && error->code != EIO)
+            return NULL;
+        wfs_describe_json(&json, location.fileset, manifest, manifest ? NULL : error->message);
+    } else if (wfs_mount_describe(location.fd, location.path, WFS_DESCRIBE_META,
+                                  location.info.header.version, &json, error) < 0) {
+        return NULL;
+    }
+    char *taken = wfs_text_take(&json);
+    return taken ? taken : wfs_fail_memory_null(error);
+}
+
+/* Through the descriptor, which stays with this version of the checkpoint. */
+static wfs_manifest *manifest_from_tensor_files(wfs_checkpoint *checkpoint, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_manifest) manifest = manifest_from_mount(checkpoint, error);
+    for (size_t i = 0; manifest && i < manifest->tensor_count; i++) {
+        wfs_manifest_tensor *stored = &manifest->tensors[i];
+        WFS_AUTOFREE char *path =
+            wfs_format("/proc/self/fd/%d/%s", checkpoint->location.fd, stored->file);
+        if (!path)
+            return wfs_fail_memory_null(error);
+        WFS_AUTOPTR(wfs_source) source = wfs_source_find(path, error);
+        if (!source)
+            return NULL;
+        stored->source = (uint32_t)i;
+        if (!WFS_APPEND(manifest->sources, manifest->source_count, WFS_STEAL(source)))
+            return wfs_fail_memory_null(error);
+    }
+    return WFS_STEAL(manifest);
+}
+
+const wfs_manifest *wfs_checkpoint_readable(wfs_checkpoint *checkpoint, wfs_error *error)
+{
+    if (!wfs_checkpoint_is_mounted(checkpoint))
+        return checkpoint->manifest;
+    WFS_LOCK(&checkpoint->lock);
+    look_at_source(checkpoint, NULL, 0);
+    if (!checkpoint->readable)
+        checkpoint->readable = manifest_from_tensor_files(checkpoint, error);
+    return checkpoint->readable;
+}
+
+bool wfs_checkpoint_uses_daemon(wfs_checkpoint *checkpoint)
+{
+    if (!wfs_checkpoint_is_mounted(checkpoint) || checkpoint->daemon_declined)
+        return false;
+    if (!has_plain_copies(checkpoint))
+        return true;
+    WFS_LOCK(&checkpoint->lock);
+    look_at_source(checkpoint, NULL, 0);
+    return !checkpoint->reads_source;
+}

@@ -1,0 +1,71 @@
+#include "lib/destination.h"
+
+#include "base/size.h"
+
+/* How far back to look for an allocation before asking the driver. Listing one twice is harmless,
+ * whereas a full search would be quadratic. */
+#define REMEMBERED WFS_COPY_MAX_BUFFERS
+
+void wfs_destination_clear(wfs_destination *destination)
+{
+    free(destination->allocations);
+    free(destination->parts);
+    *destination = (wfs_destination){0};
+}
+
+static bool holds(const wfs_gpu_allocation *allocation, uint64_t address)
+{
+    return address >= allocation->base && address - allocation->base < allocation->size;
+}
+
+static int find(wfs_destination *self, uint64_t address, size_t *index, wfs_error *error)
+{
+    for (size_t back = 1; back <= wfs_min(self->count, REMEMBERED); back++) {
+        *index = self->count - back;
+        if (holds(&self->allocations[*index], address))
+            return 0;
+    }
+    wfs_gpu_allocation allocation;
+    WFS_TRY(wfs_gpu_locate(address, &allocation, error));
+    if (!holds(&allocation, address))
+        return wfs_fail(error, EINVAL, "the address %#jx is not GPU memory", (uintmax_t)address);
+    if (self->count && !wfs_device_equal(&allocation.device, &self->allocations[0].device))
+        return wfs_fail(error, EINVAL, "the destinations lie on more than one GPU");
+    self->shareable &= allocation.has_handle;
+    *index = self->count;
+    return WFS_APPEND(self->allocations, self->count, allocation) ? 0 : wfs_fail_memory(error);
+}
+
+/* Memory without a handle may consist of several mappings, one after the other. */
+static int locate_piece(wfs_destination *self, const wfs_piece *piece, size_t number,
+                        wfs_error *error)
+{
+    uint64_t address = (uintptr_t)piece->to;
+    size_t index;
+    WFS_TRY(find(self, address, &index, error));
+    for (uint64_t done = 0;;) {
+        const wfs_gpu_allocation *allocation = &self->allocations[index];
+        uint64_t length =
+            wfs_min(piece->length - done, allocation->base + allocation->size - (address + done));
+        wfs_part part = {{piece->tensor, piece->offset + done, length, wfs_pointer(address + done)},
+                         index};
+        if (!WFS_APPEND(self->parts, self->part_count, part))
+            return wfs_fail_memory(error);
+        if ((done += length) == piece->length)
+            return 0;
+        if (allocation->has_handle || find(self, address + done, &index, error) < 0)
+            return wfs_fail(error, EINVAL,
+                            "piece %zu has %ju bytes, but its destination has room for %ju", number,
+                            (uintmax_t)piece->length, (uintmax_t)done);
+    }
+}
+
+int wfs_destination_locate(wfs_destination *destination, const wfs_piece *pieces, size_t count,
+                           wfs_error *error)
+{
+    destination->shareable = true;
+    for (size_t i = 0; i < count; i++)
+        if (pieces[i].length)
+            WFS_TRY(locate_piece(destination, &pieces[i], i, error));
+    return 0;
+}

@@ -1,0 +1,176 @@
+/* wfs_evict and wfs_status_json, which go to PATH's mount or else to the user's service. */
+#include <weightfs/resident.h>
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "backend/cuda/gpu.h"
+#include "base/path.h"
+#include "discover/file_name.h"
+#include "lib/checkpoint.h"
+#include "lib/mount.h"
+#include "lib/service.h"
+
+/* Any descriptor of the mount will do for a request that concerns all of it. */
+static int open_anywhere(const char *path, wfs_error *error)
+{
+    struct stat status;
+    if (!path)
+        return -ENOTTY;
+    WFS_AUTOFREE char *cached = wfs_hub_find(path);
+    path = cached ? cached : path;
+    if (stat(path, &status) < 0)
+        return wfs_fail(error, errno, "%s: %m", path);
+    return wfs_mount_open(path, error);
+}
+
+/* With neither LAYOUT nor WFS_IOC_EVICT_ALL, gives ENOENT if no copy has the name. */
+static int evict_from_service(struct wfs_ioc_evict *evict, const char *name,
+                              const wfs_layout *layout, wfs_error *error)
+{
+    bool by_name = !layout && !(evict->header.flags & WFS_IOC_EVICT_ALL);
+    wfs_service_request request = {.ask = WFS_ASK_EVICT,
+                                   .flags = evict->header.flags | (by_name ? WFS_ASK_BY_NAME : 0),
+                                   .device = evict->device};
+    WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
+    int result = wfs_service_ask(&request, name, layout, NULL, &answer, error);
+    evict->freed = answer.size;
+    return result == 0 && by_name && answer.socket < 0 ? -ENOENT : result;
+}
+
+static int evict_all(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
+{
+    WFS_AUTOCLOSE int fd = open_anywhere(path, error);
+    int result = fd < 0 ? fd : wfs_mount_ask(fd, path, WFS_IOC_EVICT, &evict->header, error);
+    return result == -ENOTTY ? evict_from_service(evict, "", NULL, error) : result;
+}
+
+static int evict_checkpoint(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
+{
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    WFS_TRY(wfs_location_find(&location, path, error));
+    if (location.fd >= 0) {
+        evict->header.version = location.info.header.version;
+        return wfs_mount_ask(location.fd, path, WFS_IOC_EVICT, &evict->header, error);
+    }
+    WFS_AUTOPTR(wfs_manifest) manifest = wfs_fileset_parse(location.fileset, error);
+    if (!manifest)
+        return -error->code;
+    WFS_AUTO(wfs_layout) layout = {0};
+    WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
+    return evict_from_service(evict, location.path, &layout, error);
+}
+
+/* A damaged checkpoint in a mount is a directory that cannot be opened. */
+static bool opens_as_directory(const char *path)
+{
+    WFS_AUTOCLOSE int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return fd >= 0;
+}
+
+/* Turns the name of an index or a shard into its checkpoint's. */
+static void name_the_whole(char *name)
+{
+    char whole[NAME_MAX + 1];
+    if (strlen(name) <= NAME_MAX &&
+        (wfs_index_name(name, whole) || wfs_shard_name(name, &(wfs_numbering){0}, whole)))
+        memcpy(name, whole, strlen(whole) + 1);
+}
+
+/* Splits PATH into the real path of the last directory on it that opens, and the name that a
+ * checkpoint at PATH had below that. */
+static char *split_at_existing(const char *path, char rest[PATH_MAX])
+{
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    if (!length || length >= PATH_MAX - NAME_MAX)
+        return NULL;
+    for (size_t cut = length + 1; cut-- > 0;) {
+        if (cut > 0 && cut < length && path[cut - 1] != '/')
+            continue;
+        WFS_AUTOFREE char *front = cut ? strndup(path, cut) : strdup(".");
+        if (front && opens_as_directory(front)) {
+            snprintf(rest, PATH_MAX, "%.*s", (int)(length - cut), path + cut);
+            name_the_whole(basename(rest));
+            return realpath(front, NULL);
+        }
+    }
+    return NULL;
+}
+
+static int evict_by_name(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
+{
+    struct wfs_ioc_evict_name named = {
+        .evict = {.header.flags = evict->header.flags, .device = evict->device}};
+    WFS_AUTOFREE char *directory = split_at_existing(path, named.name);
+    if (!directory)
+        return -ENOENT;
+    WFS_AUTOCLOSE int fd = wfs_mount_open(directory, error);
+    int result =
+        fd < 0 ? fd : wfs_mount_ask(fd, path, WFS_IOC_EVICT_NAME, &named.evict.header, error);
+    evict->freed = named.evict.freed;
+    if (result != -ENOTTY)
+        return result;
+    WFS_AUTOFREE char *name =
+        named.name[0] ? wfs_path_join(directory, named.name) : strdup(directory);
+    return name ? evict_from_service(evict, name, NULL, error) : wfs_fail_memory(error);
+}
+
+/* A checkpoint that is gone or damaged may have left copies. If it has not, its fault is the news.
+ */
+static int evict_at(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
+{
+    int result = evict_checkpoint(path, evict, error);
+    if (result != -ENOENT && result != -EIO && result != -ESTALE)
+        return result;
+    wfs_error second;
+    int again = evict_by_name(path, evict, &second);
+    return again == 0 ? 0 : again == -EBUSY ? wfs_fail_with(error, &second) : result;
+}
+
+int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *freed,
+              wfs_error *error)
+{
+    wfs_error unwanted;
+    error = error ? error : &unwanted;
+    if (flags & ~(WFS_EVICT_ALL | WFS_EVICT_SPARE_KEPT))
+        return wfs_fail(error, EINVAL, "wfs_evict: unknown flags %#x", flags);
+    if (!path && !(flags & WFS_EVICT_ALL))
+        return wfs_fail(error, EINVAL, "give the path of a checkpoint to evict, or ask for all");
+    struct wfs_ioc_evict evict = {
+        .header.flags = (flags & WFS_EVICT_ALL ? WFS_IOC_EVICT_ALL : 0) |
+                        (flags & WFS_EVICT_SPARE_KEPT ? WFS_IOC_EVICT_SPARE_KEPT : 0)};
+    if (device)
+        WFS_TRY(wfs_device_parse(device, &evict.device, error));
+    int result =
+        flags & WFS_EVICT_ALL ? evict_all(path, &evict, error) : evict_at(path, &evict, error);
+    if (freed)
+        *freed = evict.freed;
+    return result;
+}
+
+static int describe_service(wfs_text *json, wfs_error *error)
+{
+    WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
+    WFS_TRY(wfs_service_describe(&answer, json, error));
+    if (answer.socket >= 0)
+        return 0;
+    wfs_text_puts(json, "{\"version\": \"" WFS_VERSION "\", \"pid\": null, "
+                        "\"source\": null, \"mountpoint\": null, \"socket\": ");
+    wfs_text_json_string(json, answer.address);
+    wfs_text_puts(json,
+                  ", \"read_path\": null, \"counters\": {}, \"devices\": [], \"resident\": []}\n");
+    return json->failed ? wfs_fail_memory(error) : 0;
+}
+
+char *wfs_status_json(const char *path, wfs_error *error)
+{
+    WFS_AUTO(wfs_text) json = {0};
+    WFS_AUTOCLOSE int fd = open_anywhere(path, error);
+    int result = fd < 0 ? fd : wfs_mount_describe(fd, path, WFS_DESCRIBE_STATUS, 0, &json, error);
+    if (result == -ENOTTY)
+        result = describe_service(&json, error);
+    return result < 0 ? NULL : wfs_text_take(&json);
+}

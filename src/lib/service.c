@@ -1,0 +1,240 @@
+#include "lib/service.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "layout/wire.h"
+#include "lib/start.h"
+#include "lib/volume.h"
+#include "os/no_fork.h"
+#include "os/socket.h"
+#include "service/protocol/address.h"
+
+/* A service may end, for idleness or by force, at any moment of a request. */
+#define MAX_ATTEMPTS 4
+/* Seconds. A service that works reports many times in each. */
+#define MAX_SILENCE 30
+/* Seconds between looks for a service that is restarting. */
+#define RETURN_PERIOD 0.05
+
+typedef struct call {
+    const wfs_service_request *request;
+    const wfs_layout *layout;
+    const wfs_progress_hook *progress;
+    wfs_answer *answer;
+    bool starts;
+    wfs_service_report report;
+} call;
+
+void wfs_answer_clear(wfs_answer *answer)
+{
+    wfs_no_fork_close(answer->socket);
+    wfs_cleanup_close(&answer->fd);
+    answer->socket = answer->fd = -1;
+}
+
+int wfs_answer_open(wfs_answer *answer, time_t seconds, wfs_error *error)
+{
+    wfs_answer_clear(answer);
+    answer->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    if (answer->socket < 0)
+        return wfs_fail(error, errno, "%s: cannot reach the service: %m", answer->address);
+    wfs_socket_set_timeout(answer->socket, seconds);
+    return wfs_no_fork_add(answer->socket) ? 0 : wfs_fail_memory(error);
+}
+
+/* Leaves the socket -1 if nobody listens. Another user's service could give any bytes. */
+static int try_connect(wfs_answer *answer, wfs_error *error)
+{
+    WFS_TRY(wfs_answer_open(answer, MAX_SILENCE, error));
+    int result = wfs_socket_connect(answer->socket, answer->address);
+    if (result == -ENOENT || result == -ECONNREFUSED) {
+        wfs_answer_clear(answer);
+        return 0;
+    }
+    if (result == -EACCES || (result == 0 && wfs_socket_peer(answer->socket).uid != geteuid()))
+        return wfs_fail(error, EACCES, "%s: the service there is another user's", answer->address);
+    if (result < 0)
+        return wfs_fail(error, -result, "%s: cannot reach the service: %s", answer->address,
+                        strerror(-result));
+    return 0;
+}
+
+/* Closing would not unlock while a child that another thread is spawning shares the descriptor. */
+static void unlock(int *fd)
+{
+    if (*fd >= 0)
+        flock(*fd, LOCK_UN);
+    wfs_no_fork_close(*fd);
+}
+
+/* Of all who find no service, one at a time looks again, and so only the first starts one. */
+static int connect_or_start(const call *c, wfs_error *error)
+{
+    wfs_answer *answer = c->answer;
+    WFS_AUTOFREE char *path = wfs_format("%s.lock", answer->address);
+    if (!path)
+        return wfs_fail_memory(error);
+    __attribute__((cleanup(unlock))) int lock =
+        open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (lock >= 0 && !wfs_no_fork_add(lock))
+        return wfs_fail_memory(error);
+    for (double deadline = wfs_now() + MAX_SILENCE; lock < 0 || flock(lock, LOCK_EX | LOCK_NB) < 0;
+         wfs_sleep(1e-3)) {
+        if (errno != EWOULDBLOCK || wfs_now() > deadline)
+            return wfs_fail(error, errno, "%s: cannot start a service there: %m", answer->address);
+        if (wfs_progress_stops(c->progress, 0, 0))
+            return wfs_fail_stopped(error);
+    }
+    WFS_TRY(try_connect(answer, error));
+    if (answer->socket >= 0)
+        return 0;
+    WFS_TRY(wfs_start_service(answer->address, error));
+    return try_connect(answer, error);
+}
+
+/* A service of our own there would lack the other's limits, and end with our container. */
+static int await_return(const call *c, wfs_error *error)
+{
+    wfs_answer *answer = c->answer;
+    for (double deadline = wfs_now() + MAX_SILENCE; answer->socket < 0;) {
+        if (wfs_now() > deadline)
+            return wfs_fail(error, ECONNREFUSED,
+                            "%s: the service that was started there has not come back; start it, "
+                            "or remove %s" WFS_RESERVATION_SUFFIX " to have one start on demand",
+                            answer->address, answer->address);
+        if (wfs_progress_stops(c->progress, 0, 0))
+            return wfs_fail_stopped(error);
+        wfs_sleep(RETURN_PERIOD);
+        WFS_TRY(try_connect(answer, error));
+    }
+    return 0;
+}
+
+static int find_service(const call *c, wfs_error *error)
+{
+    WFS_TRY(try_connect(c->answer, error));
+    if (c->answer->socket >= 0 || !c->starts)
+        return 0;
+    if (wfs_socket_setting() && wfs_address_is_reserved(c->answer->address))
+        return await_return(c, error);
+    return connect_or_start(c, error);
+}
+
+static int fail_gone(const call *c, wfs_error *error)
+{
+    return wfs_fail(error, EPIPE, "%s: the service ended before it had answered",
+                    c->answer->address);
+}
+
+static int receive(const call *c, void *packet, size_t size, wfs_error *error)
+{
+    struct pollfd service = {c->answer->socket, POLLIN};
+    for (double deadline = wfs_now() + MAX_SILENCE;
+         poll(&service, 1, (int)(WFS_PROGRESS_PERIOD * 1e3)) <= 0;) {
+        if (wfs_progress_stops(c->progress, c->report.done, c->report.total))
+            return wfs_fail_stopped(error);
+        if (wfs_now() > deadline && poll(&service, 1, 0) == 0)
+            return wfs_fail(error, ETIMEDOUT, "%s: the service, pid %d, does not answer",
+                            c->answer->address, wfs_socket_peer(service.fd).pid);
+    }
+    wfs_cleanup_close(&c->answer->fd);
+    int result = wfs_packet_receive(service.fd, packet, size, &c->answer->fd);
+    if (result == -EPIPE)
+        return fail_gone(c, error);
+    return result < 0 ? wfs_fail(error, -result, "%s: the service's answer cannot be received: %s",
+                                 c->answer->address, strerror(-result))
+                      : 0;
+}
+
+static int await_final(call *c, wfs_error *error)
+{
+    for (c->report = (wfs_service_report){0}; !c->report.is_final;) {
+        WFS_TRY(receive(c, &c->report, sizeof(c->report), error));
+        if (!c->report.is_final && wfs_progress_stops(c->progress, c->report.done, c->report.total))
+            return wfs_fail_stopped(error);
+    }
+    c->answer->size = c->report.size;
+    c->answer->total = c->report.total;
+    const wfs_error *problem = &c->report.error;
+    return problem->code ? wfs_fail(error, problem->code, "%.*s", (int)sizeof(problem->message),
+                                    problem->message)
+                         : 0;
+}
+
+static int converse(call *c, wfs_error *error)
+{
+    wfs_answer *answer = c->answer;
+    struct wfs_lease_reply reply;
+    if (wfs_packet_send(answer->socket, c->request, sizeof(*c->request), -1) < 0)
+        return fail_gone(c, error);
+    WFS_TRY(receive(c, &reply, sizeof(reply), error));
+    if (reply.error == EPROTO)
+        return wfs_fail(error, EPROTO,
+                        "%s: the service, pid %d, is of another release (%.*s); upgrade the one "
+                        "with the lower protocol, and end the service if it is that",
+                        answer->address, wfs_socket_peer(answer->socket).pid,
+                        (int)sizeof(reply.message), reply.message);
+    if (reply.error)
+        return wfs_fail(error, (int)reply.error, "%s: it refuses this request: %.*s",
+                        answer->address, (int)sizeof(reply.message), reply.message);
+    int result = c->layout ? wfs_layout_send(answer->socket, c->layout, error) : 0;
+    /* A service that hung up has said why, or has ended. */
+    return result < 0 && result != -EPIPE ? result : await_final(c, error);
+}
+
+static int ask_once(call *c, wfs_error *error)
+{
+    WFS_TRY(find_service(c, error));
+    if (c->answer->socket < 0)
+        return wfs_asks_for_copy(c->request) ? fail_gone(c, error) : 0;
+    return converse(c, error);
+}
+
+int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_layout *layout,
+                    const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
+{
+    request->protocol = WFS_PROTOCOL;
+    if (snprintf(request->name, sizeof(request->name), "%s", name) >= (int)sizeof(request->name))
+        return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", name);
+    wfs_volume volume = wfs_volume_of(name);
+    /* A sidecar has not the models, and evicts by the names that `status` shows. */
+    if (!(request->flags & WFS_ASK_BY_NAME && volume.is_root))
+        request->volume = volume.id;
+    bool is_own = !answer->address[0];
+    if (is_own)
+        WFS_TRY(wfs_service_address(NULL, answer->address, error));
+    call c = {request, layout, progress, answer, is_own && wfs_asks_for_copy(request)};
+    for (int attempt = 1;; attempt++) {
+        int result = ask_once(&c, error);
+        if ((result != -EPIPE && result != -ENOKEY) || attempt == MAX_ATTEMPTS)
+            return result;
+    }
+}
+
+int wfs_service_describe(wfs_answer *answer, wfs_text *json, wfs_error *error)
+{
+    WFS_TRY(wfs_service_ask(&(wfs_service_request){.ask = WFS_ASK_STATUS}, "", NULL, NULL, answer,
+                            error));
+    if (answer->socket < 0)
+        return 0;
+    char *bytes = wfs_text_extend(json, answer->size);
+    if (!bytes)
+        return wfs_fail_memory(error);
+    if (pread(answer->fd, bytes, answer->size, 0) != (ssize_t)answer->size)
+        return wfs_fail(error, EPROTO, "%s: the service's status cannot be read", answer->address);
+    return 0;
+}
+
+int wfs_service_step(wfs_answer *answer, wfs_claim_step step, int fd, wfs_error *error)
+{
+    call c = {.answer = answer};
+    return wfs_packet_send(answer->socket, &step, sizeof(step), fd) < 0 ? fail_gone(&c, error)
+                                                                        : await_final(&c, error);
+}

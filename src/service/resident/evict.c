@@ -1,0 +1,129 @@
+/* Dropping resident copies: on request, for idleness, and at the end. */
+#include "base/clock.h"
+#include "service/resident/table.h"
+#include "service/resident/usage.h"
+
+/* Seconds for which an eviction waits for a load to stop. */
+#define MAX_STOPPING 1.0
+
+/* A token alone does not count: its owner may have been killed, and can attach again if not. */
+static bool is_in_use(const wfs_resident *copy)
+{
+    for (const wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
+        if (lease->is_active)
+            return true;
+    return copy->waiters > (copy->state == WFS_RESIDENT_LOADING);
+}
+
+/* Lets go of the lock if it has to stop a load. One whose source stalls stays listed and charged
+ * until it returns, and frees nothing now. */
+static uint64_t evict(wfs_resident *copy, double deadline)
+{
+    uint64_t bytes = wfs_resident_bytes(copy);
+    if (copy->state == WFS_RESIDENT_READY) {
+        wfs_resident_drop(copy);
+        return bytes;
+    }
+    copy->state = WFS_RESIDENT_STOPPING;
+    copy->waiters++;
+    while (copy->state == WFS_RESIDENT_STOPPING && wfs_now() < deadline)
+        wfs_wait_until(&copy->table->changed, &copy->table->lock, deadline);
+    if (copy->state == WFS_RESIDENT_STOPPING)
+        bytes = 0;
+    wfs_resident_stop_waiting(copy);
+    return bytes;
+}
+
+static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_identity *identity)
+{
+    if (!wfs_resident_can_be_found(copy) ||
+        (e->device.type != WFS_DEVICE_ANY && !wfs_device_equal(&copy->device, &e->device)))
+        return false;
+    if (!e->name || copy->as_file)
+        return !e->name;
+    return e->layout ? wfs_labels_find(&copy->labels, e->name, e->volume) ||
+                           wfs_identity_equal(&copy->identity, identity) ||
+                           wfs_identity_is_outdated(&copy->identity, identity)
+                     : wfs_labels_within(&copy->labels, e->name, e->volume);
+}
+
+static int refuse_eviction(wfs_resident *copy, bool spare_kept, wfs_error *error)
+{
+    /* What `weightfsctl load` asked for ends here, so the copy expires after its holders. */
+    for (size_t i = 0; i < copy->labels.count; i++)
+        copy->labels.items[i].kept &= spare_kept;
+    WFS_AUTO(wfs_text) holders = {0};
+    wfs_usage_holders(&holders, copy);
+    return wfs_fail(error, EBUSY, "%s, so it stays on %s",
+                    holders.data ? holders.data : wfs_resident_name(copy),
+                    wfs_device_name(&copy->device).text);
+}
+
+int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint64_t *freed,
+                        wfs_error *error)
+{
+    WFS_AUTO(wfs_identity) identity = {0};
+    *freed = 0;
+    if (eviction->layout)
+        WFS_TRY(wfs_identity_of(&identity, eviction->layout, error));
+    WFS_LOCK(&table->lock);
+    bool is_known = !eviction->name || eviction->layout;
+    double deadline = wfs_now() + MAX_STOPPING;
+    for (wfs_resident *copy = table->copies; copy;) {
+        bool is_meant = matches(copy, eviction, &identity);
+        is_known |= is_meant;
+        if (is_meant && !is_in_use(copy) &&
+            !(eviction->spare_kept && wfs_labels_keep(&copy->labels))) {
+            *freed += evict(copy, deadline);
+            copy = table->copies;
+        } else {
+            copy = copy->next;
+        }
+    }
+    int result =
+        is_known ? 0
+                 : wfs_fail(error, ENOENT, "%s: no resident copy has that name", eviction->name);
+    for (wfs_resident *copy = table->copies; eviction->name && copy; copy = copy->next)
+        if (matches(copy, eviction, &identity) && is_in_use(copy))
+            result = refuse_eviction(copy, eviction->spare_kept, error);
+    return result;
+}
+
+bool wfs_residents_are_none(wfs_residents *table)
+{
+    WFS_LOCK(&table->lock);
+    return !table->copies;
+}
+
+bool wfs_residents_are_idle(wfs_residents *table)
+{
+    WFS_LOCK(&table->lock);
+    for (const wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if (!wfs_resident_is_idle(copy))
+            return false;
+    return true;
+}
+
+void wfs_residents_expire(wfs_residents *table)
+{
+    wfs_devices *devices = table->devices;
+    wfs_devices_expire(devices);
+    WFS_LOCK(&table->lock);
+    for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
+        next = copy->next;
+        if (wfs_resident_is_obsolete(copy) ||
+            (wfs_resident_is_idle(copy) && wfs_now() - copy->idle_since >= devices->settings.keep))
+            wfs_resident_drop(copy);
+    }
+}
+
+void wfs_residents_clear(wfs_residents *table)
+{
+    if (!table->devices)
+        return;
+    uint64_t freed;
+    wfs_residents_evict(table, &(wfs_eviction){0}, &freed, NULL);
+    WFS_LOCK(&table->lock);
+    while (table->copies)
+        pthread_cond_wait(&table->changed, &table->lock);
+}

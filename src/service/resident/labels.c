@@ -1,0 +1,94 @@
+#include "service/resident/labels.h"
+
+#include <string.h>
+
+#include "base/path.h"
+#include "base/size.h"
+
+/* Jobs that each link a model into a directory of their own bring a new name each time. */
+#define MAX_UNKEPT 64
+
+void wfs_labels_clear(wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        free(labels->items[i].name);
+    free(labels->items);
+}
+
+static void forget_surplus(wfs_labels *labels)
+{
+    wfs_label *oldest = NULL;
+    size_t unkept = 0;
+    for (size_t i = labels->count; i-- > 1;) {
+        unkept += !labels->items[i].kept;
+        oldest = labels->items[i].kept ? oldest : &labels->items[i];
+    }
+    if (unkept < MAX_UNKEPT)
+        return;
+    free(oldest->name);
+    memmove(oldest, oldest + 1,
+            (size_t)(labels->items + --labels->count - oldest) * sizeof(*oldest));
+}
+
+bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t volume, uint64_t version)
+{
+    wfs_label *known = wfs_labels_find(labels, name, volume);
+    if (known) {
+        *known = (wfs_label){known->name, volume, version, known->kept};
+        return true;
+    }
+    forget_surplus(labels);
+    char *own = strdup(name);
+    if (own && WFS_APPEND(labels->items, labels->count, (wfs_label){own, volume, version}))
+        return true;
+    free(own);
+    return false;
+}
+
+void wfs_label_supersede(wfs_label *label)
+{
+    label->superseded = true;
+    label->kept = false;
+}
+
+void wfs_labels_supersede_all(wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        wfs_label_supersede(&labels->items[i]);
+}
+
+wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name, uint64_t volume)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        if (labels->items[i].volume == volume && strcmp(labels->items[i].name, name) == 0)
+            return &labels->items[i];
+    return NULL;
+}
+
+bool wfs_labels_within(const wfs_labels *labels, const char *path, uint64_t volume)
+{
+    for (size_t i = 0; i < labels->count; i++) {
+        const wfs_label *label = &labels->items[i];
+        if (volume && label->volume != volume)
+            continue;
+        if (*path ? wfs_path_within(label->name, path) : label->name[0] != '/')
+            return true;
+    }
+    return false;
+}
+
+const wfs_label *wfs_labels_chief(const wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        if (!labels->items[i].superseded)
+            return &labels->items[i];
+    return labels->items;
+}
+
+bool wfs_labels_keep(const wfs_labels *labels)
+{
+    for (size_t i = 0; i < labels->count; i++)
+        if (labels->items[i].kept)
+            return true;
+    return false;
+}

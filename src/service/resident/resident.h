@@ -1,0 +1,105 @@
+/* Resident copies, the leases on them, and the table that lists them.
+ *
+ * The table keeps each copy's descriptor, so a copy outlives the worker that made it. One lock
+ * guards the table and everything in it. It is taken after the server's, and is never held while a
+ * back end or a progress hook runs. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "backend/devices.h"
+#include "service/resident/identity.h"
+#include "service/resident/labels.h"
+
+/* A lease is pending while its client has only a token, and active once it has the descriptor. */
+typedef struct wfs_lease_record {
+    struct wfs_lease_record *next;
+    struct wfs_resident *copy; /* NULL once an eviction has voided it */
+    int fd;                    /* borrowed from the copy */
+    bool is_active;
+    uid_t uid;
+    pid_t pid;
+} wfs_lease_record;
+
+/* LOADING becomes READY, or ENDED if it fails. An eviction drops what is READY, and turns LOADING
+ * into STOPPING, which becomes ENDED when the loader returns. Only LOADING and READY can be found.
+ * ENDED has no memory, and is listed only until its waiters have seen its error. A published copy
+ * is LOADING while its builder has the one lease on it, and ENDED if that lease ends first. */
+typedef enum wfs_resident_state {
+    WFS_RESIDENT_LOADING,
+    WFS_RESIDENT_READY,
+    WFS_RESIDENT_STOPPING,
+    WFS_RESIDENT_ENDED,
+} wfs_resident_state;
+
+typedef struct wfs_resident {
+    struct wfs_resident *next;
+    struct wfs_residents *table;
+    wfs_resident_state state;
+    wfs_identity identity;
+    wfs_labels labels;
+    wfs_device device;
+    wfs_backend *backend;
+    uint64_t size; /* of each replica; only numa=mirror makes more than one */
+    size_t replicas;
+    bool as_file;
+    int nodes[WFS_MAX_NODES];
+    int fds[WFS_MAX_NODES];
+
+    char *key;   /* of a published copy, whose `fds[0]` is its note; else NULL */
+    int *chunks; /* its memory; all but the last have `chunk_size` */
+    size_t chunk_count;
+    uint64_t chunk_size;
+    uint64_t builder;             /* its claimant */
+    int builder_socket;           /* borrowed, for as long as it is being built */
+    struct wfs_resident *awaited; /* the copy for which that waits, or NULL */
+
+    wfs_transfer transfer; /* this and `replica` are the loader's */
+    size_t replica;
+    uint64_t loaded;
+    uint64_t total;
+    wfs_error error;
+
+    size_t waiters; /* the loader is one */
+    wfs_lease_record *leases;
+    double idle_since;
+} wfs_resident;
+
+typedef struct wfs_residents {
+    wfs_devices *devices; /* borrowed */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    wfs_resident *copies;
+    uint64_t loads;
+    uint64_t evictions;
+    _Atomic uint64_t errors; /* requests that failed, which the table's users count */
+} wfs_residents;
+
+/* Of one that was never listed, or has been dropped. */
+void wfs_resident_free(wfs_resident *copy);
+WFS_DEFINE_AUTOPTR(wfs_resident, wfs_resident_free)
+
+/* The caller of the rest has the lock. Gives back the copy's memory. */
+void wfs_resident_discharge(wfs_resident *copy);
+/* Takes it off the list, voids its pending leases, and frees it. */
+void wfs_resident_drop(wfs_resident *copy);
+/* The last waiter of a copy that has ENDED drops it. */
+void wfs_resident_stop_waiting(wfs_resident *copy);
+bool wfs_resident_can_be_found(const wfs_resident *copy);
+/* Idle, and all its names stand for other content by now. */
+bool wfs_resident_is_obsolete(const wfs_resident *copy);
+
+static inline uint64_t wfs_resident_bytes(const wfs_resident *copy)
+{
+    return copy->size * copy->replicas;
+}
+
+static inline const char *wfs_resident_name(const wfs_resident *copy)
+{
+    return wfs_labels_chief(&copy->labels)->name;
+}
+
+static inline bool wfs_resident_is_idle(const wfs_resident *copy)
+{
+    return !copy->waiters && !copy->leases && !wfs_labels_keep(&copy->labels);
+}

@@ -1,0 +1,267 @@
+#include "service/resident/table.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "os/threads.h"
+#include "service/resident/deadlock.h"
+#include "service/resident/reservation.h"
+
+void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
+{
+    *table = (wfs_residents){.devices = devices, .lock = PTHREAD_MUTEX_INITIALIZER};
+    wfs_cond_init(&table->changed);
+}
+
+static int note_progress(void *context, uint64_t done, uint64_t total)
+{
+    wfs_resident *copy = context;
+    WFS_LOCK(&copy->table->lock);
+    copy->loaded = copy->replica * total + done;
+    return copy->state == WFS_RESIDENT_STOPPING;
+}
+
+static void *load(void *argument)
+{
+    wfs_resident *copy = argument;
+    wfs_transfer *transfer = &copy->transfer;
+    wfs_progress_hook progress = {note_progress, copy};
+    uint64_t size = copy->as_file ? transfer->layout.length : copy->size;
+    int fd = 0;
+    for (; fd >= 0 && copy->replica < copy->replicas; copy->replica++) {
+        transfer->done = transfer->target_count = 0;
+        fd = copy->backend->load(copy->backend, transfer, size, copy->nodes[copy->replica],
+                                 &progress, &copy->error);
+        copy->fds[copy->replica] = fd;
+    }
+    if (copy->device.type == WFS_DEVICE_CUDA)
+        wfs_devices_count(copy->table->devices, &transfer->traffic);
+    wfs_transfer_clear(transfer);
+
+    wfs_residents *table = copy->table;
+    WFS_LOCK(&table->lock);
+    if (fd < 0 || copy->state == WFS_RESIDENT_STOPPING) {
+        copy->state = WFS_RESIDENT_ENDED;
+        wfs_resident_discharge(copy);
+    } else {
+        copy->state = WFS_RESIDENT_READY;
+        copy->loaded = copy->total;
+        table->loads++;
+    }
+    pthread_cond_broadcast(&table->changed);
+    wfs_resident_stop_waiting(copy);
+    return NULL;
+}
+
+static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a,
+                          const wfs_identity *identity)
+{
+    for (wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if (wfs_resident_can_be_found(copy) && copy->as_file == a->as_file &&
+            strcmp(copy->key ? copy->key : "", a->key ? a->key : "") == 0 &&
+            wfs_device_equal(&copy->device, &a->device) &&
+            wfs_identity_equal(&copy->identity, identity))
+            return copy;
+    return NULL;
+}
+
+static void supersede(wfs_residents *table, const wfs_attachment *a, const wfs_identity *identity)
+{
+    for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
+        next = copy->next;
+        wfs_label *label = wfs_labels_find(&copy->labels, a->name, a->volume);
+        if (wfs_identity_is_outdated(&copy->identity, identity))
+            wfs_labels_supersede_all(&copy->labels);
+        else if (label && !wfs_identity_equal(&copy->identity, identity))
+            wfs_label_supersede(label);
+        else
+            continue;
+        if (wfs_resident_is_obsolete(copy))
+            wfs_resident_drop(copy);
+    }
+}
+
+/* Everything that may block, so the lock is not held. */
+static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
+                const wfs_progress_hook *progress, wfs_memory *memory, wfs_error *error)
+{
+    wfs_devices *devices = copy->table->devices;
+    if (unpin)
+        wfs_reservation_unpin(devices, progress);
+    WFS_TRY(wfs_devices_get(devices, &a->device, progress, &copy->backend, error));
+    WFS_TRY(copy->backend->memory(copy->backend, memory, progress, error));
+    if (!memory->granule)
+        return wfs_fail(error, ENOTSUP,
+                        "%s cannot be shared on %s, whose driver lacks the virtual-memory calls; "
+                        "load it instead",
+                        a->name, wfs_device_name(&a->device).text);
+
+    bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file && !a->key &&
+                  devices->settings.numa.strategy == WFS_NUMA_MIRROR;
+    copy->replicas = mirror ? wfs_numa_nodes(copy->nodes) : 1;
+    if (copy->replicas == 1)
+        copy->nodes[0] = -1;
+    for (size_t i = 0; i < copy->replicas; i++)
+        copy->fds[i] = -1;
+    if (a->key)
+        return (copy->key = strdup(a->key)) ? 0 : wfs_fail_memory(error);
+    copy->transfer.wants_huge_pages = a->as_file;
+    copy->size = wfs_round_up(wfs_max(a->layout->length, 1), memory->granule);
+    copy->total = a->layout->length * copy->replicas;
+    int64_t all;
+    if (__builtin_mul_overflow(copy->size, copy->replicas, &all))
+        return wfs_fail(error, ENOMEM, "%s is too large for any memory", a->name);
+    return 0;
+}
+
+static int start_loader(wfs_resident *copy, const wfs_attachment *a, const wfs_memory *memory,
+                        bool may_unpin, wfs_error *error)
+{
+    WFS_TRY(wfs_reservation_take(copy, memory, may_unpin, error));
+    copy->transfer.layout = *a->layout;
+    *a->layout = (wfs_layout){0};
+    copy->waiters = 1;
+    int result = wfs_thread_start(NULL, load, copy, error);
+    if (result < 0)
+        wfs_resident_discharge(copy);
+    return result;
+}
+
+/* Starts a load, or a building, unless another caller did while the lock was let go. */
+static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identity *identity,
+                      bool unpin, const wfs_progress_hook *progress, wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_resident) copy = malloc(sizeof(*copy));
+    if (!copy)
+        return wfs_fail_memory(error);
+    *copy = (wfs_resident){.table = table,
+                           .device = a->device,
+                           .as_file = a->as_file,
+                           .builder = a->key ? a->claimant : 0,
+                           .builder_socket = a->socket};
+    WFS_TRY(wfs_identity_copy(&copy->identity, identity, error));
+    if (!wfs_labels_add(&copy->labels, a->name, a->volume, a->version))
+        return wfs_fail_memory(error);
+    wfs_memory memory;
+    pthread_mutex_unlock(&table->lock);
+    int result = plan(copy, a, unpin, progress, &memory, error);
+    pthread_mutex_lock(&table->lock);
+    if (result < 0 || find(table, a, identity))
+        return result;
+    a->builds = a->key != NULL;
+    if (!a->builds)
+        WFS_TRY(start_loader(copy, a, &memory, !unpin, error));
+    copy->next = table->copies;
+    table->copies = WFS_STEAL(copy);
+    return 0;
+}
+
+static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
+{
+    a->size = copy->size;
+    wfs_label *label = wfs_labels_find(&copy->labels, a->name, a->volume);
+    if (label && !label->superseded)
+        label->kept |= a->keep;
+    if (a->keep)
+        return 0;
+    a->lease = malloc(sizeof(*a->lease));
+    if (!a->lease)
+        return wfs_fail_memory(error);
+    *a->lease =
+        (wfs_lease_record){copy->leases, copy, copy->fds[0], a->key != NULL, a->uid, a->pid};
+    for (size_t i = 1; i < copy->replicas; i++)
+        if (copy->nodes[i] == a->node)
+            a->lease->fd = copy->fds[i];
+    copy->leases = a->lease;
+    return 0;
+}
+
+/* EOWNERDEAD if the copy's builder gives up. */
+static int attach_once(wfs_residents *table, wfs_attachment *attachment,
+                       const wfs_identity *identity, const wfs_progress_hook *progress,
+                       wfs_error *error)
+{
+    WFS_LOCK(&table->lock);
+    supersede(table, attachment, identity);
+    wfs_resident *copy;
+    for (bool unpin = false; !(copy = find(table, attachment, identity)); unpin = true) {
+        int result = start_load(table, attachment, identity, unpin, progress, error);
+        if (result < 0 && (result != -EAGAIN || unpin))
+            return result;
+    }
+    if (attachment->builds) {
+        int result = grant(copy, attachment, error);
+        if (result < 0)
+            wfs_resident_drop(copy);
+        return result;
+    }
+    if (!wfs_labels_add(&copy->labels, attachment->name, attachment->volume, attachment->version))
+        return wfs_fail_memory(error);
+    WFS_TRY(wfs_claimant_begin_wait(copy, attachment->claimant, error));
+    copy->waiters++;
+    for (bool stop = false; copy->state == WFS_RESIDENT_LOADING && !stop;) {
+        wfs_wait_until(&table->changed, &table->lock, wfs_now() + WFS_PROGRESS_PERIOD);
+        uint64_t loaded = copy->loaded;
+        uint64_t total = copy->total;
+        pthread_mutex_unlock(&table->lock);
+        stop = wfs_progress_stops(progress, loaded, total);
+        pthread_mutex_lock(&table->lock);
+    }
+    wfs_claimant_end_wait(table, attachment->claimant);
+    attachment->loaded = copy->loaded;
+    attachment->total = copy->total;
+    int result = copy->state == WFS_RESIDENT_LOADING ? wfs_fail_stopped(error)
+                 : copy->state == WFS_RESIDENT_ENDED ? wfs_fail_with(error, &copy->error)
+                                                     : grant(copy, attachment, error);
+    wfs_resident_stop_waiting(copy);
+    return result;
+}
+
+int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
+                         const wfs_progress_hook *progress, wfs_error *error)
+{
+    WFS_AUTO(wfs_identity) identity = {0};
+    WFS_TRY(wfs_identity_of(&identity, attachment->layout, error));
+    /* The building may take long, and needs none of its descriptors. */
+    if (attachment->key)
+        wfs_layout_clear(attachment->layout);
+    int result;
+    do
+        result = attach_once(table, attachment, &identity, progress, error);
+    while (attachment->key && result == -EOWNERDEAD);
+    return result;
+}
+
+static void abandon(wfs_resident *copy)
+{
+    copy->state = WFS_RESIDENT_ENDED;
+    wfs_error_set(&copy->error, EOWNERDEAD, "its builder has given up");
+    wfs_resident_discharge(copy);
+    pthread_cond_broadcast(&copy->table->changed);
+    if (!copy->waiters)
+        wfs_resident_drop(copy);
+}
+
+int wfs_lease_activate(wfs_residents *table, wfs_lease_record *lease, pid_t pid)
+{
+    WFS_LOCK(&table->lock);
+    lease->is_active = true;
+    lease->pid = pid;
+    return lease->copy ? lease->fd : -ENOKEY;
+}
+
+void wfs_lease_end(wfs_residents *table, wfs_lease_record *lease)
+{
+    WFS_LOCK(&table->lock);
+    if (lease->copy) {
+        wfs_lease_record **link = &lease->copy->leases;
+        while (*link != lease)
+            link = &(*link)->next;
+        *link = lease->next;
+        lease->copy->idle_since = wfs_now();
+        if (lease->copy->state == WFS_RESIDENT_LOADING)
+            abandon(lease->copy);
+    }
+    free(lease);
+}

@@ -1,0 +1,45 @@
+/* The socket, on which clients get the descriptors of resident copies.
+ *
+ * A mount's client trades a one-use token here, since FUSE cannot pass a descriptor. Any other
+ * sends a whole request. Either way the connection is then the lease: a pid means nothing across
+ * namespaces, whereas the kernel closes a connection however the client ends. */
+#pragma once
+
+#include "service/protocol/protocol.h"
+#include "service/resident/table.h"
+#include "service/server/listener.h"
+
+typedef struct wfs_server wfs_server;
+
+/* One request of our own user's, on a thread of its own. */
+typedef struct wfs_exchange {
+    int socket;
+    wfs_service_request request;
+    wfs_service_report report; /* this and the rest are results */
+    wfs_lease_record *lease;
+    int fd; /* to be sent and closed, or -1 */
+} wfs_exchange;
+
+typedef struct wfs_server_owner {
+    void (*answer)(void *context, wfs_exchange *exchange);
+    /* Whether a new daemon that wants the socket's path may have it. */
+    bool (*gives_way)(void *context);
+    void *context;
+} wfs_server_owner;
+
+/* Listens at PATH on a thread of its own. Borrows TABLE. */
+wfs_server *wfs_server_open(wfs_residents *table, const char *path, mode_t mode,
+                            wfs_server_owner owner, wfs_error *error);
+const wfs_listener *wfs_server_listener(const wfs_server *server);
+/* True if no copy has been resident or wanted for SECONDS; no request is then accepted any more. */
+bool wfs_server_retire(wfs_server *server, double seconds);
+/* Accepts no more requests, cuts short those that run, and waits for them. */
+void wfs_server_stop(wfs_server *server);
+/* Ends every lease; the clients' mappings stay valid. */
+void wfs_server_close(wfs_server *server);
+
+/* Takes over LEASE, even on failure. */
+int wfs_server_offer(wfs_server *server, wfs_lease_record *lease, uint8_t token[WFS_TOKEN_SIZE],
+                     wfs_error *error);
+/* Notices now, rather than in a moment, the clients that have gone. */
+void wfs_server_sweep(wfs_server *server);

@@ -1,0 +1,28 @@
+/* The service: devices, the resident copies on them, and the socket that hands those out. */
+#pragma once
+
+#include "service/server/server.h"
+
+/* A mount, or the process that is nothing but a service. */
+typedef struct wfs_service_owner {
+    bool (*gives_way)(void *context); /* as for the server */
+    void (*describe)(void *context, wfs_text *json);
+    void *context;
+    /* May change what the client at SOCKET is told of a failure. May be NULL. */
+    void (*revise_failure)(void *context, int socket, wfs_error *error);
+} wfs_service_owner;
+
+/* Zero may be cleared. */
+typedef struct wfs_service {
+    wfs_devices devices;
+    wfs_residents table;
+    wfs_service_owner owner;
+    wfs_server *server; /* the owner stores and closes it */
+} wfs_service;
+
+int wfs_service_open(wfs_service *service, const wfs_settings *settings, wfs_service_owner owner,
+                     wfs_error *error);
+wfs_server *wfs_service_listen(wfs_service *service, const char *path, mode_t mode,
+                               wfs_error *error);
+/* The server is closed, and no lease is left. */
+void wfs_service_clear(wfs_service *service);
