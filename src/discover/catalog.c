@@ -4,8 +4,8 @@
 
 #include "base/size.h"
 #include "base/slice.h"
-#include "discover/file_name.h"
 #include "discover/probe.h"
+#include "format/files/file_name.h"
 
 void wfs_catalog_clear(wfs_catalog *catalog)
 {

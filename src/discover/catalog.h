@@ -1,8 +1,8 @@
 /* The checkpoints of one directory, found from file names and indexes without parsing any. */
 #pragma once
 
-#include "discover/fileset.h"
 #include "discover/hub.h"
+#include "format/files/fileset.h"
 
 /* Owns all that it points to. Zero is an empty catalog. */
 typedef struct wfs_catalog {

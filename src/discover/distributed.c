@@ -3,8 +3,8 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "discover/file_name.h"
 #include "discover/heads.h"
+#include "format/files/file_name.h"
 
 static bool is_file(const wfs_listing *listing, const char *name)
 {

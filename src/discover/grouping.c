@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "discover/file_name.h"
 #include "discover/heads.h"
-#include "discover/missing.h"
+#include "format/files/file_name.h"
+#include "format/files/missing.h"
 #include "format/names.h"
 
 typedef enum claim {

@@ -2,8 +2,8 @@
 
 #include "base/path.h"
 #include "base/text.h"
-#include "discover/file_name.h"
 #include "discover/ollama.h"
+#include "format/files/file_name.h"
 
 wfs_fileset *wfs_grouping_add(wfs_grouping *g, wfs_catalog *to, const char *name)
 {

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "discover/file_name.h"
 #include "discover/probe.h"
-#include "discover/siblings.h"
+#include "format/files/file_name.h"
+#include "format/files/siblings.h"
 
 static int compare_names(const void *a, const void *b)
 {

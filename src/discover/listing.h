@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "discover/dirent.h"
+#include "format/files/dirent.h"
 
 /* Owns all that it points to. Zero is an empty listing. */
 typedef struct wfs_listing {

@@ -1,6 +1,6 @@
 #include "discover/ollama.h"
 
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "format/io/json_scan.h"
 
 #define STORE "../../../../"

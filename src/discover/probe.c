@@ -5,9 +5,9 @@
 #include "base/clock.h"
 #include "base/path.h"
 #include "base/size.h"
-#include "discover/file_name.h"
 #include "discover/ollama.h"
-#include "discover/siblings.h"
+#include "format/files/file_name.h"
+#include "format/files/siblings.h"
 #include "os/background_call.h"
 
 /* A late answer is used for a second, and for this many times as long as it took. It has to outlast

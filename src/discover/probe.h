@@ -7,8 +7,8 @@
  */
 #pragma once
 
-#include "discover/dirent.h"
-#include "discover/index.h"
+#include "format/files/dirent.h"
+#include "format/files/index.h"
 #include "format/reader.h"
 
 typedef struct wfs_probe wfs_probe;

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "discover/index.h"
-#include "discover/missing.h"
+#include "format/files/index.h"
+#include "format/files/missing.h"
 #include "format/names.h"
 #include "format/safetensors/pieces.h"
 #include "format/shards.h"

@@ -1,7 +1,7 @@
 /* Turns a fileset into a manifest: reads each shard, then settles which tensor has each name. */
 #pragma once
 
-#include "discover/fileset.h"
+#include "format/files/fileset.h"
 #include "format/manifest.h"
 
 /* Parses every shard. Fails unless the checkpoint can be served whole. */

@@ -1,6 +1,6 @@
 #include "format/partial.h"
 
-#include "discover/index.h"
+#include "format/files/index.h"
 #include "format/reader.h"
 
 typedef struct search {

@@ -2,7 +2,7 @@
 
 #include "base/path.h"
 #include "base/size.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 
 /* safetensors comes first: its length field can spell the start of any other format's magic. */
 static const wfs_reader *const readers[] = {

@@ -1,8 +1,8 @@
 /* The formats. A file's name only nominates it; its content picks the reader. */
 #pragma once
 
-#include "discover/index.h"
 #include "format/builder.h"
+#include "format/files/index.h"
 #include "format/io/head.h"
 
 /* How much a file's content speaks for its being a checkpoint, where its name leaves that open.

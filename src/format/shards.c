@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/path.h"
 #include "base/size.h"
-#include "discover/unread.h"
+#include "format/files/unread.h"
 #include "format/reader.h"
 #include "format/unfinished.h"
 #include "os/threads.h"

@@ -1,6 +1,6 @@
 #include "format/writer.h"
 
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 
 const wfs_writer *wfs_writer_for(const char *name)
 {

@@ -7,7 +7,7 @@
 
 #include "backend/cuda/gpu.h"
 #include "base/path.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "lib/checkpoint.h"
 #include "lib/mount.h"
 #include "lib/service.h"

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/cleanup.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "format/names.h"
 
 static void awkward_names_are_escaped(void **state)

@@ -7,8 +7,8 @@
 #include "ctl/commands/hashes.h"
 #include "ctl/numeric/finite.h"
 #include "ctl/output.h"
-#include "discover/siblings.h"
-#include "discover/unread.h"
+#include "format/files/siblings.h"
+#include "format/files/unread.h"
 #include "format/unfinished.h"
 
 /* What is read at a time: large enough to stream from a disk, small enough for any machine. */

@@ -7,7 +7,7 @@
 #include "ctl/numeric/overflow.h"
 #include "ctl/write/outputs.h"
 #include "ctl/write/predecessors.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "format/writer.h"
 
 /* As many as GGUF can count. */

@@ -7,7 +7,7 @@
 
 #include "base/path.h"
 #include "ctl/output.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "source/source.h"
 
 #define HEX_DIGITS (2 * (size_t)SHA256_DIGEST_SIZE)

@@ -1,8 +1,8 @@
 #include "ctl/write/predecessors.h"
 
 #include "base/path.h"
-#include "discover/file_name.h"
-#include "discover/siblings.h"
+#include "format/files/file_name.h"
+#include "format/files/siblings.h"
 
 /* In the order of their removal, so that nothing leads to a set that is half gone. */
 typedef enum role {

@@ -1,8 +1,8 @@
 #include "format/derived/config.h"
 
 #include "base/path.h"
-#include "discover/index.h"
 #include "format/derived/among.h"
+#include "format/files/index.h"
 
 #define MAX_CONFIG (16 * WFS_MIB)
 /* As in thinker_config.text_config. */

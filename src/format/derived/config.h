@@ -2,7 +2,7 @@
  * and in its metadata. What that means is for schemes/settings.h. */
 #pragma once
 
-#include "discover/fileset.h"
+#include "format/files/fileset.h"
 #include "format/io/json_scan.h"
 #include "format/manifest.h"
 

@@ -1,9 +1,9 @@
 /* Reads X.derive.json: applies its steps to the checkpoints that it adds. */
-#include "discover/file_name.h"
 #include "format/derived/dequantize.h"
 #include "format/derived/effort.h"
 #include "format/derived/members.h"
 #include "format/derived/steps.h"
+#include "format/files/file_name.h"
 #include "format/gguf/types.h"
 #include "format/gguf/usable.h"
 #include "format/parse.h"

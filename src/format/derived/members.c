@@ -1,10 +1,10 @@
 #include "format/derived/members.h"
 
 #include "base/path.h"
-#include "discover/file_name.h"
 #include "discover/grouping.h"
 #include "format/derived/config.h"
 #include "format/derived/steps.h"
+#include "format/files/file_name.h"
 
 #define MAX_DEPTH 8
 /* In a derivation and all that it leads to. */

@@ -1,7 +1,7 @@
 #include "format/derived/steps.h"
 
 #include "decode/ops/narrow.h"
-#include "discover/index.h"
+#include "format/files/index.h"
 #include "format/io/head.h"
 #include "format/pytorch/view.h"
 

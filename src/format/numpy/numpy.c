@@ -3,8 +3,8 @@
 
 #include "base/path.h"
 #include "decode/extent.h"
-#include "discover/unread.h"
 #include "format/builder.h"
+#include "format/files/unread.h"
 #include "format/io/stream.h"
 #include "format/io/zip.h"
 #include "format/numpy/descr.h"

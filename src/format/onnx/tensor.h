@@ -1,7 +1,7 @@
 /* An ONNX tensor: its type, and the three places where its data may be. */
 #pragma once
 
-#include "discover/index.h"
+#include "format/files/index.h"
 #include "format/io/protobuf.h"
 
 /* A model is gone through twice: for the files that it names, and then for its tensors. */

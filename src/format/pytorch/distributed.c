@@ -1,9 +1,9 @@
 /* The checkpoints of torch.distributed.checkpoint. The pickle .metadata cuts each tensor into
  * chunks, and places each chunk, as a file of torch.save's, inside one of the .distcp files. */
 #include "base/path.h"
-#include "discover/missing.h"
-#include "discover/siblings.h"
 #include "format/boxes.h"
+#include "format/files/missing.h"
+#include "format/files/siblings.h"
 #include "format/pytorch/containers.h"
 
 /* About 2,000 tensors on 4,096 ranks. */

@@ -1,7 +1,7 @@
 /* NeMo's archive: a tar of a configuration, a tokenizer's files, and the weights. Those are a file
  * of torch.save's, or else a distributed checkpoint. */
 #include "base/path.h"
-#include "discover/unread.h"
+#include "format/files/unread.h"
 #include "format/pytorch/containers.h"
 
 #define SAVED "model_weights.ckpt"

@@ -4,7 +4,7 @@
 
 #include "base/cleanup.h"
 #include "base/text.h"
-#include "discover/unread.h"
+#include "format/files/unread.h"
 
 /* A tensor takes about 32 instructions and 300 bytes of graph. */
 #define MAX_INSTRUCTIONS 64000000

@@ -1,7 +1,7 @@
 /* The zip that torch.save writes, of a pickle and its storages. TorchScript adds code, which is
  * never read, and a second pickle with the code's constants. */
 #include "base/path.h"
-#include "discover/unread.h"
+#include "format/files/unread.h"
 #include "format/pytorch/containers.h"
 
 /* Of a record's name after the folder: with room for that, no lookup runs out of memory. */

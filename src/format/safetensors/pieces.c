@@ -1,9 +1,9 @@
 #include "format/safetensors/pieces.h"
 
 #include "base/size.h"
-#include "discover/file_name.h"
-#include "discover/fileset.h"
 #include "format/boxes.h"
+#include "format/files/file_name.h"
+#include "format/files/fileset.h"
 #include "format/reader.h"
 #include "format/shards.h"
 

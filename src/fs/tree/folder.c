@@ -4,8 +4,8 @@
 
 #include "base/clock.h"
 #include "base/size.h"
-#include "discover/file_name.h"
 #include "discover/grouping.h"
+#include "format/files/file_name.h"
 
 /* Seconds between scans while a name is pending, however many wait for it. */
 #define RESCAN_PERIOD 0.1

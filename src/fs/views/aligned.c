@@ -1,7 +1,7 @@
 /* aligned/: SOURCE again, with safetensors realigned where they need it, converted pickles, and the
  * files that derivations describe. */
 #include "decode/packed/packed.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "format/safetensors/rewrite.h"
 #include "format/unfinished.h"
 #include "format/writer.h"

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "format/safetensors/rewrite.h"
 
 /* What transformers calls a model in each format. */

@@ -6,9 +6,9 @@
 
 #include "base/path.h"
 #include "base/text.h"
-#include "discover/file_name.h"
 #include "discover/grouping.h"
-#include "discover/unread.h"
+#include "format/files/file_name.h"
+#include "format/files/unread.h"
 #include "lib/locate/location.h"
 
 /* Enough for a Hub cache: a repository, snapshots, a revision, and a folder in that. */

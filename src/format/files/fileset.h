@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "discover/dirent.h"
+#include "format/files/dirent.h"
 
 typedef struct wfs_fileset {
     wfs_refs refs;

@@ -1,4 +1,4 @@
-#include "discover/fileset.h"
+#include "format/files/fileset.h"
 
 #include <string.h>
 

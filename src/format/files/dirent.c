@@ -1,11 +1,11 @@
-#include "discover/dirent.h"
+#include "format/files/dirent.h"
 
 #include <string.h>
 
 #include "base/path.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "os/acl.h"
 
 /* As many as the kernel follows. */

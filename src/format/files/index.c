@@ -1,4 +1,4 @@
-#include "discover/index.h"
+#include "format/files/index.h"
 
 #include <limits.h>
 #include <string.h>

@@ -1,11 +1,11 @@
-#include "discover/siblings.h"
+#include "format/files/siblings.h"
 
 #include <dirent.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/fork.h"
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 #include "source/source.h"
 
 /* Bytes of names from which reading a directory takes longer than opening a checkpoint in it. */

@@ -4,8 +4,8 @@
 #include "base/hash.h"
 #include "base/pool.h"
 #include "base/slice.h"
-#include "discover/file_name.h"
-#include "discover/fileset.h"
+#include "format/files/file_name.h"
+#include "format/files/fileset.h"
 #include "format/io/json_scan.h"
 
 /* Owns all that it points to. Zero is an empty index. */

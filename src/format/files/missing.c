@@ -1,4 +1,4 @@
-#include "discover/missing.h"
+#include "format/files/missing.h"
 
 #include "base/cleanup.h"
 #include "base/text.h"

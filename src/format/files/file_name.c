@@ -1,4 +1,4 @@
-#include "discover/file_name.h"
+#include "format/files/file_name.h"
 
 #include <ctype.h>
 #include <stdio.h>

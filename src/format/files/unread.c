@@ -1,9 +1,9 @@
-#include "discover/unread.h"
+#include "format/files/unread.h"
 
 #include <fnmatch.h>
 
 #include "base/path.h"
-#include "discover/siblings.h"
+#include "format/files/siblings.h"
 #include "format/io/tar.h"
 
 #define AS_SAFETENSORS " and save its arrays with safetensors.numpy.save_file"
