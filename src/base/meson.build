@@ -3,6 +3,7 @@ base_library = static_library(
   'error.c',
   'glob.c',
   'hash.c',
+  'json.c',
   'path.c',
   'pool.c',
   'set.c',

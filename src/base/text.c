@@ -31,7 +31,7 @@ char *wfs_text_take(wfs_text *text)
     return data;
 }
 
-static char *claim(wfs_text *text, size_t length)
+char *wfs_text_claim(wfs_text *text, size_t length)
 {
     if (text->failed || length > SIZE_MAX / 4 - text->length) {
         text->failed = true;
@@ -54,13 +54,13 @@ static char *claim(wfs_text *text, size_t length)
 
 char *wfs_text_extend(wfs_text *text, size_t length)
 {
-    char *start = claim(text, length);
+    char *start = wfs_text_claim(text, length);
     return start ? memset(start, 0, length) : NULL;
 }
 
 void wfs_text_add(wfs_text *text, const void *bytes, size_t length)
 {
-    char *start = claim(text, length);
+    char *start = wfs_text_claim(text, length);
     if (start && length)
         memcpy(start, bytes, length);
 }

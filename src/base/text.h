@@ -23,6 +23,8 @@ char *wfs_text_take(wfs_text *text);
 
 /* Appends LENGTH zeros and returns where they start, or NULL. */
 char *wfs_text_extend(wfs_text *text, size_t length);
+/* The same without the zeros, for a caller that fills them all. */
+char *wfs_text_claim(wfs_text *text, size_t length);
 void wfs_text_add(wfs_text *text, const void *bytes, size_t length);
 void wfs_text_puts(wfs_text *text, const char *string);
 void wfs_text_printf(wfs_text *text, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -8,6 +8,7 @@ os_library = static_library(
   'no_fork.c',
   'numa.c',
   'pages.c',
+  'parallel.c',
   'process.c',
   'socket.c',
   'threads.c',

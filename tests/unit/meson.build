@@ -8,10 +8,12 @@ unit_tests = [
   'dtype',
   'file',
   'hash',
+  'json',
   'json_scan',
   'layout',
   'mapping',
   'names',
+  'parallel',
   'settings',
   'text',
 ]
