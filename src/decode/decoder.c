@@ -1,5 +1,6 @@
 #include "decode/decoder.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/size.h"
@@ -38,6 +39,18 @@ bool wfs_decoder_is_plain(const wfs_decoder *decoder)
 bool wfs_decoder_only_unpacks(const wfs_decoder *decoder)
 {
     return decoder->extent.coding.encoding == WFS_ENCODING_PACKED && !has_stages(decoder);
+}
+
+uint64_t wfs_decoder_original_offset(const wfs_decoder *decoder)
+{
+    assert(wfs_decoder_only_unpacks(decoder));
+    return decoder->extent.coding.offset + decoder->start;
+}
+
+uint64_t wfs_decoder_original_size(const wfs_decoder *decoder)
+{
+    assert(wfs_decoder_only_unpacks(decoder));
+    return decoder->extent.coding.outer_size;
 }
 
 bool wfs_strides_merge(wfs_strides *merged, const uint64_t *shape, const uint64_t *strides,

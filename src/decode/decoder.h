@@ -117,6 +117,9 @@ wfs_decoder wfs_decoder_new(wfs_extent extent, wfs_dtype dtype);
 bool wfs_decoder_is_plain(const wfs_decoder *decoder);
 /* Whether it gives bytes of a packed file's original, as they are there. */
 bool wfs_decoder_only_unpacks(const wfs_decoder *decoder);
+/* Where in that original the first byte of such a decoder lies, and the original's size. */
+uint64_t wfs_decoder_original_offset(const wfs_decoder *decoder);
+uint64_t wfs_decoder_original_size(const wfs_decoder *decoder);
 /* False if more than WFS_MAX_STRIDED_RANK dimensions are left. */
 bool wfs_decoder_set_strides(wfs_decoder *decoder, const uint64_t *shape, const uint64_t *strides,
                              size_t rank);

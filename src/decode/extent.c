@@ -5,9 +5,9 @@
 #include <string.h>
 #include <zlib.h>
 
-#include "decode/cache.h"
 #include "decode/encoding.h"
 #include "decode/packed/packed.h"
+#include "os/memory_cache.h"
 
 /* zlib's state and its 32 KiB window. */
 #define CURSOR_COST (42 * WFS_KIB)

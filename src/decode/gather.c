@@ -4,8 +4,8 @@
 
 #include <string.h>
 
-#include "decode/cache.h"
 #include "decode/extent.h"
+#include "os/memory_cache.h"
 
 /* Wide enough that a band of a transposed matrix takes hundreds of bytes from each stored row. */
 #define BAND (16 * WFS_MIB)

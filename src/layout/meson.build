@@ -15,7 +15,6 @@ widen_library = static_library(
 core_library = static_library(
   'core',
   '../decode/ops/assemble.c',
-  '../decode/cache.c',
   '../decode/decoder.c',
   '../decode/extent.c',
   '../decode/gather.c',

@@ -5,6 +5,7 @@ os_library = static_library(
   'cgroup.c',
   'background_call.c',
   'mapping.c',
+  'memory_cache.c',
   'no_fork.c',
   'numa.c',
   'pages.c',

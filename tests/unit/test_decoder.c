@@ -7,9 +7,9 @@
 #include <sys/wait.h>
 #include <zlib.h>
 
-#include "decode/cache.h"
 #include "decode/decoder.h"
 #include "decode/ops/narrow.h"
+#include "os/memory_cache.h"
 #include "os/threads.h"
 
 #define STORED_SIZE (3 * WFS_MIB + 40)

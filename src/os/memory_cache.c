@@ -1,4 +1,4 @@
-#include "decode/cache.h"
+#include "os/memory_cache.h"
 
 #include <assert.h>
 #include <string.h>
@@ -15,7 +15,7 @@
 #define OWN_PAGES (128 * WFS_KIB)
 
 typedef struct full_key {
-    const wfs_source *source;
+    const void *source;
     uint64_t part;
     char rest[WFS_MAX_CACHE_KEY];
 } full_key;
@@ -71,7 +71,7 @@ static void destroy(wfs_cache_entry *entry)
 }
 
 /* Drops idle entries: those of SOURCE, or if that is NULL the oldest, until the budget is kept. */
-static void drop_idle(const wfs_source *source)
+static void drop_idle(const void *source)
 {
     wfs_cache_entry *next = TAILQ_FIRST(&cache.idle);
     while (next && (source || cache.cost > WFS_CACHE_BUDGET)) {
@@ -115,7 +115,10 @@ static wfs_cache_entry *claim(const wfs_recipe *recipe)
 
 static int fill(const wfs_recipe *recipe, wfs_cache_entry *entry, wfs_error *error)
 {
-    entry->bytes = entry->size >= OWN_PAGES ? wfs_pages_new(entry->size) : calloc(1, entry->size);
+    if (entry->size >= OWN_PAGES)
+        entry->bytes = wfs_pages_new(entry->size);
+    else
+        entry->bytes = calloc(1, entry->size);
     int result = entry->bytes ? 0 : wfs_fail_memory(error);
     if (result == 0 && recipe->fill)
         result = recipe->fill(recipe->context, entry->bytes, error);
@@ -154,12 +157,13 @@ void *wfs_cache_bytes(wfs_cache_entry *entry)
 void wfs_cache_release(wfs_cache_entry *entry)
 {
     WFS_LOCK(&cache.lock);
+    assert(entry->users > 0);
     if (--entry->users == 0)
         TAILQ_INSERT_TAIL(&cache.idle, entry, age);
     drop_idle(NULL);
 }
 
-void wfs_cache_forget(const wfs_source *source)
+void wfs_cache_forget(const void *source)
 {
     WFS_LOCK(&cache.lock);
     drop_idle(source);
