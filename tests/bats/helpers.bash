@@ -8,7 +8,7 @@ BUILD=$(realpath -m "${WEIGHTFS_BUILD:-$TOP/build}")
 CORPUS=${WEIGHTFS_CORPUS:-$TOP/../shared/corpus}
 export TOP BUILD CORPUS
 export PATH=$BUILD/src/fs:$BUILD/src/ctl:$PATH
-export PYTHONPATH=$TOP/tests/python${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$TOP/tests/support${PYTHONPATH:+:$PYTHONPATH}
 export LC_ALL=C.UTF-8
 
 setup() {

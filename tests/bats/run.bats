@@ -1,5 +1,5 @@
 #!/usr/bin/env bats
-# weightfsctl run, as far as it needs no GPU. tests/gpu/test_run.py has the copies.
+# weightfsctl run, as far as it needs no GPU. tests/run/test_run.py has the copies.
 # shellcheck disable=SC2317  # `both` calls each test's check
 
 load helpers

@@ -20,7 +20,7 @@ from pathlib import Path
 TOP = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
 CTL = BUILD / "src/ctl/weightfsctl"
-sys.path.insert(0, str(TOP / "tests/python"))
+sys.path.insert(0, str(TOP / "tests/support"))
 from stwriter import tensor, write, write_shards  # noqa: E402
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "gpu"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "support"))
 
 import gpu_data
 from rig import cuda, ioctls, library, models, paths

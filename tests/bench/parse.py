@@ -19,7 +19,7 @@ import zipfile
 from pathlib import Path
 
 TOP = Path(__file__).resolve().parents[2]
-sys.path[:0] = [str(TOP / "tests/python"), str(TOP / "tests/python/promises")]
+sys.path[:0] = [str(TOP / "tests" / folder) for folder in ("support", "formats", "promises")]
 
 import numpy as np  # noqa: E402
 import onnx  # noqa: E402

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from rawfiles import py_dict, py_string
 from writers import cut, write_distributed, write_tar
 
@@ -145,7 +145,7 @@ def seed_derived(directory):
 
 def seed_packed(directory):
     for version in 1, 2:
-        samples = Path(__file__).parents[1] / f"python/release/packed-{version}"
+        samples = Path(__file__).parents[1] / f"release/packed-{version}"
         shutil.copy(
             samples / "small.safetensors.packed", directory / f"{version}.safetensors.packed"
         )

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from rig import cuda, paths, stock
@@ -52,7 +51,7 @@ def program(script, path, options="", tuning="side", wrapper=(), env=None):
     command = [sys.executable, "-S", "-c", PRELUDE + textwrap.dedent(script), path, options]
     result = subprocess.run(
         ["env", f"LD_PRELOAD={os.environ.get(PYTHON_PRELOAD, '')}", *wrapper, *command],
-        cwd=Path(__file__).parent,
+        cwd=paths.SUPPORT,
         env=os.environ | own | (env or {}),
         capture_output=True,
         text=True,

@@ -1,6 +1,6 @@
 """load(group=) with gloo on three processes."""
 
-from package import MIB, built, need, run, sample
+from package import MIB, TOP, built, need, run, sample
 
 built()
 torch = need("torch")
@@ -54,5 +54,5 @@ def test_each_rank_reads_its_third_gets_everything_and_hears_of_failures(source,
     large = torch.arange(6 * MIB, dtype=torch.int32)
     reference.save_file(sample() | {"large": large}, source / "model.safetensors")
     reference.save_file(sample() | {"large": large + 1}, source / "tuned.safetensors")
-    script = f"    sys.path.append({str(request.path.parent)!r})" + RANKS
+    script = f"    sys.path.append({str(TOP / 'tests/support')!r})" + RANKS
     run(script, source / "model.safetensors", env={"GLOO_SOCKET_IFNAME": "lo"})

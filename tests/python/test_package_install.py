@@ -125,7 +125,7 @@ def test_it_accelerates_a_stock_programs_copies(venv, source):
     env = os.environ | {
         "LD_LIBRARY_PATH": str(FAKE_DRIVER),
         "WFS_FAKE_MACHINE": os.urandom(8).hex(),
-        "PYTHONPATH": str(TOP / "tests/gpu"),
+        "PYTHONPATH": str(TOP / "tests/support"),
     }
     program = [venv / "bin/python", "-c", f"import sys; {script}", path]
     command = [venv / "bin/weightfsctl", "run", "-v", "--", *program]

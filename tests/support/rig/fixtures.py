@@ -13,6 +13,7 @@ import types
 from pathlib import Path
 
 import pytest
+
 from rig import checks, cuda, ioctls, paths
 from rig.client import PYTHON_PRELOAD, Client
 from rig.models import Model, cached_fraction, warm_cache
@@ -20,14 +21,12 @@ from rig.mount import CannotMount, Mount, eventually
 from rig.paths import CHUNK, KIB, MIB
 from rig.service import Service
 
-# The writers of checkpoints that both suites use.
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-
 # The fake driver is built whenever CUDA support is.
 WITH_CUDA = paths.FAKE_DRIVER.exists() or os.environ.get("WEIGHTFS_GPU") == "real"
 REAL = WITH_CUDA and cuda.has_real_gpu()
 FAKE_DRIVER = WITH_CUDA and not REAL
-FAKE_MODULE_VERSION = Path(__file__).parent / "fake_driver/version"
+FAKE_MODULE_VERSION = paths.TOP / "tests/gpu/fake_driver/version"
+FAKE_MACHINE = os.urandom(8).hex()
 SECONDS_A_TEST = 45
 COMPLAINT = re.compile("fake libcuda:|Sanitizer|runtime error:")
 
@@ -65,14 +64,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def control(tmp_path_factory):
     """The fake driver's controls for this process and its clients; each mount has its own."""
-    directory = tmp_path_factory.mktemp("control")
+    # Each folder that imports this fixture runs it, and a process has only one driver.
+    directory = tmp_path_factory.getbasetemp() / "control"
+    directory.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         # Or the tests' small copies would all be staged, and decoded by the processor.
         patch.setenv("WEIGHTFS_TUNING", "side", prepend=",")
         if FAKE_DRIVER:
             patch.setenv("WEIGHTFS_MODULE_VERSION_FILE", str(FAKE_MODULE_VERSION))
             patch.setenv("LD_LIBRARY_PATH", str(paths.FAKE_DRIVER.parent), prepend=":")
-            patch.setenv("WFS_FAKE_MACHINE", os.urandom(8).hex())
+            patch.setenv("WFS_FAKE_MACHINE", FAKE_MACHINE)
             patch.setenv("WFS_FAKE_GPUS", "2")
             patch.setenv("WFS_FAKE_CONTROL", str(directory))
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

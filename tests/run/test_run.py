@@ -8,7 +8,6 @@ import subprocess
 import sys
 import textwrap
 import types
-from pathlib import Path
 
 import pytest
 from rig import cuda, library, paths, stock
@@ -36,7 +35,7 @@ def run(script, *arguments, wrapper=(), preload="", options=()):
     preloaded = f"LD_PRELOAD={os.environ.get(PYTHON_PRELOAD, '')} {preload}"
     result = subprocess.run(
         [*wrapper, "env", preloaded, paths.CTL, "run", "-v", *options, "--", *program],
-        cwd=Path(__file__).parent,
+        cwd=paths.SUPPORT,
         capture_output=True,
         text=True,
         check=False,
@@ -417,7 +416,7 @@ def test_a_mapping_that_a_write_has_left_in_an_overlays_lower_layer_keeps_its_by
     top = tmp_path_factory.mktemp("overlay")
     mounting = f"""cd {top} && mount -t tmpfs none . && cd {top} && mkdir up work all &&
         mount -t overlay -o lowerdir={model.path.parent},upperdir=up,workdir=work none all &&
-        cd {Path(__file__).parent} && exec "$@" """
+        cd {paths.SUPPORT} && exec "$@" """
     wrapper = ["unshare", "-m", "sh", "-c", mounting, "sh"]
     if subprocess.run([*wrapper, "true"], check=False).returncode:
         pytest.skip("this kernel cannot mount an overlay")

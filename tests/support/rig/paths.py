@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 TOP = Path(__file__).resolve().parents[3]
+SUPPORT = TOP / "tests/support"
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
 DAEMON = BUILD / "src/fs/weightfs"
 CTL = BUILD / "src/ctl/weightfsctl"

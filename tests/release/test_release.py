@@ -12,7 +12,7 @@ import pytest
 from stwriter import tensor, write, write_shards
 
 HERE = Path(__file__).parent
-TOP = HERE.parents[2]
+TOP = HERE.parents[1]
 DAEMON, CTL = "src/fs/weightfs", "src/ctl/weightfsctl"
 TENSORS = {"a/b": tensor("F32", [300, 1000]), "c": tensor("BF16", [7], seed=1), "d": tensor()}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-TOP = Path(__file__).resolve().parents[2]
+TOP = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
 PATIENCE = 30  # seconds; generous, since sanitizers and busy machines are slow
 
