@@ -23,6 +23,7 @@ fs_library = static_library(
   'tree/ahead.c',
   'tree/attributes.c',
   'tree/backing.c',
+  'tree/directory.c',
   'tree/folder.c',
   'tree/handle.c',
   'tree/node.c',

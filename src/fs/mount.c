@@ -107,6 +107,7 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
                          .nodes.lock = PTHREAD_MUTEX_INITIALIZER,
                          .handles.lock = PTHREAD_MUTEX_INITIALIZER,
                          .documents.lock = PTHREAD_MUTEX_INITIALIZER,
+                         .requests.is_stopping = &mount->stopping,
                          .requests.lock = PTHREAD_MUTEX_INITIALIZER,
                          .fetchers.lock = PTHREAD_MUTEX_INITIALIZER,
                          .fetchers.added = PTHREAD_COND_INITIALIZER,

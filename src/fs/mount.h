@@ -1,67 +1,7 @@
-/* Everything that one mount has. */
+/* Opening a mount, and ending it. */
 #pragma once
 
-#include <limits.h>
-
-#include "base/set.h"
-#include "discover/listing.h"
-#include "fs/kernel/buffer.h"
-#include "fs/kernel/fetchers.h"
-#include "fs/kernel/passthrough.h"
-#include "fs/kernel/request.h"
-#include "fs/options.h"
-#include "fs/tree/ahead.h"
-#include "fs/tree/top.h"
-#include "service/server/service.h"
-
-/* Seconds between the looks of a request that waits for a stalled source. */
-#define WFS_POLL_PERIOD 0.05
-
-typedef struct wfs_mount {
-    const wfs_options *options; /* borrowed */
-    char directory[PATH_MAX];   /* the real path of `top` at the time of mounting */
-    char file[NAME_MAX + 1];    /* its name there, if SOURCE is a file */
-    char mountpoint[PATH_MAX];
-    char socket[sizeof(((struct wfs_ioc_attach *)0)->socket)];
-    bool has_own_socket_name; /* rather than one that the user gave */
-    atomic_bool is_greeting;  /* the next reply is the one to INIT */
-    wfs_top top;
-    uid_t uid;
-    gid_t gid;
-    _Atomic dev_t device; /* ours, once mounted */
-    wfs_passthrough passthrough;
-    wfs_buffer_pool buffers;
-    wfs_fetchers fetchers;
-    wfs_walks walks;
-
-    wfs_set parsed;
-    wfs_set folders;
-    wfs_set nodes;
-    wfs_set handles;
-    wfs_set documents;
-    atomic_size_t parsed_weight; /* of all manifests */
-    atomic_size_t unswept_weight;
-    wfs_requests requests;
-    struct wfs_node *root;
-    pthread_mutex_t backing_lock; /* guards each node's `backing` */
-
-    wfs_service service;
-
-    pthread_mutex_t lock; /* guards `session`, `ioctls`, and the closing of the service's server */
-    pthread_cond_t changed;
-    struct fuse_session *session; /* while it is mounted */
-    size_t ioctls;                /* that run on threads of their own */
-    atomic_bool stopping;
-    atomic_bool has_failed;
-    pthread_t keeper;
-    bool has_keeper;
-    pthread_t watchdog;
-    atomic_bool has_watchdog;
-
-    _Atomic uint64_t reads;
-    _Atomic uint64_t read_bytes;
-    _Atomic uint64_t gpu_copies;
-} wfs_mount;
+#include "fs/paths.h"
 
 /* Checks the paths, reads the checkpoints at the top of SOURCE, and opens the lease socket. MOUNT
  * is to be cleared even after a failure. */
@@ -69,10 +9,3 @@ int wfs_mount_open(wfs_mount *mount, const wfs_options *options, wfs_error *erro
 /* Ends the ioctls that are running, and waits for their replies. */
 void wfs_mount_stop(wfs_mount *mount);
 void wfs_mount_clear(wfs_mount *mount);
-
-/* Whether MOUNTPOINT is /dev/fd/N, a mount that a privileged parent has made already. */
-bool wfs_is_descriptor_mountpoint(const char *mountpoint);
-/* Whether the mount has been taken out of the tree, and lives on only for its open files. */
-bool wfs_mount_is_detached(void *mount);
-/* Fills in the paths and the top. */
-int wfs_mount_resolve_paths(wfs_mount *mount, wfs_error *error);

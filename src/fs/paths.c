@@ -1,4 +1,5 @@
-/* Resolves SOURCE, MOUNTPOINT and the socket's path, and says what to do where one is wrong. */
+#include "fs/paths.h"
+
 #include <inttypes.h>
 #include <libgen.h>
 #include <mntent.h>
@@ -9,7 +10,6 @@
 
 #include "base/hash.h"
 #include "base/path.h"
-#include "fs/mount.h"
 #include "service/protocol/address.h"
 
 bool wfs_is_descriptor_mountpoint(const char *mountpoint)
@@ -144,9 +144,9 @@ static int resolve_socket(wfs_mount *mount, wfs_error *error)
     snprintf(name, sizeof(name), "%016" PRIx64 ".sock", socket_hash(mount));
     mount->has_own_socket_name = !given || (stat(given, &status) == 0 && S_ISDIR(status.st_mode));
     /* Other users cannot enter XDG_RUNTIME_DIR. */
-    const char *runtime = mount->uid == 0          ? "/run"
-                          : mount->options->shared ? NULL
-                                                   : getenv("XDG_RUNTIME_DIR");
+    const char *runtime = mount->options->shared ? NULL : getenv("XDG_RUNTIME_DIR");
+    if (mount->uid == 0)
+        runtime = "/run";
     if (!given)
         WFS_TRY(wfs_socket_directory(runtime, directory, error));
     else if (mount->has_own_socket_name ? !realpath(given, directory)

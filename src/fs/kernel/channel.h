@@ -14,7 +14,7 @@
  */
 #pragma once
 
-#include "fs/mount.h"
+#include "fs/state.h"
 
 /* SESSION is mounted, has a wfs_mount as its user data, and has read no request yet. */
 int wfs_channel_amend(struct fuse_session *session, wfs_error *error);

@@ -3,6 +3,7 @@
 #include "fs/kernel/operations.h"
 
 #include "base/clock.h"
+#include "fs/tree/ahead.h"
 #include "fs/tree/attributes.h"
 
 /* As many as the kernel allows. Stalled reads that take them all would block every healthy file. */
@@ -16,6 +17,28 @@ static wfs_mount *mount_of(fuse_req_t request)
 static wfs_node *node_of(fuse_req_t request, fuse_ino_t id)
 {
     return id == FUSE_ROOT_ID ? mount_of(request)->root : wfs_pointer(id);
+}
+
+int wfs_request_begin(wfs_request *request, fuse_req_t kernel)
+{
+    wfs_node *node = request->node;
+    request->mount = node->folder->mount;
+    if (!request->subject)
+        request->subject = node->content.parsed ? (uintptr_t)node->content.parsed : (uintptr_t)node;
+    if (request->handle)
+        wfs_handle_ref(request->handle);
+    else
+        wfs_node_ref(node);
+    return wfs_request_enter(request, &request->mount->requests, kernel);
+}
+
+void wfs_request_clear(wfs_request *request)
+{
+    if (request->handle)
+        wfs_handle_unref(request->handle);
+    else
+        wfs_node_forget(request->node, 1);
+    wfs_request_leave(request);
 }
 
 /* True if the caller is to reply; a failure is replied to here. On ESTALE the kernel looks the path
@@ -126,6 +149,13 @@ static void getattr(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *fil
         fuse_reply_attr(kernel, &status, attribute_timeout(request.node));
 }
 
+static int reply_open(fuse_req_t kernel, struct fuse_file_info *file, const wfs_handle *handle)
+{
+    if (handle->backing && handle->backing->id)
+        return wfs_passthrough_reply(kernel, file, handle->backing->id);
+    return fuse_reply_open(kernel, file);
+}
+
 static void open_node(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *file)
 {
     wfs_node *node = node_of(kernel, id);
@@ -133,9 +163,10 @@ static void open_node(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *f
     wfs_handle *handle = NULL;
     wfs_error error;
     int result = wfs_request_begin(&request, kernel);
+    if (result == 0 && (file->flags & O_ACCMODE) != O_RDONLY)
+        result = -EROFS;
     if (result == 0)
-        result = (file->flags & O_ACCMODE) == O_RDONLY ? wfs_handle_open(&request, &handle, &error)
-                                                       : -EROFS;
+        result = wfs_handle_open(&request, &handle, &error);
     file->fh = (uintptr_t)handle;
     file->keep_cache = node->content.parsed != NULL;
     file->cache_readdir = node->kind == WFS_NODE_CHECKPOINT;
@@ -144,10 +175,7 @@ static void open_node(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *f
 #endif
     if (handle)
         wfs_ahead_opened(handle, file->flags);
-    int backing = handle && handle->backing ? handle->backing->id : 0;
-    bool is_taken =
-        claim_for(&request, result) && (backing ? wfs_passthrough_reply(kernel, file, backing)
-                                                : fuse_reply_open(kernel, file)) != -ENOENT;
+    bool is_taken = claim_for(&request, result) && reply_open(kernel, file, handle) != -ENOENT;
     if (handle && !is_taken)
         wfs_handle_unref(handle);
 }
@@ -201,6 +229,15 @@ typedef struct page {
     size_t used;
 } page;
 
+static uint64_t inode_at(const wfs_node *node, size_t position, const char *name)
+{
+    if (position == 0)
+        return node->link.hash;
+    if (position == 1)
+        return node->parent_inode;
+    return wfs_node_inode(node, name);
+}
+
 /* Positions 0 and 1 are "." and "..". Returns false once the page is full. */
 static bool add_position(page *p, const wfs_directory *directory, size_t position)
 {
@@ -217,9 +254,7 @@ static bool add_position(page *p, const wfs_directory *directory, size_t positio
     if (!p->plus || child.costly || make_entry(directory, position - 2, &entry) < 0) {
         bool is_file = child.kind == WFS_NODE_FILE || child.kind == WFS_NODE_TENSOR;
         entry.attr.st_mode = is_file ? S_IFREG : S_IFDIR;
-        entry.attr.st_ino = position == 0   ? node->link.hash
-                            : position == 1 ? node->parent_inode
-                                            : wfs_node_inode(node, child.name);
+        entry.attr.st_ino = inode_at(node, position, child.name);
     }
     char *at = p->bytes + p->used;
     off_t next = (off_t)position + 1;

@@ -1,11 +1,12 @@
 #include "fs/kernel/request.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/clock.h"
-#include "fs/tree/handle.h"
+#include "format/files/dirent.h"
 
 /* Threads that may be stuck on one subject with nobody waiting for them. Without a bound, a client
  * that is killed and started again for as long as the stall lasts would use up the threads. */
@@ -22,20 +23,22 @@ static void wake_watchdog(fuse_req_t kernel, void *requests)
     pthread_cond_signal(&((wfs_requests *)requests)->interrupted);
 }
 
-static bool has_room(const wfs_request *request)
+static bool may_proceed(const wfs_request *request)
 {
-    wfs_requests *requests = &request->mount->requests;
+    wfs_requests *requests = request->list;
     WFS_LOCK(&requests->lock);
+    if (requests->given_up < MAX_STUCK)
+        return true;
     size_t stuck = 0;
-    const wfs_request *other = requests->given_up >= MAX_STUCK ? LIST_FIRST(&requests->all) : NULL;
-    for (; other; other = LIST_NEXT(other, link))
+    for (const wfs_request *other = LIST_FIRST(&requests->all); other;
+         other = LIST_NEXT(other, link))
         stuck += other->is_given_up && other->subject == request->subject;
     return stuck < MAX_STUCK;
 }
 
 static void enlist(wfs_request *request)
 {
-    wfs_requests *requests = &request->mount->requests;
+    wfs_requests *requests = request->list;
     fuse_req_interrupt_func(request->kernel, wake_watchdog, requests);
     WFS_LOCK(&requests->lock);
     LIST_INSERT_HEAD(&requests->all, request, link);
@@ -43,22 +46,15 @@ static void enlist(wfs_request *request)
         pthread_cond_signal(&requests->interrupted);
 }
 
-int wfs_request_begin(wfs_request *request, fuse_req_t kernel)
+int wfs_request_enter(wfs_request *request, wfs_requests *requests, fuse_req_t kernel)
 {
-    const wfs_node *node = request->node;
-    request->mount = node->folder->mount;
+    request->list = requests;
     request->kernel = kernel;
     request->uid = fuse_req_ctx(kernel)->uid;
     request->pid = fuse_req_ctx(kernel)->pid;
     request->started = wfs_now();
-    if (!request->subject)
-        request->subject = node->content.parsed ? (uintptr_t)node->content.parsed : (uintptr_t)node;
-    if (request->handle)
-        wfs_handle_ref(request->handle);
-    else
-        wfs_node_ref(request->node);
     enlist(request);
-    while (!has_room(request)) {
+    while (!may_proceed(request)) {
         if (wfs_request_is_unwanted(request))
             return -EINTR;
         wfs_sleep(WFS_POLL_PERIOD);
@@ -68,17 +64,13 @@ int wfs_request_begin(wfs_request *request, fuse_req_t kernel)
 
 fuse_req_t wfs_request_claim(wfs_request *request)
 {
-    WFS_LOCK(&request->mount->requests.lock);
+    WFS_LOCK(&request->list->lock);
     return WFS_STEAL(request->kernel);
 }
 
-void wfs_request_clear(wfs_request *request)
+void wfs_request_leave(wfs_request *request)
 {
-    wfs_requests *requests = &request->mount->requests;
-    if (request->handle)
-        wfs_handle_unref(request->handle);
-    else
-        wfs_node_forget(request->node, 1);
+    wfs_requests *requests = request->list;
     WFS_LOCK(&requests->lock);
     LIST_REMOVE(request, link);
     requests->given_up -= request->is_given_up;
@@ -86,14 +78,14 @@ void wfs_request_clear(wfs_request *request)
 
 bool wfs_request_is_unwanted(const wfs_request *request)
 {
-    WFS_LOCK(&request->mount->requests.lock);
-    return request->is_given_up || request->mount->stopping;
+    WFS_LOCK(&request->list->lock);
+    return request->is_given_up || *request->list->is_stopping;
 }
 
 bool wfs_request_is_interrupted(const wfs_request *request)
 {
-    WFS_LOCK(&request->mount->requests.lock);
-    return !request->kernel || request->mount->stopping || fuse_req_interrupted(request->kernel);
+    WFS_LOCK(&request->list->lock);
+    return !request->kernel || *request->list->is_stopping || fuse_req_interrupted(request->kernel);
 }
 
 /* The signals that wait for a thread; false if it is hidden from us. */
@@ -138,7 +130,8 @@ void wfs_requests_watch(wfs_requests *requests, double seconds)
     for (wfs_request *r = LIST_FIRST(&requests->all); r; r = LIST_NEXT(r, link)) {
         if (!r->kernel || !is_due(r))
             continue;
-        r->due_since = r->due_since > 0 ? r->due_since : wfs_now();
+        if (r->due_since == 0)
+            r->due_since = wfs_now();
         if (!r->stops_itself || wfs_now() - r->due_since >= WFS_PATIENCE) {
             fuse_reply_err(WFS_STEAL(r->kernel), EINTR);
             r->is_given_up = true;

@@ -14,8 +14,12 @@
 
 #include "base/cleanup.h"
 
+/* Seconds between the looks of a request that waits for a stalled source. */
+#define WFS_POLL_PERIOD 0.05
+
 typedef struct wfs_request {
     LIST_ENTRY(wfs_request) link;
+    struct wfs_requests *list;
     struct wfs_mount *mount;
     struct wfs_node *node;
     struct wfs_handle *handle; /* or NULL */
@@ -33,20 +37,21 @@ typedef struct wfs_request {
     bool is_given_up;
 } wfs_request;
 
-/* Zero, with the lock and the condition initialised, is an empty list. */
+/* Zero, with the first three members set, is an empty list. */
 typedef struct wfs_requests {
+    const atomic_bool *is_stopping; /* the daemon */
     pthread_mutex_t lock;
     pthread_cond_t interrupted; /* wakes the watchdog */
     LIST_HEAD(, wfs_request) all;
     size_t given_up;
 } wfs_requests;
 
-/* REQUEST has its node, and perhaps the other members up to `stops_itself`. If many threads are
- * stuck on that subject, this waits for one to return; -EINTR if it is given up meanwhile. */
-int wfs_request_begin(wfs_request *request, fuse_req_t kernel);
+/* Puts REQUEST, which has its subject, on the list. If many threads are stuck on that subject, this
+ * waits for one to return; -EINTR if it is given up meanwhile. It is to leave even then. */
+int wfs_request_enter(wfs_request *request, wfs_requests *requests, fuse_req_t kernel);
 /* What to reply to, or NULL if the request was given up. */
 fuse_req_t wfs_request_claim(wfs_request *request);
-void wfs_request_clear(wfs_request *request);
+void wfs_request_leave(wfs_request *request);
 
 /* Whether nobody waits for the result any more, or the daemon is ending. */
 bool wfs_request_is_unwanted(const wfs_request *request);

@@ -2,7 +2,7 @@
  * stalls, and ends the daemon if that cannot end by itself. */
 #pragma once
 
-#include "fs/mount.h"
+#include "fs/state.h"
 
 int wfs_watchdog_start(wfs_mount *mount, wfs_error *error);
 /* The last step of ending. */

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "fs/tree/handle.h"
 #include "os/threads.h"
 
 /* How far the fetching keeps ahead; the distance between the pages left out, each of which stops

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "fs/tree/backing.h"
 
 #define XATTR_PREFIX "user.weightfs."
 /* Tools size their reads by this; the largest that one FUSE request carries. */
@@ -47,7 +48,8 @@ static wfs_dirent origin_of(const wfs_node *node)
     return wfs_folder_look(node->folder);
 }
 
-struct stat wfs_attributes(const wfs_node *node)
+/* A file has been measured. */
+static struct stat attributes_of(const wfs_node *node)
 {
     const wfs_mount *mount = node->folder->mount;
     wfs_dirent origin = origin_of(node);
@@ -78,6 +80,28 @@ struct stat wfs_attributes(const wfs_node *node)
                          .st_atim = time,
                          .st_mtim = time,
                          .st_ctim = changed};
+}
+
+static int measure(wfs_node *node, wfs_error *error)
+{
+    const wfs_file_ops *ops = node->content.ops;
+    if (ops->size) {
+        node->size = (int64_t)ops->size(&node->content, NULL);
+        return 0;
+    }
+    WFS_AUTO(wfs_layout) layout = {0};
+    WFS_TRY(ops->build(&node->content, &layout, error));
+    node->size = (int64_t)layout.length;
+    return 0;
+}
+
+int wfs_node_stat(wfs_node *node, struct stat *status, wfs_error *error)
+{
+    if (node->content.ops && node->size < 0)
+        WFS_TRY(measure(node, error));
+    *status = attributes_of(node);
+    wfs_backing_follow(node, status);
+    return 0;
 }
 
 static int get_of_tensor(const wfs_content *content, const char *name, wfs_text *value)

@@ -3,8 +3,8 @@
 
 #include "fs/tree/node.h"
 
-/* A file has been measured. */
-struct stat wfs_attributes(const wfs_node *node);
+/* Measures a file first, if need be. */
+int wfs_node_stat(wfs_node *node, struct stat *status, wfs_error *error);
 
 /* Appends the value of the attribute NAME; -ENODATA if the node has none such. */
 int wfs_xattr_get(const wfs_node *node, const char *name, wfs_text *value);

@@ -20,10 +20,13 @@ void wfs_handle_destroy(void *handle, void *unused)
 static int prepare(wfs_handle *h, wfs_request *request, wfs_error *error)
 {
     wfs_node *node = h->node;
-    WFS_TRY(node->content.ops ? wfs_backing_open(request, &h->backing, error)
-                              : wfs_directory_open(&h->directory, node, error));
-    bool has_manifest = node->kind == WFS_NODE_TENSOR || node->kind == WFS_NODE_CHECKPOINT;
-    return has_manifest ? wfs_parsed_manifest(node->content.parsed, &h->manifest, error) : 0;
+    if (node->content.ops)
+        WFS_TRY(wfs_backing_open(request, &h->backing, error));
+    else
+        WFS_TRY(wfs_directory_open(&h->directory, node, error));
+    if (node->kind == WFS_NODE_TENSOR || node->kind == WFS_NODE_CHECKPOINT)
+        WFS_TRY(wfs_parsed_manifest(node->content.parsed, &h->manifest, error));
+    return 0;
 }
 
 int wfs_handle_open(wfs_request *request, wfs_handle **handle, wfs_error *error)

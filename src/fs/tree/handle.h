@@ -3,6 +3,17 @@
 
 #include "fs/ioctl/document.h"
 #include "fs/tree/backing.h"
+#include "fs/tree/directory.h"
+
+/* One open file's reading, as ahead.h follows it. */
+typedef struct wfs_pass {
+    bool is_watched;
+    uint64_t start;   /* of its latest run of reads near one another */
+    uint64_t reached; /* by that run */
+    uint64_t bytes;   /* read in it */
+    uint64_t fetched; /* everything before this has been asked for; 0 if the run gets no help */
+    int order;        /* in which it walks its checkpoint, from 1; 0 if that is not known */
+} wfs_pass;
 
 typedef struct wfs_handle {
     wfs_link link;

@@ -130,7 +130,7 @@ const wfs_reader *wfs_parsed_sniff(wfs_parsed *parsed)
     return parsed->reader;
 }
 
-/* An background call has a reference to its wfs_parsed. */
+/* A background call has a reference to its wfs_parsed. */
 static void end_call(wfs_parsed *parsed)
 {
     parsed->is_in_background = false;

@@ -7,7 +7,7 @@
 
 #include "format/parse.h"
 #include "format/reader.h"
-#include "fs/mount.h"
+#include "fs/state.h"
 
 typedef struct wfs_parsed {
     wfs_link link;

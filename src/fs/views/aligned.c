@@ -61,9 +61,9 @@ static int build_realigned(const wfs_content *content, wfs_layout *layout, wfs_e
     int result = wfs_parsed_manifest(content->parsed, &manifest, error);
     if (result < 0 && !content->parsed->failure)
         return result;
-    return result == 0 && wfs_rewrite_is_needed(manifest)
-               ? wfs_rewrite_layout(manifest, 0, layout, error)
-               : lay_out_unchanged(content, layout, error);
+    if (result == 0 && wfs_rewrite_is_needed(manifest))
+        return wfs_rewrite_layout(manifest, 0, layout, error);
+    return lay_out_unchanged(content, layout, error);
 }
 
 static const wfs_file_ops realigned = {build_realigned};
