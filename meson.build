@@ -25,40 +25,64 @@ add_project_arguments(
   language: 'c',
 )
 
-internal = {'gnu_symbol_visibility': 'hidden', 'implicit_include_directories': false, 'pic': true}
+# The wheel keeps everything in one folder of the package, which therefore works wherever it lies.
+prefix = get_option('prefix')
+if get_option('wheel')
+  wheel_python = import('python').find_installation(pure: false)
+  library_directory = wheel_python.get_install_dir(subdir: 'weightfs/libexec')
+  program_directory = library_directory
+  run_directory = library_directory
+else
+  library_directory = get_option('libdir')
+  program_directory = get_option('bindir')
+  run_directory = library_directory / 'weightfs'
+endif
+# The parts find each other by relative paths, so an installation can be moved.
+is_system_prefix = prefix == '/usr' and not get_option('wheel')
+relative_path = ['realpath', '--canonicalize-missing', '--no-symlinks', '--relative-to']
+relative = {}
+foreach name, ends : {
+  'library to run': [library_directory, run_directory],
+  'programs to library': [program_directory, library_directory],
+}
+  relative += {name: run_command(relative_path, prefix / ends[0], prefix / ends[1], check: true).stdout().strip()}
+endforeach
+
+internal = {'implicit_include_directories': false, 'pic': true}
+# With -Bsymbolic, this makes the library's calls to its own exported functions direct.
+direct_calls = ['-fno-semantic-interposition']
 includes = declare_dependency(include_directories: include_directories('src', 'src/include'))
 threads = dependency('threads')
 jansson = dependency('jansson', version: '>=2.13')
-numa = dependency('numa')
-zlib = dependency('zlib')
-minizip = dependency('minizip')
+library_dependencies = [
+  includes,
+  threads,
+  jansson,
+  cc.find_library('dl', required: false),
+  dependency('minizip'),
+  dependency('numa'),
+  dependency('zlib'),
+]
 
-program_directory = get_option('bindir')
-run_directory = get_option('libdir') / 'weightfs'
-if get_option('wheel')
-  wheel_python = import('python').find_installation(pure: false)
-  # A wheel's data goes to the prefix, so a program finds it whatever Python that has.
-  run_directory = get_option('datadir') / 'libexec/weightfs'
-endif
-
+# Each of these adds its files, and the last makes libweightfs of them.
+library_sources = []
 subdir('src/base')
 subdir('src/os')
+subdir('src/source')
+subdir('src/decode')
 subdir('src/layout')
 subdir('src/format')
+subdir('src/discover')
 subdir('src/backend')
 subdir('src/service')
-subdir('src/fs')
-# The client starts the `weightfs` that lies beside it, so in the build directory a link does.
-link_to_weightfs = {
-  'command': ['ln', '-sfr', '@INPUT@', '@OUTPUT@'],
-  'input': weightfs,
-  'output': 'weightfs',
-  'build_by_default': true,
-}
 subdir('src/lib')
+
+subdir('src/fs')
 subdir('src/preload')
 subdir('src/ctl')
-if not get_option('wheel')
+if get_option('wheel')
+  subdir('src/launcher')
+else
   subdir('data')
   subdir('man')
 endif

@@ -1,7 +1,6 @@
 subdir('cuda')
 
-backend_library = static_library(
-  'backend',
+library_sources += files(
   'cuda/upload/balancer.c',
   'device.c',
   'devices.c',
@@ -9,8 +8,5 @@ backend_library = static_library(
   'worker/client.c',
   'worker/main.c',
   'worker/wire.c',
-  cuda_sources,
-  dependencies: [core, cuda_headers, cc.find_library('dl', required: false)],
-  kwargs: internal,
 )
-backend = declare_dependency(link_with: backend_library, dependencies: [core, cc.find_library('dl', required: false)])
+library_sources += cuda_sources

@@ -1,5 +1,4 @@
-base_library = static_library(
-  'base',
+library_sources += files(
   'error.c',
   'glob.c',
   'hash.c',
@@ -8,7 +7,4 @@ base_library = static_library(
   'pool.c',
   'set.c',
   'text.c',
-  dependencies: [includes, threads],
-  kwargs: internal,
 )
-base = declare_dependency(link_with: base_library, dependencies: [includes, threads])

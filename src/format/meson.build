@@ -1,5 +1,4 @@
-format_library = static_library(
-  'format',
+library_sources += files(
   'boxes.c',
   'builder.c',
   'derived/among.c',
@@ -24,19 +23,11 @@ format_library = static_library(
   'derived/schemes/table.c',
   'derived/steps.c',
   'describe.c',
-  '../discover/catalog.c',
   'files/dirent.c',
-  '../discover/distributed.c',
   'files/file_name.c',
   'files/fileset.c',
-  '../discover/grouping.c',
-  '../discover/heads.c',
-  '../discover/hub.c',
   'files/index.c',
-  '../discover/listing.c',
   'files/missing.c',
-  '../discover/ollama.c',
-  '../discover/probe.c',
   'files/siblings.c',
   'files/unread.c',
   'gguf/gguf.c',
@@ -83,7 +74,4 @@ format_library = static_library(
   'warnings.c',
   'widened.c',
   'writer.c',
-  dependencies: [core, jansson, minizip],
-  kwargs: internal,
 )
-format = declare_dependency(link_with: format_library, dependencies: [core, jansson, minizip])

@@ -1,6 +1,6 @@
 fuse = dependency('fuse3', version: '>=3.10')
 fuse_interface = fuse.version().version_compare('>=3.12') ? '312' : '35'
-fs_dependencies = [service, format, fuse, declare_dependency(compile_args: '-DFUSE_USE_VERSION=' + fuse_interface)]
+fs_dependencies = [fuse, declare_dependency(compile_args: '-DFUSE_USE_VERSION=' + fuse_interface)]
 
 fs_library = static_library(
   'fs',
@@ -36,16 +36,9 @@ fs_library = static_library(
   'views/npy.c',
   'views/tensors.c',
   'views/view.c',
-  dependencies: fs_dependencies,
+  dependencies: [library_dependencies, fs_dependencies],
   kwargs: internal,
 )
 fs = declare_dependency(link_with: fs_library, dependencies: fs_dependencies)
 
-weightfs = executable(
-  'weightfs',
-  'main.c',
-  dependencies: fs,
-  implicit_include_directories: false,
-  install: true,
-  install_dir: program_directory,
-)
+executable('weightfs', 'main.c', dependencies: [fs, private_interface], kwargs: program)

@@ -1,9 +1,8 @@
-os_library = static_library(
-  'os',
+library_sources += files(
   'acl.c',
-  'daemonize.c',
-  'cgroup.c',
   'background_call.c',
+  'cgroup.c',
+  'daemonize.c',
   'mapping.c',
   'memory_cache.c',
   'no_fork.c',
@@ -14,7 +13,4 @@ os_library = static_library(
   'socket.c',
   'threads.c',
   'watch.c',
-  dependencies: [base, numa],
-  kwargs: internal,
 )
-os = declare_dependency(link_with: os_library, dependencies: [base, numa])

@@ -14,7 +14,7 @@
 #include "preload/run_stats.h"
 
 /* From the directory of this file. The system may have another release. */
-#define LIBRARY "../libweightfs.so.0"
+#define LIBRARY "../" WFS_LIBRARY_NAME
 
 static struct {
     wfs_once loaded;

@@ -1,15 +1,16 @@
 # One directory holds all that `weightfsctl run` needs. The library enters programs that have no
 # sanitizer, and its dlsym has to end in a jump. interpose.h says why it is not linked to libc.
 foreign_flags = ['-O2', '-fno-sanitize=all']
+run_stats_source = files('run_stats.c')
 preload = shared_module(
   'weightfs-run',
   'ending.c',
   'hooks.c',
   'interpose.c',
   'intercepted_copy.c',
-  'run_stats.c',
+  run_stats_source,
   '../base/hash.c',
-  c_args: foreign_flags + '-ffunction-sections',
+  c_args: foreign_flags + ['-ffunction-sections', '-DWFS_LIBRARY_NAME="@0@"'.format(library_name)],
   dependencies: includes,
   gnu_symbol_visibility: 'hidden',
   implicit_include_directories: false,

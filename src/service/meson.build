@@ -1,23 +1,19 @@
-service_library = static_library(
-  'service',
+library_sources += files(
   'protocol/address.c',
   'resident/admission.c',
   'resident/deadlock.c',
   'resident/evict.c',
   'resident/identity.c',
   'resident/labels.c',
+  'resident/reservation.c',
+  'resident/resident.c',
+  'resident/table.c',
+  'resident/usage.c',
   'server/listener.c',
   'server/publishing.c',
-  'resident/resident.c',
-  'resident/reservation.c',
   'server/server.c',
   'server/service.c',
   'server/standalone.c',
   'server/status.c',
-  'resident/table.c',
   'server/ulimits.c',
-  'resident/usage.c',
-  dependencies: backend,
-  kwargs: internal,
 )
-service = declare_dependency(link_with: service_library, dependencies: backend)

@@ -22,6 +22,10 @@ completions() {
         echo "${COMPREPLY[*]}"' - "$@"
 }
 
+code_size() {
+    size "$1" | awk 'NR == 2 { print $1 }'
+}
+
 @test "the installed programs mount and list a checkpoint" {
     checkpoint src/model.safetensors w
     PATH=$PREFIX/bin:/usr/bin:/bin mount_weights
@@ -31,8 +35,8 @@ completions() {
 }
 
 @test "what weightfsctl run preloads is installed where it looks, with the library beside it" {
-    local directory
-    directory=$ROOT$(grep -aoP '/[^\0]*(?=/libweightfs\.so\.0)' "$PREFIX/bin/weightfsctl")
+    local directory=$LIBDIR/weightfs
+    same "$("$PREFIX/bin/weightfsctl" run printenv PYTHONPATH | cut -d : -f 1)" "$(realpath "$directory")"
     cmp "$directory/$HOSTTYPE/libweightfs-run.so" "$BUILD/src/preload/libweightfs-run.so"
     ls "$directory"/{safetensors_hook,sitecustomize}.py
     cmp "$directory/libweightfs.so.0" "$LIBDIR/libweightfs.so"
@@ -45,9 +49,37 @@ completions() {
 @test "the library is versioned, and exports exactly the pinned symbols" {
     contains "$(readelf --dynamic "$LIBDIR/libweightfs.so")" "soname: [libweightfs.so.0]"
     diff "$BATS_TEST_DIRNAME/symbols.txt" <(nm --dynamic --defined-only "$LIBDIR/libweightfs.so" |
-        awk '$2 != "A" { print $3 }' | sort)
+        awk '$2 != "A" && !/@WEIGHTFS_PRIVATE_/ { print $3 }' | sort)
     diff <(cut -d @ -f 1 "$BATS_TEST_DIRNAME/symbols.txt" | sort) \
         <(grep -hoP '^WFS_API .*?\K\bwfs_\w+(?=\()' "$PREFIX"/include/weightfs/*.h | sort)
+}
+
+@test "the programs use the library, and each is well under its size" {
+    local program
+    for program in "$PREFIX"/bin/*; do
+        same "$(realpath "$(ldd "$program" | awk '/libweightfs/ { print $3 }')")" \
+            "$(realpath "$LIBDIR/libweightfs.so")"
+        (($(code_size "$program") * 2 < $(code_size "$LIBDIR/libweightfs.so")))
+    done
+}
+
+@test "a program refuses the library of another build" {
+    local program
+    mkdir other
+    # The same names, in the node that other objects give.
+    "$TOP/src/lib/add-private-node" "$TOP/src/lib/libweightfs.map" /dev/null >other.map
+    nm --dynamic --defined-only --without-symbol-versions "$LIBDIR/libweightfs.so" |
+        awk '$3 ~ /^wfs_/ { print "char " $3 ";" }' |
+        cc -shared -fPIC -Wl,--version-script=other.map -o other/libweightfs.so.0 -x c -
+    for program in weightfs weightfsctl; do
+        LD_LIBRARY_PATH=other run -1 "$PREFIX/bin/$program" --version
+        contains "$output" "other/libweightfs.so.0: version \`WEIGHTFS_PRIVATE_" "not found"
+    done
+}
+
+@test "no name of ours is looked up from inside the library, or copied out of it" {
+    same "$(readelf --relocs --wide "$LIBDIR/libweightfs.so" | grep ' wfs_')" ""
+    same "$(readelf --relocs --wide "$PREFIX"/bin/* | grep '_COPY .* wfs_')" ""
 }
 
 @test "each header compiles by itself as strict C99" {
@@ -119,7 +151,8 @@ mounts_by() {
     need_root
     need_mount
     checkpoint src/model.safetensors w
-    unshare --mount sh -ec "mount --bind '$PREFIX/bin' /usr/local/sbin
+    unshare --mount sh -ec "mount -t tmpfs none /usr/local/sbin
+        ln -s '$PREFIX/bin/weightfs' /usr/local/sbin
         $1
         trap 'umount mnt' EXIT
         cat mnt/tensors/model.safetensors/w >got" 3>&-

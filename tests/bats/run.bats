@@ -234,7 +234,8 @@ print(hasattr(ctypes.CDLL(None), "cuGetProcAddress"), hasattr(ctypes.CDLL(None, 
 
 @test "it works from a directory whose name has a space" {
     mkdir "my tools"
-    cp -rL "$BUILD/src/ctl/weightfsctl" "$BUILD/src/ctl/run" "my tools"
+    cp -rL "$BUILD"/src/{ctl/weightfsctl,lib/libweightfs.so.0,lib/run} "my tools"
+    export LD_LIBRARY_PATH="$PWD/my tools${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
     contains "$("my tools/weightfsctl" run cat /proc/self/maps)" "/libweightfs-run.so"
     compile musl-gcc
     PATH="$PWD/my tools:$PATH" unchanged ./program

@@ -1,6 +1,6 @@
-executable('gpu-baseline', 'gpu_baseline.c', dependencies: core)
-executable('bench-decode', 'decode.c', dependencies: client)
-executable('bench-reader', 'reader.c', dependencies: core)
+executable('gpu-baseline', 'gpu_baseline.c', dependencies: internals)
+executable('bench-decode', 'decode.c', dependencies: internals)
+executable('bench-reader', 'reader.c', dependencies: internals)
 if with_cuda
   # nvcc links the runtime in statically, which is the hardest case for `weightfsctl run`.
   custom_target(

@@ -21,11 +21,11 @@ foreach target, file : {
     'checkpoint.c',
     build_by_default: false,
     c_args: '-DFUZZ_FILE="@0@"'.format(file),
-    dependencies: [client, fuzzing],
+    dependencies: [internals, fuzzing],
   )
 endforeach
 
-executable('fuzz-block', 'block.c', build_by_default: false, dependencies: [core, fuzzing])
-executable('fuzz-request', 'request.c', build_by_default: false, dependencies: [service, fuzzing])
-executable('fuzz-socket', 'socket.c', build_by_default: false, dependencies: [service, fuzzing])
-executable('fuzz-ioctl', 'ioctl.c', build_by_default: false, dependencies: [fs, fuzzing])
+executable('fuzz-block', 'block.c', build_by_default: false, dependencies: [internals, fuzzing])
+executable('fuzz-request', 'request.c', build_by_default: false, dependencies: [internals, fuzzing])
+executable('fuzz-socket', 'socket.c', build_by_default: false, dependencies: [internals, fuzzing])
+executable('fuzz-ioctl', 'ioctl.c', build_by_default: false, dependencies: [fs, internals, fuzzing])

@@ -1,1 +1,1 @@
-executable('placement', 'placement.c', dependencies: client)
+executable('placement', 'placement.c', dependencies: internals)

@@ -24,7 +24,7 @@ foreach name : unit_tests
   program = executable(
     'test_' + name,
     'test_' + name + '.c',
-    dependencies: [format, service, cmocka],
+    dependencies: [internals, cmocka],
     link_with: scratch,
   )
   test(name, program, suite: 'unit', timeout: 120)

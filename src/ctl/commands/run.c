@@ -51,22 +51,22 @@ static int pass_options(const char *options, wfs_error *error)
     return 0;
 }
 
-/* Beside the program in a build, under the prefix of a wheel, or where it was installed. */
+/* Where it was installed, or beside the library in a build directory. */
 static char *find_directory(wfs_error *error)
 {
-    static const char *const places[] = {"run", "../libexec/weightfs"};
+    static const char *const places[] = {WFS_LIBRARY_TO_RUN, "run"};
     for (size_t i = 0; i < WFS_COUNT(places); i++) {
         WFS_AUTOFREE char *place = wfs_beside_us(places[i]);
         WFS_AUTOFREE char *found = place ? realpath(place, NULL) : NULL;
-        WFS_AUTOFREE char *library = found ? wfs_path_join(found, "libweightfs.so.0") : NULL;
-        if (library && access(library, R_OK) == 0)
+        WFS_AUTOFREE char *hook = found ? wfs_path_join(found, "sitecustomize.py") : NULL;
+        if (hook && access(hook, R_OK) == 0)
             return WFS_STEAL(found);
     }
-    const char *library = WFS_RUN_DIRECTORY "/libweightfs.so.0";
-    if (access(library, R_OK) < 0)
-        return wfs_fail_null(error, errno, "%s: %m; install weightfs again", library);
-    char *installed = strdup(WFS_RUN_DIRECTORY);
-    return installed ? installed : wfs_fail_memory_null(error);
+    WFS_AUTOFREE char *wanted = wfs_beside_us(WFS_LIBRARY_TO_RUN);
+    if (!wanted)
+        return wfs_fail_memory_null(error);
+    return wfs_fail_null(error, ENOENT, "%s: the files of run are missing; install weightfs again",
+                         wanted);
 }
 
 static int prepare_environment(bool is_verbose, wfs_error *error)

@@ -34,25 +34,20 @@ foreach file : package_files
 endforeach
 python.install_sources(package_files, subdir: 'weightfs')
 
+package_directory = python.get_install_dir(subdir: 'weightfs')
+to_library = run_command(relative_path, prefix / package_directory, prefix / library_directory, check: true)
 # Not python.extension_module, which knows the stable ABI only from meson 1.3 on.
 shared_module(
   '_native',
   native_sources,
   c_args: '-DPy_LIMITED_API=0x030a0000',
-  dependencies: [client, python_headers],
+  dependencies: [private_interface, python_headers],
   gnu_symbol_visibility: 'hidden',
   implicit_include_directories: false,
   install: true,
-  install_dir: python.get_install_dir(subdir: 'weightfs'),
+  install_dir: package_directory,
+  install_rpath: is_system_prefix ? '' : '$ORIGIN' / to_library.stdout().strip(),
   install_tag: 'python-runtime',
-  link_args: '-Wl,--exclude-libs,ALL',
   name_prefix: '',
   name_suffix: 'abi3.so',
-)
-# A wheel's package cannot know where pip puts programs, so it gets a copy of the one that it starts.
-custom_target(
-  'link-for-package',
-  install: get_option('wheel'),
-  install_dir: python.get_install_dir(subdir: 'weightfs'),
-  kwargs: link_to_weightfs,
 )

@@ -11,8 +11,8 @@ shared_library(
   'unpack.c',
   'virtual.c',
   'work.c',
-  dependencies: [core, cuda_headers],
+  dependencies: [internals, cuda_headers],
   gnu_symbol_visibility: 'hidden',
-  link_args: '-Wl,-Bsymbolic',
+  link_args: '-Wl,-Bsymbolic,--exclude-libs,ALL',
   soversion: '1',
 )

@@ -1,0 +1,25 @@
+library_sources += files(
+  'decoder.c',
+  'dtype.c',
+  'encoding.c',
+  'extent.c',
+  'gather.c',
+  'ops/assemble.c',
+  'packed/packed.c',
+  'words.c',
+)
+
+# Apart, because its loops are vectorised only at -O3, and because a fused multiply-add would round
+# differently from the reference.
+arithmetic = static_library(
+  'arithmetic',
+  'ops/narrow.c',
+  'ops/scale.c',
+  'packed/pack.c',
+  'packed/unpack.c',
+  'widen.c',
+  c_args: direct_calls + ['-ffp-contract=off', '-fno-trapping-math'],
+  dependencies: library_dependencies,
+  kwargs: internal,
+  override_options: ['optimization=3'],
+)

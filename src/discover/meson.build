@@ -1,0 +1,10 @@
+library_sources += files(
+  'catalog.c',
+  'distributed.c',
+  'grouping.c',
+  'heads.c',
+  'hub.c',
+  'listing.c',
+  'ollama.c',
+  'probe.c',
+)
