@@ -1,4 +1,4 @@
-/* Runs numbered jobs on all processors, with a progress bar. */
+/* A command's parallel loops: on all processors, and under one progress bar. */
 #pragma once
 
 #include <stdatomic.h>
@@ -13,13 +13,8 @@ typedef struct wfs_jobs {
     size_t scratch_size;
     void (*clear_scratch)(void *scratch); /* or NULL */
     uint64_t total;
-    uint64_t count;
-    _Atomic uint64_t next;
     _Atomic uint64_t done;
-    pthread_t caller;
     wfs_bar bar; /* the caller's alone */
-    atomic_bool has_failed;
-    wfs_error failure;
 } wfs_jobs;
 
 /* Takes the bar off the screen. */

@@ -30,14 +30,17 @@ void wfs_text_safe(wfs_text *text, const char *string)
         wfs_text_printable(text, string, strlen(string));
 }
 
-void wfs_text_json_tensor(wfs_text *text, const wfs_tensor *tensor)
+void wfs_json_tensor_type(wfs_json *json, const wfs_tensor *tensor)
 {
-    wfs_text_puts(text, "{\"name\": ");
-    wfs_text_json(text, tensor->name, tensor->name_length);
-    wfs_text_puts(text, ", \"dtype\": ");
-    wfs_text_json_string(text, tensor->dtype);
-    wfs_text_puts(text, ", \"shape\": ");
-    wfs_text_shape(text, tensor->shape, tensor->rank);
+    wfs_json_string(json, "dtype", tensor->dtype);
+    wfs_json_numbers(json, "shape", tensor->shape, tensor->rank);
+}
+
+void wfs_json_tensor(wfs_json *json, const wfs_tensor *tensor)
+{
+    wfs_json_object(json, NULL);
+    wfs_json_bytes(json, "name", tensor->name, tensor->name_length);
+    wfs_json_tensor_type(json, tensor);
 }
 
 int wfs_bar_draw(void *bar, uint64_t done, uint64_t total)

@@ -5,7 +5,7 @@
 
 #include "base/cleanup.h"
 #include "base/error.h"
-#include "base/text.h"
+#include "base/json.h"
 #include "format/io/json_scan.h"
 
 /* Writes TEXT to stdout and empties it. */
@@ -15,8 +15,10 @@ void wfs_print_omissions(const wfs_checkpoint *checkpoint);
 /* Appends a C string with whatever a terminal would act on escaped. */
 void wfs_text_safe(wfs_text *text, const char *string);
 
-/* Opens a JSON object with the name, the dtype and the shape of TENSOR. */
-void wfs_text_json_tensor(wfs_text *text, const wfs_tensor *tensor);
+/* Adds the members "dtype" and "shape". */
+void wfs_json_tensor_type(wfs_json *json, const wfs_tensor *tensor);
+/* Opens an object with "name" and those two. */
+void wfs_json_tensor(wfs_json *json, const wfs_tensor *tensor);
 
 /* Zero is a bar that has not been drawn. */
 typedef struct wfs_bar {

@@ -1,77 +1,75 @@
 #include "format/describe.h"
 
-#include <inttypes.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "base/path.h"
 #include "base/size.h"
 
-static void add_tensor(wfs_text *out, const wfs_manifest *manifest, size_t index)
+static void add_tensor(wfs_json *json, const wfs_manifest *manifest, size_t index)
 {
     const wfs_manifest_tensor *stored = &manifest->tensors[index];
-    wfs_text_puts(out, index ? ",\n    {\"index\": " : "\n    {\"index\": ");
-    wfs_text_number(out, index);
-    wfs_text_puts(out, ", \"name\": ");
-    wfs_text_json(out, stored->info.name, stored->info.name_length);
-    wfs_text_puts(out, ", \"file\": ");
-    wfs_text_json_string(out, stored->file);
-    wfs_text_puts(out, ", \"dtype\": ");
-    wfs_text_json_string(out, stored->info.dtype);
-    wfs_text_puts(out, ", \"shape\": ");
-    wfs_text_shape(out, stored->info.shape, stored->info.rank);
-    wfs_text_puts(out, ", \"size\": ");
-    wfs_text_number(out, stored->info.size);
-    wfs_text_puts(out, ", \"source\": ");
-    wfs_text_json_string(out, wfs_source_path(manifest->sources[stored->source]));
-    wfs_text_puts(out, ", \"source_offset\": ");
-    if (stored->decoder)
-        wfs_text_puts(out, "null");
-    else
-        wfs_text_number(out, stored->source_offset);
-    wfs_text_puts(out, ", \"layout_offset\": ");
-    wfs_text_number(out, stored->info.layout_offset);
+    wfs_json_object(json, NULL);
+    wfs_json_number(json, "index", index);
+    wfs_json_bytes(json, "name", stored->info.name, stored->info.name_length);
+    wfs_json_string(json, "file", stored->file);
+    wfs_json_string(json, "dtype", stored->info.dtype);
+    wfs_json_numbers(json, "shape", stored->info.shape, stored->info.rank);
+    wfs_json_number(json, "size", stored->info.size);
+    wfs_json_string(json, "source", wfs_source_path(manifest->sources[stored->source]));
+    wfs_json_number_or_null(json, "source_offset", stored->source_offset, !stored->decoder);
+    wfs_json_number(json, "layout_offset", stored->info.layout_offset);
     if (stored->part_of)
-        wfs_text_printf(out, ", \"part_of\": \"%s\"", wfs_whole_name(stored->part_of));
-    wfs_text_puts(out, "}");
+        wfs_json_string(json, "part_of", wfs_whole_name(stored->part_of));
+    wfs_json_end(json);
 }
 
-static void add_files(wfs_text *out, const wfs_fileset *fileset)
+static void add_files(wfs_json *json, const wfs_fileset *fileset)
 {
+    wfs_json_array(json, "files");
     for (size_t i = 0; i < fileset->file_count; i++) {
         WFS_AUTOFREE char *path = wfs_dirent_path(fileset->directory, &fileset->files[i]);
-        out->failed |= !path;
-        wfs_text_puts(out, i ? ", " : "");
-        wfs_text_json_string(out, path);
+        json->out->failed |= !path;
+        wfs_json_string(json, NULL, path);
     }
+    wfs_json_end(json);
+}
+
+static void add_metadata(wfs_json *json, const wfs_manifest *manifest)
+{
+    wfs_json_object(json, "metadata");
+    for (size_t i = 0; i < manifest->metadata_count; i++) {
+        const wfs_metadatum *datum = &manifest->metadata[i];
+        wfs_json_key(json, datum->key, datum->key_length);
+        wfs_text_puts(wfs_json_value(json, NULL), datum->json);
+    }
+    wfs_json_end(json);
 }
 
 void wfs_describe_json(wfs_text *out, const wfs_fileset *fileset, const wfs_manifest *manifest,
                        const char *problem)
 {
     static const wfs_manifest nothing;
-    manifest = manifest ? manifest : &nothing;
-    wfs_text_puts(out, "{\n  \"format\": ");
-    wfs_text_json_string(out, manifest->format);
-    wfs_text_printf(out, ",\n  \"version\": \"%016" PRIx64 "\",\n  \"files\": [", fileset->version);
-    add_files(out, fileset);
-    wfs_text_puts(out, "],\n  \"metadata\": {");
-    for (size_t i = 0; i < manifest->metadata_count; i++) {
-        wfs_text_puts(out, i ? ", " : "");
-        wfs_text_json(out, manifest->metadata[i].key, manifest->metadata[i].key_length);
-        wfs_text_puts(out, ": ");
-        wfs_text_puts(out, manifest->metadata[i].json);
-    }
-    wfs_text_puts(out, "},\n  \"warnings\": [");
-    for (size_t i = 0; i < manifest->warning_count; i++) {
-        wfs_text_puts(out, i ? ", " : "");
-        wfs_text_json_string(out, manifest->warnings[i]);
-    }
-    wfs_text_puts(out, "],\n  \"error\": ");
-    wfs_text_json_string(out, problem);
-    wfs_text_puts(out, ",\n  \"tensors\": [");
+    if (!manifest)
+        manifest = &nothing;
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_use_lines(&json);
+    wfs_json_string(&json, "format", manifest->format);
+    wfs_json_hex(&json, "version", fileset->version);
+    add_files(&json, fileset);
+    add_metadata(&json, manifest);
+    wfs_json_array(&json, "warnings");
+    for (size_t i = 0; i < manifest->warning_count; i++)
+        wfs_json_string(&json, NULL, manifest->warnings[i]);
+    wfs_json_end(&json);
+    wfs_json_string(&json, "error", problem);
+    wfs_json_array(&json, "tensors");
+    wfs_json_use_lines(&json);
     for (size_t i = 0; i < manifest->tensor_count; i++)
-        add_tensor(out, manifest, i);
-    wfs_text_puts(out, manifest->tensor_count ? "\n  ]\n}\n" : "]\n}\n");
+        add_tensor(&json, manifest, i);
+    wfs_json_end(&json);
+    wfs_json_finish(&json);
 }
 
 static size_t record_content(const struct wfs_ioc_tensor *record)

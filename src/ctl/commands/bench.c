@@ -59,8 +59,10 @@ static int allocate(bench *self, wfs_error *error)
     self->links = calloc(self->arguments->runs + 1, sizeof(*self->links));
     if (!self->seconds || !self->links)
         return wfs_fail_memory(error);
-    if (device.type == WFS_DEVICE_CPU)
-        return (self->host = wfs_pages_new(self->size)) ? 0 : wfs_fail_memory(error);
+    if (device.type == WFS_DEVICE_CPU) {
+        self->host = wfs_pages_new(self->size);
+        return self->host ? 0 : wfs_fail_memory(error);
+    }
     WFS_TRY(wfs_gpu_model(&device, self->gpu_name, sizeof(self->gpu_name), error));
     return wfs_gpu_allocate(&device, self->size, &self->block, error);
 }
@@ -123,14 +125,18 @@ static int load_once(bench *self, unsigned run, wfs_error *error)
     wfs_piece whole = {WFS_LAYOUT, 0, self->size,
                        self->host ? self->host : wfs_pointer(self->block.address)};
     double start = wfs_now();
-    WFS_TRY((self->host ? wfs_copy_to_host : wfs_copy_to_gpu)(self->checkpoint, &whole, 1, NULL,
-                                                              NULL, error));
+    if (self->host)
+        WFS_TRY(wfs_copy_to_host(self->checkpoint, &whole, 1, NULL, NULL, error));
+    else
+        WFS_TRY(wfs_copy_to_gpu(self->checkpoint, &whole, 1, NULL, NULL, error));
     self->seconds[run] = wfs_now() - start;
     /* Verifying takes many times as long as a load. */
     if (run == 0 || run == self->arguments->runs)
         WFS_TRY(verify(self, error));
+    if (self->host)
+        return 0;
     /* On a shared host the link's speed moves from one second to the next. */
-    int result = self->host ? 0 : wfs_gpu_link_speed(&self->block, &self->links[run], error);
+    int result = wfs_gpu_link_speed(&self->block, &self->links[run], error);
     self->untimed = result == -ENOTSUP;
     return self->untimed ? 0 : result;
 }
@@ -154,33 +160,39 @@ static bool by_daemon(const bench *self)
     return !self->host && wfs_checkpoint_uses_daemon(self->checkpoint);
 }
 
-static void add_json_figures(wfs_text *out, bench *self)
+static void add_json_figures(wfs_json *json, bench *self)
 {
-    wfs_text_printf(out, ", \"cached\": %.3f, \"first_seconds\": %.6f, \"seconds\": [",
-                    self->cached, self->seconds[0]);
+    wfs_json_rounded(json, "cached", self->cached, 3);
+    wfs_json_rounded(json, "first_seconds", self->seconds[0], 6);
+    wfs_json_array(json, "seconds");
     for (unsigned run = 1; run <= self->arguments->runs; run++)
-        wfs_text_printf(out, "%s%.6f", run > 1 ? ", " : "", self->seconds[run]);
-    double speed = (double)self->size / median(self, self->seconds);
-    wfs_text_printf(out, "], \"median_seconds\": %.6f, \"bytes_per_second\": %.0f",
-                    median(self, self->seconds), speed);
-    if (!self->host)
-        wfs_text_printf(out, ", \"link_bytes_per_second\": %.0f, \"ratio\": %.4f",
-                        median(self, self->links), speed / median(self, self->links));
+        wfs_json_rounded(json, NULL, self->seconds[run], 6);
+    wfs_json_end(json);
+    double seconds = median(self, self->seconds);
+    double speed = (double)self->size / seconds;
+    wfs_json_rounded(json, "median_seconds", seconds, 6);
+    wfs_json_rounded(json, "bytes_per_second", speed, 0);
+    if (self->host)
+        return;
+    double link = median(self, self->links);
+    wfs_json_rounded(json, "link_bytes_per_second", link, 0);
+    wfs_json_rounded(json, "ratio", speed / link, 4);
 }
 
 static void add_json(wfs_text *out, bench *self)
 {
-    wfs_text_puts(out, "{\"path\": ");
-    wfs_text_json_string(out, self->checkpoint->location.path);
-    wfs_text_printf(out, ", \"device\": \"%s\", \"gpu\": ", self->device);
-    wfs_text_json_string(out, self->host ? NULL : self->gpu_name);
-    wfs_text_printf(out,
-                    ", \"size\": %ju, \"tensors\": %zu, \"copied_by\": \"%s\", \"verified\": true",
-                    (uintmax_t)self->size, wfs_checkpoint_count(self->checkpoint),
-                    by_daemon(self) ? "daemon" : "process");
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_string(&json, "path", self->checkpoint->location.path);
+    wfs_json_string(&json, "device", self->device);
+    wfs_json_string(&json, "gpu", self->host ? NULL : self->gpu_name);
+    wfs_json_number(&json, "size", self->size);
+    wfs_json_number(&json, "tensors", wfs_checkpoint_count(self->checkpoint));
+    wfs_json_string(&json, "copied_by", by_daemon(self) ? "daemon" : "process");
+    wfs_json_bool(&json, "verified", true);
     if (!self->untimed)
-        add_json_figures(out, self);
-    wfs_text_puts(out, "}\n");
+        add_json_figures(&json, self);
+    wfs_json_finish(&json);
 }
 
 static void add_text_figures(wfs_text *out, bench *self)
@@ -218,6 +230,9 @@ int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error)
     for (unsigned run = 0; run <= arguments->runs; run++)
         WFS_TRY(load_once(&self, run, error));
     WFS_AUTO(wfs_text) out = {0};
-    (arguments->json ? add_json : add_text)(&out, &self);
+    if (arguments->json)
+        add_json(&out, &self);
+    else
+        add_text(&out, &self);
     return wfs_print(&out, error);
 }

@@ -17,7 +17,9 @@ static int print_layout(wfs_layout *layout, wfs_error *error)
 {
     WFS_AUTO(wfs_bar) bar = {0};
     WFS_AUTOFREE char *bytes = aligned_alloc(WFS_KIB, WINDOW);
-    WFS_TRY(bytes ? wfs_layout_hold(layout, error) : wfs_fail_memory(error));
+    if (!bytes)
+        return wfs_fail_memory(error);
+    WFS_TRY(wfs_layout_hold(layout, error));
     for (uint64_t at = 0; at < layout->length; at += WINDOW) {
         size_t length = wfs_min(layout->length - at, WINDOW);
         WFS_TRY(wfs_read_ranges(layout, at, bytes, length, NULL, error));
@@ -27,18 +29,21 @@ static int print_layout(wfs_layout *layout, wfs_error *error)
     return 0;
 }
 
-/* Before number INDEX of nested lists of SHAPE: the brackets that close and open there. */
-static void add_brackets(wfs_text *out, const uint64_t *shape, size_t rank, uint64_t index,
-                         bool is_end)
+/* How many of the nested lists of SHAPE start at number INDEX, and so end just before it. */
+static size_t lists_at(const uint64_t *shape, size_t rank, uint64_t index)
 {
     size_t depth = 0;
-    for (uint64_t rest = index; depth < rank && rest % shape[rank - 1 - depth] == 0; depth++)
-        rest /= shape[rank - 1 - depth];
-    for (size_t i = 0; index && i < depth; i++)
-        wfs_text_puts(out, "]");
-    wfs_text_puts(out, index && !is_end ? ", " : "");
-    for (size_t i = 0; !is_end && i < depth; i++)
-        wfs_text_puts(out, "[");
+    for (; depth < rank && index % shape[rank - 1 - depth] == 0; depth++)
+        index /= shape[rank - 1 - depth];
+    return depth;
+}
+
+static void add_value(wfs_text *out, const wfs_values *values, size_t i, wfs_dtype dtype)
+{
+    if (dtype == WFS_DTYPE_BOOL)
+        wfs_text_puts(out, values->numbers[i] ? "true" : "false");
+    else if (!wfs_values_integer(values, i, out))
+        wfs_text_real(out, values->numbers[i], false);
 }
 
 static int print_json(wfs_values *values, const wfs_manifest_tensor *stored, wfs_error *error)
@@ -51,24 +56,30 @@ static int print_json(wfs_values *values, const wfs_manifest_tensor *stored, wfs
     memcpy(shape, stored->info.shape, rank * sizeof(*shape));
     if (wfs_dtype_is_complex(stored->dtype))
         shape[rank++] = 2;
-    wfs_text_json_tensor(&out, &stored->info);
-    wfs_text_puts(&out, count ? ", \"values\": " : ", \"values\": []");
+
+    wfs_json json = {&out};
+    wfs_json_tensor(&json, &stored->info);
+    wfs_json_key(&json, "values", strlen("values"));
+    if (count == 0) {
+        wfs_json_array(&json, NULL);
+        wfs_json_end(&json);
+    }
+    size_t lists = rank; /* that start at the next number */
     for (uint64_t done = 0; done < count; done += values->count) {
         WFS_TRY(wfs_values_next(values, error));
         for (size_t i = 0; i < values->count; i++) {
-            add_brackets(&out, shape, rank, done + i, false);
-            if (stored->dtype == WFS_DTYPE_BOOL)
-                wfs_text_puts(&out, values->numbers[i] ? "true" : "false");
-            else if (!wfs_values_integer(values, i, &out))
-                wfs_text_real(&out, values->numbers[i], false);
+            for (size_t opened = 0; opened < lists; opened++)
+                wfs_json_array(&json, NULL);
+            add_value(wfs_json_value(&json, NULL), values, i, stored->dtype);
+            lists = lists_at(shape, rank, done + i + 1);
+            for (size_t closed = 0; closed < lists; closed++)
+                wfs_json_end(&json);
         }
         WFS_TRY(wfs_print(&out, error));
         show_progress(&bar, (uint64_t)((double)done / (double)count * (double)stored->info.size),
                       stored->info.size);
     }
-    if (count)
-        add_brackets(&out, shape, rank, count, true);
-    wfs_text_puts(&out, "}\n");
+    wfs_json_finish(&json);
     return wfs_print(&out, error);
 }
 
@@ -92,7 +103,8 @@ int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error)
     const char *path = checkpoint->location.path;
     const char *name = arguments->paths[1];
     uint32_t found = wfs_table_get(&manifest->by_name, name, strlen(name));
-    found = found == WFS_ABSENT ? wfs_manifest_find_file(manifest, name, strlen(name)) : found;
+    if (found == WFS_ABSENT)
+        found = wfs_manifest_find_file(manifest, name, strlen(name));
     if (found == WFS_ABSENT || manifest->tensors[found].part_of)
         wfs_print_omissions(checkpoint);
     if (found == WFS_ABSENT)
@@ -102,7 +114,8 @@ int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error)
     bool as_values = arguments->json || arguments->values || isatty(STDOUT_FILENO);
     if (arguments->npy && as_values)
         return wfs_fail(error, EINVAL, "an .npy file is not for a terminal; redirect the output");
-    if (arguments->npy ? !wfs_npy_serves_tensor(stored) : as_values && !wfs_has_values(stored))
+    if ((arguments->npy && !wfs_npy_serves_tensor(stored)) ||
+        (as_values && !wfs_has_values(stored)))
         return wfs_fail(error, ENOTSUP,
                         "%s: tensor %s is %s, which has no decoder; redirect the output, "
                         "with no option, for its bytes",
@@ -110,8 +123,9 @@ int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error)
     if (as_values)
         return print_values(manifest, stored, arguments->json, error);
     WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(arguments->npy
-                ? wfs_npy_layout(manifest, stored, &layout, error)
-                : wfs_manifest_place(manifest, stored, 0, stored->info.size, &layout, 0, error));
+    if (arguments->npy)
+        WFS_TRY(wfs_npy_layout(manifest, stored, &layout, error));
+    else
+        WFS_TRY(wfs_manifest_place(manifest, stored, 0, stored->info.size, &layout, 0, error));
     return print_layout(&layout, error);
 }

@@ -11,46 +11,51 @@ static const char *const verdicts[] = {
     [WFS_INCOMPARABLE] = "incomparable", [WFS_OTHER_VALUES] = "values", [WFS_OTHER_DTYPE] = "dtype",
 };
 
-static void add_side_json(wfs_text *out, const char *key, const wfs_manifest_tensor *stored)
+static void add_side_json(wfs_json *json, const char *key, const wfs_manifest_tensor *stored)
 {
-    wfs_text_printf(out, ", \"%s\": %s", key, stored ? "{\"dtype\": " : "null");
-    if (!stored)
+    if (!stored) {
+        wfs_json_null(json, key);
         return;
-    wfs_text_json_string(out, stored->info.dtype);
-    wfs_text_puts(out, ", \"shape\": ");
-    wfs_text_shape(out, stored->info.shape, stored->info.rank);
-    wfs_text_puts(out, "}");
+    }
+    wfs_json_object(json, key);
+    wfs_json_tensor_type(json, &stored->info);
+    wfs_json_end(json);
 }
 
-static void add_error_json(wfs_text *out, const char *key, const wfs_difference *d, double error)
+static void add_difference_json(wfs_json *json, const wfs_difference *d)
 {
-    wfs_text_printf(out, ", \"%s\": ", key);
-    if (d->verdict >= WFS_OTHER_VALUES)
-        wfs_text_real(out, error, false);
-    else
-        wfs_text_puts(out, "null");
+    wfs_json_object(json, NULL);
+    wfs_json_bytes(json, "name", d->name.bytes, d->name.length);
+    wfs_json_string(json, "kind", verdicts[d->verdict]);
+    add_side_json(json, "a", d->tensors[0]);
+    add_side_json(json, "b", d->tensors[1]);
+    if (d->verdict >= WFS_OTHER_VALUES) {
+        wfs_json_real(json, "relative_l2", d->relative_l2);
+        wfs_json_real(json, "largest_error", d->largest);
+    } else {
+        wfs_json_null(json, "relative_l2");
+        wfs_json_null(json, "largest_error");
+    }
+    wfs_json_end(json);
 }
 
 static void add_json(wfs_text *out, const wfs_comparison *comparison, const wfs_input *a,
                      const wfs_input *b, bool complete)
 {
-    wfs_text_printf(out, "{\"equal\": %zu, \"complete\": %s, \"warnings\": [", comparison->equal,
-                    complete ? "true" : "false");
-    wfs_input_warn(a, out);
-    wfs_input_warn(b, out);
-    wfs_text_puts(out, "], \"differences\": [");
-    for (size_t i = 0; i < comparison->count; i++) {
-        const wfs_difference *d = &comparison->differences[i];
-        wfs_text_puts(out, i ? ",\n  {\"name\": " : "\n  {\"name\": ");
-        wfs_text_json(out, d->name.bytes, d->name.length);
-        wfs_text_printf(out, ", \"kind\": \"%s\"", verdicts[d->verdict]);
-        add_side_json(out, "a", d->tensors[0]);
-        add_side_json(out, "b", d->tensors[1]);
-        add_error_json(out, "relative_l2", d, d->relative_l2);
-        add_error_json(out, "largest_error", d, d->largest);
-        wfs_text_puts(out, "}");
-    }
-    wfs_text_puts(out, comparison->count ? "\n]}\n" : "]}\n");
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_number(&json, "equal", comparison->equal);
+    wfs_json_bool(&json, "complete", complete);
+    wfs_json_array(&json, "warnings");
+    wfs_input_warn(a, &json);
+    wfs_input_warn(b, &json);
+    wfs_json_end(&json);
+    wfs_json_array(&json, "differences");
+    wfs_json_use_lines(&json);
+    for (size_t i = 0; i < comparison->count; i++)
+        add_difference_json(&json, &comparison->differences[i]);
+    wfs_json_end(&json);
+    wfs_json_finish(&json);
 }
 
 static void add_line(wfs_text *out, const wfs_difference *d)
@@ -69,10 +74,10 @@ static void add_line(wfs_text *out, const wfs_difference *d)
         wfs_text_shape(out, b->shape, b->rank);
     } else if (d->verdict == WFS_OTHER_VALUES) {
         wfs_text_printf(out, ": relative L2 %.3g, largest error %.3g", d->relative_l2, d->largest);
+    } else if (d->verdict == WFS_OTHER_DTYPE) {
+        wfs_text_puts(out, ": equal values");
     } else {
-        wfs_text_puts(out, d->verdict == WFS_OTHER_DTYPE
-                               ? ": equal values"
-                               : ": not the same bytes, and the values cannot be compared");
+        wfs_text_puts(out, ": not the same bytes, and the values cannot be compared");
     }
     if (strcmp(a->dtype, b->dtype) != 0)
         wfs_text_printf(out, ", dtype %s against %s", a->dtype, b->dtype);
@@ -147,7 +152,8 @@ int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
         wfs_input_warn(&a, NULL);
         wfs_input_warn(&b, NULL);
         add_text(&out, &comparison);
-        wfs_text_puts(&out, complete ? "" : "What is left out was not compared, and may differ.\n");
+        if (!complete)
+            wfs_text_puts(&out, "What is left out was not compared, and may differ.\n");
     }
     WFS_TRY(wfs_print(&out, error));
     return count_faults(&comparison) || !complete ? WFS_EXIT_FAULT : WFS_EXIT_FINE;

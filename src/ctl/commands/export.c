@@ -194,18 +194,17 @@ static int write_file(exporting *e, size_t number, wfs_error *error)
     return wfs_jobs_run(&e->jobs, wfs_divide_up(e->layout.length, WINDOW), error);
 }
 
-static int report(const exporting *e, bool json, wfs_error *error)
+static int report(const exporting *e, bool as_json, wfs_error *error)
 {
     WFS_AUTO(wfs_text) out = {0};
     size_t tensors = e->manifest->tensor_count;
-    if (json) {
-        wfs_text_printf(&out, "{\"tensors\": %zu, \"size\": %ju, \"files\": [", tensors,
-                        (uintmax_t)e->written);
-        for (size_t i = 0; i < e->outputs.count; i++) {
-            wfs_text_puts(&out, i ? ", " : "");
-            wfs_text_json_string(&out, e->outputs.files[i].path);
-        }
-        wfs_text_puts(&out, "]}\n");
+    if (as_json) {
+        wfs_json json = {&out};
+        wfs_json_object(&json, NULL);
+        wfs_json_number(&json, "tensors", tensors);
+        wfs_json_number(&json, "size", e->written);
+        wfs_outputs_json(&e->outputs, &json);
+        wfs_json_finish(&json);
     } else {
         wfs_text_safe(&out, e->out);
         wfs_text_printf(&out, ": %zu tensor%s, %s", tensors, tensors == 1 ? "" : "s",

@@ -313,20 +313,19 @@ static int add_output(copying *c, size_t number, wfs_error *error)
 
 static void report_json(const copying *c, wfs_text *out)
 {
-    wfs_text_printf(out, "{\"read\": %ju, \"size\": %ju, \"files\": [", (uintmax_t)c->bytes_read,
-                    (uintmax_t)c->bytes_written);
-    for (size_t i = 0; i < c->outputs.count; i++) {
-        wfs_text_puts(out, i ? ", " : "");
-        wfs_text_json_string(out, c->outputs.files[i].path);
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_number(&json, "read", c->bytes_read);
+    wfs_json_number(&json, "size", c->bytes_written);
+    wfs_outputs_json(&c->outputs, &json);
+    if (c->keeps_going) {
+        wfs_json_array(&json, "damaged");
+        for (size_t i = 0; i < c->inventory.count; i++)
+            if (c->files[i].damage.cause)
+                wfs_damage_json(&c->files[i].damage, &json);
+        wfs_json_end(&json);
     }
-    wfs_text_puts(out, c->keeps_going ? "], \"damaged\": [" : "");
-    for (size_t i = 0, told = 0; i < c->inventory.count; i++) {
-        if (!c->files[i].damage.cause)
-            continue;
-        wfs_text_puts(out, told++ ? ", " : "");
-        wfs_damage_json(&c->files[i].damage, out);
-    }
-    wfs_text_puts(out, "]}\n");
+    wfs_json_finish(&json);
 }
 
 static void report_text(const copying *c, wfs_text *out)

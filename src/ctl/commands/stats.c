@@ -10,6 +10,7 @@ typedef struct listing {
     const wfs_arguments *arguments;
     wfs_glob glob;
     wfs_text out;
+    wfs_json json; /* writes to that */
     size_t count;
 } listing;
 
@@ -36,25 +37,28 @@ static double figure(const wfs_summary *s, size_t which)
     return figures[which];
 }
 
-static void add_json(wfs_text *out, const wfs_tensor *tensor, const wfs_summary *s)
+/* S is NULL for a tensor that has no decoder. */
+static void add_json(wfs_json *json, const wfs_tensor *tensor, const wfs_summary *s)
 {
-    wfs_text_json_tensor(out, tensor);
+    wfs_json_tensor(json, tensor);
     for (size_t i = 0; i < WFS_COUNT(figure_names); i++) {
-        wfs_text_printf(out, ", \"%s\": ", figure_names[i]);
         if (s && s->finite)
-            wfs_text_real(out, figure(s, i), false);
+            wfs_json_real(json, figure_names[i], figure(s, i));
         else
-            wfs_text_puts(out, "null");
+            wfs_json_null(json, figure_names[i]);
     }
-    if (!s) {
-        wfs_text_puts(out,
-                      ", \"zeros\": null, \"nan\": null, \"infinite\": null, \"histogram\": null}");
-        return;
+    if (s) {
+        wfs_json_number(json, "zeros", s->zeros);
+        wfs_json_number(json, "nan", s->nans);
+        wfs_json_number(json, "infinite", s->infinities);
+        wfs_json_numbers(json, "histogram", s->bins, WFS_BINS);
+    } else {
+        wfs_json_null(json, "zeros");
+        wfs_json_null(json, "nan");
+        wfs_json_null(json, "infinite");
+        wfs_json_null(json, "histogram");
     }
-    wfs_text_printf(out, ", \"zeros\": %ju, \"nan\": %ju, \"infinite\": %ju, \"histogram\": ",
-                    (uintmax_t)s->zeros, (uintmax_t)s->nans, (uintmax_t)s->infinities);
-    wfs_text_shape(out, s->bins, WFS_BINS);
-    wfs_text_puts(out, "}");
+    wfs_json_end(json);
 }
 
 /* A bin that is not empty always shows. */
@@ -94,8 +98,7 @@ static int take(void *context, const wfs_manifest_tensor *stored, const wfs_summ
     listing *self = context;
     wfs_text *out = &self->out;
     if (self->arguments->json) {
-        wfs_text_puts(out, self->count ? ",\n  " : "\n  ");
-        add_json(out, &stored->info, summary);
+        add_json(&self->json, &stored->info, summary);
     } else {
         if (!self->count)
             wfs_text_printf(out, "%10s %10s %10s %10s %9s %5s %5s %-*s name\n", "min", "max",
@@ -106,6 +109,18 @@ static int take(void *context, const wfs_manifest_tensor *stored, const wfs_summ
     return wfs_print(out, error);
 }
 
+static void start_json(listing *self, const wfs_input *input)
+{
+    wfs_json *json = &self->json;
+    json->out = &self->out;
+    wfs_json_object(json, NULL);
+    wfs_json_array(json, "warnings");
+    wfs_input_warn(input, json);
+    wfs_json_end(json);
+    wfs_json_array(json, "tensors");
+    wfs_json_use_lines(json);
+}
+
 int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTO(wfs_input) input = {0};
@@ -114,14 +129,18 @@ int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error)
         return wfs_fail(error, EINVAL, "%s: more stars than the limit of %d", arguments->paths[1],
                         WFS_MAX_STARS);
     WFS_TRY(wfs_input_open(&input, arguments, 0, error));
-    wfs_text_puts(&self.out, arguments->json ? "{\"warnings\": [" : "");
-    wfs_input_warn(&input, arguments->json ? &self.out : NULL);
-    wfs_text_puts(&self.out, arguments->json ? "], \"tensors\": [" : "");
+    if (arguments->json)
+        start_json(&self, &input);
+    else
+        wfs_input_warn(&input, NULL);
     WFS_TRY(
         wfs_summarise(&(wfs_summary_request){input.shown, is_wanted, take, &self, true}, error));
     if (!self.count && arguments->paths[1])
         return wfs_fail(error, ENOENT, "%s: no tensor's name matches %s",
                         input.checkpoint->location.path, arguments->paths[1]);
-    wfs_text_puts(&self.out, arguments->json ? "\n]}\n" : "");
+    if (arguments->json) {
+        wfs_json_end(&self.json);
+        wfs_json_finish(&self.json);
+    }
     return wfs_print(&self.out, error);
 }

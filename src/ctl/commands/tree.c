@@ -10,6 +10,7 @@
 
 /* What lies deeper is one part, dots and all. */
 #define MAX_DEPTH 32
+_Static_assert(2 * (MAX_DEPTH + 2) <= WFS_JSON_WRITER_DEPTH, "a node is an object and an array");
 #define MAX_LAYER_DIGITS 9
 
 typedef struct node {
@@ -171,30 +172,25 @@ static const node *join_labels(wfs_text *label, const node *n, uint64_t *repeats
     }
 }
 
-static void add_members(wfs_text *out, const node *n, uint64_t times)
+static void add_members(wfs_json *json, const node *n, uint64_t times)
 {
-    wfs_text_printf(out, "\"tensors\": %ju, \"size\": %ju, ", (uintmax_t)(n->tensors * times),
-                    (uintmax_t)(n->size * times));
-    if (n->tensor) {
-        wfs_text_puts(out, "\"dtype\": ");
-        wfs_text_json_string(out, n->tensor->dtype);
-        wfs_text_puts(out, ", \"shape\": ");
-        wfs_text_shape(out, n->tensor->shape, n->tensor->rank);
-        wfs_text_puts(out, ", ");
-    }
-    wfs_text_puts(out, "\"children\": [");
+    wfs_json_number(json, "tensors", n->tensors * times);
+    wfs_json_number(json, "size", n->size * times);
+    if (n->tensor)
+        wfs_json_tensor_type(json, n->tensor);
+    wfs_json_array(json, "children");
     for (const node *child = n->children; child; child = child->next) {
         WFS_AUTO(wfs_text) label = {0};
         uint64_t repeats;
         const node *last = join_labels(&label, child, &repeats);
-        out->failed |= label.failed;
-        wfs_text_puts(out, child == n->children ? "{\"name\": " : ", {\"name\": ");
-        wfs_text_json(out, label.data, label.length);
-        wfs_text_printf(out, ", \"repeats\": %ju, ", (uintmax_t)repeats);
-        add_members(out, last, times * repeats);
-        wfs_text_puts(out, "}");
+        json->out->failed |= label.failed;
+        wfs_json_object(json, NULL);
+        wfs_json_bytes(json, "name", label.data, label.length);
+        wfs_json_number(json, "repeats", repeats);
+        add_members(json, last, times * repeats);
+        wfs_json_end(json);
     }
-    wfs_text_puts(out, "]");
+    wfs_json_end(json);
 }
 
 static void add_lines(tree *t, const node *n, uint64_t times, bool is_top)
@@ -237,9 +233,10 @@ void wfs_tree_text(wfs_text *out, const wfs_checkpoint *checkpoint, bool json)
     if (!t.sorted || !grow(&t, &top, t.sorted, count, 0, 0)) {
         out->failed = true;
     } else if (json) {
-        wfs_text_puts(out, "{");
-        add_members(out, &top, 1);
-        wfs_text_puts(out, "}\n");
+        wfs_json writer = {out};
+        wfs_json_object(&writer, NULL);
+        add_members(&writer, &top, 1);
+        wfs_json_finish(&writer);
     } else {
         add_lines(&t, &top, 1, true);
     }

@@ -54,3 +54,18 @@ void wfs_survey_json(wfs_text *out, const wfs_survey *survey)
     }
     wfs_text_puts(out, "]");
 }
+
+void wfs_survey_describe(wfs_json *json, const wfs_survey *survey)
+{
+    wfs_json_number(json, "unchecked", survey->unchecked);
+    wfs_json_array(json, "not_finite");
+    for (size_t i = 0; i < survey->count; i++) {
+        const wfs_flaw *flaw = &survey->flaws[i];
+        wfs_json_object(json, NULL);
+        wfs_json_bytes(json, "name", flaw->tensor->name, flaw->tensor->name_length);
+        wfs_json_number(json, "nan", flaw->nans);
+        wfs_json_number(json, "infinite", flaw->infinities);
+        wfs_json_end(json);
+    }
+    wfs_json_end(json);
+}

@@ -1,6 +1,7 @@
 /* Looks for NaN and infinity in a checkpoint's values, for check --values. */
 #pragma once
 
+#include "base/json.h"
 #include "format/manifest.h"
 
 typedef struct wfs_flaw {
@@ -23,3 +24,5 @@ int wfs_survey_values(wfs_survey *survey, const wfs_manifest *manifest, wfs_erro
 /* Appends indented lines, or members of a JSON object, each after a comma. */
 void wfs_survey_text(wfs_text *out, const wfs_survey *survey);
 void wfs_survey_json(wfs_text *out, const wfs_survey *survey);
+/* Adds members to the open object. */
+void wfs_survey_describe(wfs_json *json, const wfs_survey *survey);

@@ -21,19 +21,17 @@ int wfs_input_open(wfs_input *input, const wfs_arguments *arguments, size_t whic
     return input->shown ? 0 : wfs_fail_with(error, error);
 }
 
-static void warn(char *const *messages, size_t count, wfs_text *json)
+static void warn(char *const *messages, size_t count, wfs_json *json)
 {
     for (size_t i = 0; i < count; i++) {
-        if (!json) {
+        if (json)
+            wfs_json_string(json, NULL, messages[i]);
+        else
             fprintf(stderr, "weightfsctl: warning: %s\n", messages[i]);
-            continue;
-        }
-        wfs_text_puts(json, json->length && json->data[json->length - 1] == '[' ? "" : ", ");
-        wfs_text_json_string(json, messages[i]);
     }
 }
 
-void wfs_input_warn(const wfs_input *input, wfs_text *json)
+void wfs_input_warn(const wfs_input *input, wfs_json *json)
 {
     warn(input->stored->omissions, input->stored->omission_count, json);
     warn(input->shown->warnings, input->shown->warning_count, json);

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "base/json.h"
 #include "ctl/command.h"
 
 /* Zero is closed. */
@@ -15,6 +16,6 @@ void wfs_input_clear(wfs_input *input);
 /* Opens path number WHICH. Fails if it has no tensors, so that nothing passes for a result. */
 int wfs_input_open(wfs_input *input, const wfs_arguments *arguments, size_t which,
                    wfs_error *error);
-/* Says what is left out, and what was done with scales: on stderr, or as elements of a JSON list
- * that has just been opened or has some already. */
-void wfs_input_warn(const wfs_input *input, wfs_text *json);
+/* Says what is left out, and what was done with scales: in JSON's open array, or on stderr if that
+ * is NULL. */
+void wfs_input_warn(const wfs_input *input, wfs_json *json);

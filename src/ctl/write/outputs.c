@@ -249,6 +249,14 @@ int wfs_outputs_supersede(wfs_outputs *outputs, const char *path, wfs_error *err
     return 0;
 }
 
+void wfs_outputs_json(const wfs_outputs *outputs, wfs_json *json)
+{
+    wfs_json_array(json, "files");
+    for (size_t i = 0; i < outputs->count; i++)
+        wfs_json_string(json, NULL, outputs->files[i].path);
+    wfs_json_end(json);
+}
+
 int wfs_outputs_sync(const wfs_outputs *outputs, wfs_error *error)
 {
     for (size_t i = 0; i < outputs->count; i++)

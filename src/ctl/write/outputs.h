@@ -65,6 +65,8 @@ bool wfs_output_is_hidden(const char *name);
 int wfs_outputs_add_directory(wfs_outputs *outputs, char *path, mode_t mode, wfs_error *error);
 /* A file for the commit to remove, in the order of these calls. PATH is none of the set's own. */
 int wfs_outputs_supersede(wfs_outputs *outputs, const char *path, wfs_error *error);
+/* Adds the member "files": their paths. */
+void wfs_outputs_json(const wfs_outputs *outputs, wfs_json *json);
 /* Waits until their data is on the disk. The commit does so too. */
 int wfs_outputs_sync(const wfs_outputs *outputs, wfs_error *error);
 /* Gives them their names, in order. After a success, all is on the disk. */

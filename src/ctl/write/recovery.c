@@ -190,36 +190,37 @@ void wfs_damage_text(const wfs_damage *damage, wfs_text *out)
         wfs_text_puts(out, "  No checksum can show that what it has is this file's own.\n");
 }
 
-static void tensors_json(const wfs_damage *damage, wfs_text *out)
+static void add_lost_tensors(const wfs_damage *damage, wfs_json *json)
 {
-    const char *separator = "";
-    wfs_text_puts(out, "[");
-    for (size_t i = 0; i < damage->manifest->tensor_count; i++) {
-        const wfs_manifest_tensor *tensor = &damage->manifest->tensors[i];
-        if (!lost_in(damage, tensor))
-            continue;
-        wfs_text_puts(out, separator);
-        wfs_text_json(out, tensor->info.name, tensor->info.name_length);
-        separator = ", ";
+    const wfs_manifest *manifest = damage->manifest;
+    bool lacks_nothing = damage->output && !damage->lost_count;
+    if (!manifest && !lacks_nothing) {
+        wfs_json_null(json, "tensors");
+        return;
     }
-    wfs_text_puts(out, "]");
+    wfs_json_array(json, "tensors");
+    for (size_t i = 0; manifest && i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *tensor = &manifest->tensors[i];
+        if (lost_in(damage, tensor))
+            wfs_json_bytes(json, NULL, tensor->info.name, tensor->info.name_length);
+    }
+    wfs_json_end(json);
 }
 
-void wfs_damage_json(const wfs_damage *damage, wfs_text *out)
+void wfs_damage_json(const wfs_damage *damage, wfs_json *json)
 {
-    wfs_text_puts(out, "{\"error\": ");
-    wfs_text_json_string(out, damage->cause);
-    wfs_text_puts(out, ", \"output\": ");
-    wfs_text_json_string(out, damage->output);
-    wfs_text_printf(out, ", \"uncertain\": %s, \"lost\": [",
-                    damage->is_uncertain ? "true" : "false");
-    for (size_t i = 0; i < damage->lost_count; i++)
-        wfs_text_printf(out, "%s[%ju, %ju]", i ? ", " : "", (uintmax_t)damage->lost[i].start,
-                        (uintmax_t)damage->lost[i].end);
-    wfs_text_puts(out, "], \"tensors\": ");
-    if (damage->manifest)
-        tensors_json(damage, out);
-    else
-        wfs_text_puts(out, damage->output && !damage->lost_count ? "[]" : "null");
-    wfs_text_puts(out, "}");
+    wfs_json_object(json, NULL);
+    wfs_json_string(json, "error", damage->cause);
+    wfs_json_string(json, "output", damage->output);
+    wfs_json_bool(json, "uncertain", damage->is_uncertain);
+    wfs_json_array(json, "lost");
+    for (size_t i = 0; i < damage->lost_count; i++) {
+        wfs_json_array(json, NULL);
+        wfs_json_number(json, NULL, damage->lost[i].start);
+        wfs_json_number(json, NULL, damage->lost[i].end);
+        wfs_json_end(json);
+    }
+    wfs_json_end(json);
+    add_lost_tensors(damage, json);
+    wfs_json_end(json);
 }

@@ -32,4 +32,4 @@ int wfs_recover(wfs_source *source, const wfs_extent *content, const wfs_output 
 
 /* Append some lines, or a JSON object. */
 void wfs_damage_text(const wfs_damage *damage, wfs_text *out);
-void wfs_damage_json(const wfs_damage *damage, wfs_text *out);
+void wfs_damage_json(const wfs_damage *damage, wfs_json *json);

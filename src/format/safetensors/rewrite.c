@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/json.h"
 #include "base/size.h"
 #include "format/reader.h"
 #include "format/safetensors/header.h"
@@ -88,23 +89,24 @@ static bool has_format(const wfs_manifest *manifest)
 }
 
 /* The reference reader takes only strings, and transformers wants to be told the format. */
-static void add_metadata(wfs_text *out, const wfs_manifest *manifest, bool converts)
+static void add_metadata(wfs_json *json, const wfs_manifest *manifest, bool converts)
 {
     size_t count = converts ? 0 : manifest->metadata_count;
     bool adds_format = converts || !has_format(manifest);
+    if (!count && !adds_format)
+        return;
+    wfs_json_object(json, METADATA_KEY);
     if (adds_format)
-        wfs_text_puts(out, "\"" METADATA_KEY "\":{\"format\":\"pt\"");
+        wfs_json_string(json, "format", "pt");
     for (size_t i = 0; i < count; i++) {
         const wfs_metadatum *datum = &manifest->metadata[i];
-        wfs_text_puts(out, i || adds_format ? "," : "\"" METADATA_KEY "\":{");
-        wfs_text_json(out, datum->key, datum->key_length);
-        wfs_text_puts(out, ":");
+        wfs_json_key(json, datum->key, datum->key_length);
         if (datum->json[0] == '"')
-            wfs_text_puts(out, datum->json);
+            wfs_text_puts(wfs_json_value(json, NULL), datum->json);
         else
-            wfs_text_json_string(out, datum->json);
+            wfs_json_string(json, NULL, datum->json);
     }
-    wfs_text_add(out, "}", count || adds_format);
+    wfs_json_end(json);
 }
 
 static wfs_slice name_in_file(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,
@@ -114,18 +116,15 @@ static wfs_slice name_in_file(const wfs_manifest *manifest, const wfs_manifest_t
                     : (wfs_slice){stored->info.name, stored->info.name_length};
 }
 
-static void add_entry(wfs_text *out, wfs_slice name, const wfs_manifest_tensor *stored,
+static void add_entry(wfs_json *json, wfs_slice name, const wfs_manifest_tensor *stored,
                       uint64_t offset)
 {
-    wfs_text_add(out, ",", out->length > WFS_SAFETENSORS_LENGTH_FIELD + 1);
-    wfs_text_json(out, name.bytes, name.length);
-    wfs_text_puts(out, ":{\"dtype\":");
-    wfs_text_json_string(out, stored->info.dtype);
-    wfs_text_puts(out, ",\"shape\":");
-    wfs_text_shape(out, stored->info.shape, stored->info.rank);
-    wfs_text_puts(out, ",\"data_offsets\":");
-    wfs_text_shape(out, (uint64_t[]){offset, offset + stored->info.size}, 2);
-    wfs_text_puts(out, "}");
+    wfs_json_key(json, name.bytes, name.length);
+    wfs_json_object(json, NULL);
+    wfs_json_string(json, "dtype", stored->info.dtype);
+    wfs_json_numbers(json, "shape", stored->info.shape, stored->info.rank);
+    wfs_json_numbers(json, "data_offsets", (uint64_t[]){offset, offset + stored->info.size}, 2);
+    wfs_json_end(json);
 }
 
 static int set_header(const wfs_manifest *manifest, const wfs_manifest_tensor **tensors,
@@ -133,12 +132,13 @@ static int set_header(const wfs_manifest *manifest, const wfs_manifest_tensor **
 {
     WFS_AUTO(wfs_text) header = {0};
     wfs_text_extend(&header, WFS_SAFETENSORS_LENGTH_FIELD);
-    wfs_text_puts(&header, "{");
-    add_metadata(&header, manifest, converts);
+    wfs_json json = {&header, .is_compact = true};
+    wfs_json_object(&json, NULL);
+    add_metadata(&json, manifest, converts);
     uint64_t offset = 0;
     for (size_t i = 0; i < count; offset += tensors[i++]->info.size)
-        add_entry(&header, name_in_file(manifest, tensors[i], converts), tensors[i], offset);
-    wfs_text_puts(&header, "}");
+        add_entry(&json, name_in_file(manifest, tensors[i], converts), tensors[i], offset);
+    wfs_json_end(&json);
     size_t length = wfs_round_up(header.length, WFS_REWRITE_ALIGNMENT);
     wfs_text_printf(&header, "%*s", (int)(length - header.length), "");
     char *bytes = wfs_text_take(&header);
@@ -197,23 +197,31 @@ int wfs_rewrite_layout(const wfs_manifest *manifest, size_t shard, wfs_layout *l
 static void write_index(wfs_text *out, const wfs_manifest *manifest, const wfs_span *spans,
                         const char *const *names)
 {
+    bool converts = !spans;
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_use_lines(&json);
+    wfs_json_object(&json, "weight_map");
+    wfs_json_use_lines(&json);
     uint64_t total = 0;
-    const char *separator = "\n    ";
-    wfs_text_puts(out, "{\n  \"weight_map\": {");
     for (size_t i = 0, file = 0; i < manifest->tensor_count; i++) {
         const wfs_manifest_tensor *stored = &manifest->tensors[i];
-        file = spans ? file + (i == spans[file].first + spans[file].count) : stored->source;
-        if (!spans && !is_written(manifest, stored))
+        if (converts && !is_written(manifest, stored))
             continue;
-        wfs_slice name = name_in_file(manifest, stored, !spans);
-        wfs_text_puts(out, separator);
-        wfs_text_json(out, name.bytes, name.length);
-        wfs_text_puts(out, ": ");
-        wfs_text_json_string(out, names[file]);
-        separator = ",\n    ";
+        if (converts)
+            file = stored->source;
+        else if (i == spans[file].first + spans[file].count)
+            file++;
+        wfs_slice name = name_in_file(manifest, stored, converts);
+        wfs_json_key(&json, name.bytes, name.length);
+        wfs_json_string(&json, NULL, names[file]);
         total += stored->info.size;
     }
-    wfs_text_printf(out, "\n  },\n  \"metadata\": {\"total_size\": %ju}\n}\n", (uintmax_t)total);
+    wfs_json_end(&json);
+    wfs_json_object(&json, "metadata");
+    wfs_json_number(&json, "total_size", total);
+    wfs_json_end(&json);
+    wfs_json_finish(&json);
 }
 
 void wfs_rewrite_index(wfs_text *out, const wfs_manifest *manifest, const char *const *names)
