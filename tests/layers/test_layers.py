@@ -23,7 +23,7 @@ BELOW = {
     "include": [],
 }
 # What a client needs to talk to a service.
-PROTOCOL = "service/protocol/"
+PROTOCOL = ("service/protocol/", "service/client/")
 # Includes that still point upwards, from a room to headers.
 UPWARDS = {"format": "discover/", "source": "decode/cache.h"}
 # Rooms whose files are the parts of one thing, which they share a struct of.
