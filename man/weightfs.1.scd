@@ -2,7 +2,7 @@ weightfs(1)
 
 # NAME
 
-weightfs - mount model weights, with every tensor as a file
+weightfs - mount model weights with every tensor as a file, or keep them in memory for processes to share
 
 # SYNOPSIS
 
@@ -12,86 +12,123 @@ weightfs - mount model weights, with every tensor as a file
 
 # DESCRIPTION
 
-*weightfs* mounts _SOURCE_ read-only. _SOURCE_ is a directory tree of safetensors, GGUF, PyTorch,
-ONNX or NumPy checkpoints, a Hugging Face cache, the id of a model in that, or one checkpoint. Every tensor becomes a file that starts
-on a page boundary; an ioctl copies it to a GPU, or keeps its whole checkpoint resident for
-processes to share. *weightfs*(5) describes the tree and the ioctls.
+*weightfs* mounts _SOURCE_ read-only, and needs no GPU for that. _SOURCE_ is a directory tree of
+safetensors, GGUF, PyTorch, ONNX or NumPy checkpoints, one checkpoint, a Hugging Face cache, or the
+id of a model in that cache. *weightfs*(5) describes the mounted tree.
 
-The command returns when the mount answers. Checkpoints at the top of _SOURCE_ are read before that,
-and their problems go to standard error; deeper ones are read on first use. *fusermount3 -u*
-_MOUNTPOINT_ or *umount*(8) ends the mount.
+The command returns when the mount answers. *fusermount3 -u* _MOUNTPOINT_ or *umount*(8) ends the
+mount.
+
+Checkpoints at the top of _SOURCE_ are read before the command returns, and their problems go to
+standard error. One that takes more than 5 seconds is not waited for. The command fails if _SOURCE_
+has no subdirectory and only unreadable checkpoints. Deeper checkpoints are read on first use. By
+then a daemon in the background logs to its standard error if that is a file, and otherwise to the
+system log.
 
 # OPTIONS
 
 *-f*
-	Stay in the foreground.
+	Stay in the foreground, and log to standard error.
 
 *--serve*
-	Mount nothing, and keep this user's resident copies of any path, in the foreground, until
-	SIGTERM. Without it, such a service starts on demand with the default options. It takes the
-	options below but for *preload*, *refresh=* and *gpu_other*. *systemctl --user start weightfs*
-	runs it, with the OPTIONS of _~/.config/weightfs.conf_.
+	Mount nothing, and run this user's service in the foreground until SIGTERM. The service owns the
+	resident copies, which are checkpoints in GPU or host memory that processes share. Without this
+	command, a service with the default options starts on demand.
 
 	It leaves _SOCKET_*.reserved* beside its socket. While that file is there, a client that has
 	WEIGHTFS_SOCKET set waits for this service to come back, and starts none. Remove the file to give
 	the socket up.
 
+*-o* _OPTION_,...
+	Set the options below. A _SIZE_ is a number of bytes, or ends in K, M, G or T (powers of 1024).
+
 *-h*, *--help*, *-V*, *--version*
 	Print the usage or the release, and exit.
 
-*-o* _OPTION_,...
-	The options below, and those of *mount.fuse3*(8) such as *allow_other*. A _SIZE_ is a number
-	of bytes, or ends in K, M, G or T (powers of 1024).
+# OPTIONS FOR COPYING
 
-# MOUNT OPTIONS
+These steer how a checkpoint is copied into GPU or host memory. *weightfsctl -o*, *options=* in
+Python and *wfs_engine_new* in C take them too, as well as *host_limit=*.
 
-*gpu_limit=*_SIZE_
-	The most memory to take on each GPU. By default, whatever is free.
+*copy=auto*|*staged*|*mapped*
+	Choose the way to the GPU. *staged* has threads read into pinned buffers. *mapped* sends cached
+	pages straight from the page cache, which takes the least CPU time. *auto*, the default, shares
+	the work between the two by the speed that each achieves. Whatever cannot be mapped is staged.
 
-*host_limit=*_SIZE_
-	The most host memory to take. By default, a quarter of the machine's or the cgroup's.
+*io=auto*|*buffered*|*direct*
+	Choose how files are read. *auto*, the default, reads cached pages from the page cache and others
+	with O_DIRECT, which leaves them uncached. Use *buffered* or *pin* if the next load should find
+	the file cached. Linux hides which pages are cached from a user who neither owns a file nor may
+	write to it, so *auto* is buffered for such a file.
 
-*keep=*_SECONDS_
-	How long an unused resident copy, and an idle GPU worker, stay. The default is 600.
+*threads=*_N_
+	Read with _N_ threads in each copy, from 1 to 256. The default follows the CPU mask and the
+	cgroup's CPU quota, of version 1 or 2.
 
 *pin*
-	Keep cached pages of the sources registered with the GPU, so that later loads need not do that.
+	Keep cached pages registered with the GPU's driver after a copy, within *host_limit=*, so that
+	later copies of them need not register them again.
+
+*numa=*_STRATEGY_
+	Place the reading threads, and the host memory that they fill.
+
+	- *disabled*, the default, leaves both alone.
+	- *distribute* spreads the threads over the nodes, and interleaves the memory.
+	- *isolate* binds both to the GPU's node, or else to the node that the process started on.
+	- *numactl* uses the CPU mask and the memory policy that were inherited, as from *numactl*(8).
+	- *mirror* spreads the threads, and keeps a resident host copy on each node. A client gets its
+	  own node's copy, and each counts against *host_limit=*.
+
+	No strategy leaves the process's CPU mask, and on a machine with one node none has any effect.
+	If a container forbids the memory policy calls, weightfs warns and goes on. CAP_SYS_NICE allows
+	them.
+
+*verbose*
+	Say on standard error, or in the log, which way each copy to a GPU took, and why.
+
+# OPTIONS FOR RESIDENT COPIES
+
+*gpu_limit=*_SIZE_
+	Limit the resident copies on each GPU. By default they may take whatever is free.
+
+*host_limit=*_SIZE_
+	Limit the resident copies in host memory together with the pages that are registered with a GPU's
+	driver. The default is a quarter of the RAM or of the cgroup's memory limit, whichever is less.
+
+*keep=*_SECONDS_
+	Keep a resident copy that nobody uses, and an idle GPU worker, for this long. The default is 600.
+
+*socket=*_PATH_
+	Hand out resident copies through this socket, or through one in this directory. By default a
+	mount's socket lies in _/run/weightfs_ for root, and otherwise in _$XDG_RUNTIME_DIR/weightfs_ or
+	_/tmp/weightfs-UID_. With *--serve* the default is where clients look: see WEIGHTFS_SOCKET in
+	*weightfsctl*(1).
+
+# OPTIONS FOR A MOUNT
+
+*refresh=*_SECONDS_
+	Show a change in _SOURCE_ within this time. The default is 1.
+
+*allow_other*, *allow_root*
+	Let all other users, or just root, read whatever they could read in _SOURCE_.
+
+*gpu_other*
+	Accept GPU requests from every user who can open the checkpoint, and not only from the mounting
+	user and root. Any of those users can then write to a shared GPU copy.
 
 *preload*
 	Copy a tensor into host memory when its file is opened, and let the kernel serve reads and
-	mappings from that copy by passthrough. The copy counts against *host_limit=*; once closed, it
-	stays for *keep=* or until room is needed. A tensor that does not fit is served as usual.
-	Passthrough takes libfuse 3.14, Linux 6.9 and CAP_SYS_ADMIN. Without them the option has no
-	effect, and *weightfsctl status* says which is missing.
+	mappings from that copy by FUSE passthrough. The copy counts against *host_limit=*. Once the file
+	is closed, the copy stays for *keep=* or until its room is needed. A tensor that does not fit is
+	served as usual.
 
-*copy=auto*|*staged*|*mapped*
-	The path to the GPU: through pinned buffers, or straight from the page cache. *auto* shares the
-	work between them by what each achieves.
+	Passthrough needs libfuse 3.14, Linux 6.9 and CAP_SYS_ADMIN. Without them this option has no
+	effect, and *weightfsctl status* says which is missing. With them, files that _aligned_ leaves
+	unchanged use passthrough even without this option.
 
-*io=auto*|*buffered*|*direct*
-	How sources are read. *auto* is buffered for cached pages and O_DIRECT for others.
-
-*threads=*_N_
-	The number of threads that fill memory in one load, from 1 to 256.
-
-*numa=disabled*|*distribute*|*isolate*|*numactl*|*mirror*
-	Where those threads run and their memory lies: untouched (the default); spread over the nodes;
-	on the GPU's node; as inherited from *numactl*(8); or with a resident host copy on each node.
-
-*verbose*
-	Log which paths each copy to a GPU took, and why.
-
-*refresh=*_SECONDS_
-	How soon a change in _SOURCE_ shows. The default is 1.
-
-*socket=*_PATH_
-	The socket through which resident copies are handed out, or a directory for it. By default it
-	lies in _/run/weightfs_ for root, else in _$XDG_RUNTIME_DIR/weightfs_ or _/tmp/weightfs-UID_.
-	With *--serve*, the default is where clients look: see WEIGHTFS_SOCKET in *weightfsctl*(1).
-
-*gpu_other*
-	Accept GPU requests from every user who can open the checkpoint, not only from the mounting user
-	and root. Any of them can then write to a shared GPU copy.
+*auto_unmount*, *debug*, *fsname=*, *exec*, *noexec*, *noatime*, *default_permissions* and SELinux's
+contexts mean what they do in *mount.fuse3*(8). The usual options of _/etc/fstab_ are accepted, but
+the mount is always *ro*, *nosuid* and *nodev*.
 
 # EXAMPLES
 
@@ -107,7 +144,8 @@ Mount for all users at boot, in _/etc/fstab_:
 /srv/models  /mnt/weights  fuse.weightfs  allow_other,gpu_limit=60G,nofail  0  0
 ```
 
-Or as a service, with *systemctl enable --now weightfs@models* and _/etc/weightfs/models.conf_:
+To do that with systemd, run *systemctl enable --now weightfs@models* with this in
+_/etc/weightfs/models.conf_:
 
 ```
 SOURCE=/srv/models
@@ -115,12 +153,14 @@ MOUNTPOINT=/mnt/weights
 OPTIONS=allow_other,gpu_limit=60G
 ```
 
+*systemctl --user start weightfs* runs *--serve*, with the OPTIONS of _~/.config/weightfs.conf_.
+
 _MOUNTPOINT_ may be _/dev/fd/N_, a descriptor of _/dev/fuse_ that a privileged parent has mounted,
 as *mount.fuse3*(8) passes under *drop_privileges*.
 
 # EXIT STATUS
 
-0 once mounted, 1 if that failed, 2 for wrong usage.
+The status is 0 once the mount answers, 1 if mounting failed, and 2 for wrong usage.
 
 # SEE ALSO
 

@@ -2,56 +2,99 @@ weightfs(5)
 
 # NAME
 
-weightfs - the tree and the ioctls of a weightfs mount, and derived and packed files
+weightfs - the tree of a weightfs mount, the formats of derived and packed files, and the ioctls
 
 # THE TREE
 
 _tensors/DIR/CHECKPOINT/NAME_
-	The tensor's bytes in its own dtype, row-major and little-endian.
+	The tensor's bytes in its own dtype, row-major and little-endian. Since it is a file of its own,
+	a mapping of it starts on a page boundary.
 
 _npy/DIR/CHECKPOINT/NAME.npy_
 	Its values as NumPy can read them, with the data at byte 4096.
 
 _aligned/DIR/..._
-	The source again, with safetensors files realigned, pickles also as safetensors, and derived
-	checkpoints as real files.
+	The source again, with safetensors files realigned, pickles also as safetensors, and derived and
+	packed files as the files that they stand for.
 
 _meta/DIR/CHECKPOINT.json_
 	What the checkpoint holds, or why it cannot be read.
 
-_DIR_ is the path below the source. Links appear as their targets; cycles, the mountpoint and a
-Hugging Face cache's _blobs_ are left out.
+_DIR_ is the path below the source, and is empty at the top. Links appear as their targets. Cycles,
+the mountpoint and a Hugging Face cache's _blobs_ are left out.
 
-_CHECKPOINT_ is the file's name. Shards form one checkpoint, named without _-00001-of-00004_ or
-_.index.json_, and a derived one without _.derive.json_. A distributed checkpoint has its directory's name. Where such a name meets a real one, it ends in _~HASH_ (16 hex digits).
+_CHECKPOINT_ is the file's name. Shards form one checkpoint, which is named without _-00001-of-00004_
+or _.index.json_, and a derived one is named without _.derive.json_. A distributed checkpoint has its
+directory's name. Where such a name meets a real one, it ends in _~HASH_, with 16 hex digits.
 
-_NAME_ is the tensor's name, with %XX for %, /, control bytes and a leading . or -. The empty name
-is %. A name over 251 bytes is cut between characters and ends in _~HASH_.
+_NAME_ is the tensor's name, with %XX in place of %, /, control characters, bytes that are not UTF-8,
+and a leading . or -. The empty name is %. A name of more than 251 bytes is cut between characters and
+ends in _~HASH_.
 
-Times, owners and modes follow the source. Inode numbers are the same from one mount to the next.
-Every change fails with EROFS. A checkpoint that cannot be read whole is listed, but opening it
-fails with EIO.
+Names and inode numbers are the same from one mount to the next. Times, owners and modes follow the
+source, so a copy made with *cp -r* can be edited. The mount itself answers every change with EROFS.
+Files can be mapped, shared or private.
+
+A checkpoint that cannot be read is still listed, but never with only some of its tensors. Opening its
+directory fails with EIO, the cause is in _meta_ and is logged once, and the rest of the mount works.
 
 # EXTENDED ATTRIBUTES
 
-*user.weightfs.name*, *.dtype*, *.shape*, *.source*, *.source_offset*
-	Of a tensor: its exact name; its dtype as safetensors or ggml spells it; its shape,
-	as in [4096,128]; the file that it comes from; and its offset there, if it is a plain copy.
+A file under _tensors_ has these:
 
-*user.weightfs.format*, *.error*
-	Of a checkpoint's directory: its format, or why it cannot be read.
+*user.weightfs.name*
+	The tensor's exact name.
+
+*user.weightfs.dtype*
+	Its dtype as safetensors spells it (BF16), or C128, or ggml's name (Q4_K).
+
+*user.weightfs.shape*
+	Its shape, as in [4096,128].
+
+*user.weightfs.source*, *user.weightfs.source_offset*
+	The absolute path of the file that holds it, and its offset there. The offset is absent unless the
+	bytes are stored exactly as they are served.
+
+A checkpoint's directory has *user.weightfs.format* if it can be read, and otherwise
+*user.weightfs.error*, which says why not.
 
 # META
 
-A document has *format*, *version*, *files*, *metadata*, *warnings*, *error* and *tensors*. Each
-tensor has *index*, *name*, *file* (its _NAME_), *dtype*, *shape*, *size*, *source*,
-*source_offset* (null unless it is a plain copy) and *layout_offset* (its place in a copy of the
-whole checkpoint), and *part_of* if it is one of several that a quantised, sparse, nested, masked,
-subclass or sharded tensor is stored as. *version* changes when the sources do.
+A document under _meta_ has these members:
+
+*format*
+	One of safetensors, gguf, pytorch, pytorch-distributed, onnx, numpy and derived, or null if the
+	checkpoint cannot be read.
+
+*version*
+	16 hex digits that change when the files do.
+
+*files*
+	Absolute paths: the shards in order, the files that only hold their data, and then the index.
+
+*metadata*
+	The checkpoint's own metadata. Where shards disagree, it has the first one's value.
+
+*warnings*
+	Messages about what is odd but served, and about tensor data that is left out.
+
+*error*
+	Why the checkpoint cannot be read, or null.
+
+*tensors*
+	An object for each tensor, in the order of their data.
+
+Each tensor has *index*, *name*, *file* (its _NAME_), *dtype*, *shape*, *size* in bytes, *source*,
+*source_offset* (null where the attribute is absent) and *layout_offset*. In *name*, bytes that are not
+UTF-8 become U+FFFD. A tensor also has *part_of* if it is one of several that a quantised, sparse,
+nested, masked, subclass or sharded tensor is stored as.
+
+*layout_offset* is the tensor's place in the layout, which is a copy of the whole checkpoint in one
+block of memory. Take it from here or from the library, and never compute it.
 
 # DERIVED CHECKPOINTS
 
-A file _X.derive.json_ is the checkpoint _X_, in a mount or outside. If _X_ ends in _.safetensors_,
+A file _X.derive.json_ is an edit. It stands for the checkpoint _X_, in a mount or outside. If _X_ ends in _.safetensors_,
 _.sft_ or _.gguf_, _aligned_ has a file _X_ of that format in its place.
 
 The file is a JSON object with two keys: *version*, which is 1, and *steps*, a list of at least
@@ -92,6 +135,9 @@ The steps apply in order, to a checkpoint that starts empty.
 	Rounds floats to the nearest, ties to even. F8_E4M3 saturates. Integers stay as they are; block
 	and complex types are an error. If _X_ ends in _.gguf_, the F32 tensors that llama.cpp's
 	converter never narrows, such as norms, stay too, unless the pattern matches nothing else.
+	The bits are those of torch 2.16 on x86-64, except perhaps those of a NaN. Older versions of torch
+	give NaN where F8_E4M3 saturates. A value that overflows is read as torch would give it, but
+	*weightfsctl export* refuses it.
 
 *{"metadata":* _OBJECT_*}*
 	Sets each key, or removes it if its value is null. In safetensors, a value that is no string
@@ -109,17 +155,18 @@ The *version* in _meta_ changes with this file, with any file that is added, and
 one of its siblings (_quantize_config.json_, _quantization_config.json_, _quant_config.json_,
 _hf_quant_config.json_) that *dequantize* may read. Only those who can read all of them can read the
 checkpoint. In a mount, _PATH_ leaves the source only by links that the source holds, or as an id in
-the mounting user's cache. A mount that other users can see reads only a cache inside its source.
+the mounting user's cache. A mount with *allow_other* or *allow_root* reads only a cache inside its source.
 
-The limits are 16 MiB and 4096 steps in a file; 1024 bytes and 16 stars in a pattern; 16 conversions
-of a tensor; and 1,048,576 scales in a row. Files nest 8 deep, and each checkpoint is parsed once. All
-of them together may have 2048 *add* steps; 100,000,000 for the steps times the tensors; 1 GiB of
-memory for describing tensors; and 300,000,000 bytes read in matching, where the first 512 for each
-step and tensor are free.
+A file may have 16 MiB and 4096 steps, and a pattern 1024 bytes and 16 stars. A tensor may be converted
+16 times, and a row may have 1,048,576 scales. Edits may nest 8 deep, and each checkpoint in them is
+parsed once. An edit and those nested in it may together have 2048 *add* steps, and the number of
+steps times the number of tensors may reach 100,000,000. They may use 1 GiB of memory to describe
+tensors. Matching patterns may read 300,000,000 bytes, beyond the first 512 for each step and tensor.
 
 # PACKED FILES
 
-A file _X.packed_ stands for the safetensors file _X_ where that does not exist. It holds all the
+A file _X.packed_ stands for the safetensors file _X_ where that does not exist, or where the packed
+file itself is named. In _meta_, *files* and *source* have its true path. It holds all the
 bytes of _X_, cut into blocks of 65,536, of which the last may be shorter. Numbers are unsigned and
 little-endian. *weightfsctl pack* writes version 2. Later releases read versions 1 and 2 as they are
 specified here.
@@ -182,68 +229,140 @@ No block is longer than 65,568 bytes. One whose sums, head or length are wrong i
 
 # IOCTLS
 
-_<weightfs/ioctl.h>_ declares the requests and documents every field; libweightfs (*pkg-config
-weightfs*) wraps them. Zero a struct before filling it. A failure returns -1 with errno, and leaves
-a message in _header.message_. A request on a checkpoint carries the version that *WFS_IOC_INFO*
-gave. A tensor or a checkpoint here is its file or directory under _tensors_.
+_<weightfs/ioctl.h>_ declares the requests, documents every field, and needs no library. Most programs
+should call libweightfs instead, which resumes after signals, and copies in the calling process where
+that is faster or the daemon cannot. Below, a tensor is a file under _tensors_, and a checkpoint is the
+directory that holds it.
 
-*WFS_IOC_INFO* (tensor, checkpoint)
-	The ABI version; a tensor's dtype, shape and size; a checkpoint's version and layout size.
+*WFS_IOC_INFO* (on a tensor or a checkpoint)
+	Gives the daemon's *features*, a tensor's dtype, shape and size, and a checkpoint's version and
+	layout size.
 
-*WFS_IOC_GPU_COPY* (tensor, checkpoint)
-	Copies up to 256 ranges of tensors, or of the whole layout, into GPU memory that the caller
-	names by CUDA IPC handles.
+*WFS_IOC_GPU_COPY* (on a tensor or a checkpoint)
+	Copies up to 256 pieces into up to 64 of the caller's GPU allocations, which it names by CUDA IPC
+	handles.
 
-*WFS_IOC_ATTACH* (checkpoint)
-	Makes it resident on a device, and gives a token and the path of a socket. Within 5 seconds the
-	socket trades the token, once, for the copy's descriptor. That connection is the lease.
+*WFS_IOC_ATTACH* (on a checkpoint)
+	Makes it resident on a device, and gives a token for a lease.
 
-*WFS_IOC_EVICT* (checkpoint)
+*WFS_IOC_EVICT* (on a checkpoint, or with *WFS_IOC_EVICT_ALL* on anything)
 	Drops the resident copies that nobody holds.
 
-*WFS_IOC_EVICT_NAME* (a directory of a view)
-	The same by a relative name, for a checkpoint that is gone or damaged.
+*WFS_IOC_EVICT_NAME* (on a directory of a view)
+	Does the same by a relative name, for a checkpoint that is gone or damaged.
 
-*WFS_IOC_EXTENT* (any regular file)
-	The source file, and the place in it, that stores the bytes at an offset. With
-	*WFS_IOC_EXTENT_PACKED*, also a packed file and the place in its original.
+*WFS_IOC_EXTENT* (on any regular file)
+	Gives the run of bytes around an offset, and the source file, version and place that store it. With
+	*WFS_IOC_EXTENT_PACKED*, it also gives a packed file and the place in its original.
 
-*WFS_IOC_STATS* (any file)
-	Counters, memory in use, and headroom.
+*WFS_IOC_STATS* (on anything)
+	Gives the counters, the memory in use and the headroom.
 
-*WFS_IOC_DESCRIBE* (checkpoint; for status and location, any file)
-	Reads a document a page at a time: the status, the meta document, the list of tensors, the
-	source's path, or where a file's checkpoint lies.
+*WFS_IOC_DESCRIBE* (on a checkpoint; for the status and a location, on anything)
+	Reads a document a page at a time: the status, the _meta_ document, the list of tensors, the
+	warnings about data that is left out, the source's path, or where a file's checkpoint lies.
+
+FUSE passes one flat buffer of under 16 KiB, follows no pointer and passes no descriptor. These rules
+hold for every request:
+
+- Zero the struct first. Unknown flags, and reserved fields that are not zero, are refused.
+- Structs grow only at the end. The daemon accepts any size from the first release's up, if the part
+  that it does not know is zero. *abi* stays 1, so look at *features* before you use something newer.
+- A request on a checkpoint names, in *header.version*, the version that *WFS_IOC_INFO* gave.
+- A GPU is named by its UUID, since each process may number the GPUs differently.
+- A failure returns -1 with errno, and leaves a message in *header.message*.
+
+In *features*, *WFS_FEATURE_OMISSIONS* means that the daemon knows *WFS_DESCRIBE_OMISSIONS*,
+*WFS_FEATURE_EXTENTS* that it knows *WFS_IOC_EXTENT*, and *WFS_FEATURE_PUBLISHING* that it keeps the
+copies that its user publishes. *WFS_FEATURE_PLAIN_COPIES* means that the mount has no options for
+copying, so a client that can read the source may as well copy by itself.
+
+## Copying a checkpoint to a GPU
+
+```
+int fd = open("mnt/tensors/model.safetensors", O_RDONLY | O_DIRECTORY);
+struct wfs_ioc_info info = {0};
+ioctl(fd, WFS_IOC_INFO, &info);
+
+CUdeviceptr memory;
+cuMemAlloc(&memory, (info.size + 0x1fffff) & ~0x1fffffull); /* whole 2 MiB pages share faster */
+
+struct wfs_ioc_gpu_copy copy = {
+    .header.version = info.header.version,
+    .device.type = WFS_DEVICE_CUDA,
+    .buffer_count = 1,
+    .piece_count = 1,
+    .pieces[0] = {.tensor = WFS_COPY_THIS, .length = info.size},
+};
+cuDeviceGetUuid((CUuuid *)copy.device.uuid, device);
+cuIpcGetMemHandle((CUipcMemHandle *)copy.buffers[0].handle, memory);
+int result;
+while ((result = ioctl(fd, WFS_IOC_GPU_COPY, &copy)) < 0 && errno == EINTR)
+    ;
+```
+
+Each tensor then lies at its *layout_offset* in the memory, with zeros between them. A piece may instead
+be any byte range of the layout, or of one tensor by its index. Its *to* counts from the start of the
+allocation, and is checked against the allocation's real bounds.
+
+Allocate in multiples of 2 MiB, because the driver is slower to share any other size, by about 8 ms for
+each GB. Finish your own work on the memory first. The daemon replies only when nothing is in flight
+and the handles are closed. After a failure the pieces hold unspecified bytes, and nothing else was
+written.
+
+## Attaching a resident copy
+
+. Send *WFS_IOC_ATTACH*. It returns once the copy is resident, with a *token*, the path of a *socket*
+  and the *size* to map. If the call is interrupted, the load goes on.
+. Within 5 seconds, connect to the socket (AF_UNIX, SOCK_SEQPACKET) as the same user, and send the
+  token as one packet. A token works once.
+. Receive a *struct wfs_lease_reply*, with a descriptor in SCM_RIGHTS. The error ENOKEY means that the
+  token has expired or the copy was evicted, so start again.
+. Map the descriptor with *cuMemImportFromShareableHandle* and *cuMemMap*, or for *WFS_DEVICE_CPU* with
+  *mmap*(2) and MAP_PRIVATE.
+. Keep the connection open, since it is the lease.
 
 # ERRORS
 
 *EINVAL*
-	A bad range, an unknown flag, a reserved field that is not zero, too small a struct, or a file
-	that the request does not apply to.
+	A range, a flag, a reserved field or the struct's size is wrong, or the request does not apply to
+	this kind of file.
 
 *E2BIG*
-	A larger struct whose tail is not zero.
+	The struct sets fields that this release does not know.
+
+*ENOTTY*
+	This release has no such request, or the file is not in a weightfs mount.
 
 *ESTALE*
-	The version is not the checkpoint's, or its source has changed. Open it again.
+	The version is not the checkpoint's, or its source has changed. Open the path again.
+
+*EIO*
+	The source failed or changed during the copy, or CUDA or the GPU's worker failed.
 
 *EACCES*
-	The caller is neither the mounting user nor root, and may not make this request.
+	Only the mounting user and root may make this request. See *gpu_other* in *weightfs*(1).
 
 *ENODEV*
-	There is no CUDA driver, or no such GPU.
+	There is no NVIDIA driver or no such GPU, or weightfs was built without CUDA.
 
 *ENOTSUP*
-	The daemon cannot open a handle. The library then copies in the caller's process.
+	The daemon cannot open a buffer's handle, the GPU is in exclusive use, or its driver lacks a call.
 
 *ENOMEM*
 	The copy does not fit. The message gives the bytes needed, the headroom and the holders.
 
 *EBUSY*
-	A process holds the copy.
+	A process holds the copy that was to be evicted.
 
 *EINTR*
-	A signal arrived. Send the same struct again to go on.
+	A signal arrived or *slice_ms* passed, and *done* gives the progress. Send the same struct again.
+
+*EMFILE*
+	The daemon has no descriptor left, even without its idle copies.
+
+*ESHUTDOWN*
+	The daemon is ending.
 
 # SEE ALSO
 

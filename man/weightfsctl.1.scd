@@ -13,141 +13,295 @@ weightfsctl - list, check, compare, export, pack and load checkpoints, and speed
 # DESCRIPTION
 
 A _PATH_ is a checkpoint file, an index, or a directory that holds one model, inside a *weightfs*(1)
-mount or outside; or, unless a file has that name, the id of a model in the Hugging Face cache. Among several checkpoints _model.safetensors_ is chosen, as transformers would;
-where there is no such favourite, the command fails and lists them.
+mount or outside. Unless a file has that name, it may also be the id of a model in the Hugging Face
+cache. Among several checkpoints _model.safetensors_ is chosen, as transformers would choose it. If
+there is no such favourite, the command fails and lists them.
 
-A mount keeps the resident copies of the paths inside it. Any other path, or none, means the user's
-own service, which *load* starts if need be.
+No command needs a mount, and only *run*, *bench* and *load* use a GPU. Commands that read tensors
+draw a progress bar if standard error is a terminal.
 
-# COMMANDS
-
-*run* *--* _PROGRAM_ [_ARGUMENT_...]
-	Run the program with a preloaded library that makes its copies from a mapped checkpoint to a
-	GPU, and those of its children. A copy whose result might differ is left to the driver.
-
-*ls* _PATH_
-	List the tensors with their dtypes, sizes and shapes.
-
-*cat* _PATH_ _NAME_
-	Write a tensor's bytes, or on a terminal its values as NumPy prints them.
-
-*stats* _PATH_ [_PATTERN_]
-	For each tensor whose name matches, show the least and greatest value, the mean, the deviation,
-	the counts of zeros, NaN and infinities, and a histogram.
-
-*check* _PATH_
-	Read every byte of every checkpoint at or below _PATH_, compare the members of a zip with their
-	CRCs, and print the errors and warnings, such as of holes.
-
-*diff* _PATH_ _PATH_
-	Compare two checkpoints by value, worst tensor first. Tensor data that is not served cannot be
-	compared, and is a fault unless the files are the same byte for byte.
-
-*export* _PATH_ _OUT_
-	Write the checkpoint as a safetensors or GGUF file, as the name _OUT_ says. Nothing appears
-	until all is written. It fails if a cast overflows, if there are no tensors, or if llama.cpp would
-	not take the GGUF. *weightfs*(5) says how to edit a checkpoint on the way.
-
-*pack* _PATH_ _OUT_
-	Write a model's directory again as the new or empty directory _OUT_, with each safetensors file
-	_X_ as _X.packed_, and a file that has several names once. Each file is read back and compared.
-	BF16 takes 0.70 of its size.
-
-*unpack* _PATH_ _OUT_
-	Give back the original files in the same way.
-
-*bench* _PATH_
-	Load the checkpoint onto a device, verify it, and print its speed beside the link's.
-
-*status* [_PATH_]
-	Show the counters, memory and resident copies, and a mount's read path.
-
-*load* _PATH_
-	Make the checkpoint resident, and keep it until it is evicted.
-
-*evict* _PATH_
-	Drop the checkpoint's resident copies, even if it has been deleted. This fails while a process holds one.
-
-# OPTIONS
+# COMMON OPTIONS
 
 *--json*
-	Print JSON.
+	Print JSON, with the members that are given below. Every command but *run* takes this. NaN and
+	the infinities become the strings "NaN", "Infinity" and "-Infinity".
 
-*--device* *cpu*|*cuda:*_N_
-	For *bench*, *load* and *evict*. The default is cuda:0, and for *evict* every device.
-
-*--all*
-	For *evict*: every copy that no process holds. _PATH_ may then be left out.
-
-*--values*
-	For *cat*: print the values, on no terminal too. For *check*: also fail on NaN or infinity.
-
-*--npy*
-	For *cat*: write an .npy file.
-
-*--tree*
-	For *ls*: show a tree of the names' parts, with repeated layers folded and sizes summed.
-
-*--hashes*
-	For *check*: also compare each blob of a Hugging Face cache or an Ollama store with the SHA-256
-	in its name.
-
-*--strip-prefix* _PREFIX_
-	For *diff*: drop _PREFIX_ from the names that start with it. It may be given several times.
-
-*--raw*
-	For *diff* and *stats*: do not apply scales that are separate tensors.
-
-*--shard-size* _SIZE_
-	For *export*: write files with at most _SIZE_ of tensors each, such as 5G. A larger tensor has
-	a file to itself.
-
-*--force*
-	For *export*: replace the checkpoint of that name, in however many files it lies, but no file that
-	is being read.
-
-*--keep-going*
-	For *unpack*: save all that is sound in a damaged directory, name a file that lacks bytes
-	_X.damaged_, say which bytes and tensors are lost, and exit with 1.
-
-*--check*
-	For *status*: exit with 1 if no service is running.
-
-*--runs* _N_
-	For *bench*: how many loads to time after the first. The default is 5.
-
-*--cold*
-	For *bench*: drop the files from the page cache before each load.
-
-*-o* _OPTION_,...
-	For *run*, *bench* and *check*: options of *weightfs*(1) for the copies that they make, such as
+*-o*, *--options* _OPTION_,...
+	For *run*, *bench* and *check*: set the options for copying of *weightfs*(1), such as
 	*threads=8,io=direct*.
 
-*-v*, *--verbose*
-	For *run*: say at the end how many bytes were accelerated, and why not the rest.
+*--device* *cpu*|*cuda:*_N_
+	For *bench*, *load* and *evict*: choose the device. The default is cuda:0, and for *evict* every
+	device.
+
+*--raw*
+	For *stats* and *diff*: take every tensor as it is stored. Without this they apply scales that are
+	separate tensors, as the *dequantize* step of *weightfs*(5) does. Such a tensor then has the name
+	and shape of the result, and its stored dtype. One warning counts these tensors. Another names
+	what was not understood, and is therefore taken as it is stored.
 
 *-h*, *--help*, *-V*, *--version*
 	Print the usage or the release, and exit.
 
+# SPEEDING UP A PROGRAM
+
+## run -- PROGRAM [ARGUMENT...]
+
+Run the program with a preloaded library that speeds up its copies from a memory-mapped checkpoint to
+a GPU, and those of its children. A copy whose result might differ is left to the driver.
+
+The program takes the place of *weightfsctl*, so the pid, the signals, job control and the exit
+status are its own. A wrong option is refused before the program starts, and so are *keep=* and
+*gpu_limit=*, which concern resident copies.
+
+*-v*, *--verbose*
+	Say at the end how many bytes were accelerated, and why the rest were not. The program's exit
+	waits for this report. If the program is killed, or the library could not be loaded into it, the
+	report comes just after its end.
+
+# INSPECTING
+
+## ls PATH
+
+List the tensors in the order of their data, with their dtypes, sizes and shapes. The JSON is the
+document that a mount shows under _meta_: see *weightfs*(5).
+
+*--tree*
+	Split the names at their dots, and show them as a tree with numbers in order. Numbered layers
+	whose tensors have the same names, dtypes and shapes share a line, with their sizes summed. In
+	JSON each node has *name*, *repeats*, *tensors*, *size* and *children*, and a tensor also has
+	*dtype* and *shape*.
+
+## cat PATH NAME
+
+Write one tensor's bytes, or on a terminal its values. _NAME_ is the tensor's name, or the name of its
+file in a mount. The JSON has *name*, *dtype*, *shape* and *values*, which are nested lists. A complex
+number is a pair.
+
+*--values*
+	Print the values as NumPy does, even into a file or a pipe.
+
+*--npy*
+	Write the .npy file that a mount shows under _npy_.
+
+## stats PATH [PATTERN]
+
+For each tensor whose name matches the shell-style pattern, print the least and greatest value, the
+mean, the standard deviation, the counts of zeros, NaN and infinities, and a histogram. A checkpoint
+with no tensors is an error.
+
+The first four figures and the histogram cover the finite values. The deviation divides by their
+count, as NumPy's does. The histogram has 16 bins of equal width. A complex element counts as two
+numbers, and 64-bit integers are rounded to doubles. The command uses every core, gives the same
+figures on any number of them, and never holds a whole tensor in memory.
+
+The JSON has *warnings* and *tensors*. Each tensor has *name*, *dtype*, *shape*, *min*, *max*, *mean*,
+*std*, *zeros*, *nan*, *infinite* and *histogram*. A figure that does not exist, as for a dtype that
+cannot be decoded, is null.
+
+## diff A B
+
+Compare two checkpoints by value, across formats and dtypes, without holding a whole tensor in
+memory. The list starts with missing tensors. Then come different shapes, tensors that cannot be
+compared, different values by falling relative L2 error (|B - A| / |A|), and different dtypes.
+
+The status is 1 unless all values are equal. A dtype alone is no difference. NaN equals NaN, and is
+infinitely far from anything else. Tensors that cannot be decoded are compared by their bytes. If a
+file holds tensor data that weightfs leaves out, the comparison is incomplete and the status is 1,
+unless the files are the same byte for byte. A checkpoint with no tensors is an error.
+
+The JSON has *equal*, *complete*, *warnings* and *differences*. Each difference has *name*, *kind*,
+*a*, *b*, *relative_l2* and *largest_error*. *kind* is only_in_a, only_in_b, shape, incomparable,
+values or dtype. *a* and *b* each have *dtype* and *shape*, or are null.
+
+*--strip-prefix* _PREFIX_
+	Remove _PREFIX_ from the names that start with it, on both sides. It may be given several times.
+
+## check PATH
+
+Read every byte of every checkpoint at or below _PATH_, and print the errors and warnings. The status
+is 1 if a checkpoint is damaged or an unfinished download, or if there is none. A file with holes gets
+a warning, since they may be zeros that are meant. Weights in formats that weightfs does not read are
+mentioned, and are no fault.
+
+Each member of a zip is compared with its CRC: in the files of torch.save, in .npz, .pt2 and .nemo
+files, and in distributed checkpoints. A CRC of 0 means that the writer made none, and passes. In a
+mount this needs access to the source files, and a warning says so if there is none.
+
+The JSON has *checkpoints*, each with *path*, *tensors*, *size*, *warnings* and *error*, and *unread*,
+each with *path* and *reason*.
+
+*--values*
+	Also fail if a tensor holds NaN or an infinity. In JSON each checkpoint gains *not_finite*, whose
+	entries have *name*, *nan* and *infinite*, and *unchecked*, the number of tensors that cannot be
+	decoded.
+
+*--hashes*
+	Also compare each blob of a Hugging Face cache or an Ollama store with the SHA-256 that it is named
+	after, and fail if _PATH_ has no such blob. Each is read once, however many links lead to it. The
+	cache's small files are named after another hash, and are not compared. In a mount only the
+	checkpoints' own files are compared, which needs access to them. In JSON each checkpoint gains
+	*hashed*, the number of its files that were compared. The other blobs are in *files*, each with
+	*path* and *error*.
+
+# WRITING FILES
+
+## export PATH OUT
+
+Write the checkpoint as safetensors or GGUF, as the end of the name _OUT_ says. *weightfs*(5) describes
+how to edit it on the way. The JSON has *tensors*, *size* and *files*.
+
+The command fails if there are no tensors, if the format lacks one of their types, if llama.cpp would
+not take the GGUF, or if a conversion turns a finite value into infinity or NaN. The new files' mode
+admits nobody who could not read the sources, or the files that they replace.
+
+The files get their names once all of them are whole, so a failure, a full disk or a signal leaves
+none. Success means that the data and the names are on the disk. On a file system without unnamed
+files, such as NFS, SIGKILL leaves a _.weightfs-PID-N.tmp_. A power cut never mixes old and new shards.
+If it comes while shards are being replaced, the missing ones lie beside them as
+_.weightfs-PID-N.old_ and _.tmp_.
+
+*--shard-size* _SIZE_
+	Put at most _SIZE_ of tensors into each file, such as 5G. A larger tensor has a file to itself.
+	The result is _X-00001-of-00003.safetensors_ and so on with an index, or llama.cpp's splits. If
+	everything fits into one file, that file is _OUT_.
+
+*--force*
+	Replace the checkpoint of that name, and remove whatever else belonged to it: the single file, or
+	shards of another count and their index. A file that is being read, or a packed file, is never
+	replaced or removed.
+
+## pack PATH OUT
+
+Write a model again into the new or empty directory _OUT_, with each .safetensors or .sft file _X_
+compressed as _X.packed_, and the other files copied. _PATH_ is a directory, one file, the id of a
+cached model, which stands for its whole snapshot, or _org/name/subfolder_. Links are followed. The
+same original always packs to the same bytes.
+
+Each file is read back from the disk and compared with the original. _OUT_ fills only once everything
+is written, and success means that it is on the disk. Nothing is written if a file in _PATH_ was
+added, removed or changed meanwhile. The command refuses a damaged safetensors file, an unfinished
+download, a file that is packed already, and an _X_ beside an _X.packed_.
+
+Modes carry over, less the umask, but times, owners and ACLs do not. So if the original's group or ACL
+keeps someone out, the new file or directory is for its owner alone. A file with several names is
+stored and counted once. Its other names become hard links, or copies if the file system has none,
+and each gets _.packed_ if the file is packed.
+
+The JSON has *read* and *size*, the bytes before and after, and *files*, the new paths.
+
+## unpack PATH OUT
+
+Give back the original files, in the same way and with the same JSON. Nothing is written if anything
+is damaged.
+
+*--keep-going*
+	Save every sound file and block, say which bytes and tensors are lost, and exit with 1. A file that
+	lacks any byte is named _X.damaged_. So is one that no checksum can vouch for: a damaged file of
+	version 1, or an unfinished download that is not packed.
+
+	A truncated file gives the blocks that are there. Damage to the table of offsets alone loses
+	nothing. Nothing is recovered if the version, the size or the salt in the file's head is lost.
+
+	The JSON gains *damaged*, with an entry for each such file. It has *error*; *output*, or null if
+	nothing was saved; *lost*, pairs of a first byte and the one past the last; *tensors*, those that
+	lack bytes, or null if no header tells; and *uncertain*, which is true if the other bytes may be
+	wrong too.
+
+# RESIDENT COPIES
+
+A resident copy is a checkpoint in GPU or host memory that processes share. A mount keeps the copies
+of the paths inside it. Any other path, or none, means the user's own service.
+
+## load PATH
+
+Make the checkpoint resident, and keep it until it is evicted. This starts the service if necessary.
+The JSON has *path*, *device*, *size* and *seconds*.
+
+## evict PATH
+
+Drop the checkpoint's resident copies, even if its files have been deleted. This fails, and names the
+processes, while any holds a copy. The JSON has *freed*, in bytes.
+
+*--all*
+	Drop every copy that no process holds. _PATH_ may then be left out.
+
+## status [PATH]
+
+Show the service's counters, its memory on each device, and each resident copy with its holders.
+
+*--check*
+	Exit with 1 if no service answers. This suits a health probe.
+
+The JSON has these members:
+
+*version*, *pid*, *socket*
+	The service's release, process and socket. If none is running, *pid* is null, and *counters*,
+	*devices* and *resident* are empty.
+
+*source*, *mountpoint*, *read_path*
+	A mount's real paths, and a message that says how its reads are served. They are null without a
+	mount.
+
+*counters*
+	Totals since the start. *reads* and *read_bytes* count reads of mounted files. *gpu_copies* counts
+	the copies made for clients. *staged_bytes* went through pinned buffers, and *direct_bytes* of those
+	were read with O_DIRECT. *mapped_bytes* went straight from the page cache, and *kernel_bytes* of
+	those by the copy kernel. *loads* and *evictions* count resident copies, and *errors* the reads and
+	ioctls that failed.
+
+*devices*
+	An entry for the host and for each GPU that has been used. *device* is cpu or a UUID. *limit*,
+	*active* (resident copies), *mapped* (registered pages), *headroom* and *staging* (pinned buffers)
+	are in bytes. *worker* is a pid. A value that is unknown or absent is null.
+
+*resident*
+	An entry for each copy, or none if another user asks. *checkpoint* and *version* are those of its
+	first current name, and *names* lists all. *key* is null unless it was published. It also has
+	*device*, *size*, *state* (loading or ready), *loaded*, *kept*, *idle* (seconds, or null) and
+	*holders*, each with a *pid* and a *uid*.
+
+# MEASURING
+
+## bench PATH
+
+Load the checkpoint onto a device several times, and print its speed beside that of the link to the
+GPU. Each load is timed around the whole call. The memory is overwritten before it, and compared with
+the files after it. That comparison fills the page cache, so only the first load meets the cache as it
+was. The link is measured last, by copies from pinned memory.
+
+*--runs* _N_
+	Time _N_ loads after the first, from 1 to 1000. The default is 5.
+
+*--cold*
+	Drop the files from the page cache before each load, and fail if more than 1% stays there.
+
+In the JSON, *path*, *device*, *gpu*, *size*, *tensors* and *verified* say what was loaded and where.
+*copied_by* is daemon or process. *first_seconds* is the first load, and *seconds* lists the later
+ones, of which *median_seconds* and *bytes_per_second* give the median. *cached* is the least share of
+the files that was in the page cache before a later load. On a GPU, *link_bytes_per_second* is the
+link's speed, and *ratio* is the median's share of it.
+
 # ENVIRONMENT
 
+These apply to every program that uses weightfs.
+
 *WEIGHTFS_SOCKET*
-	The socket, or its directory, of the user's service; or of a mount, where a container has that
-	at another path. The service's default is in _$XDG_RUNTIME_DIR/weightfs_,
-	_/run/user/UID/weightfs_, _/run/weightfs_ for root, or _/tmp/weightfs-UID_. If a service was
-	started there by hand, a client waits 30 seconds for it to come back, and starts none.
+	The socket of the user's service, or its directory. Inside a mount, a client looks for the mount's
+	socket here first, as a container needs that has it at another path. By default the service's
+	socket is _service-1.sock_ in the first usable one of _$XDG_RUNTIME_DIR/weightfs_,
+	_/run/user/UID/weightfs_, _/run/weightfs_ for root, and _/tmp/weightfs-UID_.
 
 *HF_HUB_CACHE*, *HF_HOME*, *XDG_CACHE_HOME*
-	Where the Hugging Face cache is, as for its own library.
+	These locate the Hugging Face cache as they do for huggingface_hub, with ~ and $VARIABLES expanded.
 
 *WEIGHTFS_VERBOSE*
-	Unless it is empty or 0, any program that uses weightfs says which paths each copy to a GPU
-	took, and why.
+	Unless this is empty or 0, it sets the option *verbose* of *weightfs*(1).
 
 # EXIT STATUS
 
-0 if all is well (warnings included), 1 if a fault was found, 2 for wrong usage. *run* ends as its
-program does, or with 126 or 127 if that cannot be run.
+The status is 0 if all is well, even with warnings, 1 if a fault was found, and 2 for wrong usage.
+*run* ends as its program does, or with 126 or 127 if that cannot be run.
 
 # SEE ALSO
 

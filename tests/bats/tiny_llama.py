@@ -1,4 +1,4 @@
-"""tiny_llama.py DIRECTORY: writes the files that docs/recipes.md assumes."""
+"""tiny_llama.py DIRECTORY: writes the files that the guides in docs/guides use."""
 
 import json
 import sys
