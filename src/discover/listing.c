@@ -16,8 +16,11 @@ static int add_names(wfs_listing *listing, const wfs_scope *scope, wfs_error *er
 {
     const char *directory = listing->directory;
     WFS_AUTO(wfs_text) names = {0};
-    WFS_TRY(scope->only ? wfs_names_related(directory, scope->only, scope->is_head, &names, error)
-                        : wfs_names_read(directory, &names, error));
+    if (scope->only)
+        WFS_TRY(
+            wfs_names_related(scope->store, directory, scope->only, scope->is_head, &names, error));
+    else
+        WFS_TRY(wfs_store_list(scope->store, directory, &names, error));
     char original[NAME_MAX + 1];
     for (size_t at = 0, end = names.length; at < end && !names.failed;
          at += strlen(names.data + at) + 1)
@@ -53,6 +56,7 @@ static bool is_listed(const wfs_listing *listing, const wfs_dirent *entry)
 int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scope *scope,
                      wfs_error *error)
 {
+    listing->store = wfs_store_ref(scope->store);
     listing->directory = wfs_pool_string(&listing->pool, directory);
     if (!listing->directory)
         return wfs_fail_memory(error);
@@ -72,6 +76,7 @@ int wfs_listing_read(wfs_listing *listing, const char *directory, const wfs_scop
 
 void wfs_listing_clear(wfs_listing *listing)
 {
+    wfs_store_unref(listing->store);
     free(listing->entries);
     wfs_pool_clear(&listing->pool);
     *listing = (wfs_listing){0};

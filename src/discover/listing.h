@@ -6,6 +6,7 @@
 
 /* Owns all that it points to. Zero is an empty listing. */
 typedef struct wfs_listing {
+    wfs_store *store;
     const char *directory; /* a real path */
     wfs_dirent self;
     wfs_dirent *entries; /* sorted by name; devices, sockets and FIFOs are left out */

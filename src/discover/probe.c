@@ -7,7 +7,6 @@
 #include "base/size.h"
 #include "discover/ollama.h"
 #include "format/files/file_name.h"
-#include "format/files/siblings.h"
 #include "os/background_call.h"
 
 /* A late answer is used for a second, and for this many times as long as it took. It has to outlast
@@ -46,8 +45,11 @@ static wfs_probe *probe_new(const char *directory, const wfs_dirent *file, const
                size_of(scope->top) + size_of(scope->folder));
     if (!probe)
         return NULL;
-    *probe = (wfs_probe){
-        .refs = 1, .scope = {.fence = scope->fence, .trail = scope->trail}, .file = *file};
+    *probe = (wfs_probe){.refs = 1,
+                         .scope = {.store = wfs_store_ref(scope->store),
+                                   .fence = scope->fence,
+                                   .trail = scope->trail},
+                         .file = *file};
     char *room = probe->strings;
     probe->directory = keep(&room, directory);
     probe->file.name = keep(&room, file->name);
@@ -69,6 +71,7 @@ void wfs_probe_unref(wfs_probe *probe)
         return;
     if (probe->sample)
         wfs_index_clear(&probe->sample->index);
+    wfs_store_unref(probe->scope.store);
     free(probe->sample);
     free(probe);
 }
@@ -78,7 +81,7 @@ static bool is_alone(const wfs_probe *probe, const char *path)
 {
     WFS_AUTOFREE char *directory = wfs_path_parent(path);
     WFS_AUTO(wfs_text) names = {0};
-    if (!directory || wfs_names_read(directory, &names, NULL) < 0)
+    if (!directory || wfs_store_list(probe->scope.store, directory, &names, NULL) < 0)
         return false;
     for (const char *name = names.data; name < names.data + names.length;
          name += strlen(name) + 1) {
@@ -209,6 +212,7 @@ int wfs_probe_entries(const char *directory, wfs_dirent *entries, size_t count,
                          ? probes[i]->file
                          : (wfs_dirent){.error = probes[i] ? WFS_PENDING : ENOMEM};
         entries[i].name = name;
+        entries[i].store = scope->store;
         wfs_probe_unref(probes[i]);
     }
     return 0;

@@ -177,9 +177,11 @@ static int check_held(const wfs_source *source, int fd, wfs_error *error)
 
 int wfs_source_check_finished(wfs_source *source, wfs_error *error)
 {
-    int fd = wfs_source_hold(source, error);
-    WFS_TRY(fd);
-    int result = check_held(source, fd, error);
+    /* Elsewhere a file appears only once it is whole. */
+    if (!wfs_source_is_local(source))
+        return 0;
+    WFS_TRY(wfs_source_hold(source, error));
+    int result = check_held(source, wfs_source_descriptor(source), error);
     wfs_source_release(source);
     return result;
 }

@@ -50,19 +50,17 @@ static bool reserve_bounce(wfs_reading *reading, uint64_t length)
     return reading->bounce != NULL;
 }
 
-/* Returns 1 if the file has to be read buffered after all. */
+/* -ENOTSUP if the file has to be read buffered after all. */
 static int read_direct(const run *r, wfs_reading *reading, wfs_error *error)
 {
     if (!reserve_bounce(reading, r->length))
-        return 1;
+        return -ENOTSUP;
     const struct iovec *part = r->parts;
     size_t filled = 0;
     for (uint64_t at = r->from, end = r->from + r->length; at < end;) {
         uint64_t start = at - at % WFS_DIRECT_ALIGNMENT;
         uint64_t stop = wfs_min(end, start + reading->bounce_size);
-        int result = wfs_source_read_direct(r->source, start, reading->bounce, stop - start, error);
-        if (result)
-            return result;
+        WFS_TRY(wfs_source_read_direct(r->source, start, reading->bounce, stop - start, error));
         while (at < stop) {
             assert(part < r->parts + r->count);
             size_t n = wfs_min(part->iov_len - filled, stop - at);
@@ -78,8 +76,10 @@ static int read_direct(const run *r, wfs_reading *reading, wfs_error *error)
 
 static bool wants_direct(wfs_source *source, uint64_t from, uint64_t length, wfs_reading *reading)
 {
-    if (!reading || reading->io != WFS_IO_AUTO)
-        return reading && reading->io == WFS_IO_DIRECT;
+    if (!reading || wfs_source_descriptor(source) < 0)
+        return false;
+    if (reading->io != WFS_IO_AUTO)
+        return reading->io == WFS_IO_DIRECT;
     if (length < MIN_DIRECT_READ ||
         (reading->cached == source && from - reading->cached_from < CACHED_STRETCH))
         return false;
@@ -107,7 +107,7 @@ static int fetch_packed(void *context, wfs_source *source, uint64_t offset, size
         *bytes = (const uint8_t *)reading->bounce + skip;
         reading->direct_bytes += length;
     }
-    return result < 0 ? result : 0;
+    return result == -ENOTSUP ? 0 : result;
 }
 
 static int flush(run *r, wfs_reading *reading, wfs_error *error)
@@ -115,9 +115,10 @@ static int flush(run *r, wfs_reading *reading, wfs_error *error)
     if (!r->count)
         return 0;
     WFS_TRY(wfs_source_hold(r->source, error));
-    int result =
-        wants_direct(r->source, r->from, r->length, reading) ? read_direct(r, reading, error) : 1;
-    if (result > 0)
+    int result = -ENOTSUP;
+    if (wants_direct(r->source, r->from, r->length, reading))
+        result = read_direct(r, reading, error);
+    if (result == -ENOTSUP)
         result = wfs_source_readv(r->source, r->from, r->parts, r->count, error);
     wfs_source_release(r->source);
     r->count = 0;

@@ -49,18 +49,24 @@ int wfs_wire_get(int socket, void *array, uint64_t count, size_t item_size, wfs_
     }
 }
 
-static int send_source(int socket, wfs_source *source, wfs_error *error)
+/* The other process gets a descriptor whatever the source is, so it needs no credentials. */
+static int send_held_source(int socket, wfs_source *source, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     wfs_wire_source header = {.path_length = strlen(path)};
-    int fd = wfs_source_hold(source, error);
+    int fd = wfs_source_fetch(source, error);
     WFS_TRY(fd);
-    int result = wfs_source_present_stamp(source, &header.stamp, error);
-    if (result == 0)
-        result = checked(wfs_packet_send(socket, &header, sizeof(header), fd), error);
-    wfs_source_release(source);
-    WFS_TRY(result);
+    WFS_TRY(wfs_source_present_stamp(source, &header.stamp, error));
+    WFS_TRY(checked(wfs_packet_send(socket, &header, sizeof(header), fd), error));
     return wfs_wire_put(socket, path, header.path_length, 1, error);
+}
+
+static int send_source(int socket, wfs_source *source, wfs_error *error)
+{
+    WFS_TRY(wfs_source_hold(source, error));
+    int result = send_held_source(socket, source, error);
+    wfs_source_release(source);
+    return result;
 }
 
 int wfs_layout_send(int socket, const wfs_layout *layout, wfs_error *error)

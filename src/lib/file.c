@@ -39,9 +39,9 @@ static wfs_file *new_file(const char *path, uint64_t len)
 wfs_file *wfs_file_open(const char *path, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_source) source = wfs_source_find(path, error);
-    int fd = source ? wfs_source_hold(source, error) : -1;
-    if (fd < 0)
+    if (!source || wfs_source_hold(source, error) < 0)
         return NULL;
+    int fd = wfs_source_descriptor(source);
     WFS_AUTOPTR(wfs_file) file = new_file(path, wfs_source_size(source));
     if (!file)
         return wfs_fail_memory_null(error);

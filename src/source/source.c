@@ -1,172 +1,90 @@
 #include "source/source.h"
 
-#include <fcntl.h>
-#include <limits.h>
-#include <stdio.h>
+#include <assert.h>
 #include <string.h>
 #include <sys/mman.h>
 
-#include "base/clock.h"
-#include "base/hash.h"
 #include "base/size.h"
 #include "decode/cache.h"
+#include "source/interrupt.h"
 
-#define NOT_TRIED (-2)
-
-/* Pages looked at to judge a range. The cache holds long runs, and a wrong guess costs only time.
- */
-#define CACHE_SAMPLES 3
-
-/* Seconds. The kernel sets the ctime before it changes a name or the count of links. */
-#define SETTLING 0.01
-
-/* What else moves a file's ctime than a write, as hashes. */
-typedef struct metadata {
-    uint64_t attributes;
-    uint64_t name; /* 0 if it was not looked at */
-} metadata;
+/* Bytes that are read at a time into a copy in memory. */
+#define COPY_STEP (8 * WFS_MIB)
 
 struct wfs_source {
     wfs_refs refs;
+    const wfs_source_kind *kind;
+    void *self;
     wfs_stamp stamp;
-    _Atomic uint64_t changed; /* the latest ctime at which the file was still this version */
-    pthread_mutex_t lock;     /* guards every change of that, and of what follows */
-    bool was_opened;
-    _Atomic(wfs_watch *) watch;
-    metadata metadata; /* as of `changed` */
+    pthread_mutex_t lock; /* guards the first hold and the last release */
     atomic_size_t holds;
-    int fd;
-    atomic_int direct_fd;
-    _Atomic(char *) probe; /* a mapping for mincore, never touched */
+    /* What has the descriptor. For a local source that is SELF. Any other owns it, and has it from
+     * when its content is whole until the last release. */
+    _Atomic(wfs_local_file *) file;
+    _Atomic(void (*)(const wfs_source *)) forget;
     char path[];
 };
 
-wfs_stamp wfs_stamp_of(const struct stat *status)
+static int read_local(void *self, uint64_t offset, struct iovec *vectors, size_t count,
+                      wfs_error *error)
 {
-    return (wfs_stamp){status->st_dev,
-                       status->st_ino,
-                       (uint64_t)status->st_size,
-                       status->st_mtim.tv_sec,
-                       status->st_mtim.tv_nsec,
-                       (uint64_t)status->st_ctim.tv_sec * 1000000000 +
-                           (uint64_t)status->st_ctim.tv_nsec};
+    return wfs_local_file_read(self, offset, vectors, count, error);
 }
 
-bool wfs_stamp_equal(const wfs_stamp *a, const wfs_stamp *b)
+static int check_local(void *self, wfs_error *error)
 {
-    return memcmp(a, b, sizeof(*a)) == 0;
+    return wfs_local_file_check_path(self, error);
 }
 
-wfs_source *wfs_source_new(const char *path, const wfs_stamp *stamp)
+static void free_local(void *self)
+{
+    wfs_local_file_free(self);
+}
+
+static int open_local(void *self, wfs_error *error)
+{
+    return wfs_local_file_open(self, error);
+}
+
+static void close_local(void *self)
+{
+    wfs_local_file_close(self);
+}
+
+static const wfs_source_kind local_kind = {.read = read_local,
+                                           .check = check_local,
+                                           .free = free_local,
+                                           .open = open_local,
+                                           .close = close_local};
+
+wfs_source *wfs_source_of_kind(const wfs_source_kind *kind, void *self, const char *path,
+                               const wfs_stamp *stamp)
 {
     wfs_source *source = malloc(sizeof(*source) + strlen(path) + 1);
-    if (!source)
+    if (!source) {
+        kind->free(self);
         return NULL;
-    *source = (wfs_source){
-        .refs = 1, .stamp = *stamp, .changed = stamp->changed, .fd = -1, .direct_fd = NOT_TRIED};
+    }
+    *source = (wfs_source){.refs = 1, .kind = kind, .self = self, .stamp = *stamp};
+    if (kind == &local_kind)
+        source->file = self;
     pthread_mutex_init(&source->lock, NULL);
     memcpy(source->path, path, strlen(path) + 1);
     return source;
 }
 
-/* Whether STATUS is of this version in all but its ctime. */
-static bool may_be_this_version(const wfs_source *source, const struct stat *status)
+wfs_source *wfs_source_new(const char *path, const wfs_stamp *stamp)
 {
-    wfs_stamp stamp = wfs_stamp_of(status);
-    stamp.changed = source->stamp.changed;
-    return wfs_stamp_equal(&stamp, &source->stamp);
-}
-
-static bool is_as_last_seen(const wfs_source *source, const struct stat *status)
-{
-    return may_be_this_version(source, status) && wfs_stamp_of(status).changed == source->changed;
-}
-
-/* FD is the file's, or -1. */
-static metadata metadata_of(const struct stat *status, int fd)
-{
-    uint64_t attributes[] = {status->st_mode, status->st_uid, status->st_gid, status->st_nlink};
-    char link[32];
-    char name[PATH_MAX];
-    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
-    ssize_t length = fd < 0 ? -1 : readlink(link, name, sizeof(name));
-    return (metadata){wfs_hash(0, attributes, sizeof(attributes)),
-                      length < 0 ? 0 : wfs_hash(0, name, (size_t)length)};
-}
-
-/* Takes the file's present ctime as this version's, if something else than a write has moved it.
- * FD is the file's, or -1 to look at the path. The caller has the lock. */
-static bool accept_ctime(wfs_source *source, int fd)
-{
-    struct stat status;
-    int result = fd < 0 ? stat(source->path, &status) : fstat(fd, &status);
-    if (result < 0 || !may_be_this_version(source, &status))
-        return false;
-    if (is_as_last_seen(source, &status))
-        return true;
-    metadata now = metadata_of(&status, fd);
-    if (!now.name)
-        now.name = source->metadata.name;
-    bool is_explained = memcmp(&now, &source->metadata, sizeof(now)) != 0;
-    wfs_writes writes = wfs_watch_writes(source->watch);
-    if (writes == WFS_WRITES_SEEN || (writes == WFS_WRITES_UNKNOWN && !is_explained))
-        return false;
-    source->metadata = now;
-    source->changed = wfs_stamp_of(&status).changed;
-    return true;
-}
-
-/* STATUS is of FD, or with -1 of the path. The caller has the lock. */
-static bool is_this_version(wfs_source *source, int fd, const struct stat *status)
-{
-    if (is_as_last_seen(source, status))
-        return true;
-    if (!source->was_opened || !may_be_this_version(source, status))
-        return false;
-    if (accept_ctime(source, fd))
-        return true;
-    wfs_sleep(SETTLING);
-    return accept_ctime(source, fd);
-}
-
-/* The same, for a caller that has not the lock, and seldom needs it. */
-static bool is_still_this_version(wfs_source *source, int fd, const struct stat *status)
-{
-    if (is_as_last_seen(source, status))
-        return true;
-    if (!may_be_this_version(source, status))
-        return false;
-    WFS_LOCK(&source->lock);
-    return is_this_version(source, fd, status);
-}
-
-/* The watch begins before the look, so that no write falls between them. */
-static void open_first(wfs_source *source, int fd)
-{
-    struct stat status;
-    wfs_watch *watch = wfs_watch_begin(fd);
-    bool has_status = fstat(fd, &status) == 0;
-    if (has_status && !source->changed)
-        source->changed = wfs_stamp_of(&status).changed;
-    if (!has_status || !is_as_last_seen(source, &status)) {
-        wfs_watch_unref(watch);
-        return;
-    }
-    source->watch = watch;
-    source->metadata = metadata_of(&status, fd);
-    source->was_opened = true;
+    wfs_local_file *file = wfs_local_file_new(path, stamp);
+    return file ? wfs_source_of_kind(&local_kind, file, path, stamp) : NULL;
 }
 
 wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd)
 {
-    wfs_source *source = wfs_source_new(path, stamp);
-    if (!source) {
-        close(fd);
-        return NULL;
-    }
-    source->fd = fd;
-    source->holds = 1;
-    open_first(source, fd);
+    wfs_local_file *file = wfs_local_file_adopt(path, stamp, fd);
+    wfs_source *source = file ? wfs_source_of_kind(&local_kind, file, path, stamp) : NULL;
+    if (source)
+        source->holds = 1;
     return source;
 }
 
@@ -188,17 +106,12 @@ wfs_source *wfs_source_ref(wfs_source *source)
     return source;
 }
 
-static void close_file(wfs_source *source)
+static void close_source(wfs_source *source)
 {
-    if (source->probe && source->probe != MAP_FAILED)
-        munmap(source->probe, source->stamp.size);
-    if (source->direct_fd >= 0)
-        close(source->direct_fd);
-    if (source->fd >= 0)
-        close(source->fd);
-    source->probe = NULL;
-    source->direct_fd = NOT_TRIED;
-    source->fd = -1;
+    if (!wfs_source_is_local(source))
+        wfs_local_file_free(atomic_exchange(&source->file, NULL));
+    if (source->kind->close)
+        source->kind->close(source->self);
 }
 
 void wfs_source_unref(wfs_source *source)
@@ -206,8 +119,12 @@ void wfs_source_unref(wfs_source *source)
     if (!source || !wfs_refs_drop(&source->refs))
         return;
     wfs_cache_forget(source);
-    close_file(source);
-    wfs_watch_unref(source->watch);
+    void (*forget)(const wfs_source *) = source->forget;
+    if (forget)
+        forget(source);
+    if (source->holds)
+        close_source(source);
+    source->kind->free(source->self);
     pthread_mutex_destroy(&source->lock);
     free(source);
 }
@@ -215,6 +132,12 @@ void wfs_source_unref(wfs_source *source)
 bool wfs_source_is_shared(const wfs_source *source)
 {
     return source->refs > 1;
+}
+
+void wfs_source_on_free(wfs_source *source, void (*forget)(const wfs_source *source))
+{
+    assert(!source->forget || source->forget == forget);
+    source->forget = forget;
 }
 
 const char *wfs_source_path(const wfs_source *source)
@@ -232,13 +155,47 @@ uint64_t wfs_source_size(const wfs_source *source)
     return source->stamp.size;
 }
 
-static int fail_replaced(const wfs_source *source, wfs_error *error)
+bool wfs_source_has_high_latency(const wfs_source *source)
 {
-    return wfs_fail(error, ESTALE, "%s: changed or removed since it was listed; open it again",
-                    source->path);
+    return source->kind->has_high_latency && !source->file;
 }
 
-/* Changes the count of holds without the lock, unless that would open or close the file. */
+bool wfs_source_is_local(const wfs_source *source)
+{
+    return source->kind == &local_kind;
+}
+
+/* Takes over FD, even on failure. Of two threads that fetch at once, the first one's file stays. */
+static int keep_whole(wfs_source *source, int fd, wfs_error *error)
+{
+    struct stat status;
+    if (fstat(fd, &status) < 0 || (uint64_t)status.st_size != source->stamp.size) {
+        close(fd);
+        return wfs_fail(error, EIO, "%s: its fetched copy has another size", source->path);
+    }
+    wfs_stamp stamp = wfs_stamp_of(&status);
+    wfs_local_file *file = wfs_local_file_adopt(source->path, &stamp, fd);
+    if (!file)
+        return wfs_fail_memory(error);
+    wfs_local_file *none = NULL;
+    if (!atomic_compare_exchange_strong(&source->file, &none, file))
+        wfs_local_file_free(file);
+    return 0;
+}
+
+static int open_source(wfs_source *source, wfs_error *error)
+{
+    const wfs_source_kind *kind = source->kind;
+    if (kind->open)
+        WFS_TRY(kind->open(source->self, error));
+    int fd = kind->find_whole ? kind->find_whole(source->self) : -1;
+    /* If that is of no use, reads still work. */
+    if (fd >= 0)
+        keep_whole(source, fd, NULL);
+    return 0;
+}
+
+/* Changes the count of holds without the lock, unless that would open or close the source. */
 static bool adjust_holds(wfs_source *source, size_t least, size_t change)
 {
     for (size_t holds = source->holds; holds >= least;)
@@ -247,27 +204,21 @@ static bool adjust_holds(wfs_source *source, size_t least, size_t change)
     return false;
 }
 
-int wfs_source_hold(wfs_source *source, wfs_error *error)
+static int hold(wfs_source *source, wfs_error *error)
 {
     if (adjust_holds(source, 1, 1))
-        return source->fd;
+        return 0;
     WFS_LOCK(&source->lock);
-    if (source->holds == 0) {
-        /* O_NONBLOCK, in case a FIFO has taken the file's place. */
-        WFS_AUTOCLOSE int fd = open(source->path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
-        struct stat status;
-        if (fd < 0 && errno == ENOENT)
-            return fail_replaced(source, error);
-        if (fd < 0 || fstat(fd, &status) < 0)
-            return wfs_fail(error, errno, "%s: %m", source->path);
-        if (!source->was_opened && may_be_this_version(source, &status))
-            open_first(source, fd);
-        if (!is_this_version(source, fd, &status))
-            return fail_replaced(source, error);
-        source->fd = wfs_steal_fd(&fd);
-    }
+    if (source->holds == 0)
+        WFS_TRY(open_source(source, error));
     source->holds++;
-    return source->fd;
+    return 0;
+}
+
+int wfs_source_hold(wfs_source *source, wfs_error *error)
+{
+    WFS_TRY(hold(source, error));
+    return source->file ? wfs_source_descriptor(source) : 0;
 }
 
 void wfs_source_release(wfs_source *source)
@@ -275,73 +226,37 @@ void wfs_source_release(wfs_source *source)
     if (adjust_holds(source, 2, (size_t)-1))
         return;
     WFS_LOCK(&source->lock);
+    assert(source->holds > 0);
     if (--source->holds == 0)
-        close_file(source);
-}
-
-int wfs_source_descriptor(const wfs_source *source)
-{
-    return source->fd;
-}
-
-wfs_watch *wfs_source_watch(wfs_source *source)
-{
-    return source->watch;
+        close_source(source);
 }
 
 int wfs_source_check_path(wfs_source *source, wfs_error *error)
 {
-    struct stat status;
-    if (stat(source->path, &status) < 0 || !is_still_this_version(source, -1, &status))
-        return fail_replaced(source, error);
-    return 0;
+    return source->kind->check(source->self, error);
 }
 
 int wfs_source_verify(wfs_source *source, wfs_error *error)
 {
-    struct stat status;
-    if (fstat(source->fd, &status) < 0)
-        return wfs_fail(error, EIO, "%s: %m", source->path);
-    if (!is_still_this_version(source, source->fd, &status))
-        return wfs_fail(error, EIO, "%s: changed while it was being read", source->path);
-    return 0;
-}
-
-int wfs_source_present_stamp(wfs_source *source, wfs_stamp *stamp, wfs_error *error)
-{
-    WFS_TRY(wfs_source_verify(source, error));
-    *stamp = source->stamp;
-    stamp->changed = source->changed;
-    return 0;
-}
-
-static int fail_read(wfs_source *source, uint64_t offset, ssize_t result, wfs_error *error)
-{
-    if (result < 0)
-        return wfs_fail(error, errno == EFAULT ? EFAULT : EIO, "%s: cannot read at byte %ju: %m",
-                        source->path, (uintmax_t)offset);
-    WFS_TRY(wfs_source_verify(source, error));
-    return wfs_fail(error, EIO, "%s: truncated: there is nothing to read at byte %ju", source->path,
-                    (uintmax_t)offset);
+    wfs_local_file *file = source->file;
+    return file ? wfs_local_file_verify(file, error) : 0;
 }
 
 static int read_held(wfs_source *source, uint64_t offset, struct iovec *vectors, size_t count,
                      wfs_error *error)
 {
-    for (size_t got = 0;;) {
-        for (; count && got >= vectors->iov_len; vectors++, count--)
-            got -= vectors->iov_len;
-        if (!count)
-            return wfs_source_verify(source, error);
-        vectors->iov_base = (char *)vectors->iov_base + got;
-        vectors->iov_len -= got;
-        ssize_t n = TEMP_FAILURE_RETRY(
-            preadv(source->fd, vectors, (int)wfs_min(count, IOV_MAX), (off_t)offset));
-        if (n <= 0)
-            return fail_read(source, offset, n, error);
-        got = (size_t)n;
-        offset += got;
-    }
+    wfs_local_file *file = source->file;
+    if (file)
+        return wfs_local_file_read(file, offset, vectors, count, error);
+    uint64_t length = 0;
+    for (size_t i = 0; i < count; i++)
+        length += vectors[i].iov_len;
+    if (!length)
+        return 0;
+    if (!wfs_within(offset, length, source->stamp.size))
+        return wfs_fail(error, EIO, "%s: truncated: there is nothing to read at byte %ju",
+                        source->path, (uintmax_t)wfs_max(offset, source->stamp.size));
+    return source->kind->read(source->self, offset, vectors, count, error);
 }
 
 int wfs_source_readv(wfs_source *source, uint64_t offset, struct iovec *vectors, size_t count,
@@ -359,62 +274,77 @@ int wfs_source_read(wfs_source *source, uint64_t offset, void *to, size_t length
     return wfs_source_readv(source, offset, &vector, 1, error);
 }
 
-static int direct_descriptor(wfs_source *source)
+void wfs_source_announce(wfs_source *source, uint64_t offset, uint64_t length)
 {
-    if (source->direct_fd != NOT_TRIED)
-        return source->direct_fd;
-    WFS_LOCK(&source->lock);
-    if (source->direct_fd == NOT_TRIED) {
-        /* Through the descriptor, since the path may name another file by now. */
-        char path[32];
-        snprintf(path, sizeof(path), "/proc/self/fd/%d", source->fd);
-        source->direct_fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    if (source->kind->announce && length && !source->file)
+        source->kind->announce(source->self, offset, length);
+}
+
+int wfs_source_descriptor(const wfs_source *source)
+{
+    wfs_local_file *file = source->file;
+    return file ? wfs_local_file_descriptor(file) : -1;
+}
+
+/* Returns a descriptor. It is written rather than mapped, so that a lack of memory is an error. */
+static int copy_into_memory(wfs_source *source, wfs_error *error)
+{
+    uint64_t size = source->stamp.size;
+    WFS_AUTOFREE char *buffer = malloc(wfs_min(size, COPY_STEP) + 1);
+    if (!buffer)
+        return wfs_fail_memory(error);
+    WFS_AUTOCLOSE int fd = memfd_create("weightfs-source", MFD_CLOEXEC);
+    if (fd < 0)
+        return wfs_fail(error, errno, "%s: cannot be kept in memory: %m", source->path);
+    wfs_source_announce(source, 0, size);
+    for (uint64_t at = 0; at < size;) {
+        if (wfs_is_interrupted())
+            return wfs_fail_interrupted(error, source->path);
+        size_t length = wfs_min(size - at, COPY_STEP);
+        WFS_TRY(wfs_source_read(source, at, buffer, length, error));
+        ssize_t written = TEMP_FAILURE_RETRY(write(fd, buffer, length));
+        if (written < 0)
+            return wfs_fail(error, errno, "%s: cannot be kept in memory: %m", source->path);
+        at += (uint64_t)written;
     }
-    return source->direct_fd;
+    return wfs_steal_fd(&fd);
+}
+
+int wfs_source_fetch(wfs_source *source, wfs_error *error)
+{
+    assert(source->holds > 0);
+    if (source->file)
+        return wfs_source_descriptor(source);
+    int fd = -ENOTSUP;
+    if (source->kind->fetch_whole)
+        fd = source->kind->fetch_whole(source->self, error);
+    if (fd == -ENOTSUP)
+        fd = copy_into_memory(source, error);
+    WFS_TRY(fd);
+    WFS_TRY(keep_whole(source, fd, error));
+    return wfs_source_descriptor(source);
+}
+
+int wfs_source_present_stamp(wfs_source *source, wfs_stamp *stamp, wfs_error *error)
+{
+    assert(source->file);
+    return wfs_local_file_present_stamp(source->file, stamp, error);
+}
+
+wfs_watch *wfs_source_watch(wfs_source *source)
+{
+    return wfs_source_is_local(source) ? wfs_local_file_watch(source->self) : NULL;
 }
 
 int wfs_source_read_direct(wfs_source *source, uint64_t offset, void *to, size_t length,
                            wfs_error *error)
 {
-    int fd = direct_descriptor(source);
-    size_t room = wfs_round_up(length, WFS_DIRECT_ALIGNMENT);
-    for (size_t got = 0; got < length;) {
-        if (fd < 0 || got % WFS_DIRECT_ALIGNMENT)
-            return 1;
-        ssize_t n =
-            TEMP_FAILURE_RETRY(pread(fd, (char *)to + got, room - got, (off_t)(offset + got)));
-        if (n < 0 && errno == EINVAL)
-            return 1;
-        if (n <= 0)
-            return fail_read(source, offset + got, n, error);
-        got += (size_t)n;
-    }
-    return wfs_source_verify(source, error);
+    wfs_local_file *file = source->file;
+    return file ? wfs_local_file_read_direct(file, offset, to, length, error) : -ENOTSUP;
 }
 
-static char *probe_mapping(wfs_source *source)
-{
-    if (source->probe)
-        return source->probe;
-    WFS_LOCK(&source->lock);
-    if (!source->probe)
-        source->probe = mmap(NULL, source->stamp.size, PROT_READ, MAP_SHARED, source->fd, 0);
-    return source->probe;
-}
-
-/* mincore rather than cachestat, which sees nothing through overlayfs. To a user who may not write
- * the file, mincore says that everything is cached. */
 bool wfs_source_is_cached(wfs_source *source, uint64_t offset, uint64_t length)
 {
-    char *probe = probe_mapping(source);
-    if (probe == MAP_FAILED)
-        return true;
-    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
-    for (uint64_t i = 0; i < CACHE_SAMPLES; i++) {
-        uint64_t at = offset + length / CACHE_SAMPLES * i + length / CACHE_SAMPLES / 2;
-        unsigned char state;
-        if (mincore(probe + at / page * page, 1, &state) == 0 && !(state & 1))
-            return false;
-    }
-    return true;
+    wfs_local_file *file = source->file;
+    return file && wfs_local_file_is_cached(file, offset, length);
 }

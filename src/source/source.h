@@ -1,82 +1,114 @@
-/* One version of a source file, and the reads that notice when it is no longer that version.
+/* A source is one version of a file, wherever that lies: a size, an opaque version, reads that give
+ * that version or fail, and, only if it has one, a descriptor for the fast paths.
+ *
+ * A local file is one kind of source (local_file.h). Any other supplies a wfs_source_kind, and gets
+ * every format, view and back end with it. Code outside this folder never asks for the kind: it
+ * reads, and uses a descriptor where there is one.
  *
  * A source is reference-counted and safe to share between threads. It has a descriptor only while
- * it is held, so thousands of them fit under a small descriptor limit; while it is held, it goes on
- * reading the same file even if another is renamed over it.
- *
- * A file whose ctime has moved is listed as a new version. But a source that has opened it before
- * goes on, if what moved the ctime was no write: a watch says so or, without one, the file's mode,
- * owner, links or name have changed with it. */
+ * it is held, so thousands of them fit under a small descriptor limit. */
 #pragma once
 
-#include <stdint.h>
-#include <sys/stat.h>
 #include <sys/uio.h>
 
 #include "base/cleanup.h"
 #include "base/error.h"
-#include "os/watch.h"
-
-/* What tells one version of a file from another. */
-typedef struct wfs_stamp {
-    uint64_t device;
-    uint64_t inode;
-    uint64_t size;
-    int64_t seconds;
-    int64_t nanoseconds;
-    uint64_t changed; /* the ctime in nanoseconds; if 0, a source takes the one that it finds */
-} wfs_stamp;
-
-wfs_stamp wfs_stamp_of(const struct stat *status);
-bool wfs_stamp_equal(const wfs_stamp *a, const wfs_stamp *b);
+#include "source/local_file.h"
 
 typedef struct wfs_source wfs_source;
 
-/* The version of PATH that STAMP describes. Opens nothing. NULL when memory runs out. */
+/* What a kind of source supplies. SELF is its own state. Several threads may call at once, but
+ * `open` and `close` take turns, and every read lies between them. A call that waits polls
+ * wfs_is_interrupted (interrupt.h). */
+typedef struct wfs_source_kind {
+    /* Each read waits long, so many should be made at once. */
+    bool has_high_latency;
+    /* Fills all of VECTORS, which it may overwrite, with bytes of this version, or fails. The
+     * source is held, and the bytes lie within its size and are not none. */
+    int (*read)(void *self, uint64_t offset, struct iovec *vectors, size_t count, wfs_error *error);
+    /* Whether the name still stands for this version; -ESTALE if not. */
+    int (*check)(void *self, wfs_error *error);
+    void (*free)(void *self);
+
+    /* The rest may be NULL. These two are called for the first hold and the last release. */
+    int (*open)(void *self, wfs_error *error);
+    void (*close)(void *self);
+    /* These bytes will be read, after those announced before. It never waits. What has not been
+     * read by `close` is not wanted any more. */
+    void (*announce)(void *self, uint64_t offset, uint64_t length);
+    /* A new descriptor of a regular file that has the whole content and is not written again; or -1
+     * if there is none yet. It fetches nothing, and is asked after each `open`. */
+    int (*find_whole)(void *self);
+    /* The same, fetching what is missing; or a negated errno. Without it, or if it gives -ENOTSUP,
+     * the content is read into memory. */
+    int (*fetch_whole)(void *self, wfs_error *error);
+} wfs_source_kind;
+
+/* A source of any KIND. It takes over SELF even on failure, which is NULL. PATH goes into messages
+ * and views, so it must hold no password, token or signature. */
+wfs_source *wfs_source_of_kind(const wfs_source_kind *kind, void *self, const char *path,
+                               const wfs_stamp *stamp);
+/* The version of the local file PATH that STAMP describes. Opens nothing. NULL when memory runs
+ * out. */
 wfs_source *wfs_source_new(const char *path, const wfs_stamp *stamp);
 /* The same, held for good through FD, which it takes over even on failure. */
 wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd);
-/* The regular file that PATH names now. */
+/* The regular local file that PATH names now. */
 wfs_source *wfs_source_find(const char *path, wfs_error *error);
 wfs_source *wfs_source_ref(wfs_source *source);
 void wfs_source_unref(wfs_source *source);
 WFS_DEFINE_AUTOPTR(wfs_source, wfs_source_unref)
 /* Whether the caller's reference is not the only one. */
 bool wfs_source_is_shared(const wfs_source *source);
+/* For the one module that keeps things by a source's address: FORGET is called before that is
+ * freed. */
+void wfs_source_on_free(wfs_source *source, void (*forget)(const wfs_source *source));
 
+/* Its name in messages. Only a local file can be opened by that. */
 const char *wfs_source_path(const wfs_source *source);
 const wfs_stamp *wfs_source_stamp(const wfs_source *source);
 uint64_t wfs_source_size(const wfs_source *source);
+bool wfs_source_has_high_latency(const wfs_source *source);
 
-/* Returns the descriptor, which is borrowed until the matching release; -ESTALE if the path now
- * names another version. */
+/* Keeps the source open until the matching release; -ESTALE if its name now stands for another
+ * version. */
 int wfs_source_hold(wfs_source *source, wfs_error *error);
 void wfs_source_release(wfs_source *source);
-/* That of a source which the caller holds. */
-int wfs_source_descriptor(const wfs_source *source);
 
-/* Borrowed. NULL until the source has been held. */
-wfs_watch *wfs_source_watch(wfs_source *source);
-/* Verifies a held source, and gives the STAMP by which another process would know it now. */
-int wfs_source_present_stamp(wfs_source *source, wfs_stamp *stamp, wfs_error *error);
-
-/* Whether the path still names this version; -ESTALE if not. */
+/* Whether the name still stands for this version; -ESTALE if not. */
 int wfs_source_check_path(wfs_source *source, wfs_error *error);
-/* Whether the held file is unchanged; -EIO if not. What was read before a good answer is right. */
+/* Whether what was read through a held source's descriptor is right; -EIO if the file has changed.
+ */
 int wfs_source_verify(wfs_source *source, wfs_error *error);
 
-/* Reads exactly LENGTH bytes and verifies the file afterwards. Holds the source meanwhile. */
+/* Reads exactly LENGTH bytes of this version, or fails. Holds the source meanwhile. */
 int wfs_source_read(wfs_source *source, uint64_t offset, void *to, size_t length, wfs_error *error);
 /* The same into several places. Overwrites VECTORS. */
 int wfs_source_readv(wfs_source *source, uint64_t offset, struct iovec *vectors, size_t count,
                      wfs_error *error);
+/* Says that these bytes will be read, after those announced before. It counts while the source is
+ * held. */
+void wfs_source_announce(wfs_source *source, uint64_t offset, uint64_t length);
 
-/* O_DIRECT wants offsets, lengths and addresses in multiples of this on every common device. */
-#define WFS_DIRECT_ALIGNMENT 4096
+/* The rest is for a source that the caller holds. */
 
-/* Reads a held source past the page cache: at least LENGTH bytes, into room for LENGTH rounded up.
- * Returns 1, with no error, where the file system does not offer that. */
+/* A descriptor with the whole content, borrowed until the release; or -1, which is no error. */
+int wfs_source_descriptor(const wfs_source *source);
+/* The same for a caller that cannot do without: the content is fetched if need be. Returns the
+ * descriptor or a negated errno. */
+int wfs_source_fetch(wfs_source *source, wfs_error *error);
+/* Verifies the descriptor's file, and gives the STAMP by which another process would know it now.
+ */
+int wfs_source_present_stamp(wfs_source *source, wfs_stamp *stamp, wfs_error *error);
+/* Borrowed. NULL unless it is a local file that has been held, and is watched. */
+wfs_watch *wfs_source_watch(wfs_source *source);
+/* Whether others may write to it, as to a local file, so that it may be unfinished. */
+bool wfs_source_is_local(const wfs_source *source);
+
+/* Reads past the page cache: at least LENGTH bytes, into room for LENGTH rounded up. -ENOTSUP, with
+ * ERROR untouched, where the source or its file system does not offer that. */
 int wfs_source_read_direct(wfs_source *source, uint64_t offset, void *to, size_t length,
                            wfs_error *error);
-/* Whether a sample of these bytes of a held source is in the page cache. True when unknown. */
+/* Whether a sample of these bytes is in the page cache. False without a descriptor, and true where
+ * the kernel does not tell. */
 bool wfs_source_is_cached(wfs_source *source, uint64_t offset, uint64_t length);

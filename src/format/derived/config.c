@@ -124,7 +124,7 @@ static int read_file(wfs_config *config, const char *directory, size_t which,
     if (!path)
         return wfs_fail_memory(error);
     wfs_error cause;
-    WFS_AUTOPTR(wfs_source) source = wfs_source_find(path, &cause);
+    WFS_AUTOPTR(wfs_source) source = wfs_store_find(fileset ? fileset->store : NULL, path, &cause);
     if (!source && cause.code == ENOENT)
         return 0;
     if (!source)

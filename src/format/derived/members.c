@@ -317,7 +317,8 @@ static int add_path(wfs_index *index, const char *directory, const char *path,
     WFS_TRY(check_adds(trail, error));
     WFS_AUTO(target) local = {directory, *inner};
     int result = add_member(index, &local, path, scope, error);
-    if (result == 0 || !local.is_missing || !may_be_id(path))
+    /* A file from elsewhere never leads to one on this machine. */
+    if (result == 0 || scope->store || !local.is_missing || !may_be_id(path))
         return result;
     char cache[PATH_MAX];
     WFS_AUTO(target) t = {directory, *inner, .is_private_cache = !trail->is_shared};
@@ -358,7 +359,8 @@ int wfs_derived_list(wfs_source *source, const wfs_scope *scope, wfs_index *inde
     WFS_AUTOFREE char *directory = wfs_path_parent(path);
     if (!directory)
         return wfs_fail_memory(error);
-    wfs_scope inner = {.fence = scope->fence, .top = scope->top, .trail = &trail};
+    wfs_scope inner = {
+        .store = scope->store, .fence = scope->fence, .top = scope->top, .trail = &trail};
     for (size_t i = 0; i < derivation.count; i++) {
         if (derivation.steps[i].kind == WFS_STEP_ADD &&
             add_path(index, directory, derivation.steps[i].path, scope, &inner, error) < 0)

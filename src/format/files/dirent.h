@@ -3,7 +3,7 @@
 
 #include <limits.h>
 
-#include "source/source.h"
+#include "source/store.h"
 
 /* The error of a file that has not answered yet. */
 #define WFS_PENDING EINPROGRESS
@@ -14,6 +14,7 @@ typedef struct wfs_prober wfs_prober;
 
 /* How a directory is looked at. Zero has no restrictions. The strings are borrowed. */
 typedef struct wfs_scope {
+    wfs_store *store;   /* where the directory lies; borrowed */
     const char *fence;  /* a real path that is never entered: our own mountpoint */
     const char *only;   /* of all the checkpoints, just the one that this file belongs to */
     bool is_head;       /* that file is the checkpoint's index, or it is known to have none */
@@ -31,6 +32,7 @@ typedef struct wfs_scope {
 
 typedef struct wfs_dirent {
     const char *name; /* relative to the directory */
+    wfs_store *store; /* borrowed from the listing or the fileset that holds the entry */
     wfs_stamp stamp;
     mode_t mode;
     uid_t uid;

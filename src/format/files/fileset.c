@@ -38,6 +38,7 @@ void wfs_fileset_unref(wfs_fileset *fileset)
         return;
     for (size_t i = 0; i < fileset->member_count; i++)
         wfs_fileset_unref(fileset->members[i]);
+    wfs_store_unref(fileset->store);
     free(fileset->members);
     free(fileset->directories);
     free(fileset->files);
@@ -47,6 +48,8 @@ void wfs_fileset_unref(wfs_fileset *fileset)
 
 bool wfs_fileset_add_index(wfs_fileset *fileset, const wfs_dirent *file)
 {
+    if (!fileset->store)
+        fileset->store = wfs_store_ref(file->store);
     wfs_dirent copy = *file;
     copy.name = wfs_pool_string(&fileset->pool, file->name);
     return copy.name && WFS_APPEND(fileset->files, fileset->file_count, copy);

@@ -9,6 +9,7 @@
 typedef struct wfs_fileset {
     wfs_refs refs;
     const char *name;
+    wfs_store *store;      /* that of its files */
     const char *directory; /* a real path */
     /* The shards in order, then the companions that only hold their data, then any index. */
     wfs_dirent *files;

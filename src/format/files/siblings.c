@@ -1,19 +1,15 @@
 #include "format/files/siblings.h"
 
-#include <dirent.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/fork.h"
 #include "format/files/file_name.h"
-#include "source/source.h"
 
 /* Bytes of names from which reading a directory takes longer than opening a checkpoint in it. */
 #define MIN_REMEMBERED 8192
 /* Seconds. On some file systems a directory's mtime is coarse, or never moves. */
 #define MEMORY_SPAN 1.0
-
-WFS_DEFINE_AUTOPTR(DIR, closedir)
 
 /* Any index may claim a file, so opening one takes all of its directory's names. Those of the last
  * large directory are remembered, for the program that opens each of its files in turn. */
@@ -33,22 +29,6 @@ static void add_name(wfs_text *names, const char *name)
 static const char *after(const char *name)
 {
     return name + strlen(name) + 1;
-}
-
-int wfs_names_read(const char *directory, wfs_text *names, wfs_error *error)
-{
-    WFS_AUTOPTR(DIR) stream = opendir(directory);
-    while (stream) {
-        errno = 0;
-        const struct dirent *entry = readdir(stream);
-        if (!entry && errno)
-            break;
-        if (!entry)
-            return wfs_text_extend(names, 0) ? 0 : wfs_fail_memory(error);
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            add_name(names, entry->d_name);
-    }
-    return wfs_fail(error, errno, "%s: %m", directory);
 }
 
 /* Whether NAME is a numbered shard, and if so its set's name. */
@@ -86,19 +66,18 @@ static bool recall(const wfs_stamp *directory, wfs_text *groupers)
     return true;
 }
 
-static int read_groupers(const char *directory, wfs_text *groupers, wfs_error *error)
+static int read_groupers(wfs_store *store, const char *directory, wfs_text *groupers,
+                         wfs_error *error)
 {
-    struct stat status;
-    if (stat(directory, &status) < 0)
-        return wfs_fail(error, errno, "%s: %m", directory);
-    wfs_stamp stamp = wfs_stamp_of(&status);
-    if (recall(&stamp, groupers))
+    wfs_stamp stamp = wfs_store_look(store, directory, ".", NULL, NULL).stamp;
+    bool has_version = stamp.inode != 0;
+    if (has_version && recall(&stamp, groupers))
         return 0;
     /* A change within the same tick of the clock would leave the mtime as it is. */
-    bool is_quiet = time(NULL) - status.st_mtime > 1;
+    bool is_quiet = has_version && time(NULL) - stamp.seconds > 1;
     double read_at = wfs_now();
     WFS_AUTO(wfs_text) names = {0};
-    WFS_TRY(wfs_names_read(directory, &names, error));
+    WFS_TRY(wfs_store_list(store, directory, &names, error));
     find_groupers(&names, groupers);
     if (!is_quiet || names.length < MIN_REMEMBERED || groupers->failed)
         return 0;
@@ -110,8 +89,8 @@ static int read_groupers(const char *directory, wfs_text *groupers, wfs_error *e
     return 0;
 }
 
-int wfs_names_related(const char *directory, const char *file, bool is_head, wfs_text *names,
-                      wfs_error *error)
+int wfs_names_related(wfs_store *store, const char *directory, const char *file, bool is_head,
+                      wfs_text *names, wfs_error *error)
 {
     char set[NAME_MAX + 1];
     char original[NAME_MAX + 1];
@@ -127,9 +106,9 @@ int wfs_names_related(const char *directory, const char *file, bool is_head, wfs
         add_name(names, WFS_DISTRIBUTED_HEAD);
 
     WFS_AUTO(wfs_text) groupers = {0};
-    int result = is_head && !is_shard ? 0 : read_groupers(directory, &groupers, error);
-    /* A directory that may only be searched still gives the file itself. */
-    if (result < 0 && result != -EACCES)
+    int result = is_head && !is_shard ? 0 : read_groupers(store, directory, &groupers, error);
+    /* A directory that cannot be listed still gives the file itself. */
+    if (result < 0 && result != -EACCES && result != -ENOTSUP)
         return result;
     for (size_t at = 0; !groupers.failed && at < groupers.length;) {
         const char *kind = groupers.data + at;

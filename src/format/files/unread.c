@@ -3,7 +3,6 @@
 #include <fnmatch.h>
 
 #include "base/path.h"
-#include "format/files/siblings.h"
 #include "format/io/tar.h"
 
 #define AS_SAFETENSORS " and save its arrays with safetensors.numpy.save_file"
@@ -139,10 +138,10 @@ static bool suggests_weights(const char *name)
                    name, FNM_CASEFOLD | FNM_EXTMATCH) == 0;
 }
 
-static const char *sniff(const char *directory, const char *name)
+static const char *sniff(wfs_store *store, const char *directory, const char *name)
 {
     WFS_AUTOFREE char *path = wfs_path_join(directory, name);
-    WFS_AUTOPTR(wfs_source) source = path ? wfs_source_find(path, NULL) : NULL;
+    WFS_AUTOPTR(wfs_source) source = path ? wfs_store_find(store, path, NULL) : NULL;
     wfs_head head;
     if (!source || wfs_head_read(source, &head, NULL) < 0)
         return NULL;
@@ -156,13 +155,13 @@ void wfs_unread_list(const char *directory, bool is_last_hope, wfs_unread_visito
                      void *context)
 {
     WFS_AUTO(wfs_text) all = {0};
-    if (wfs_names_read(directory, &all, NULL) < 0)
+    if (wfs_store_list(NULL, directory, &all, NULL) < 0)
         return;
     for (size_t at = 0; at < all.length; at += strlen(all.data + at) + 1) {
         const char *name = all.data + at;
         const char *message = match(name, true);
         if (!message && is_suspect(name) && (is_last_hope || suggests_weights(name)))
-            message = sniff(directory, name);
+            message = sniff(NULL, directory, name);
         if (message)
             visit(context, name, message);
     }

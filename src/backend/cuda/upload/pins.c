@@ -59,8 +59,11 @@ static wfs_reason populate(const wfs_pin *pin)
 }
 
 /* MAP_SHARED, since the driver would copy every page of a private mapping to register it. */
-static wfs_reason map(wfs_source *source, int fd, wfs_pin *pin)
+static wfs_reason map(wfs_source *source, wfs_pin *pin)
 {
+    int fd = wfs_source_descriptor(source);
+    if (fd < 0)
+        return WFS_REFUSED;
     if (!wfs_source_is_cached(source, pin->start, pin->length))
         return WFS_NOT_CACHED;
     pin->bytes = mmap(NULL, pin->length, PROT_READ, MAP_SHARED, fd, (off_t)pin->start);
@@ -78,8 +81,7 @@ wfs_reason wfs_pin_map(const wfs_pages *pages, wfs_pin **pin)
 {
     wfs_source *source = pages->source;
     WFS_AUTOFREE wfs_pin *made = malloc(sizeof(*made));
-    int fd = made ? wfs_source_hold(source, NULL) : -1;
-    if (fd < 0)
+    if (!made || wfs_source_hold(source, NULL) < 0)
         return WFS_REFUSED;
     uint64_t start = pages->start - pages->start % wfs_mapping_size(1);
     *made = (wfs_pin){.stamp = *wfs_source_stamp(source),
@@ -87,7 +89,7 @@ wfs_reason wfs_pin_map(const wfs_pages *pages, wfs_pin **pin)
                       .start = start,
                       .length = wfs_mapping_size(pages->end - start),
                       .users = 1};
-    wfs_reason reason = map(source, fd, made);
+    wfs_reason reason = map(source, made);
     wfs_source_release(source);
     *pin = reason ? NULL : WFS_STEAL(made);
     return reason;
@@ -96,9 +98,9 @@ wfs_reason wfs_pin_map(const wfs_pages *pages, wfs_pin **pin)
 /* By faults, since advice would cache them in pages of 4 KiB, which are slow to register. */
 void wfs_pages_fetch(const wfs_pages *pages)
 {
-    int fd = wfs_source_hold(pages->source, NULL);
-    if (fd < 0)
+    if (wfs_source_hold(pages->source, NULL) < 0)
         return;
+    int fd = wfs_source_descriptor(pages->source);
     uint64_t length = pages->end - pages->start;
     char *bytes = mmap(NULL, length, PROT_READ, MAP_SHARED, fd, (off_t)pages->start);
     if (bytes != MAP_FAILED) {
