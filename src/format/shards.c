@@ -8,7 +8,7 @@
 #include "format/files/unread.h"
 #include "format/reader.h"
 #include "format/unfinished.h"
-#include "os/threads.h"
+#include "os/parallel.h"
 
 /* Shards that are read at once. A header takes three round trips, so this turns 200 of them into
  * the time of seven. */
@@ -81,7 +81,6 @@ typedef struct window {
     const wfs_manifest *whole;
     size_t first;
     size_t count;
-    atomic_size_t next;
     wfs_builder parts[WINDOW]; /* without a manifest where that failed */
 } window;
 
@@ -91,18 +90,16 @@ static void window_clear(window *w)
         wfs_builder_clear(&w->parts[i]);
 }
 
-static void read_parts(void *context)
+/* A part that fails is left without a manifest, and is read again in turn. */
+static int read_part(void *context, uint64_t number, void *scratch, wfs_error *error)
 {
     window *w = context;
-    wfs_error ignored;
-    for (size_t i; (i = w->next++) < w->count;) {
-        wfs_builder *part = &w->parts[i];
-        *part =
-            (wfs_builder){.manifest = wfs_manifest_new(0), .shard_count = w->whole->shard_count};
-        if (part->manifest &&
-            read_shard(part, w->whole->sources[w->first + i], w->first + i, &ignored) < 0)
-            wfs_manifest_unref(WFS_STEAL(part->manifest));
-    }
+    wfs_builder *part = &w->parts[number];
+    size_t shard = w->first + number;
+    *part = (wfs_builder){.manifest = wfs_manifest_new(0), .shard_count = w->whole->shard_count};
+    if (part->manifest && read_shard(part, w->whole->sources[shard], shard, error) < 0)
+        wfs_manifest_unref(WFS_STEAL(part->manifest));
+    return 0;
 }
 
 /* Warnings and errors depend on the shards before, so a part that has any is read again in turn. */
@@ -133,10 +130,7 @@ static int merge(wfs_builder *builder, wfs_builder *part, wfs_error *error)
 static int read_window(wfs_builder *builder, size_t first, size_t count, wfs_error *error)
 {
     WFS_AUTO(window) w = {.whole = builder->manifest, .first = first, .count = count};
-    wfs_thread_group group = {0};
-    wfs_numa unplaced = {0};
-    wfs_thread_group_start(&group, count, &unplaced, read_parts, &w, NULL);
-    wfs_thread_group_clear(&group);
+    WFS_TRY(wfs_loop_run(&(wfs_loop){read_part, &w, count, .threads = count}, NULL, error));
     for (size_t i = 0; i < count; i++)
         WFS_TRY(can_merge(builder, &w.parts[i]) ? merge(builder, &w.parts[i], error)
                                                 : wfs_shard_read(builder, first + i, error));

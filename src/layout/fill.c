@@ -1,8 +1,9 @@
 /* Runs a transfer into host memory: threads read straight into the destination. */
-#include "base/clock.h"
+#include <stdatomic.h>
+
 #include "base/size.h"
 #include "layout/transfer.h"
-#include "os/threads.h"
+#include "os/parallel.h"
 
 /* Large enough that system calls cost nothing, small enough that threads end together. */
 #define CHUNK (16 * WFS_MIB)
@@ -12,15 +13,12 @@
 #define DEFAULT_THREADS 8
 
 typedef struct filling {
-    wfs_transfer *transfer;
+    const wfs_transfer *transfer;
+    const wfs_progress_hook *progress;
     wfs_io io;
     bool zeroed;
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t changed;
-    uint64_t next;
-    uint64_t filled;
-    bool stop;
-    wfs_error error;
+    _Atomic uint64_t filled;
+    _Atomic uint64_t direct_bytes;
 } filling;
 
 static int fill_window(const wfs_transfer *transfer, uint64_t at, uint64_t end,
@@ -36,70 +34,54 @@ static int fill_window(const wfs_transfer *transfer, uint64_t at, uint64_t end,
     return 0;
 }
 
-static void fill_chunks(void *context)
+static int fill_chunk(void *context, uint64_t number, void *scratch, wfs_error *error)
 {
     filling *f = context;
-    WFS_AUTO(wfs_reading) reading = {.io = f->io, .zeroed = f->zeroed};
-    WFS_LOCK(&f->lock);
-    while (!f->stop && f->next < f->transfer->layout.length) {
-        uint64_t start = f->next;
-        uint64_t end = wfs_min(start + CHUNK, f->transfer->layout.length);
-        wfs_error error;
-        f->next = end;
-        pthread_mutex_unlock(&f->lock);
-        int result = fill_window(f->transfer, start, end, &reading, &error);
-        pthread_mutex_lock(&f->lock);
-        if (result < 0 && !f->error.code)
-            f->error = error;
-        f->stop |= result < 0;
-        f->filled += end - start;
-    }
-    f->transfer->traffic.direct += reading.direct_bytes;
-    pthread_cond_signal(&f->changed);
+    wfs_reading *reading = scratch;
+    reading->io = f->io;
+    reading->zeroed = f->zeroed;
+    reading->direct_bytes = 0;
+    uint64_t start = f->transfer->done + number * CHUNK;
+    uint64_t end = wfs_min(start + CHUNK, f->transfer->layout.length);
+    int result = fill_window(f->transfer, start, end, reading, error);
+    f->filled += end - start;
+    f->direct_bytes += reading->direct_bytes;
+    return result;
 }
 
-static void supervise(filling *f, const wfs_progress_hook *progress)
+static void clear_reading(void *scratch)
 {
+    wfs_reading_clear(scratch);
+}
+
+static bool is_stopped(void *context)
+{
+    filling *f = context;
+    uint64_t filled = f->filled;
     uint64_t total = f->transfer->layout.length;
-    WFS_LOCK(&f->lock);
-    while (!f->stop && f->filled < total) {
-        wfs_wait_until(&f->changed, &f->lock, wfs_now() + WFS_PROGRESS_PERIOD);
-        uint64_t filled = f->filled;
-        pthread_mutex_unlock(&f->lock);
-        bool stop = filled < total && wfs_progress_stops(progress, filled, total);
-        pthread_mutex_lock(&f->lock);
-        f->stop |= stop;
-    }
+    return filled < total && wfs_progress_stops(f->progress, filled, total);
 }
 
 int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool zeroed,
                       const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_TRY(wfs_layout_hold(&transfer->layout, error));
-    filling f = {.transfer = transfer,
-                 .io = settings->io,
-                 .zeroed = zeroed,
-                 .lock = PTHREAD_MUTEX_INITIALIZER,
-                 .next = transfer->done,
-                 .filled = transfer->done};
-    wfs_cond_init(&f.changed);
-
+    filling f = {transfer, progress, settings->io, zeroed, .filled = transfer->done};
     uint64_t left = transfer->layout.length - transfer->done;
-    int result = 0;
-    if (left <= CHUNK) {
-        fill_chunks(&f);
-    } else {
-        uint64_t threads = wfs_min(wfs_divide_up(left, BYTES_PER_THREAD),
-                                   settings->threads ? settings->threads : DEFAULT_THREADS);
-        WFS_AUTO(wfs_thread_group) group = {0};
-        result = wfs_thread_group_start(&group, threads, &settings->numa, fill_chunks, &f, error);
-        if (result == 0)
-            supervise(&f, progress);
-    }
-    pthread_cond_destroy(&f.changed);
+    wfs_loop loop = {.step = fill_chunk,
+                     .context = &f,
+                     .count = wfs_divide_up(left, CHUNK),
+                     .threads = wfs_min(wfs_divide_up(left, BYTES_PER_THREAD),
+                                        settings->threads ? settings->threads : DEFAULT_THREADS),
+                     .numa = &settings->numa,
+                     .scratch_size = sizeof(wfs_reading),
+                     .clear_scratch = clear_reading,
+                     .watch = is_stopped,
+                     .period = WFS_PROGRESS_PERIOD};
+    int result = wfs_loop_run(&loop, NULL, error);
+    transfer->traffic.direct += f.direct_bytes;
     WFS_TRY(result);
-    if (f.error.code)
-        return wfs_fail_with(error, &f.error);
-    transfer->done = f.next;
+    /* The chunks that ran are the first so many. */
+    transfer->done = f.filled;
     return transfer->done < transfer->layout.length ? wfs_fail_stopped(error) : 0;
 }

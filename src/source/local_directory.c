@@ -83,10 +83,10 @@ static void note_guard(walk *w, const char *directory, const char *shared)
         w->guarded_above |= is_guarded(w);
 }
 
-wfs_entry wfs_local_look(const char *directory, const char *name, const wfs_bounds *bounds,
-                         char real[PATH_MAX])
+wfs_file_status wfs_local_look(const char *directory, const char *name, const wfs_bounds *bounds,
+                               char real[PATH_MAX])
 {
-    wfs_entry entry = {0};
+    wfs_file_status entry = {0};
     if (strlen(directory) >= PATH_MAX || strlen(name) >= PATH_MAX) {
         entry.error = ENAMETOOLONG;
         return entry;

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "base/size.h"
-#include "decode/cache.h"
+#include "os/memory_cache.h"
 #include "source/interrupt.h"
 
 /* Bytes that are read at a time into a copy in memory. */
@@ -21,7 +21,8 @@ struct wfs_source {
     /* What has the descriptor. For a local source that is SELF. Any other owns it, and has it from
      * when its content is whole until the last release. */
     _Atomic(wfs_local_file *) file;
-    _Atomic(void (*)(const wfs_source *)) forget;
+    void *owner;
+    void (*release_owner)(void *owner);
     char path[];
 };
 
@@ -119,12 +120,11 @@ void wfs_source_unref(wfs_source *source)
     if (!source || !wfs_refs_drop(&source->refs))
         return;
     wfs_cache_forget(source);
-    void (*forget)(const wfs_source *) = source->forget;
-    if (forget)
-        forget(source);
     if (source->holds)
         close_source(source);
     source->kind->free(source->self);
+    if (source->owner)
+        source->release_owner(source->owner);
     pthread_mutex_destroy(&source->lock);
     free(source);
 }
@@ -134,10 +134,16 @@ bool wfs_source_is_shared(const wfs_source *source)
     return source->refs > 1;
 }
 
-void wfs_source_on_free(wfs_source *source, void (*forget)(const wfs_source *source))
+void wfs_source_set_owner(wfs_source *source, void *owner, void (*release)(void *owner))
 {
-    assert(!source->forget || source->forget == forget);
-    source->forget = forget;
+    assert(!source->owner && !wfs_source_is_shared(source));
+    source->owner = owner;
+    source->release_owner = release;
+}
+
+void *wfs_source_owner(const wfs_source *source)
+{
+    return source->owner;
 }
 
 const char *wfs_source_path(const wfs_source *source)

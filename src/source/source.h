@@ -60,9 +60,10 @@ void wfs_source_unref(wfs_source *source);
 WFS_DEFINE_AUTOPTR(wfs_source, wfs_source_unref)
 /* Whether the caller's reference is not the only one. */
 bool wfs_source_is_shared(const wfs_source *source);
-/* For the one module that keeps things by a source's address: FORGET is called before that is
- * freed. */
-void wfs_source_on_free(wfs_source *source, void (*forget)(const wfs_source *source));
+/* For store.c, before the source is shared: it keeps OWNER, and gives that to RELEASE at its end.
+ */
+void wfs_source_set_owner(wfs_source *source, void *owner, void (*release)(void *owner));
+void *wfs_source_owner(const wfs_source *source);
 
 /* Its name in messages. Only a local file can be opened by that. */
 const char *wfs_source_path(const wfs_source *source);

@@ -74,10 +74,10 @@ static const char *below_root(const wfs_store *store, const char *real)
     return *rest ? rest + 1 : rest;
 }
 
-static int look_at_path(wfs_store *store, const char *path, wfs_entry *entry, char real[PATH_MAX],
-                        wfs_error *error)
+static int look_at_path(wfs_store *store, const char *path, wfs_file_status *entry,
+                        char real[PATH_MAX], wfs_error *error)
 {
-    *entry = (wfs_entry){.uid = geteuid(), .gid = getegid()};
+    *entry = (wfs_file_status){.uid = geteuid(), .gid = getegid()};
     WFS_TRY(make_real(store, path, real, error));
     return store->kind->look(store->self, below_root(store, real), entry, error);
 }
@@ -94,26 +94,26 @@ int wfs_store_list(wfs_store *store, const char *directory, wfs_text *names, wfs
     return wfs_text_extend(names, 0) ? 0 : wfs_fail_memory(error);
 }
 
-wfs_entry wfs_store_look(wfs_store *store, const char *directory, const char *name,
-                         const wfs_bounds *bounds, char real[PATH_MAX])
+wfs_file_status wfs_store_look(wfs_store *store, const char *directory, const char *name,
+                               const wfs_bounds *bounds, char real[PATH_MAX])
 {
     static const wfs_bounds none;
     if (!store)
         return wfs_local_look(directory, name, bounds ? bounds : &none, real);
     char path[PATH_MAX];
     if (snprintf(path, sizeof(path), "%s/%s", directory, name) >= (int)sizeof(path))
-        return (wfs_entry){.error = ENAMETOOLONG};
+        return (wfs_file_status){.error = ENAMETOOLONG};
     char unwanted[PATH_MAX];
-    wfs_entry entry;
+    wfs_file_status entry;
     wfs_error ignored;
     int result = look_at_path(store, path, &entry, real ? real : unwanted, &ignored);
-    return result < 0 ? (wfs_entry){.error = -result} : entry;
+    return result < 0 ? (wfs_file_status){.error = -result} : entry;
 }
 
 int wfs_store_explain(wfs_store *store, const char *path, int code, wfs_error *error)
 {
     char real[PATH_MAX];
-    wfs_entry entry;
+    wfs_file_status entry;
     if (store && look_at_path(store, path, &entry, real, error) == -code)
         return -code;
     return wfs_fail(error, code, "%s: %s", path, strerror(code));
@@ -130,6 +130,16 @@ char *wfs_store_path(const wfs_store *store, const char *directory, const char *
     return WFS_STEAL(path);
 }
 
+static void release_store(void *store)
+{
+    wfs_store_unref(store);
+}
+
+wfs_store *wfs_store_of(const wfs_source *source)
+{
+    return wfs_source_owner(source);
+}
+
 wfs_source *wfs_store_source(wfs_store *store, const char *path, const wfs_stamp *stamp,
                              wfs_error *error)
 {
@@ -140,7 +150,11 @@ wfs_source *wfs_store_source(wfs_store *store, const char *path, const wfs_stamp
     char real[PATH_MAX];
     if (make_real(store, path, real, error) < 0)
         return NULL;
-    return store->kind->source(store->self, below_root(store, real), real, stamp, error);
+    wfs_source *source =
+        store->kind->source(store->self, below_root(store, real), real, stamp, error);
+    if (source)
+        wfs_source_set_owner(source, wfs_store_ref(store), release_store);
+    return source;
 }
 
 wfs_source *wfs_store_find(wfs_store *store, const char *path, wfs_error *error)
@@ -148,7 +162,7 @@ wfs_source *wfs_store_find(wfs_store *store, const char *path, wfs_error *error)
     if (!store)
         return wfs_source_find(path, error);
     char real[PATH_MAX];
-    wfs_entry entry;
+    wfs_file_status entry;
     if (look_at_path(store, path, &entry, real, error) < 0)
         return NULL;
     if (!S_ISREG(entry.mode))
@@ -159,7 +173,7 @@ wfs_source *wfs_store_find(wfs_store *store, const char *path, wfs_error *error)
 int wfs_store_resolve(wfs_store *store, const char *path, char real[PATH_MAX], wfs_error *error)
 {
     if (store) {
-        wfs_entry entry;
+        wfs_file_status entry;
         WFS_TRY(look_at_path(store, path, &entry, real, error));
         return (int)entry.mode;
     }

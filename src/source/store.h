@@ -22,8 +22,8 @@ typedef struct wfs_store_kind {
     int (*list)(void *self, const char *below, wfs_text *names, wfs_error *error);
     /* Sets the `mode`, and for a file the `stamp`; -ENOENT if there is none. ENTRY comes with this
      * process's user and group. */
-    int (*look)(void *self, const char *below, wfs_entry *entry, wfs_error *error);
-    /* The version STAMP of a file, under the name PATH. The source may outlive the store. */
+    int (*look)(void *self, const char *below, wfs_file_status *entry, wfs_error *error);
+    /* A new source for the version STAMP of a file, under the name PATH. SELF outlasts it. */
     wfs_source *(*source)(void *self, const char *below, const char *path, const wfs_stamp *stamp,
                           wfs_error *error);
     void (*free)(void *self);
@@ -41,8 +41,8 @@ WFS_DEFINE_AUTOPTR(wfs_store, wfs_store_unref)
 int wfs_store_list(wfs_store *store, const char *directory, wfs_text *names, wfs_error *error);
 /* Looks at the relative path NAME below the real path DIRECTORY. REAL receives the target's real
  * path. BOUNDS and REAL may be NULL. A name that leads out of the store gives EACCES. */
-wfs_entry wfs_store_look(wfs_store *store, const char *directory, const char *name,
-                         const wfs_bounds *bounds, char real[PATH_MAX]);
+wfs_file_status wfs_store_look(wfs_store *store, const char *directory, const char *name,
+                               const wfs_bounds *bounds, char real[PATH_MAX]);
 /* Sets ERROR to why a look at PATH gave the error CODE, in the store's own words. */
 int wfs_store_explain(wfs_store *store, const char *path, int code, wfs_error *error);
 /* The path of NAME below the real path DIRECTORY, which the caller frees; NULL when memory runs
@@ -52,6 +52,8 @@ char *wfs_store_path(const wfs_store *store, const char *directory, const char *
 /* The version of PATH that a look has found. */
 wfs_source *wfs_store_source(wfs_store *store, const char *path, const wfs_stamp *stamp,
                              wfs_error *error);
+/* Where the files beside SOURCE are found. Borrowed. */
+wfs_store *wfs_store_of(const wfs_source *source);
 /* The regular file that PATH names now. */
 wfs_source *wfs_store_find(wfs_store *store, const char *path, wfs_error *error);
 /* Follows a PATH as a user gives it. Sets REAL, and returns the target's mode or a negated errno.

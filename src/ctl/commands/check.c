@@ -7,7 +7,6 @@
 #include "ctl/commands/hashes.h"
 #include "ctl/numeric/finite.h"
 #include "ctl/output.h"
-#include "format/files/siblings.h"
 #include "format/files/unread.h"
 #include "format/unfinished.h"
 
@@ -291,7 +290,7 @@ static void visit_directory(void *context, const char *path)
     WFS_AUTO(wfs_text) names = {0};
     self->directory = path;
     wfs_unread_list(path, !self->count, mention_unread, self);
-    if (self->arguments->hashes && wfs_names_read(path, &names, NULL) == 0)
+    if (self->arguments->hashes && wfs_store_list(NULL, path, &names, NULL) == 0)
         for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
             hash_other_file(self, names.data + at);
     wfs_print(&self->out, NULL);

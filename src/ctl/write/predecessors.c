@@ -2,7 +2,7 @@
 
 #include "base/path.h"
 #include "format/files/file_name.h"
-#include "format/files/siblings.h"
+#include "source/store.h"
 
 /* In the order of their removal, so that nothing leads to a set that is half gone. */
 typedef enum role {
@@ -119,7 +119,7 @@ int wfs_predecessors_settle(const wfs_succession *succession, wfs_outputs *outpu
         if (!wfs_table_set(&s.new_names, name, strlen(name), 0))
             return wfs_fail_memory(error);
     }
-    WFS_TRY(wfs_names_read(succession->directory, &names, error));
+    WFS_TRY(wfs_store_list(NULL, succession->directory, &names, error));
     for (role kind = INDEX; kind < UNRELATED; kind++)
         WFS_TRY(supersede_all(&s, &names, kind, error));
     return 0;

@@ -117,14 +117,14 @@ static bool may_read(const wfs_fileset *fileset, const wfs_source *source)
     return !fileset;
 }
 
-static int read_file(wfs_config *config, const char *directory, size_t which,
+static int read_file(wfs_config *config, wfs_store *store, const char *directory, size_t which,
                      const wfs_fileset *fileset, wfs_error *error)
 {
     WFS_AUTOFREE char *path = wfs_path_join(directory, wfs_config_names[which]);
     if (!path)
         return wfs_fail_memory(error);
     wfs_error cause;
-    WFS_AUTOPTR(wfs_source) source = wfs_store_find(fileset ? fileset->store : NULL, path, &cause);
+    WFS_AUTOPTR(wfs_source) source = wfs_store_find(store, path, &cause);
     if (!source && cause.code == ENOENT)
         return 0;
     if (!source)
@@ -211,7 +211,7 @@ int wfs_config_read(wfs_config *config, const wfs_manifest *checkpoint, const wf
     if (!directory)
         return wfs_fail_memory(error);
     for (size_t i = 0; i < WFS_COUNT(wfs_config_names); i++)
-        WFS_TRY(read_file(config, directory, i, fileset, error));
+        WFS_TRY(read_file(config, wfs_store_of(head), directory, i, fileset, error));
     for (size_t i = 0; i < checkpoint->metadata_count; i++)
         WFS_TRY(read_metadatum(config, &checkpoint->metadata[i], error));
     return 0;

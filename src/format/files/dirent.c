@@ -9,7 +9,7 @@ static wfs_dirent look(const char *directory, const char *name, const wfs_scope 
                        char real[PATH_MAX])
 {
     wfs_bounds bounds = {scope->fence, scope->shared};
-    wfs_entry entry = wfs_store_look(scope->store, directory, name, &bounds, real);
+    wfs_file_status entry = wfs_store_look(scope->store, directory, name, &bounds, real);
     return (wfs_dirent){.name = name,
                         .store = scope->store,
                         .stamp = entry.stamp,

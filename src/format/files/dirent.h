@@ -32,7 +32,6 @@ typedef struct wfs_scope {
 
 typedef struct wfs_dirent {
     const char *name; /* relative to the directory */
-    wfs_store *store; /* borrowed from the listing or the fileset that holds the entry */
     wfs_stamp stamp;
     mode_t mode;
     uid_t uid;
@@ -43,6 +42,7 @@ typedef struct wfs_dirent {
     /* The mode alone overstates who can read it: there is an ACL, or a link leads through a
      * directory that not everyone may search. */
     bool guarded;
+    wfs_store *store; /* borrowed from the listing or the fileset that holds the entry */
 } wfs_dirent;
 
 /* Looks at the relative path NAME below the real path DIRECTORY. The entry borrows NAME. REAL, if

@@ -3,7 +3,6 @@
 #include "base/path.h"
 #include "format/boxes.h"
 #include "format/files/missing.h"
-#include "format/files/siblings.h"
 #include "format/pytorch/containers.h"
 
 /* About 2,000 tensors on 4,096 ranks. */
@@ -62,7 +61,9 @@ static int list_companions(wfs_source *source, const wfs_scope *scope, wfs_index
     const char *path = wfs_source_path(source);
     WFS_AUTOFREE char *directory = wfs_path_parent(path);
     WFS_AUTO(wfs_text) names = {0};
-    WFS_TRY(directory ? wfs_names_read(directory, &names, error) : wfs_fail_memory(error));
+    if (!directory)
+        return wfs_fail_memory(error);
+    WFS_TRY(wfs_store_list(scope->store, directory, &names, error));
     uint32_t ignored;
     for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
         if (wfs_has_suffix(names.data + at, WFS_DISTRIBUTED_SUFFIX) && names.data[at] != '.')

@@ -59,6 +59,9 @@ int wfs_call_extent(wfs_call *call, wfs_error *error)
                      wfs_range_only_unpacks(layout, range);
     if (!is_inside || (range->decoder != WFS_PLAIN && !is_packed))
         return 0;
+    /* Only a local file is of use to the caller, who otherwise reads these bytes from the mount. */
+    if (!wfs_source_is_local(layout->sources[range->source]))
+        return 0;
     /* The answer has no ctime, by which the caller could see a rewrite that kept the mtime. */
     if (wfs_source_verify(layout->sources[range->source], error) < 0)
         return -ESTALE;
@@ -69,8 +72,8 @@ int wfs_call_extent(wfs_call *call, wfs_error *error)
     extent->source_offset = range->from;
     if (is_packed) {
         const wfs_decoder *decoder = &layout->decoders[range->decoder];
-        extent->source_offset += decoder->extent.coding.offset + decoder->start;
-        extent->original_size = decoder->extent.coding.outer_size;
+        extent->source_offset += wfs_decoder_original_offset(decoder);
+        extent->original_size = wfs_decoder_original_size(decoder);
     }
     extent->source_device = stamp->device;
     extent->source_inode = stamp->inode;
