@@ -13,7 +13,8 @@ setup() {
     chmod a+x "$BATS_RUN_TMPDIR" "${BATS_TEST_TMPDIR%/*}" "$BATS_TEST_TMPDIR"
     umask 022
     cd "$BATS_TEST_TMPDIR" && mkdir src mnt
-    cp "$BUILD/src/fs/weightfs" "$BUILD/src/ctl/weightfsctl" .
+    cp "$BUILD"/src/{fs/weightfs,ctl/weightfsctl,lib/libweightfs.so.0} .
+    export LD_LIBRARY_PATH=$PWD${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     checkpoint src/open.safetensors w
 }
 
