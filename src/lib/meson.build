@@ -14,7 +14,9 @@ library_sources += files(
   'mount.c',
   'open_files.c',
   'pointer.c',
+  'properties.c',
   'publish.c',
+  'slab.c',
   'service.c',
   'start.c',
   'volume.c',
@@ -61,6 +63,7 @@ else
   )
 endif
 
+public_interface = declare_dependency(link_with: libweightfs, include_directories: '../include')
 # For the two programs. Without -fPIC they would get their own copies of the library's tables, at
 # other addresses than the library sees.
 private_interface = declare_dependency(compile_args: '-fPIC', link_with: libweightfs, dependencies: library_dependencies)

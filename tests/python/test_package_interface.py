@@ -1,9 +1,14 @@
 """The package's public names and arguments. A release may only add to them."""
 
+import ast
+import graphlib
 import inspect
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
-from package import built
+from package import TOP, built
 
 weightfs = built()
 
@@ -33,3 +38,10 @@ def test_a_function_keeps_its_arguments(name):
     parameters = inspect.signature(getattr(weightfs, name)).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     assert str(bare) == SIGNATURES[name]
+
+
+def test_the_extension_uses_public_names_alone():
+    symbols = subprocess.check_output(["nm", "--dynamic", weightfs._native.__file__], text=True)
+    ours = [line.split(None, 1)[1] for line in symbols.splitlines() if " wfs_" in line]
+    assert len(ours) > 30
+    assert [name for name in ours if not re.fullmatch(r"\w+@WEIGHTFS_[\d.]+", name)] == []

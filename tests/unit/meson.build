@@ -15,6 +15,7 @@ unit_tests = [
   'names',
   'parallel',
   'settings',
+  'slab',
   'text',
 ]
 

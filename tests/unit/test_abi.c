@@ -11,6 +11,8 @@ static void constants_and_requests_keep_their_numbers(void **state)
 {
     assert_int_equal(WFS_ABI_VERSION, 1);
     assert_int_equal(WFS_MAX_RANK, 32);
+    assert_int_equal(WFS_LAYOUT_ALIGNMENT, 256);
+    assert_int_equal(WFS_NO_FILE, UINT64_MAX);
     assert_int_equal(WFS_DEVICE_ANY, 0);
     assert_int_equal(WFS_DEVICE_CPU, 1);
     assert_int_equal(WFS_DEVICE_CUDA, 2);
@@ -196,6 +198,14 @@ static void library_structs_keep_their_layout(void **state)
     PIN(wfs_file_range, file_offset, 0);
     PIN(wfs_file_range, offset, 8);
     PIN(wfs_file_range, length, 16);
+
+    PIN_SIZE(wfs_name, 16);
+    PIN(wfs_name, bytes, 0);
+    PIN(wfs_name, length, 8);
+
+    PIN_SIZE(wfs_tensor_origin, 16);
+    PIN(wfs_tensor_origin, file, 0);
+    PIN(wfs_tensor_origin, offset, 8);
 
     PIN_SIZE(wfs_tensor, 56);
     PIN(wfs_tensor, name, 0);

@@ -5,6 +5,7 @@
 #ifndef WEIGHTFS_CHECKPOINT_H
 #define WEIGHTFS_CHECKPOINT_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -33,6 +34,28 @@ WFS_API uint64_t wfs_engine_headroom(wfs_engine *engine, const char *device);
 WFS_API wfs_checkpoint *wfs_checkpoint_open(wfs_engine *engine, const char *path, wfs_error *error);
 WFS_API void wfs_checkpoint_close(wfs_checkpoint *checkpoint);
 
+/* A tensor's name, which may contain NUL and need not end in it. */
+typedef struct wfs_name {
+    const char *bytes;
+    size_t length;
+} wfs_name;
+
+/* Like wfs_checkpoint_open, but sooner for a caller that will only copy. If COUNT is not 0, shards
+ * that hold none of NAMES may stay unread: the result may then lack any other tensor, and must not
+ * be attached, kept or published. */
+WFS_API wfs_checkpoint *wfs_checkpoint_open_to_copy(wfs_engine *engine, const char *path,
+                                                    const wfs_name *names, size_t count,
+                                                    wfs_error *error);
+
+/* What the path that was opened led to, such as the one model in a directory. Opening it gives the
+ * same checkpoint. Owned by the checkpoint. */
+WFS_API const char *wfs_checkpoint_path(const wfs_checkpoint *checkpoint);
+/* Whether that lies in a mount. */
+WFS_API bool wfs_checkpoint_in_mount(const wfs_checkpoint *checkpoint);
+
+/* Every layout_offset is a multiple of this. */
+#define WFS_LAYOUT_ALIGNMENT 256
+
 /* Owned by the checkpoint. Later releases may add members at the end. */
 typedef struct wfs_tensor {
     const char *name; /* NUL-terminated, though it may also contain NUL */
@@ -57,6 +80,9 @@ WFS_API uint64_t wfs_checkpoint_layout_size(const wfs_checkpoint *checkpoint);
 WFS_API const char *wfs_checkpoint_omission(const wfs_checkpoint *checkpoint, size_t index);
 /* The document that a mount shows under meta/. The caller frees it with free(). */
 WFS_API char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error);
+/* The same for the checkpoint at PATH, even if it is too damaged to open: the member "error" then
+ * says how. */
+WFS_API char *wfs_path_json(const char *path, wfs_error *error);
 
 /* In place of a tensor's index: the whole checkpoint, with zeros between the tensors. */
 #define WFS_LAYOUT UINT64_MAX

@@ -19,6 +19,8 @@ typedef struct wfs_lease wfs_lease;
 WFS_API wfs_lease *wfs_attach(wfs_checkpoint *checkpoint, const char *device, unsigned flags,
                               wfs_progress progress, void *context, wfs_error *error);
 WFS_API void *wfs_lease_data(const wfs_lease *lease);
+/* The bytes at wfs_lease_data, which may be more than the copy needs. */
+WFS_API uint64_t wfs_lease_size(const wfs_lease *lease);
 WFS_API void wfs_lease_release(wfs_lease *lease);
 
 /* Publishing: sharing what a program makes from a checkpoint, rather than its raw tensors. */
@@ -43,6 +45,9 @@ WFS_API int wfs_lease_grow(wfs_lease *lease, uint64_t size, uint64_t total, wfs_
  * in it. The lease is then like theirs, at the same address. ESTALE if the checkpoint has changed.
  */
 WFS_API int wfs_publish(wfs_lease *lease, const void *note, size_t size, wfs_error *error);
+/* Passes the building on to the next process, but keeps what is mapped until wfs_lease_release. It
+ * does nothing to a lease that is not building. */
+WFS_API void wfs_lease_give_up(wfs_lease *lease);
 
 /* Makes CHECKPOINT resident on DEVICE and keeps it there until wfs_evict. */
 WFS_API int wfs_keep(wfs_checkpoint *checkpoint, const char *device, wfs_progress progress,

@@ -6,5 +6,6 @@
 #include <weightfs/error.h>
 #include <weightfs/file.h>
 #include <weightfs/resident.h>
+#include <weightfs/slab.h>
 
 #endif

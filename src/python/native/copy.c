@@ -1,13 +1,17 @@
-/* A copy that runs on a thread of its own, while Python makes the tensors or uses earlier ones. */
-#include "python/native/native.h"
+/* A copy that runs on a thread of its own, while Python makes the tensors or uses earlier ones.
+ *
+ * The capsule owns the copy. If the capsule goes while a stalled source holds the thread, the
+ * thread inherits the copy, with the references that keep its destinations alive. */
+#include "native.h"
 
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 
-#include "base/clock.h"
-#include "os/pages.h"
-#include "os/threads.h"
-
 #define CAPSULE "weightfs.copy"
+#define HUGE_PAGE (2 << 20)
+#define NANOSECONDS 1000000000
 /* Seconds for which a stop waits. A daemon hears of it within one; after that the source stalls. */
 #define MAX_STOPPING 1.25
 
@@ -19,7 +23,7 @@ typedef struct copy {
     bool to_gpu;
     atomic_bool stopped;
     _Atomic uint64_t done;
-    pthread_mutex_t lock; /* guards `running`, after which the result is fixed */
+    pthread_mutex_t lock; /* guards the two flags; the result is fixed once it is not running */
     pthread_cond_t ended;
     bool running;
     bool is_orphan; /* its capsule has gone, so the thread frees it */
@@ -37,10 +41,10 @@ static int note_progress(void *context, uint64_t done, uint64_t total)
 /* A framework's fresh memory is otherwise faulted in 4 KiB at a time, which outweighs the read. */
 static void ask_for_huge_pages(const wfs_piece *piece)
 {
-    uint64_t start = wfs_round_up((uintptr_t)piece->to, WFS_HUGE_PAGE);
-    uint64_t end = ((uintptr_t)piece->to + piece->length) / WFS_HUGE_PAGE * WFS_HUGE_PAGE;
+    uint64_t start = wfs_py_round_up((uintptr_t)piece->to, HUGE_PAGE);
+    uint64_t end = ((uintptr_t)piece->to + piece->length) / HUGE_PAGE * HUGE_PAGE;
     if (start < end)
-        madvise(wfs_pointer(start), end - start, MADV_HUGEPAGE);
+        madvise(wfs_py_pointer(start), end - start, MADV_HUGEPAGE);
 }
 
 /* With the GIL. */
@@ -54,10 +58,12 @@ static void release(copy *self)
 /* Returns whether it is an orphan. */
 static bool end(copy *self)
 {
-    WFS_LOCK(&self->lock);
+    pthread_mutex_lock(&self->lock);
     self->running = false;
+    bool is_orphan = self->is_orphan;
     pthread_cond_broadcast(&self->ended);
-    return self->is_orphan;
+    pthread_mutex_unlock(&self->lock);
+    return is_orphan;
 }
 
 static void *run(void *context)
@@ -78,10 +84,17 @@ static void *run(void *context)
 /* True once the copy has ended. */
 static bool wait_for(copy *self, double seconds)
 {
-    WFS_LOCK(&self->lock);
-    for (double deadline = wfs_now() + seconds; self->running && wfs_now() < deadline;)
-        wfs_wait_until(&self->ended, &self->lock, deadline);
-    return !self->running;
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    int64_t nanoseconds = until.tv_nsec + (int64_t)(seconds * NANOSECONDS);
+    until.tv_sec += nanoseconds / NANOSECONDS;
+    until.tv_nsec = nanoseconds % NANOSECONDS;
+    pthread_mutex_lock(&self->lock);
+    for (int result = 0; self->running && result == 0;)
+        result = pthread_cond_timedwait(&self->ended, &self->lock, &until);
+    bool has_ended = !self->running;
+    pthread_mutex_unlock(&self->lock);
+    return has_ended;
 }
 
 /* A copy that does not stop keeps its destinations alive, and so may write on without harm. */
@@ -94,8 +107,11 @@ static void stop(copy *self)
 static bool leave_running(copy *self)
 {
     stop(self);
-    WFS_LOCK(&self->lock);
-    return self->is_orphan = self->running;
+    pthread_mutex_lock(&self->lock);
+    bool is_running = self->running;
+    self->is_orphan = is_running;
+    pthread_mutex_unlock(&self->lock);
+    return is_running;
 }
 
 static void destroy(PyObject *capsule)
@@ -119,9 +135,32 @@ static bool read_pieces(copy *self, PyObject *list)
         if (!PyArg_ParseTuple(PyList_GetItem(list, (Py_ssize_t)i), "LKKK", &tensor, &offset,
                               &length, &to))
             return false;
-        self->pieces[i] = (wfs_piece){(uint64_t)tensor, offset, length, wfs_pointer(to)};
+        self->pieces[i] = (wfs_piece){(uint64_t)tensor, offset, length, wfs_py_pointer(to)};
     }
     return true;
+}
+
+static void init_waiting(copy *self)
+{
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&self->ended, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    pthread_mutex_init(&self->lock, NULL);
+}
+
+/* The thread takes no signal, so that each reaches Python's. Returns an errno value. */
+static int start_thread(copy *self)
+{
+    sigset_t blocked;
+    sigset_t usual;
+    pthread_t thread;
+    sigfillset(&blocked);
+    pthread_sigmask(SIG_SETMASK, &blocked, &usual);
+    int code = pthread_create(&thread, NULL, run, self);
+    pthread_sigmask(SIG_SETMASK, &usual, NULL);
+    return code ? code : pthread_detach(thread);
 }
 
 PyObject *wfs_py_start(PyObject *module, PyObject *arguments)
@@ -136,22 +175,24 @@ PyObject *wfs_py_start(PyObject *module, PyObject *arguments)
     copy *self = malloc(sizeof(*self));
     if (!self)
         return PyErr_NoMemory();
-    WFS_AUTOPTR(PyObject) capsule = wfs_py_capsule(self, CAPSULE, destroy);
+    WFS_PY_OWNED capsule = wfs_py_capsule(self, CAPSULE, destroy);
     if (!capsule) {
         free(self);
         return NULL;
     }
     *self = (copy){Py_NewRef(arguments), checkpoint, .to_gpu = to_gpu};
-    pthread_mutex_init(&self->lock, NULL);
-    wfs_cond_init(&self->ended);
+    init_waiting(self);
     if (!read_pieces(self, pieces))
         return NULL;
     self->running = true;
-    if (wfs_thread_start(NULL, run, self, &self->error) < 0) {
+    int code = start_thread(self);
+    if (code) {
+        wfs_error error = {.code = code};
+        snprintf(error.message, sizeof(error.message), "cannot start a thread: %s", strerror(code));
         self->running = false;
-        return wfs_py_raise(&self->error);
+        return wfs_py_raise(&error);
     }
-    return WFS_STEAL(capsule);
+    return Py_XNewRef(capsule);
 }
 
 static int to_copy(PyObject *capsule, void *self)

@@ -1,5 +1,7 @@
 /* Tensors through DLPack, from which a framework makes one with a storage of its own. */
-#include "python/native/entry.h"
+#include "entry.h"
+
+#include <weightfs/ioctl.h>
 
 /* The structs of the DLPack ABI, before version 1.0 and since. */
 typedef struct dl_tensor {
@@ -133,13 +135,13 @@ PyObject *wfs_py_export(PyObject *module, PyObject *const *arguments, Py_ssize_t
     }
     if (!valid)
         return PyErr_Format(PyExc_TypeError, "export: wrong arguments");
-    dl_tensor tensor = {.data = wfs_pointer((uint64_t)numbers[ADDRESS]),
+    dl_tensor tensor = {.data = wfs_py_pointer((uint64_t)numbers[ADDRESS]),
                         .device_type = (int32_t)numbers[DEVICE_TYPE],
                         .device_id = (int32_t)numbers[DEVICE_ID],
                         .rank = (int32_t)rank,
                         .code = (uint8_t)numbers[CODE],
                         .bits = (uint8_t)numbers[BITS]};
-    WFS_AUTOFREE exported *self = export_new(&tensor, shape);
+    WFS_PY_FREED exported *self = export_new(&tensor, shape);
     if (!self)
         return NULL;
     if (numbers[IS_VERSIONED])
@@ -185,7 +187,7 @@ static PyObject *make(maker *m, const wfs_entry *entry, PyObject *place)
         return PyObject_CallFunction(m->otherwise, "OK", entry, (unsigned long long)at);
     uint64_t shape[WFS_MAX_RANK];
     dl_tensor tensor = m->like;
-    tensor.data = wfs_pointer(m->address + at);
+    tensor.data = wfs_py_pointer(m->address + at);
     for (tensor.rank = 0; (size_t)tensor.rank < entry->tensor->rank; tensor.rank++)
         shape[tensor.rank] = wfs_entry_extent(entry, (size_t)tensor.rank);
     exported *self = export_new(&tensor, shape);
@@ -212,7 +214,7 @@ PyObject *wfs_py_exchange(PyObject *module, PyObject *arguments)
     if (!m.api || m.api->major != 1)
         return Py_NewRef(Py_None);
     Py_ssize_t count = PyList_Size(entries);
-    WFS_AUTOPTR(PyObject) tensors = PyList_New(count);
+    WFS_PY_OWNED tensors = PyList_New(count);
     for (Py_ssize_t i = 0; tensors && i < count; i++) {
         const wfs_entry *entry = wfs_entry_at(entries, i);
         PyObject *place = places == Py_None ? NULL : PyList_GetItem(places, i);
@@ -220,5 +222,5 @@ PyObject *wfs_py_exchange(PyObject *module, PyObject *arguments)
         if (!tensor || PyList_SetItem(tensors, i, tensor) < 0)
             return NULL;
     }
-    return WFS_STEAL(tensors);
+    return Py_XNewRef(tensors);
 }

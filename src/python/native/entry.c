@@ -2,7 +2,7 @@
  *
  * It is one small allocation, and works out what it is asked for, so that listing 40,000 tensors
  * takes a millisecond. */
-#include "python/native/entry.h"
+#include "entry.h"
 
 PyTypeObject *wfs_py_entry_type;
 
@@ -100,11 +100,11 @@ static PyObject *get_dtype(PyObject *self, void *unused)
 static PyObject *get_shape(PyObject *self, void *unused)
 {
     const wfs_entry *entry = (wfs_entry *)self;
-    WFS_AUTOPTR(PyObject) shape = PyTuple_New((Py_ssize_t)entry->tensor->rank);
+    WFS_PY_OWNED shape = PyTuple_New((Py_ssize_t)entry->tensor->rank);
     for (size_t i = 0; shape && i < entry->tensor->rank; i++)
         if (!wfs_py_put(shape, i, PyLong_FromUnsignedLongLong(wfs_entry_extent(entry, i))))
             return NULL;
-    return WFS_STEAL(shape);
+    return Py_XNewRef(shape);
 }
 
 static PyObject *get_offset(PyObject *self, void *unused)
@@ -162,11 +162,11 @@ const wfs_entry *wfs_entry_at(PyObject *list, Py_ssize_t index)
 PyObject *wfs_py_names(PyObject *module, PyObject *entries)
 {
     Py_ssize_t count = PyList_Size(entries);
-    WFS_AUTOPTR(PyObject) names = count < 0 ? NULL : PyTuple_New(count);
+    WFS_PY_OWNED names = count < 0 ? NULL : PyTuple_New(count);
     for (Py_ssize_t i = 0; names && i < count; i++) {
         const wfs_entry *entry = wfs_entry_at(entries, i);
         if (!entry || !wfs_py_put(names, (size_t)i, get_name((PyObject *)entry, NULL)))
             return NULL;
     }
-    return WFS_STEAL(names);
+    return Py_XNewRef(names);
 }

@@ -1,7 +1,7 @@
 /* The inside of _native.Entry, for the functions that take many at once. */
 #pragma once
 
-#include "python/native/native.h"
+#include "native.h"
 
 typedef enum wfs_entry_part {
     WFS_PART_WHOLE,

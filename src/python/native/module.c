@@ -1,5 +1,5 @@
 /* The module, its errors, and the calls that concern a whole mount. */
-#include "python/native/entry.h"
+#include "entry.h"
 
 PyObject *wfs_py_raise(const wfs_error *error)
 {
@@ -7,7 +7,7 @@ PyObject *wfs_py_raise(const wfs_error *error)
         PyErr_SetString(PyExc_MemoryError, error->message);
         return NULL;
     }
-    WFS_AUTOPTR(PyObject) arguments = Py_BuildValue("(is)", error->code, error->message);
+    WFS_PY_OWNED arguments = Py_BuildValue("(is)", error->code, error->message);
     if (arguments)
         PyErr_SetObject(PyExc_OSError, arguments);
     return NULL;
@@ -17,13 +17,13 @@ PyObject *wfs_py_capsule(void *pointer, const char *name, PyCapsule_Destructor d
 {
     PyObject *capsule = PyCapsule_New(pointer, name, destroy);
     if (capsule)
-        PyCapsule_SetContext(capsule, wfs_pointer((uint64_t)getpid()));
+        PyCapsule_SetContext(capsule, wfs_py_pointer((uint64_t)getpid()));
     return capsule;
 }
 
 bool wfs_py_is_inherited(PyObject *capsule)
 {
-    return PyCapsule_GetContext(capsule) != wfs_pointer((uint64_t)getpid());
+    return PyCapsule_GetContext(capsule) != wfs_py_pointer((uint64_t)getpid());
 }
 
 PyObject *wfs_py_text(const char *bytes, size_t length)
@@ -48,7 +48,7 @@ static PyObject *status(PyObject *module, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O&", to_optional_path, &path))
         return NULL;
     wfs_error error;
-    WFS_AUTOFREE char *json = WFS_UNLOCKED(wfs_status_json(path, &error));
+    WFS_PY_FREED char *json = WFS_UNLOCKED(wfs_status_json(path, &error));
     return json ? PyUnicode_FromString(json) : wfs_py_raise(&error);
 }
 
@@ -101,9 +101,9 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "weightfs._native",
                                      .m_methods = (PyMethodDef *)functions};
-    WFS_AUTOPTR(PyObject) module = PyModule_Create(&definition);
+    WFS_PY_OWNED module = PyModule_Create(&definition);
     if (!module || !wfs_py_entry_init(module) ||
         PyModule_AddStringConstant(module, "VERSION", wfs_version()) < 0)
         return NULL;
-    return WFS_STEAL(module);
+    return Py_XNewRef(module);
 }

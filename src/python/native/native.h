@@ -1,5 +1,6 @@
 /* weightfs._native: libweightfs as functions on capsules, within Python's stable ABI.
  *
+ * It uses the library's public interface alone, and is built without the private headers.
  * A capsule owns what it points to. _native.pyi gives each function's Python signature. */
 #pragma once
 
@@ -8,12 +9,32 @@
 
 #include <weightfs/weightfs.h>
 
-#include "lib/checkpoint.h"
-
 #define WFS_PY_ENGINE "weightfs.engine"
 #define WFS_PY_CHECKPOINT "weightfs.checkpoint"
 
-WFS_DEFINE_AUTOPTR(PyObject, Py_DecRef)
+static inline void wfs_py_drop(PyObject **object)
+{
+    Py_DecRef(*object);
+}
+
+static inline void wfs_py_free(void *variable)
+{
+    free(*(void **)variable);
+}
+
+/* Variables that own a reference, or memory from malloc, until the end of their scope. */
+#define WFS_PY_OWNED __attribute__((cleanup(wfs_py_drop))) PyObject *
+#define WFS_PY_FREED __attribute__((cleanup(wfs_py_free)))
+
+static inline void *wfs_py_pointer(uint64_t address)
+{
+    return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+}
+
+static inline uint64_t wfs_py_round_up(uint64_t value, uint64_t step)
+{
+    return (value + step - 1) / step * step;
+}
 
 /* The value of CALL, which runs without the GIL. */
 #define WFS_UNLOCKED(call)                                                                         \

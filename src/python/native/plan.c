@@ -1,5 +1,5 @@
 /* Packing tensors into a slab, and the pieces of the checkpoint that fill it. */
-#include "python/native/entry.h"
+#include "entry.h"
 
 typedef struct packing {
     PyObject *entries;
@@ -25,7 +25,7 @@ static void packing_clear(packing *p)
 /* Takes over ITEM, which may be NULL after a failure. */
 static bool append(PyObject *list, PyObject *item)
 {
-    WFS_AUTOPTR(PyObject) owned = item;
+    WFS_PY_OWNED owned = item;
     return owned && PyList_Append(list, owned) == 0;
 }
 
@@ -74,18 +74,18 @@ PyObject *wfs_py_pack(PyObject *module, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O!nKp", &PyList_Type, &entries, &first, &limit,
                           &cuts_by_rows))
         return NULL;
-    WFS_AUTO(packing) p = {PyList_New(0), PyList_New(0), PyList_New(0)};
+    __attribute__((cleanup(packing_clear)))
+    packing p = {PyList_New(0), PyList_New(0), PyList_New(0)};
     if (!p.entries || !p.places || !p.pieces)
         return NULL;
     for (Py_ssize_t i = first; i < PyList_Size(entries); i++) {
         const wfs_entry *entry = wfs_entry_at(entries, i);
         bool gathers = entry && cuts_by_rows && entry->part == WFS_PART_UNCUT;
-        WFS_AUTOPTR(PyObject) placed =
-            gathers ? wfs_entry_gathered(entry) : Py_XNewRef((PyObject *)entry);
+        WFS_PY_OWNED placed = gathers ? wfs_entry_gathered(entry) : Py_XNewRef((PyObject *)entry);
         if (!placed)
             return NULL;
         entry = (wfs_entry *)placed;
-        uint64_t at = wfs_round_up(p.size, WFS_LAYOUT_ALIGNMENT);
+        uint64_t at = wfs_py_round_up(p.size, WFS_LAYOUT_ALIGNMENT);
         if (at && at + entry->size > limit)
             break;
         if (PyList_Append(p.entries, placed) < 0 ||
@@ -94,7 +94,7 @@ PyObject *wfs_py_pack(PyObject *module, PyObject *arguments)
             return NULL;
         p.size = entry->size ? at + entry->size : p.size;
     }
-    return flush(&p)
-               ? Py_BuildValue("KOOO", (unsigned long long)p.size, p.entries, p.places, p.pieces)
-               : NULL;
+    if (!flush(&p))
+        return NULL;
+    return Py_BuildValue("KOOO", (unsigned long long)p.size, p.entries, p.places, p.pieces);
 }

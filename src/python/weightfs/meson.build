@@ -41,7 +41,7 @@ shared_module(
   '_native',
   native_sources,
   c_args: '-DPy_LIMITED_API=0x030a0000',
-  dependencies: [private_interface, python_headers],
+  dependencies: [public_interface, python_headers, threads],
   gnu_symbol_visibility: 'hidden',
   implicit_include_directories: false,
   install: true,
