@@ -45,3 +45,23 @@ def test_the_extension_uses_public_names_alone():
     ours = [line.split(None, 1)[1] for line in symbols.splitlines() if " wfs_" in line]
     assert len(ours) > 30
     assert [name for name in ours if not re.fullmatch(r"\w+@WEIGHTFS_[\d.]+", name)] == []
+
+
+def test_imports_point_one_way():
+    """Those inside functions count too."""
+    top = TOP / "src/python/weightfs"
+    rooms = ["_load", "_share", "_integrations"]
+    graph = {
+        path: {
+            Path(path.parents[node.level - 1], *node.module.split(".")).with_suffix(".py")
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom)
+            and node.level
+            and node.module not in (None, "_native")
+        }
+        for path in top.glob("*/*.py")
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+    for path, imported in graph.items():
+        allowed = rooms[: rooms.index(path.parent.name) + 1]
+        assert all(other.parent.name in allowed for other in imported), path

@@ -281,7 +281,7 @@ def test_a_forked_child_can_load(file):
 
 def test_two_threads_leave_the_garbage_collector_on(file, monkeypatch):
     """The first ends its pause just after the second has seen that the collector is off."""
-    first = weightfs._frameworks.uncollected()
+    first = weightfs._load.frameworks.uncollected()
     first.__enter__()
     is_enabled = gc.isenabled
 
@@ -305,7 +305,7 @@ def test_two_threads_leave_the_garbage_collector_on(file, monkeypatch):
 def test_a_child_that_is_forked_during_a_load_collects_garbage():
     script = """
     import gc, os
-    with weightfs._frameworks.uncollected():
+    with weightfs._load.frameworks.uncollected():
         if os.fork() == 0:
             os._exit(not gc.isenabled())
     assert os.wait()[1] == 0

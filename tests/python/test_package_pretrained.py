@@ -32,13 +32,13 @@ def supplied(monkeypatch):
     names = set()
 
     def watch(method):
-        make = getattr(weightfs._frameworks.Torch, method)
+        make = getattr(weightfs._load.frameworks.Torch, method)
 
         def watched(self, entries, *rest):
             names.update(entry.name for entry in (entries if method == "tensors" else [entries]))
             return make(self, entries, *rest)
 
-        monkeypatch.setattr(weightfs._frameworks.Torch, method, watched)
+        monkeypatch.setattr(weightfs._load.frameworks.Torch, method, watched)
 
     for method in "tensor", "tensors", "empty":
         watch(method)

@@ -12,8 +12,8 @@ torch = need("torch")
 reference = need("safetensors.torch")
 import weightfs  # noqa: E402
 from safetensors import safe_open  # noqa: E402
-from weightfs._redirection import Redirection  # noqa: E402
-from weightfs._serving import Redirecting  # noqa: E402
+from weightfs._integrations.redirection import Redirection  # noqa: E402
+from weightfs._integrations.serving import Redirecting  # noqa: E402
 
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 SIDE = 256
@@ -170,7 +170,7 @@ def test_the_plug_in_imports_nothing_and_a_changed_server_gets_a_sentence(tmp_pa
     fake_vllm(tmp_path)
     script = """
     sys.path.insert(0, sys.argv[1])
-    from weightfs._plugins import vllm
+    from weightfs._integrations.plugins import vllm
     vllm()
     assert not {"torch", "vllm"} & set(sys.modules)
     from vllm.model_executor.model_loader import known

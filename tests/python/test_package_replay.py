@@ -14,10 +14,10 @@ built()
 torch = need("torch")
 numpy = need("numpy")
 reference = need("safetensors.torch")
-from weightfs._changes import Snapshot, replay  # noqa: E402
-from weightfs._checkpoint import Checkpoint  # noqa: E402
-from weightfs._keys import spell, versions_of  # noqa: E402
-from weightfs._publishing import Claim  # noqa: E402
+from weightfs._load.checkpoint import Checkpoint  # noqa: E402
+from weightfs._share.changes import Snapshot, replay  # noqa: E402
+from weightfs._share.keys import spell, versions_of  # noqa: E402
+from weightfs._share.publishing import Claim  # noqa: E402
 
 
 class Slotted:

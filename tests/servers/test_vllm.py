@@ -126,10 +126,10 @@ def test_a_server_that_does_not_use_it_imports_nothing_for_it(later, monkeypatch
 import sys, vllm.engine.arg_utils, vllm.plugins
 before = set(sys.modules)
 vllm.plugins.load_general_plugins()
-assert "weightfs._plugins" in sys.modules
+assert "weightfs._integrations.plugins" in sys.modules
 assert "vllm.model_executor.model_loader" not in set(sys.modules) - before
 {later}
-assert "weightfs._vllm" not in sys.modules
+assert "weightfs._integrations.vllm" not in sys.modules
 """
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)

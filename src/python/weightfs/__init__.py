@@ -3,12 +3,12 @@
 Importing this package imports no framework.
 """
 
-from ._attach import attach, evict, status
-from ._checkpoint import describe
-from ._loading import iterate, load
+from ._integrations.pretrained import from_pretrained
+from ._load.checkpoint import describe
+from ._load.loading import iterate, load
 from ._native import VERSION as __version__
-from ._pretrained import from_pretrained
-from ._publishing import publish
+from ._share.attach import attach, evict, status
+from ._share.publishing import publish
 
 __all__ = [
     "__version__",

@@ -1,38 +1,13 @@
 # The package is put together in the build directory too, so that
 # PYTHONPATH=BUILD/src/python imports it without installing.
-package_files = [
-  '__init__.py',
-  '_attach.py',
-  '_changes.py',
-  '_checkpoint.py',
-  '_dtypes.py',
-  '_frameworks.py',
-  '_group.py',
-  '_hooks.py',
-  '_keys.py',
-  '_loading.py',
-  '_model_path.py',
-  '_native.pyi',
-  '_pickling.py',
-  '_plan.py',
-  '_plugins.py',
-  '_pretrained.py',
-  '_progress.py',
-  '_publishing.py',
-  '_redirection.py',
-  '_serving.py',
-  '_sglang.py',
-  '_sharing.py',
-  '_supply.py',
-  '_vllm.py',
-  '_vllm_sharing.py',
-  '_waiting.py',
-  'py.typed',
-]
+package_files = ['__init__.py', '_native.pyi', 'py.typed']
 foreach file : package_files
   import('fs').copyfile(file)
 endforeach
 python.install_sources(package_files, subdir: 'weightfs')
+subdir('_load')
+subdir('_share')
+subdir('_integrations')
 
 package_directory = python.get_install_dir(subdir: 'weightfs')
 to_library = run_command(relative_path, prefix / package_directory, prefix / library_directory, check: true)

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._keys import home_of, spell
-from ._publishing import Claim, Unshareable
+from .keys import home_of, spell
+from .publishing import Claim, Unshareable
 
 _Path = tuple[str | int | None, ...]  # None goes into an object's attributes
 _VALUES = (str, bytes, int, float, type(None), type, enum.Enum, torch.dtype, torch.device)

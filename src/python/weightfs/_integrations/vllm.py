@@ -11,11 +11,11 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from ._changes import Snapshot
-from ._plugins import expect, fitting
-from ._publishing import Claim
-from ._serving import Redirecting
-from ._vllm_sharing import (
+from .._share.changes import Snapshot
+from .._share.publishing import Claim
+from .fit import expect, fitting
+from .serving import Redirecting
+from .vllm_sharing import (
     OUTSIDE,
     attach_to,
     building,

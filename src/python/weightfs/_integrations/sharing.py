@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ._checkpoint import Checkpoint
-from ._dtypes import DTYPES
-from ._supply import Supply
+from .._load.checkpoint import Checkpoint
+from .._load.dtypes import DTYPES
+from .supply import Supply
 
 # The part of a model's bytes that may be copies before it no longer counts as shared.
 MAX_COPIED = 0.05
@@ -75,7 +75,7 @@ def _is_stored_as_wanted(loading: _Loading, checkpoint: Checkpoint) -> bool:
 
 def _key(loading: _Loading, checkpoint: Checkpoint, other_files: list[str]) -> str:
     """The empty model holds all that its class, its config and its constructor's arguments did."""
-    from ._keys import libraries, spell, versions_of
+    from .._share.keys import libraries, spell, versions_of
 
     # diffusers may have filled these with random values, which the stored ones replace.
     stored = {entry.name: entry.shape for entry in checkpoint.select()}
@@ -94,8 +94,8 @@ def _key(loading: _Loading, checkpoint: Checkpoint, other_files: list[str]) -> s
 
 def load_or_attach(supply: Supply, call: dict[str, Any], load: Callable[[], Any]) -> Any:
     """Stands for LOAD, which is the library's method with the arguments CALL."""
-    from ._changes import Snapshot, replay
-    from ._publishing import Claim, Unshareable
+    from .._share.changes import Snapshot, replay
+    from .._share.publishing import Claim, Unshareable
 
     loading = _understand(call)
     # The second time that a model comes, it is for an adapter.

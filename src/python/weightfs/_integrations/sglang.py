@@ -7,8 +7,8 @@ from typing import Any
 from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
 
-from ._plugins import NAME, expect
-from ._serving import Redirecting
+from .fit import NAME, expect
+from .serving import Redirecting
 
 expect(
     DefaultModelLoader,

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from . import _native
-from ._checkpoint import Entry
+from .. import _native
+from .checkpoint import Entry
 
 # Few enough allocations to cost nothing, small enough that one kept tensor keeps little else.
 SLAB_SIZE = 256 << 20

@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from . import _native
-from ._dtypes import DTYPES, byte_shape
-from ._native import Entry as Entry
-from ._waiting import interruptibly
+from .. import _native
+from .._native import Entry as Entry
+from .dtypes import DTYPES, byte_shape
+from .waiting import interruptibly
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Slice = tuple[int, int, int]

@@ -3,44 +3,14 @@
 They import nothing that the server has not imported, so one that does not use them pays nothing.
 """
 
-import contextlib
 import importlib.util
-import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-NAME = "weightfs"
-TESTED = {"vllm": "0.26 and 0.36", "sglang": "0.5.23 and 1.0.1"}
-
-
-class Misfit(RuntimeError):
-    def __init__(self, server: str, why: object) -> None:
-        version = getattr(sys.modules[server], "__version__", "of this version")
-        super().__init__(
-            f"--load-format {NAME} does not fit {server} {version}, whose private interface has "
-            f"changed ({why}). It was tested with {TESTED[server]}; upgrade weightfs, or use "
-            "another load format"
-        )
-
-
-@contextlib.contextmanager
-def fitting(server: str) -> Iterator[None]:
-    """For looking up what is private to SERVER."""
-    try:
-        yield
-    except (ImportError, AttributeError, TypeError) as error:
-        raise Misfit(server, error) from error
-
-
-def expect(cls: type, **methods: str) -> None:
-    """Each of METHODS has to start with those parameters."""
-    for name, words in methods.items():
-        found = list(inspect.signature(getattr(cls, name)).parameters)
-        if found[: len(words.split())] != words.split():
-            raise TypeError(f"{cls.__name__}.{name} takes {', '.join(found)}")
+from .fit import NAME, Misfit, fitting
 
 
 class _AfterImport:
@@ -80,7 +50,7 @@ def _register_with_vllm(loaders: Any) -> None:
     class Chooser(loaders.BaseModelLoader):  # type: ignore[misc]
         def __new__(cls, load_config: Any) -> Any:
             with fitting("vllm"):
-                from ._vllm import Loader
+                from .vllm import Loader
             return Loader(load_config)
 
     loaders.register_model_loader(NAME)(Chooser)
@@ -123,7 +93,7 @@ def vllm() -> None:
 def _name_the_class(load_config: Any) -> None:
     if isinstance(load_config.load_format, str) and load_config.load_format.lower() == NAME:
         with fitting("sglang"):
-            from ._sglang import Loader
+            from .sglang import Loader
         load_config.load_format = Loader
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ._checkpoint import Checkpoint
+from .._load.checkpoint import Checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
 PACKED = (".safetensors.packed", ".sft.packed")

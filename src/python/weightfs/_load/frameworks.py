@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from . import _native
-from ._checkpoint import Entry
-from ._dtypes import BYTE, CASTABLE, DTYPES, Dtype, byte_shape
+from .. import _native
+from .checkpoint import Entry
+from .dtypes import BYTE, CASTABLE, DTYPES, Dtype, byte_shape
 
 FrameworkName = Literal["torch", "numpy", "dlpack"]
 

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import _native
-from ._checkpoint import Checkpoint, Checkpoints, Entry
-from ._pickling import is_wrapper
-from ._plan import LAYOUT, PERIOD, Piece
-from ._supply import is_same
+from .. import _native
+from .._load.checkpoint import Checkpoint, Checkpoints, Entry
+from .._load.plan import LAYOUT, PERIOD, Piece
+from .._share.pickling import bytes_of, is_wrapper
+from .supply import is_same
 
 # Bytes that are gathered before an idle link is given them.
 MIN_BATCH = 32 << 20
@@ -247,10 +247,10 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         if function in HARMLESS or (function is torch.Tensor.__getitem__ and _is_basic(given[1])):
             return function(*given, **named or {})
-        if function is torch.asarray and given and isinstance(given[0], torch.UntypedStorage):
+        views_bytes = function is torch.asarray and (named or {}).get("dtype") is torch.uint8
+        if views_bytes and given and isinstance(given[0], torch.UntypedStorage):
             # Of a storage it would read the first byte, and the kernel all that lies around it.
-            viewed = torch.empty(0, dtype=torch.uint8, device=given[0].device).set_(given[0])
-            given = (viewed,) if (named or {}).get("dtype") is torch.uint8 else given
+            given = (bytes_of(given[0]),)
         with torch._C.DisableTorchFunctionSubclass():
             if function is torch.Tensor.copy_ and len(given) > 1:
                 if self._take(*given[:2]):

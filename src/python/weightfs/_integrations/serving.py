@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ._redirection import Redirection
+from .redirection import Redirection
 
 
 class Redirecting:

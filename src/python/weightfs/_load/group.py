@@ -7,10 +7,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from . import _native
-from ._checkpoint import Checkpoint, Entry
-from ._frameworks import Framework, Slab, Torch
-from ._plan import ALIGNMENT, LAYOUT, PERIOD
+from .. import _native
+from .checkpoint import Checkpoint, Entry
+from .frameworks import Framework, Slab, Torch
+from .plan import ALIGNMENT, LAYOUT, PERIOD
 
 # Ranks compare this many bytes of this many tensors. That tells a model from its fine-tune, which
 # has the same shapes, and on a cold disk it takes few seeks.

@@ -5,12 +5,12 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _native
-from ._checkpoint import Checkpoint, Path
-from ._frameworks import Slab, Torch, device_name, uncollected
+from .. import _native
+from .._load.checkpoint import Checkpoint, Path
+from .._load.frameworks import Slab, Torch, device_name, uncollected
 
 if TYPE_CHECKING:
-    from ._pickling import Block
+    from .pickling import Block
 
 ALIGNMENT = 512  # as torch's own allocator has
 # Bytes that are copied before the memory that they came from goes back to the driver.
@@ -65,7 +65,7 @@ class Claim:
         """Its tensors go with it, so that whoever else has them does not keep the old memory."""
         import torch
 
-        from ._pickling import bytes_of, form_of, view_of
+        from .pickling import bytes_of, form_of, view_of
 
         there = self._framework.bytes_at(self._slab, at, block.size)
         there.copy_(bytes_of(block.tensors[0].untyped_storage()))
@@ -105,7 +105,7 @@ class Claim:
         Each process will get its own clone of those that are not among WEIGHTS or inside them, or
         that share a storage with WRITTEN. KNOWN names the objects that each has of its own, by id.
         """
-        from ._pickling import Packer
+        from .pickling import Packer
 
         packer = Packer(self._framework.device, known or {})
         try:
@@ -128,7 +128,7 @@ class Claim:
 
     def read(self, find: Callable[[Any], Any] | None = None) -> Any:
         """The published value. FIND turns the name of a known object into this process's own."""
-        from ._pickling import Unpacker
+        from .pickling import Unpacker
 
         records, data, _ = pickle.loads(self._note or b"")
         storages = []

@@ -16,8 +16,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._sharing import load_or_attach
-from ._supply import Supply
+from .sharing import load_or_attach
+from .supply import Supply
 
 # The libraries' own loading changes global state too, such as torch's default dtype.
 _patching = threading.RLock()

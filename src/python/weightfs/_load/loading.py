@@ -8,14 +8,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from . import _native
-from ._checkpoint import Checkpoint, Entry, Path, Slice, name_set
-from ._dtypes import BYTE, DTYPES
-from ._frameworks import Framework, FrameworkName, Slab, Torch, choose, uncollected
-from ._group import Alone, Group
-from ._plan import ALIGNMENT, LAYOUT, PERIOD, SLAB_SIZE, Batch, Piece, plan
-from ._progress import Bar
-from ._waiting import interruptibly
+from .. import _native
+from .checkpoint import Checkpoint, Entry, Path, Slice, name_set
+from .dtypes import BYTE, DTYPES
+from .frameworks import Framework, FrameworkName, Slab, Torch, choose, uncollected
+from .group import Alone, Group
+from .plan import ALIGNMENT, LAYOUT, PERIOD, SLAB_SIZE, Batch, Piece, plan
+from .progress import Bar
+from .waiting import interruptibly
 
 # Batches whose memory is taken from the driver at once, which takes as long as for one. It goes
 # back to the driver only as a whole, so more would let one kept tensor keep too much from others.

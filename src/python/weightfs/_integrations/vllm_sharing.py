@@ -8,11 +8,11 @@ import torch
 from vllm import __version__, envs
 from vllm.distributed import get_world_group
 
-from ._changes import replay
-from ._checkpoint import Checkpoint
-from ._keys import libraries, spell, versions_of
-from ._plugins import TESTED, fitting
-from ._publishing import Claim, Unshareable
+from .._load.checkpoint import Checkpoint
+from .._share.changes import replay
+from .._share.keys import libraries, spell, versions_of
+from .._share.publishing import Claim, Unshareable
+from .fit import TESTED, fitting
 
 # Other kernels may keep addresses, or state outside the model, that another process could not use.
 QUANTIZATIONS = (None, "fp8")

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from . import _native
-from ._checkpoint import Checkpoint, Entry, Path
-from ._frameworks import Framework, FrameworkName, Slab, choose, device_name, uncollected
-from ._progress import Bar
-from ._waiting import interruptibly
+from .. import _native
+from .._load.checkpoint import Checkpoint, Entry, Path
+from .._load.frameworks import Framework, FrameworkName, Slab, choose, device_name, uncollected
+from .._load.progress import Bar
+from .._load.waiting import interruptibly
 
 
 def share(

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from ._pickling import is_wrapper
-from ._publishing import Unshareable
+from .pickling import is_wrapper
+from .publishing import Unshareable
 
 _PLAIN = {str, bytes, int, float, complex, bool, type(None), torch.dtype, torch.device}
 _MAPPINGS = {dict, collections.OrderedDict, types.MappingProxyType}

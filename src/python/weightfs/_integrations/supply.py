@@ -9,15 +9,15 @@ import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from ._attach import share
-from ._checkpoint import Checkpoint, Checkpoints, Entry
-from ._dtypes import DTYPES
-from ._frameworks import Framework, choose
-from ._group import Alone
-from ._loading import Loader
-from ._model_path import ModelPath
-from ._plan import SLAB_SIZE
-from ._progress import Bar
+from .._load.checkpoint import Checkpoint, Checkpoints, Entry
+from .._load.dtypes import DTYPES
+from .._load.frameworks import Framework, choose
+from .._load.group import Alone
+from .._load.loading import Loader
+from .._load.plan import SLAB_SIZE
+from .._load.progress import Bar
+from .._share.attach import share
+from .model_path import ModelPath
 
 Publish = Literal["never", "if need be", "always"]
 

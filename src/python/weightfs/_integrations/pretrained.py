@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ._checkpoint import Path
-from ._frameworks import choose, device_name
-from ._hooks import supplying
-from ._model_path import DIFFUSERS, TRANSFORMERS, ModelPath, model_path
-from ._publishing import Unshareable
-from ._sharing import MAX_COPIED
-from ._supply import Publish, Supply
+from .._load.checkpoint import Path
+from .._load.frameworks import choose, device_name
+from .._share.publishing import Unshareable
+from .hooks import supplying
+from .model_path import DIFFUSERS, TRANSFORMERS, ModelPath, model_path
+from .sharing import MAX_COPIED
+from .supply import Publish, Supply
 
 
 def _is_from(cls: Any, library: str) -> bool:

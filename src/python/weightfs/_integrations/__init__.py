@@ -1,0 +1,1 @@
+"""What plugs into transformers, diffusers, vLLM and SGLang."""

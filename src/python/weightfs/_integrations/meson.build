@@ -1,0 +1,19 @@
+modules = [
+  '__init__.py',
+  'fit.py',
+  'hooks.py',
+  'model_path.py',
+  'plugins.py',
+  'pretrained.py',
+  'redirection.py',
+  'serving.py',
+  'sglang.py',
+  'sharing.py',
+  'supply.py',
+  'vllm.py',
+  'vllm_sharing.py',
+]
+foreach file : modules
+  import('fs').copyfile(file)
+endforeach
+python.install_sources(modules, subdir: 'weightfs/_integrations')

@@ -1,0 +1,1 @@
+"""Opening checkpoints, and copying their tensors into memory of a framework."""

@@ -1,0 +1,15 @@
+modules = [
+  '__init__.py',
+  'checkpoint.py',
+  'dtypes.py',
+  'frameworks.py',
+  'group.py',
+  'loading.py',
+  'plan.py',
+  'progress.py',
+  'waiting.py',
+]
+foreach file : modules
+  import('fs').copyfile(file)
+endforeach
+python.install_sources(modules, subdir: 'weightfs/_load')

@@ -1,0 +1,1 @@
+"""Resident copies that processes share: attached as stored, or published as built."""
