@@ -55,7 +55,7 @@ def timed(function, *arguments):
 
 
 def destination(size):
-    """In whole 2 MiB pages, as docs/gpu.md advises and as PyTorch allocates."""
+    """In whole 2 MiB pages, as weightfs(5) advises and as PyTorch allocates."""
     return cuda.Memory(size + -size % (2 * MIB))
 
 
