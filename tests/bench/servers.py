@@ -35,7 +35,7 @@ from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import registry
 from vllm.v1.executor import uniproc_executor
-from weightfs._vllm import Loader
+from weightfs._integrations.vllm import Loader
 
 ENGINE = {
     "skip_tokenizer_init": True,
