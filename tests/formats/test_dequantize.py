@@ -163,18 +163,13 @@ def test_awq_as_autoawq_has_it(check):
     check(parts, utils.dequantize_gemm(**parts, bits=4, group_size=64).T)
 
 
-def optional(module, requirement):
-    """A library that is too large, with what it needs, for tests/requirements.txt."""
-    return pytest.importorskip(module, reason=f"{module} is missing: pip install {requirement}")
-
-
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 8])
 @pytest.mark.parametrize(
     ("module", "packing"),
     [("qlinear_torch", "auto_round"), ("qlinear_torch_zp", "auto_round:auto_gptq")],
 )
 def test_gptq_as_auto_round_has_it(check, module, packing, bits):
-    module = optional(f"auto_round_extension.torch.{module}", "auto-round==0.16.1")
+    module = need(f"auto_round_extension.torch.{module}")
     layer = module.QuantLinear(bits, 64, 256, 96, False)
     linear = torch.nn.Linear(256, 96, bias=False)
     scales, zeros = torch.rand(96, 4).half() + 0.5, torch.randint(1, 1 << bits, (96, 4))
@@ -229,7 +224,7 @@ def test_comfy_mxfp8_is_known_by_its_marker_or_the_metadata(source, told_by):
 
 @pytest.mark.parametrize("shape", [(128, 128), (160, 352)])
 def test_comfy_as_comfy_kitchen_has_it(source, shape):
-    kitchen = optional("comfy_kitchen.backends.eager.quantization", "comfy-kitchen==0.2.44")
+    kitchen = need("comfy_kitchen.backends.eager.quantization")
     factor = torch.tensor(0.0013)
     pairs, pair_scales = kitchen.quantize_nvfp4(torch.randn(shape), factor)
     codes, code_scales = kitchen.quantize_mxfp8(torch.randn(shape))
