@@ -1,6 +1,7 @@
 """Each test is a promise of docs/semantics.md, under the same name."""
 
 import errno
+import json
 import mmap
 import os
 import shutil
@@ -10,7 +11,7 @@ import sys
 import time
 
 import pytest
-from observe import eventually, fails_with
+from observe import PATIENCE, eventually, fails_with
 from stwriter import tensor, write, write_shards
 
 M = "model.safetensors"
@@ -112,7 +113,26 @@ def test_unchanged_file_behaves_as_its_source(source, mount):
 
 
 @pytest.mark.parametrize("change", [truncate, rewrite_in_place])
-def test_load_never_mixes_versions(source, mount, weightfsctl, change):
+def test_load_never_mixes_versions(source, faultyfs, mount, weightfsctl, build, change):
+    """The file changes while the load is reading it, after every check that precedes the reads."""
+    write(source / M, {"w": OLD})
+    mounted = mount(faultyfs.path, "refresh=1000")
+    assert mounted.meta(M)["tensors"]
+    stall = source / f"{M}.stall"
+    stall.touch()
+    command = [build / "src/ctl/weightfsctl", "load", mounted, "--device", "cpu"]
+    loader = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    eventually(stall.read_text)
+    change(source / M)
+    stall.unlink()
+    complaint = loader.communicate(timeout=PATIENCE)[1]
+    assert loader.returncode != 0
+    assert f"{M}: changed" in complaint
+    assert json.loads(weightfsctl("status", mounted, "--json").stdout)["resident"] == []
+
+
+@pytest.mark.parametrize("change", [truncate, rewrite_in_place])
+def test_load_never_takes_a_version_that_has_gone(source, mount, weightfsctl, change):
     write(source / M, {"w": OLD})
     mounted = mount(source, "refresh=1000")
     version = mounted.meta(M)["version"]
