@@ -9,9 +9,9 @@ import textwrap
 
 import pytest
 from rig import cuda, paths, stock
-from rig.client import PYTHON_PRELOAD
 from rig.mount import Fault
 from rig.paths import MIB
+from sanitizers import PYTHON_PRELOAD
 from test_unpacking import pack, weights
 
 PRELUDE = """

@@ -13,7 +13,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from observe import PATIENCE, descriptors, eventually, is_sanitized, read_elsewhere, threads
+import sanitizers
+from observe import PATIENCE, descriptors, eventually, read_elsewhere, threads
 from stwriter import tensor, write, write_shards
 
 W = tensor("U8", [300_001])
@@ -32,6 +33,8 @@ def client(build):
 
     def start(*command):
         env = os.environ | {"PYTHONPATH": str(build / "src/python")}
+        if command[0] == sys.executable:
+            env |= sanitizers.for_python(build)
         started.append(subprocess.Popen(command, stdout=subprocess.PIPE, env=env))
         return started[-1]
 
@@ -155,9 +158,7 @@ WAITS = {
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("wait", WAITS)
-def test_a_waiting_client_can_be_ended(stalling, build, client, wait, ending):
-    if "package" in wait and is_sanitized(build / "src/fs/weightfs"):
-        pytest.skip("Python cannot load a sanitized package")
+def test_a_waiting_client_can_be_ended(stalling, client, wait, ending):
     modules = "os, sys, weightfs" if "package" in wait else "os, sys"
     script = f"import {modules}; tensors = sys.argv[1]; {WAITS[wait]}"
     waiter = client(sys.executable, "-c", script, stalling / "tensors")
@@ -222,9 +223,7 @@ def test_sigterm_ends_a_daemon_whose_reads_stall(stalling, client):
     assert os.listdir(stalling) == []
 
 
-def test_attach_without_descriptors_gives_an_error(top, mount, build, client):
-    if is_sanitized(build / "src/fs/weightfs"):
-        pytest.skip("Python cannot load a sanitized package")
+def test_attach_without_descriptors_gives_an_error(top, mount, client):
     mounted = mount(top, "refresh=100")
     script = """if True:
         import sys, weightfs

@@ -12,10 +12,10 @@ import types
 import pytest
 from rig import cuda, library, paths, stock
 from rig.checks import refused
-from rig.client import PYTHON_PRELOAD
 from rig.models import Model, assert_same, cached_fraction, drop_cache
 from rig.mount import Fault
 from rig.paths import MIB
+from sanitizers import PYTHON_PRELOAD
 
 PRELUDE = """
 import ctypes, mmap, os, shutil, sys, threading

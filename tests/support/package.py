@@ -9,9 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
+import sanitizers
 
 TOP = Path(__file__).resolve().parents[2]
-DIRECTORY = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve() / "src/python"
+BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
+DIRECTORY = BUILD / "src/python"
 MIB = 1 << 20
 PATIENCE = 120  # seconds, for a process that imports torch on a busy machine
 
@@ -37,7 +39,7 @@ def run(script, *arguments, env=None, status=0):
         [sys.executable, "-c", source, *map(str, arguments)],
         capture_output=True,
         text=True,
-        env=os.environ | {"PYTHONPATH": path} | (env or {}),
+        env=os.environ | sanitizers.for_python(BUILD) | {"PYTHONPATH": path} | (env or {}),
         timeout=PATIENCE,
         check=False,
     )

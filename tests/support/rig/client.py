@@ -10,10 +10,9 @@ import time
 import zlib
 from pathlib import Path
 
-from . import cuda, ioctls, library
+from sanitizers import PYTHON_PRELOAD
 
-# The variable that names a sanitizer's runtime, which only Python processes preload.
-PYTHON_PRELOAD = "WFS_PYTHON_PRELOAD"
+from . import cuda, ioctls, library
 
 
 class Actions:

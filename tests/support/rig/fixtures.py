@@ -5,17 +5,16 @@ import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import types
 from pathlib import Path
 
 import pytest
+import sanitizers
 
 from rig import checks, cuda, ioctls, paths
-from rig.client import PYTHON_PRELOAD, Client
+from rig.client import Client
 from rig.models import Model, cached_fraction, warm_cache
 from rig.mount import CannotMount, Mount, eventually
 from rig.paths import CHUNK, KIB, MIB
@@ -31,23 +30,8 @@ SECONDS_A_TEST = 45
 COMPLAINT = re.compile("fake libcuda:|Sanitizer|runtime error:")
 
 
-def preload_sanitizer(config):
-    """A library built with ASan loads only into a process that started with its runtime."""
-    linked = subprocess.run(["ldd", paths.LIBRARY], capture_output=True, text=True, check=False)
-    runtime = re.search(r"(/\S*libasan\S*)", linked.stdout)
-    if not runtime:
-        return
-    if runtime[1] not in os.environ.get("LD_PRELOAD", ""):
-        config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
-        # Python leaks by design. Mount turns the check on again for the daemon.
-        options = os.environ.get("ASAN_OPTIONS", "") + ":detect_leaks=0"
-        env = {**os.environ, "LD_PRELOAD": runtime[1], "ASAN_OPTIONS": options}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], env)
-    os.environ[PYTHON_PRELOAD] = os.environ.pop("LD_PRELOAD")
-
-
 def pytest_configure(config):
-    preload_sanitizer(config)
+    sanitizers.restart_with_runtime(config, paths.BUILD)
     config.addinivalue_line("markers", "fake_driver: injects faults, so needs the fake driver")
     config.addinivalue_line("markers", "seconds(n): may take this long before it is stopped")
 

@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import sanitizers
+
 from . import ioctls, paths
 
 
@@ -63,7 +65,7 @@ class Mount:
         options = ",".join(filter(None, [f"socket={self.sockets}", options]))
         tuning = tuning or os.environ.get("WEIGHTFS_TUNING", "")
         own = {"WFS_FAKE_CONTROL": str(self.control), "WEIGHTFS_TUNING": tuning}
-        own["ASAN_OPTIONS"] = os.environ.get("ASAN_OPTIONS", "").removesuffix(":detect_leaks=0")
+        own["ASAN_OPTIONS"] = sanitizers.options_for_programs()
         with (self.home / "log").open("w") as log:
             self.daemon = subprocess.Popen(
                 [paths.DAEMON, source, self.path, "-f", "-o", options],
