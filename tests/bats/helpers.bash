@@ -10,6 +10,9 @@ export TOP BUILD CORPUS
 export PATH=$BUILD/src/fs:$BUILD/src/ctl:$PATH
 export PYTHONPATH=$TOP/tests/support${PYTHONPATH:+:$PYTHONPATH}
 export LC_ALL=C.UTF-8
+# No test reaches the user's real service. One that a test starts ends with its socket.
+export XDG_RUNTIME_DIR=${BATS_FILE_TMPDIR:-$BATS_RUN_TMPDIR}
+unset WEIGHTFS_SOCKET
 
 setup() {
     cd "$BATS_TEST_TMPDIR" && mkdir src mnt

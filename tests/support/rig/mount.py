@@ -12,6 +12,9 @@ import sanitizers
 
 from . import ioctls, paths
 
+# The options of a mount that leaves its copies to the user's service, since it is given no socket.
+PLAIN = "defaults"
+
 
 def eventually(condition, seconds=20):
     """Waits for something that must happen. The limit only keeps a failure from hanging."""
@@ -62,7 +65,8 @@ class Mount:
         self.path, self.sockets, self.control = (self.home / n for n in ("mnt", "run", "control"))
         for directory in self.path, self.sockets, self.control:
             directory.mkdir()
-        options = ",".join(filter(None, [f"socket={self.sockets}", options]))
+        if options != PLAIN:
+            options = ",".join(filter(None, [f"socket={self.sockets}", options]))
         tuning = tuning or os.environ.get("WEIGHTFS_TUNING", "")
         own = {"WFS_FAKE_CONTROL": str(self.control), "WEIGHTFS_TUNING": tuning}
         own["ASAN_OPTIONS"] = sanitizers.options_for_programs()
