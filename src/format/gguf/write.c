@@ -8,6 +8,9 @@
 #include "format/writer.h"
 
 #define VERSION 3
+/* In place of the type of an array's elements, where they may choose it. */
+#define ANY_TYPE WFS_GGUF_TYPES
+#define NO_TENSOR_TYPE UINT32_MAX
 
 static void add_number(wfs_text *out, uint64_t number, size_t size)
 {
@@ -28,10 +31,13 @@ static wfs_gguf_type usual_type(const json_t *value, bool is_element)
         return WFS_GGUF_U32;
     if (json_is_integer(value))
         return number >= INT32_MIN && number <= INT32_MAX ? WFS_GGUF_I32 : WFS_GGUF_I64;
-    return json_is_real(value)      ? WFS_GGUF_F32
-           : json_is_boolean(value) ? WFS_GGUF_BOOL
-           : json_is_array(value)   ? WFS_GGUF_ARRAY
-                                    : WFS_GGUF_STRING;
+    if (json_is_real(value))
+        return WFS_GGUF_F32;
+    if (json_is_boolean(value))
+        return WFS_GGUF_BOOL;
+    if (json_is_array(value))
+        return WFS_GGUF_ARRAY;
+    return WFS_GGUF_STRING;
 }
 
 static wfs_gguf_type element_type(const json_t *array)
@@ -47,13 +53,18 @@ static wfs_gguf_type element_type(const json_t *array)
 
 static bool add_float(wfs_text *out, const json_t *value, wfs_gguf_type type)
 {
-    double number =
-        json_is_string(value) ? strtod(json_string_value(value), NULL) : json_number_value(value);
+    double number = json_number_value(value);
+    if (json_is_string(value))
+        number = strtod(json_string_value(value), NULL);
     float single = (float)number;
-    wfs_text_add(out, type == WFS_GGUF_F32 ? (const void *)&single : &number, wfs_gguf_sizes[type]);
+    if (type == WFS_GGUF_F32)
+        wfs_text_add(out, &single, sizeof(single));
+    else
+        wfs_text_add(out, &number, sizeof(number));
     /* Only NaN and the infinities are spelt as strings. */
-    return json_is_number(value) ? type == WFS_GGUF_F64 || isfinite(single)
-                                 : json_is_string(value) && !isfinite(number);
+    if (json_is_string(value))
+        return !isfinite(number);
+    return json_is_number(value) && (type == WFS_GGUF_F64 || isfinite(single));
 }
 
 static bool add_integer(wfs_text *out, const json_t *value, wfs_gguf_type type)
@@ -61,11 +72,13 @@ static bool add_integer(wfs_text *out, const json_t *value, wfs_gguf_type type)
     int64_t number = json_integer_value(value);
     unsigned bits = 8U * wfs_gguf_sizes[type] - wfs_gguf_is_signed(type);
     add_number(out, (uint64_t)number, wfs_gguf_sizes[type]);
-    return json_is_integer(value) && (number >= 0 || wfs_gguf_is_signed(type)) &&
-           (bits >= 63 || (number < 0 ? ~number : number) >> bits == 0);
+    if (!json_is_integer(value) || (number < 0 && !wfs_gguf_is_signed(type)))
+        return false;
+    int64_t magnitude = number < 0 ? ~number : number;
+    return bits >= 63 || magnitude >> bits == 0;
 }
 
-/* False if VALUE is not of TYPE. ELEMENT is WFS_GGUF_TYPES if it is free. */
+/* False if VALUE is not of TYPE. ELEMENT may be ANY_TYPE. */
 static bool add_value(wfs_text *out, const json_t *value, wfs_gguf_type type, wfs_gguf_type element)
 {
     if (type == WFS_GGUF_F32 || type == WFS_GGUF_F64)
@@ -80,18 +93,23 @@ static bool add_value(wfs_text *out, const json_t *value, wfs_gguf_type type, wf
     }
     if (type != WFS_GGUF_ARRAY)
         return add_integer(out, value, type);
-    element = element == WFS_GGUF_TYPES ? element_type(value) : element;
+    if (element == ANY_TYPE)
+        element = element_type(value);
     add_number(out, element, sizeof(uint32_t));
     add_number(out, json_array_size(value), sizeof(uint64_t));
     for (size_t i = 0; i < json_array_size(value); i++)
-        if (!add_value(out, json_array_get(value, i), element, WFS_GGUF_TYPES))
+        if (!add_value(out, json_array_get(value, i), element, ANY_TYPE))
             return false;
     return json_is_array(value);
 }
 
+/* Appends the type and the value. Returns why it cannot, or NULL. */
 static const char *encode(wfs_text *out, const wfs_metadatum *datum)
 {
-    WFS_AUTOPTR(json_t) value = json_loads(datum->json, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    WFS_AUTOPTR(json_t) value = NULL;
+    size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
+    if (wfs_json_load(wfs_slice_of(datum->json), flags, &value, NULL, NULL) < 0)
+        return "out of memory";
     const wfs_typed_value *typed = &datum->typed;
     wfs_gguf_type type = typed->is_typed ? typed->type : usual_type(value, false);
     add_number(out, type, sizeof(uint32_t));
@@ -100,48 +118,52 @@ static const char *encode(wfs_text *out, const wfs_metadatum *datum)
         add_number(out, strtoull(datum->json, NULL, 10), sizeof(uint64_t));
         return NULL;
     }
-    if (add_value(out, value, type, typed->is_typed ? typed->element : WFS_GGUF_TYPES))
+    if (add_value(out, value, type, typed->is_typed ? typed->element : ANY_TYPE))
         return NULL;
-    return typed->is_typed
-               ? "the value does not fit the type that this key has; set it to null first to give "
-                 "it another"
-               : "GGUF holds only numbers, booleans, strings, and lists of one of those";
+    if (typed->is_typed)
+        return "the value does not fit the type that this key has; set it to null first to give "
+               "it another";
+    return "GGUF holds only numbers, booleans, strings, and lists of one of those";
 }
 
-static uint64_t alignment_in(const wfs_metadatum *datum)
+static bool is_alignment(const wfs_metadatum *datum)
 {
-    return strcmp(datum->key, WFS_GGUF_ALIGNMENT_KEY) == 0 ? strtoull(datum->json, NULL, 10)
-                                                           : UINT64_MAX;
+    return strcmp(datum->key, WFS_GGUF_ALIGNMENT_KEY) == 0;
+}
+
+static bool is_valid_alignment(const char *json)
+{
+    char *end;
+    uint64_t number = strtoull(json, &end, 10);
+    return !*end && number > 0 && number <= INT32_MAX && (number & (number - 1)) == 0;
 }
 
 static const char *refuses_metadatum(const wfs_metadatum *datum)
 {
     WFS_AUTO(wfs_text) ignored = {0};
-    uint64_t alignment = alignment_in(datum);
     if (datum->typed.length)
         return NULL;
-    if (alignment != UINT64_MAX &&
-        (!alignment || alignment > INT32_MAX || alignment & (alignment - 1) ||
-         datum->json[strspn(datum->json, "0123456789")]))
+    if (is_alignment(datum) && !is_valid_alignment(datum->json))
         return "the alignment is a power of two";
     return encode(&ignored, datum);
 }
 
-/* UINT32_MAX if there is none. */
 static uint32_t type_of(const wfs_manifest_tensor *stored)
 {
     const char *name = stored->info.dtype;
-    if (!stored->dtype)
-        return wfs_slice_starts(wfs_slice_of(name), WFS_GGUF_UNKNOWN_TYPE)
-                   ? (uint32_t)strtoul(name + strlen(WFS_GGUF_UNKNOWN_TYPE), NULL, 10)
-                   : UINT32_MAX;
-    const uint8_t *found = memchr(wfs_ggml_types, stored->dtype, sizeof(wfs_ggml_types));
-    return found ? (uint32_t)(found - wfs_ggml_types) : UINT32_MAX;
+    if (stored->dtype) {
+        const uint8_t *found = memchr(wfs_ggml_types, stored->dtype, sizeof(wfs_ggml_types));
+        return found ? (uint32_t)(found - wfs_ggml_types) : NO_TENSOR_TYPE;
+    }
+    /* The name of a type that weightfs does not know ends in its number. */
+    if (wfs_slice_starts(wfs_slice_of(name), WFS_GGUF_UNKNOWN_TYPE))
+        return (uint32_t)strtoul(name + strlen(WFS_GGUF_UNKNOWN_TYPE), NULL, 10);
+    return NO_TENSOR_TYPE;
 }
 
 static bool has_dtype(const wfs_manifest_tensor *stored)
 {
-    return type_of(stored) != UINT32_MAX;
+    return type_of(stored) != NO_TENSOR_TYPE;
 }
 
 static int add_pair(wfs_text *out, const wfs_manifest *manifest, const wfs_metadatum *datum,
@@ -149,12 +171,14 @@ static int add_pair(wfs_text *out, const wfs_manifest *manifest, const wfs_metad
 {
     const wfs_typed_value *typed = &datum->typed;
     add_string(out, datum->key, datum->key_length);
+    /* refuses_metadatum has passed it, so only memory can be lacking. */
     if (!typed->length)
         return encode(out, datum) ? wfs_fail_memory(error) : 0;
     char *room = wfs_text_extend(out, typed->length);
-    return room ? wfs_source_read(manifest->sources[typed->source], typed->offset, room,
-                                  typed->length, error)
-                : wfs_fail_memory(error);
+    if (!room)
+        return wfs_fail_memory(error);
+    return wfs_source_read(manifest->sources[typed->source], typed->offset, room, typed->length,
+                           error);
 }
 
 static void add_count(wfs_text *out, const char *key, wfs_gguf_type type, uint64_t count)
@@ -171,13 +195,14 @@ static int add_metadata(wfs_text *out, const wfs_manifest *manifest, wfs_span sp
     size_t count_at = out->length;
     uint64_t count = 0;
     add_number(out, 0, sizeof(count));
-    for (const wfs_metadatum *d = manifest->metadata;
-         d && d < manifest->metadata + manifest->metadata_count; d++) {
-        *alignment = alignment_in(d) == UINT64_MAX ? *alignment : alignment_in(d);
-        if ((span.number && alignment_in(d) == UINT64_MAX) ||
-            (wfs_gguf_is_split_key(d->key) && (span.total > 1 || manifest->shard_count > 1)))
+    bool has_splits = span.total > 1 || manifest->shard_count > 1;
+    for (size_t i = 0; i < manifest->metadata_count; i++) {
+        const wfs_metadatum *datum = &manifest->metadata[i];
+        if (is_alignment(datum))
+            *alignment = strtoull(datum->json, NULL, 10);
+        else if (span.number > 0 || (has_splits && wfs_gguf_is_split_key(datum->key)))
             continue;
-        WFS_TRY(add_pair(out, manifest, d, error));
+        WFS_TRY(add_pair(out, manifest, datum, error));
         count++;
     }
     if (span.total > 1) {
@@ -189,6 +214,18 @@ static int add_metadata(wfs_text *out, const wfs_manifest *manifest, wfs_span sp
     if (!out->failed)
         memcpy(out->data + count_at, &count, sizeof(count));
     return 0;
+}
+
+/* GGUF lists the axes from the innermost out. */
+static void add_tensor(wfs_text *out, const wfs_manifest_tensor *stored, uint64_t offset)
+{
+    const wfs_tensor *tensor = &stored->info;
+    add_string(out, tensor->name, tensor->name_length);
+    add_number(out, tensor->rank, sizeof(uint32_t));
+    for (size_t axis = tensor->rank; axis-- > 0;)
+        add_number(out, tensor->shape[axis], sizeof(uint64_t));
+    add_number(out, type_of(stored), sizeof(uint32_t));
+    add_number(out, offset, sizeof(uint64_t));
 }
 
 static int write_layout(const wfs_manifest *manifest, wfs_span span, wfs_layout *layout,
@@ -205,14 +242,8 @@ static int write_layout(const wfs_manifest *manifest, wfs_span span, wfs_layout 
     WFS_TRY(add_metadata(&header, manifest, span, &alignment, error));
     uint64_t offset = 0;
     for (size_t i = span.first; i < span.first + span.count; i++) {
-        const wfs_tensor *tensor = &manifest->tensors[i].info;
-        add_string(&header, tensor->name, tensor->name_length);
-        add_number(&header, tensor->rank, sizeof(uint32_t));
-        for (size_t axis = tensor->rank; axis-- > 0;)
-            add_number(&header, tensor->shape[axis], sizeof(uint64_t));
-        add_number(&header, type_of(&manifest->tensors[i]), sizeof(uint32_t));
-        add_number(&header, offset, sizeof(uint64_t));
-        offset += wfs_round_up(tensor->size, alignment);
+        add_tensor(&header, &manifest->tensors[i], offset);
+        offset += wfs_round_up(manifest->tensors[i].info.size, alignment);
     }
     if (header.failed)
         return wfs_fail_memory(error);

@@ -62,17 +62,46 @@ bool wfs_scan_element(wfs_scanner *scanner)
     return step(scanner, ']');
 }
 
+/* jansson reports most failed allocations as bad syntax, and after some it goes on with a byte
+ * missing, so errno is the only witness. A malloc that succeeds may set that too, which is why a
+ * second parse decides. */
+int wfs_json_load(wfs_slice text, size_t flags, json_t **value, json_error_t *problem,
+                  wfs_error *error)
+{
+    errno = 0;
+    *value = json_loadb(text.bytes, text.length, flags, problem);
+    if (errno != ENOMEM)
+        return 0;
+    WFS_AUTOPTR(json_t) first = WFS_STEAL(*value);
+    errno = 0;
+    WFS_AUTOPTR(json_t) second = json_loadb(text.bytes, text.length, flags, problem);
+    if (errno == ENOMEM && !json_equal(first, second))
+        return wfs_fail_memory(error);
+    *value = WFS_STEAL(second);
+    return 0;
+}
+
+static bool fail_memory(wfs_scanner *scanner)
+{
+    scanner->lacks_memory = true;
+    scanner->problem = "out of memory";
+    return false;
+}
+
 static bool decode(wfs_scanner *scanner, wfs_slice *string, wfs_text *scratch)
 {
-    json_t *value =
-        json_loadb(string->bytes - 1, string->length + 2, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    wfs_slice quoted = {string->bytes - 1, string->length + 2};
+    WFS_AUTOPTR(json_t) value = NULL;
+    if (wfs_json_load(quoted, JSON_DECODE_ANY | JSON_ALLOW_NUL, &value, NULL, NULL) < 0)
+        return fail_memory(scanner);
     if (!value)
         return fail(scanner, "a string has an invalid escape or is not UTF-8");
     wfs_text_reset(scratch);
     wfs_text_add(scratch, json_string_value(value), json_string_length(value));
-    json_decref(value);
+    if (scratch->failed)
+        return fail_memory(scanner);
     *string = (wfs_slice){scratch->data, scratch->length};
-    return !scratch->failed || fail(scanner, "out of memory");
+    return true;
 }
 
 /* Moves AT up to the first quote, backslash or control character, eight bytes at a time. It may
@@ -184,6 +213,10 @@ bool wfs_scan_skip(wfs_scanner *scanner, wfs_slice *raw)
 /* DEL is the one control character that jansson leaves as it is. */
 void wfs_json_add_dumped(wfs_text *out, const char *dumped)
 {
-    for (const char *c = dumped; c && *c; c++)
-        wfs_text_add(out, *c == 0x7f ? "\\u007f" : c, *c == 0x7f ? 6 : 1);
+    for (const char *c = dumped; c && *c; c++) {
+        if (*c == 0x7f)
+            wfs_text_puts(out, "\\u007f");
+        else
+            wfs_text_add(out, c, 1);
+    }
 }

@@ -10,6 +10,7 @@
 #include <jansson.h>
 
 #include "base/cleanup.h"
+#include "base/error.h"
 #include "base/slice.h"
 #include "base/text.h"
 
@@ -22,7 +23,8 @@ typedef struct wfs_scanner {
     const char *at;
     const char *end;
     const char *problem;
-    bool opened; /* just after a { or [, where no comma is due */
+    bool lacks_memory; /* that is the problem, and the text may be sound */
+    bool opened;       /* just after a { or [, where no comma is due */
 } wfs_scanner;
 
 wfs_scanner wfs_scan(const char *text, size_t length);
@@ -39,5 +41,9 @@ bool wfs_scan_unsigned(wfs_scanner *scanner, uint64_t *number);
 /* Passes over any value, and gives its text in RAW unless that is NULL. */
 bool wfs_scan_skip(wfs_scanner *scanner, wfs_slice *raw);
 
+/* Has jansson parse TEXT with its FLAGS. Fails only for lack of memory: if the text is not valid,
+ * VALUE is NULL, and PROBLEM, unless that is NULL, says why. The caller releases VALUE. */
+int wfs_json_load(wfs_slice text, size_t flags, json_t **value, json_error_t *problem,
+                  wfs_error *error);
 /* Appends what jansson DUMPED as ASCII, if anything, with no control character left in it. */
 void wfs_json_add_dumped(wfs_text *out, const char *dumped);

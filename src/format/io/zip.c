@@ -1,4 +1,9 @@
-/* minizip walks the directory; the decoders read the members' data. */
+/* Lists a zip's members, and says where each one's data lies.
+ *
+ * minizip walks the central directory, through the io_ functions below, which read the builder's
+ * source. It never opens a member: each becomes an extent, which the decoders read later. All that
+ * minizip can say of a failure is that the file is bad, so the true cause, a read that failed or a
+ * lack of memory, is kept in `failure` and takes the place of any message about damage. */
 #include "format/io/zip.h"
 
 #include <string.h>
@@ -12,6 +17,11 @@
 #define LOCAL_EXTRA_LENGTH 28
 #define DIRECTORY_MAGIC "PK\1\2"
 #define DIRECTORY_RECORD 46
+#define DIRECTORY_STORED_SIZE 20
+#define DIRECTORY_SIZE 24
+#define DIRECTORY_HEADER_OFFSET 42
+/* An extra field starts with its tag and its size, of two bytes each. */
+#define EXTRA_HEADER 4
 #define ZIP64_TAG 1
 #define END_MAGIC "PK\5\6"
 #define END_RECORD 22
@@ -34,7 +44,7 @@ typedef struct archive {
     uint64_t size;
     uint64_t at;
     unzFile file;
-    wfs_error failure; /* of a read, which minizip would report as damage */
+    wfs_error failure; /* which minizip would report as damage */
     uint64_t name_bytes;
     char name[UINT16_MAX + 1];
     char extra[UINT16_MAX];
@@ -60,7 +70,13 @@ static uLong io_read(voidpf context, voidpf handle, void *to, uLong size)
     size = wfs_min(size, wfs_sub_sat(a->size, a->at));
     a->stream.at = a->base + a->at;
     a->at += size;
-    return a->failure.code || wfs_stream_read(&a->stream, to, size, &a->failure) < 0 ? 0 : size;
+    if (a->failure.code)
+        return 0;
+    /* open_directory looks for what minizip's own allocations leave there. */
+    int saved = errno;
+    int result = wfs_stream_read(&a->stream, to, size, &a->failure);
+    errno = saved;
+    return result < 0 ? 0 : size;
 }
 
 static ZPOS64_T io_tell(voidpf context, voidpf handle)
@@ -71,9 +87,11 @@ static ZPOS64_T io_tell(voidpf context, voidpf handle)
 static long io_seek(voidpf context, voidpf handle, ZPOS64_T offset, int origin)
 {
     archive *a = context;
-    a->at = offset + (origin == ZLIB_FILEFUNC_SEEK_CUR   ? a->at
-                      : origin == ZLIB_FILEFUNC_SEEK_END ? a->size
-                                                         : 0);
+    if (origin == ZLIB_FILEFUNC_SEEK_CUR)
+        offset += a->at;
+    else if (origin == ZLIB_FILEFUNC_SEEK_END)
+        offset += a->size;
+    a->at = offset;
     return 0;
 }
 
@@ -116,10 +134,11 @@ static bool read_at(archive *a, uint64_t offset, void *to, size_t length)
 
 static wfs_slice find_zip64_field(const char *extra, size_t length)
 {
-    for (size_t at = 0, size; at + 4 <= length; at += 4 + size) {
+    for (size_t at = 0, size; at + EXTRA_HEADER <= length; at += EXTRA_HEADER + size) {
         size = wfs_number_at(extra + at + 2, 2, false);
         if (wfs_number_at(extra + at, 2, false) == ZIP64_TAG)
-            return (wfs_slice){extra + at + 4, wfs_min(size, length - at - 4)};
+            return (wfs_slice){extra + at + EXTRA_HEADER,
+                               wfs_min(size, length - at - EXTRA_HEADER)};
     }
     return (wfs_slice){extra, 0};
 }
@@ -127,7 +146,8 @@ static wfs_slice find_zip64_field(const char *extra, size_t length)
 /* The minizip of Debian 12 ignores the zip64 field on 64-bit systems, so it is read here. */
 static bool read_wide_fields(archive *a, const unz_file_info64 *info, wide_fields *fields)
 {
-    static const size_t places[] = {24, 20, 42};
+    /* In the order of the zip64 field, which has only those that do not fit their places. */
+    static const size_t places[] = {DIRECTORY_SIZE, DIRECTORY_STORED_SIZE, DIRECTORY_HEADER_OFFSET};
     uint64_t *const numbers[] = {&fields->size, &fields->stored_size, &fields->header_offset};
     char record[DIRECTORY_RECORD];
     if (!read_at(a, unzGetOffset64(a->file), record, sizeof(record)) ||
@@ -167,16 +187,20 @@ static int locate(archive *a, const unz_file_info64 *info, wfs_extent *extent, w
     uint64_t offset;
     if (!read_wide_fields(a, info, &f) || !find_data(a, f.header_offset, &offset))
         return fail_member(a, error, "its header is damaged");
-    if (deflated ? wfs_divide_up(f.size, WFS_MAX_EXPANSION) > f.stored_size
-                 : f.size != f.stored_size)
+    bool can_expand = f.size == f.stored_size;
+    if (deflated)
+        can_expand = wfs_divide_up(f.size, WFS_MAX_EXPANSION) <= f.stored_size;
+    if (!can_expand)
         return fail_member(a, error, "%ju bytes cannot expand to %ju; the limit is %d times",
                            (uintmax_t)f.stored_size, (uintmax_t)f.size,
                            deflated ? WFS_MAX_EXPANSION : 1);
     if (!wfs_within(offset, f.stored_size, a->size))
         return fail_member(a, error, "truncated: its %ju bytes at %ju pass the end, at %ju",
                            (uintmax_t)f.stored_size, (uintmax_t)offset, (uintmax_t)a->size);
-    *extent = (wfs_extent){a->base + offset, f.size, deflated ? f.stored_size : 0,
-                           deflated ? info->crc : 0};
+    if (deflated)
+        *extent = (wfs_extent){a->base + offset, f.size, f.stored_size, info->crc};
+    else
+        *extent = (wfs_extent){a->base + offset, f.size};
     return 0;
 }
 
@@ -241,6 +265,23 @@ static bool has_end_record(archive *a, size_t within)
                   strlen(END_MAGIC));
 }
 
+/* minizip takes a failed allocation for a record that is not there, and may then open a zip64
+ * archive as a plain one. Only errno tells; a malloc that succeeds may set it too, but not twice
+ * for the same few bytes. */
+static void open_directory(archive *a)
+{
+    zlib_filefunc64_def io = {io_open, io_read, NULL, io_tell, io_seek, io_close, io_failed, a};
+    for (int attempt = 0; attempt < 2; attempt++) {
+        errno = 0;
+        a->file = unzOpen2_64("", &io);
+        if (errno != ENOMEM)
+            return;
+        if (a->file)
+            unzClose(WFS_STEAL(a->file));
+    }
+    wfs_error_set(&a->failure, ENOMEM, "out of memory");
+}
+
 int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs_error *error)
 {
     WFS_AUTOPTR(archive) a = malloc(sizeof(*a));
@@ -251,10 +292,9 @@ int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs
     a->stream = (wfs_stream){builder->source, wfs_min(WINDOW, where.size + 1)};
     a->base = where.file_offset;
     a->size = where.size;
-    zlib_filefunc64_def io = {io_open, io_read, NULL, io_tell, io_seek, io_close, io_failed, a};
+    if (has_end_record(a, WFS_KIB) || has_end_record(a, sizeof(a->name)))
+        open_directory(a);
     unz_global_info64 whole;
-    bool is_ended = has_end_record(a, WFS_KIB) || has_end_record(a, sizeof(a->name));
-    a->file = is_ended ? unzOpen2_64("", &io) : NULL;
     if (!a->file || unzGetGlobalInfo64(a->file, &whole) != UNZ_OK)
         return fail_archive(a, error,
                             "truncated: a zip directory is expected at its end, but its %ju bytes "
@@ -264,7 +304,8 @@ int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs
     if (whole.number_entry > MAX_MEMBERS)
         return fail_archive(a, error, "more zip members than the limit of %d", MAX_MEMBERS);
     for (uint64_t i = 0; i < whole.number_entry; i++) {
-        if ((i ? unzGoToNextFile(a->file) : unzGoToFirstFile(a->file)) != UNZ_OK)
+        int moved = i == 0 ? unzGoToFirstFile(a->file) : unzGoToNextFile(a->file);
+        if (moved != UNZ_OK)
             return fail_archive(a, error, "the zip directory is damaged");
         WFS_TRY(add_member(zip, a, error));
     }

@@ -114,7 +114,9 @@ static int read_entry(program *p, wfs_slice text, wfs_error *error)
 {
     wfs_builder *builder = p->torch.builder;
     wfs_tensor_spec spec = {.name = {p->name.data, p->name.length}, .naming = WFS_NAME_JOINED};
-    WFS_AUTOPTR(json_t) entry = json_loadb(text.bytes, wfs_min(text.length, MAX_ENTRY), 0, NULL);
+    WFS_AUTOPTR(json_t) entry = NULL;
+    text.length = wfs_min(text.length, MAX_ENTRY);
+    WFS_TRY(wfs_json_load(text, 0, &entry, NULL, error));
     const char *record = json_string_value(json_object_get(entry, "path_name"));
     const wfs_zip_member *member = record ? take(p, p->folder, wfs_slice_of(record)) : NULL;
     if (!member)
@@ -146,7 +148,9 @@ static int read_entries(program *p, wfs_scanner *scanner, wfs_error *error)
     while (wfs_scan_member(scanner, &key, &scratch) && wfs_scan_skip(scanner, &entry)) {
         p->name.length = p->prefix_length;
         wfs_text_add(&p->name, key.bytes, key.length);
-        WFS_TRY(p->name.failed ? wfs_fail_memory(error) : read_entry(p, entry, error));
+        if (p->name.failed)
+            return wfs_fail_memory(error);
+        WFS_TRY(read_entry(p, entry, error));
     }
     return 0;
 }
@@ -172,9 +176,12 @@ static int read_table(program *p, const wfs_zip_member *member, wfs_error *error
         else
             wfs_scan_skip(&scanner, NULL);
     }
-    return scanner.problem ? wfs_builder_fail(builder, error, "zip member %.*s: it is damaged: %s",
-                                              WFS_SLICE_ARGS(member->name), scanner.problem)
-                           : 0;
+    if (scanner.lacks_memory)
+        return wfs_fail_memory(error);
+    if (scanner.problem)
+        return wfs_builder_fail(builder, error, "zip member %.*s: it is damaged: %s",
+                                WFS_SLICE_ARGS(member->name), scanner.problem);
+    return 0;
 }
 
 static int read_program(program *p, wfs_slice name, bool is_alone, wfs_error *error)
@@ -188,9 +195,11 @@ static int read_program(program *p, wfs_slice name, bool is_alone, wfs_error *er
             return wfs_fail_memory(error);
         p->folder = kinds[i].folder;
         const wfs_zip_member *table = take(p, stem, wfs_slice_of(kinds[i].table));
-        WFS_TRY(table ? read_table(p, table, error)
-                      : read_saved(p, take(p, stem, wfs_slice_of(".pt")),
-                                   wfs_sub_sat(p->prefix_length, 1), error));
+        if (table)
+            WFS_TRY(read_table(p, table, error));
+        else
+            WFS_TRY(read_saved(p, take(p, stem, wfs_slice_of(".pt")),
+                               wfs_sub_sat(p->prefix_length, 1), error));
     }
     return 0;
 }

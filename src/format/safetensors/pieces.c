@@ -34,13 +34,17 @@ static void joining_clear(joining *j)
              wfs_source_path((j)->builder->manifest->sources[(p)->stored.source]),                 \
              (p)->stored.info.name, ##__VA_ARGS__)
 
-/* The value is a string, which holds JSON in turn. NULL unless that is an object. */
-static json_t *parse_info(const wfs_metadatum *datum)
+/* The value is a string, which holds JSON in turn. INFO stays NULL unless that is an object. */
+static int parse_info(const wfs_metadatum *datum, json_t **info, wfs_error *error)
 {
-    WFS_AUTOPTR(json_t) string = json_loads(datum->json, JSON_DECODE_ANY, NULL);
-    WFS_AUTOPTR(json_t) info =
-        json_is_string(string) ? json_loads(json_string_value(string), 0, NULL) : NULL;
-    return json_is_object(info) ? WFS_STEAL(info) : NULL;
+    WFS_AUTOPTR(json_t) string = NULL;
+    WFS_AUTOPTR(json_t) inner = NULL;
+    WFS_TRY(wfs_json_load(wfs_slice_of(datum->json), JSON_DECODE_ANY, &string, NULL, error));
+    if (json_is_string(string))
+        WFS_TRY(wfs_json_load(wfs_slice_of(json_string_value(string)), 0, &inner, NULL, error));
+    if (json_is_object(inner))
+        *info = WFS_STEAL(inner);
+    return 0;
 }
 
 static bool read_offsets(const json_t *info, const wfs_manifest_tensor *stored, uint64_t *offsets)
@@ -65,7 +69,9 @@ static int read_pieces(joining *j, size_t shard, wfs_error *error)
     wfs_manifest *manifest = builder->manifest;
     WFS_TRY(wfs_shard_read(builder, shard, error));
     wfs_metadatum *datum = wfs_builder_find_metadatum(builder, wfs_slice_of(INFO_KEY));
-    WFS_AUTOPTR(json_t) info = datum ? parse_info(datum) : NULL;
+    WFS_AUTOPTR(json_t) info = NULL;
+    if (datum)
+        WFS_TRY(parse_info(datum, &info, error));
     for (size_t i = 0; i < manifest->tensor_count; i++) {
         piece p = {manifest->tensors[i]};
         uint64_t offsets[WFS_MAX_RANK] = {0};
@@ -310,7 +316,8 @@ int wfs_pieces_mark(wfs_builder *builder, wfs_error *error)
         return 0;
     const char *path = wfs_source_path(manifest->sources[0]);
     const char *name = builder->fileset->files[0].name;
-    WFS_AUTOPTR(json_t) info = parse_info(datum);
+    WFS_AUTOPTR(json_t) info = NULL;
+    WFS_TRY(parse_info(datum, &info, error));
     if (!wfs_rank_file_name(name, NULL) && !has_later_piece(manifest, info)) {
         wfs_numbering numbering;
         char checkpoint[NAME_MAX + 1];
