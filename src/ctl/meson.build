@@ -29,6 +29,7 @@ executable(
   'numeric/values.c',
   'output.c',
   'write/audience.c',
+  'write/copying.c',
   'write/inventory.c',
   'write/outputs.c',
   'write/packing.c',
