@@ -11,15 +11,23 @@ static size_t bracket_length(const char *at, const char *end)
     return *at == '[' && last ? (size_t)(last + 1 - at) : 0;
 }
 
+/* The bytes at AT that belong together, so that a star among them is an ordinary character. */
+static size_t element_length(const char *at, const char *end)
+{
+    if (*at == '\\' && at + 1 < end)
+        return 2;
+    if (*at == '[')
+        return wfs_max(bracket_length(at, end), 1);
+    return 1;
+}
+
 bool wfs_glob_parse(wfs_glob *glob, wfs_slice pattern)
 {
     const char *end = pattern.bytes + pattern.length;
     const char *start = pattern.bytes;
     glob->stars = 0;
     glob->meter = NULL;
-    for (const char *at = start; at < end;
-         at +=
-         *at == '\\' && at + 1 < end ? 2 : wfs_max(*at == '[' ? bracket_length(at, end) : 0, 1)) {
+    for (const char *at = start; at < end; at += element_length(at, end)) {
         if (*at != '*')
             continue;
         if (glob->stars == WFS_MAX_STARS)

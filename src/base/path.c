@@ -20,6 +20,8 @@ char *wfs_path_from(const char *directory, const char *name)
 char *wfs_path_parent(const char *path)
 {
     const char *slash = strrchr(path, '/');
+    if (!slash)
+        return strdup(".");
     return strndup(path, slash > path ? (size_t)(slash - path) : 1);
 }
 

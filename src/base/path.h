@@ -7,7 +7,7 @@
 char *wfs_path_join(const char *directory, const char *name);
 /* The same for the real path DIRECTORY, which each "../" at the start of NAME shortens. */
 char *wfs_path_from(const char *directory, const char *name);
-/* The directory that the absolute PATH lies in, which the caller frees; or NULL. */
+/* The directory that PATH lies in, which the caller frees; or NULL. */
 char *wfs_path_parent(const char *path);
 /* What follows PATH's last slash, or all of it. */
 const char *wfs_path_name(const char *path);

@@ -106,13 +106,20 @@ void wfs_text_shape(wfs_text *text, const uint64_t *shape, size_t rank)
     wfs_text_puts(text, "]");
 }
 
+/* The length that the first byte of a character past ASCII announces; 0 if none starts so. */
+static size_t announced_length(unsigned char first)
+{
+    size_t ones = (size_t)__builtin_clz(~((unsigned)first << 24));
+    return ones >= 2 && ones <= 4 ? ones : 0;
+}
+
 size_t wfs_utf8_length(const char *bytes, size_t length)
 {
     static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
     const unsigned char *b = (const unsigned char *)bytes;
     if (b[0] < 0x80)
         return 1;
-    size_t n = b[0] >= 0xf8 ? 0 : b[0] >= 0xf0 ? 4 : b[0] >= 0xe0 ? 3 : b[0] >= 0xc0 ? 2 : 0;
+    size_t n = announced_length(b[0]);
     if (n == 0 || n > length)
         return 0;
     uint32_t point = b[0] & (0x7fu >> n);
@@ -170,15 +177,19 @@ void wfs_text_json_string(wfs_text *text, const char *string)
 
 void wfs_text_real(wfs_text *text, double value, bool single)
 {
-    if (!isfinite(value)) {
-        wfs_text_puts(text, isnan(value) ? "\"NaN\""
-                            : value < 0  ? "\"-Infinity\""
-                                         : "\"Infinity\"");
+    if (isnan(value)) {
+        wfs_text_puts(text, "\"NaN\"");
         return;
     }
+    if (isinf(value)) {
+        wfs_text_puts(text, value < 0 ? "\"-Infinity\"" : "\"Infinity\"");
+        return;
+    }
+    /* The shorter form, unless that reads back as another number. */
     char digits[40];
     snprintf(digits, sizeof(digits), "%.*g", single ? FLT_DIG : DBL_DIG, value);
-    if ((single ? strtof(digits, NULL) : strtod(digits, NULL)) != value)
+    double read_back = single ? strtof(digits, NULL) : strtod(digits, NULL);
+    if (read_back != value)
         snprintf(digits, sizeof(digits), "%.*g", single ? FLT_DECIMAL_DIG : DBL_DECIMAL_DIG, value);
     /* The library runs in its caller's locale. */
     char *comma = strchr(digits, ',');

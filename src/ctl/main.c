@@ -53,6 +53,7 @@ static const char usage[] =
     "Exit status: 0 fine (warnings included), 1 a fault found, 2 wrong usage; for run, the\n"
     "program's.\n";
 
+/* Each has a letter, by which this file knows it. Only h, o, v and V can be typed as one. */
 static const struct option long_options[] = {
     {"all", no_argument, NULL, 'a'},          {"cold", no_argument, NULL, 'c'},
     {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
@@ -94,6 +95,7 @@ static const command commands[] = {
 typedef struct invocation {
     const command *command;
     wfs_arguments arguments;
+    size_t prefix_count;
     wfs_text options; /* every -o, joined by commas */
     bool given[128];  /* by letter */
 } invocation;
@@ -118,56 +120,114 @@ static int parse_runs(const char *text, unsigned *runs, wfs_error *error)
 static int parse_shard_size(const char *text, uint64_t *size, wfs_error *error)
 {
     WFS_TRY(wfs_option_size("--shard-size", text, size, error));
-    return *size ? 0 : wfs_fail(error, EINVAL, "--shard-size %s: give a size above 0", text);
+    if (*size == 0)
+        return wfs_fail(error, EINVAL, "--shard-size %s: give a size above 0", text);
+    return 0;
 }
 
-static int parse_options(invocation *self, int argc, char **argv, wfs_error *error)
+static int parse_device(const char *text, const char **device, wfs_error *error)
+{
+    int ordinal;
+    if (*device && strcmp(*device, text) != 0)
+        return wfs_fail(error, EINVAL, "--device is given twice; name one");
+    *device = text;
+    return wfs_device_ordinal(text, &ordinal, error);
+}
+
+/* Does nothing for an option that has no value. */
+static int take_value(invocation *self, int letter, const char *value, wfs_error *error)
 {
     wfs_arguments *arguments = &self->arguments;
-    const char **prefix = arguments->prefixes = calloc((size_t)argc + 1, sizeof(*prefix));
-    if (!prefix)
+    switch (letter) {
+    case 'd':
+        return parse_device(value, &arguments->device, error);
+    case 'o':
+        wfs_text_printf(&self->options, "%s,", value);
+        arguments->options = self->options.data;
+        return self->options.failed ? wfs_fail_memory(error) : 0;
+    case 'r':
+        return parse_runs(value, &arguments->runs, error);
+    case 's':
+        arguments->prefixes[self->prefix_count++] = value;
+        return 0;
+    case 'S':
+        return parse_shard_size(value, &arguments->shard_size, error);
+    default:
+        return 0;
+    }
+}
+
+static void take_flags(wfs_arguments *arguments, const bool *given)
+{
+    arguments->all = given['a'];
+    arguments->check = given['C'];
+    arguments->cold = given['c'];
+    arguments->force = given['F'];
+    arguments->hashes = given['H'];
+    arguments->json = given['j'];
+    arguments->keep_going = given['k'];
+    arguments->npy = given['n'];
+    arguments->raw = given['R'];
+    arguments->tree = given['t'];
+    arguments->values = given['f'];
+    arguments->verbose = given['v'];
+}
+
+/* WORD is the last that getopt has passed. */
+static int fail_unknown(const char *word, wfs_error *error)
+{
+    if (optopt && strncmp(word, "--", 2) != 0)
+        return wfs_fail(error, EINVAL, "-%c: no such option", optopt);
+    return wfs_fail(error, EINVAL, "%s: no such option", word);
+}
+
+/* Leaves the command and its words in ARGV from optind on. */
+static int parse_options(invocation *self, int argc, char **argv, wfs_error *error)
+{
+    self->arguments.prefixes = calloc((size_t)argc + 1, sizeof(char *));
+    if (!self->arguments.prefixes)
         return wfs_fail_memory(error);
-    const char *device = "";
-    /* The options of a program that is to be run are its own, even without `--`. */
-    bool runs = argc > 1 && strcmp(argv[1], "run") == 0;
-    optind += runs;
-    for (int letter, ordinal;
-         (letter = getopt_long(argc, argv, runs ? "+:ho:vV" : ":ho:vV", long_options, NULL)) > 0;) {
+    /* The options of a program that is to be run are its own, even without `--`. So getopt starts
+     * after `run`, and + stops it at the first word that is no option. */
+    bool is_run = argc > 1 && strcmp(argv[1], "run") == 0;
+    const char *letters = is_run ? "+:ho:vV" : ":ho:vV";
+    if (is_run)
+        optind++;
+    for (int letter; (letter = getopt_long(argc, argv, letters, long_options, NULL)) > 0;) {
         if (letter == ':')
             return wfs_fail(error, EINVAL, "%s needs a value", argv[optind - 1]);
-        if (letter == '?' && optopt && strncmp(argv[optind - 1], "--", 2) != 0)
-            return wfs_fail(error, EINVAL, "-%c: no such option", optopt);
         if (letter == '?')
-            return wfs_fail(error, EINVAL, "%s: no such option", argv[optind - 1]);
-        if (letter == 'd' && self->given['d'] && strcmp(device, optarg) != 0)
-            return wfs_fail(error, EINVAL, "--device is given twice; name one");
+            return fail_unknown(argv[optind - 1], error);
         self->given[letter] = true;
-        if (letter == 'd')
-            WFS_TRY(wfs_device_ordinal(device = arguments->device = optarg, &ordinal, error));
-        if (letter == 'o')
-            wfs_text_printf(&self->options, "%s,", optarg);
-        if (letter == 's')
-            *prefix++ = optarg;
-        if (letter == 'S')
-            WFS_TRY(parse_shard_size(optarg, &arguments->shard_size, error));
-        if (letter == 'r')
-            WFS_TRY(parse_runs(optarg, &arguments->runs, error));
+        WFS_TRY(take_value(self, letter, optarg, error));
     }
-    if (runs)
+    if (is_run)
         argv[--optind] = argv[1];
-    arguments->all = self->given['a'];
-    arguments->check = self->given['C'];
-    arguments->cold = self->given['c'];
-    arguments->force = self->given['F'];
-    arguments->keep_going = self->given['k'];
-    arguments->options = self->options.data;
-    arguments->raw = self->given['R'];
-    arguments->hashes = self->given['H'];
-    arguments->npy = self->given['n'];
-    arguments->tree = self->given['t'];
-    arguments->json = self->given['j'];
-    arguments->values = self->given['f'];
-    arguments->verbose = self->given['v'];
+    take_flags(&self->arguments, self->given);
+    return 0;
+}
+
+static const command *find_command(const char *name)
+{
+    for (size_t i = 0; i < WFS_COUNT(commands); i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return &commands[i];
+    return NULL;
+}
+
+/* COUNT words follow the command. */
+static int check_usage(const invocation *self, int count, wfs_error *error)
+{
+    const command *chosen = self->command;
+    const wfs_arguments *arguments = &self->arguments;
+    int least = arguments->all ? 0 : chosen->least;
+    if (count < least || count > chosen->most)
+        return wfs_fail(error, EINVAL, "%s takes %s", chosen->name, chosen->words);
+    if (chosen->run == wfs_command_cat && arguments->json + arguments->npy + arguments->values > 1)
+        return wfs_fail(error, EINVAL, "cat takes one of --json, --npy and --values");
+    for (const struct option *option = long_options; option->name; option++)
+        if (self->given[option->val] && !strchr(chosen->options, option->val))
+            return wfs_fail(error, EINVAL, "%s does not take --%s", chosen->name, option->name);
     return 0;
 }
 
@@ -175,27 +235,16 @@ static int parse_command(invocation *self, int count, char **words, wfs_error *e
 {
     if (count < 1)
         return wfs_fail(error, EINVAL, "give a command");
-    for (size_t i = 0; i < WFS_COUNT(commands); i++)
-        if (strcmp(words[0], commands[i].name) == 0)
-            self->command = &commands[i];
+    self->command = find_command(words[0]);
     if (!self->command)
         return wfs_fail(error, EINVAL, "%s: no such command", words[0]);
-    bool runs = self->command->run == wfs_command_run;
-    if (count - 1 < (self->given['a'] ? 0 : self->command->least) ||
-        count - 1 > self->command->most)
-        return wfs_fail(error, EINVAL, "%s takes %s", words[0], self->command->words);
-    if (self->command->run == wfs_command_cat &&
-        self->given['f'] + self->given['j'] + self->given['n'] > 1)
-        return wfs_fail(error, EINVAL, "cat takes one of --json, --npy and --values");
-    for (const struct option *option = long_options; option->name; option++)
-        if (self->given[option->val] && !strchr(self->command->options, option->val))
-            return wfs_fail(error, EINVAL, "%s does not take --%s", words[0], option->name);
+    WFS_TRY(check_usage(self, count - 1, error));
     self->arguments.command = words + 1;
-    if (runs)
+    if (self->command->run == wfs_command_run)
         return 0;
     for (int i = 1; i < count; i++)
         self->arguments.paths[i - 1] = words[i];
-    self->arguments.engine = wfs_engine_new(self->options.data, error);
+    self->arguments.engine = wfs_engine_new(self->arguments.options, error);
     return self->arguments.engine ? 0 : -EINVAL;
 }
 
@@ -218,7 +267,8 @@ int main(int argc, char **argv)
     if (parse_command(&self, argc - optind, argv + optind, &error) < 0)
         return wrong_usage(&error);
     int status = self.command->run(&self.arguments, &error);
-    if (status < 0)
-        fprintf(stderr, "weightfsctl: %s\n", error.message);
-    return status < 0 ? WFS_EXIT_FAULT : status;
+    if (status >= 0)
+        return status;
+    fprintf(stderr, "weightfsctl: %s\n", error.message);
+    return WFS_EXIT_FAULT;
 }

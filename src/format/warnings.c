@@ -83,8 +83,9 @@ int wfs_builder_tell_left_out(wfs_builder *builder, wfs_error *error)
     size_t unnamed = builder->left_out.unnamed;
     builder->left_out.unnamed = 0;
     WFS_TRY(tell_names(builder, error));
-    return unnamed ? wfs_builder_omit(builder, error, "the same goes for %zu more tensors", unnamed)
-                   : 0;
+    if (!unnamed)
+        return 0;
+    return wfs_builder_omit(builder, error, "the same goes for %zu more tensors", unnamed);
 }
 
 int wfs_builder_fall_short(wfs_builder *builder, wfs_slice name, const char *what, wfs_error *error)
@@ -112,5 +113,7 @@ int wfs_builder_leave_out(wfs_builder *builder, wfs_slice name, wfs_error *error
     WFS_AUTOFREE char *why = NULL;
     FORMAT_INTO(why, reason);
     WFS_AUTOFREE char *what = why ? wfs_format("left out, since %s", why) : NULL;
-    return what ? wfs_builder_fall_short(builder, name, what, error) : wfs_fail_memory(error);
+    if (!what)
+        return wfs_fail_memory(error);
+    return wfs_builder_fall_short(builder, name, what, error);
 }

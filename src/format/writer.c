@@ -24,10 +24,11 @@ int wfs_writer_check(const wfs_writer *writer, const wfs_manifest_tensor *stored
         return wfs_fail(error, EIO, "tensor %.*s: %s", WFS_SLICE_ARGS(name), why);
     if (writer->has_dtype(stored))
         return 0;
-    bool is_blocks = wfs_dtype_describe(stored->dtype)->block_elements > 1;
+    const char *other_cures = "";
+    if (wfs_dtype_widens(stored->dtype)) {
+        bool is_blocks = wfs_dtype_describe(stored->dtype)->block_elements > 1;
+        other_cures = is_blocks ? "dequantize or " : "dequantize, cast or ";
+    }
     return wfs_fail(error, EIO, "tensor %.*s is %s, a type that %s lacks; %sdrop it",
-                    WFS_SLICE_ARGS(name), stored->info.dtype, writer->title,
-                    !wfs_dtype_widens(stored->dtype) ? ""
-                    : is_blocks                      ? "dequantize or "
-                                                     : "dequantize, cast or ");
+                    WFS_SLICE_ARGS(name), stored->info.dtype, writer->title, other_cures);
 }

@@ -28,10 +28,13 @@ typedef struct entry {
 /* The classes of a mode that a principal speaks of; 0 for a named user or group. */
 static mode_t classes_of(wfs_slice principal)
 {
-    return wfs_slice_is(principal, "OWNER@")      ? 0700
-           : wfs_slice_is(principal, "GROUP@")    ? 0070
-           : wfs_slice_is(principal, "EVERYONE@") ? 0777
-                                                  : 0;
+    if (wfs_slice_is(principal, "OWNER@"))
+        return 0700;
+    if (wfs_slice_is(principal, "GROUP@"))
+        return 0070;
+    if (wfs_slice_is(principal, "EVERYONE@"))
+        return 0777;
+    return 0;
 }
 
 /* The first entry that speaks of a right decides it. */
@@ -54,9 +57,13 @@ bool wfs_nfs4_acl_follows_mode(const void *bytes, size_t length, mode_t mode)
         mode_t classes = classes_of(principal);
         if (!classes)
             return false;
-        mode_t rights = classes & ((be32toh(e.mask) & ACE_READ_DATA ? 0444 : 0) |
-                                   (be32toh(e.mask) & ACE_EXECUTE ? 0111 : 0));
-        allowed |= be32toh(e.type) == ACE_ALLOW ? rights & ~decided : 0;
+        mode_t rights = 0;
+        if (be32toh(e.mask) & ACE_READ_DATA)
+            rights |= classes & 0444;
+        if (be32toh(e.mask) & ACE_EXECUTE)
+            rights |= classes & 0111;
+        if (be32toh(e.type) == ACE_ALLOW)
+            allowed |= rights & ~decided;
         decided |= rights;
     }
     return (mode & 0555 & ~allowed) == 0;

@@ -103,8 +103,11 @@ static int address_socket(int socket, const char *path, bool binding)
     if (length >= (int)sizeof(address.sun_path))
         return -ENAMETOOLONG;
     const struct sockaddr *generic = (const struct sockaddr *)&address;
-    long result = binding ? bind(socket, generic, sizeof(address))
-                          : TEMP_FAILURE_RETRY(connect(socket, generic, sizeof(address)));
+    long result;
+    if (binding)
+        result = bind(socket, generic, sizeof(address));
+    else
+        result = TEMP_FAILURE_RETRY(connect(socket, generic, sizeof(address)));
     return result < 0 ? -errno : 0;
 }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -78,9 +79,11 @@ void wfs_thread_group_clear(wfs_thread_group *group)
 wfs_processors wfs_processors_find(void)
 {
     cpu_set_t allowed;
-    uint64_t count = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
-                         ? (uint64_t)CPU_COUNT(&allowed)
-                         : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    uint64_t count;
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0)
+        count = (uint64_t)CPU_COUNT(&allowed);
+    else
+        count = (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
     uint64_t quota = wfs_cgroup_processors();
     return (wfs_processors){.count = wfs_max(wfs_min(count, quota), 1), .is_quota = quota < count};
 }
@@ -90,8 +93,10 @@ size_t wfs_idle_processors(void)
 {
     char text[128] = "";
     WFS_AUTOCLOSE int fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
-    const char *slash = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 ? strchr(text, '/') : NULL;
-    const char *word = slash ? memrchr(text, ' ', (size_t)(slash - text)) : NULL;
-    return word ? wfs_sub_sat((uint64_t)sysconf(_SC_NPROCESSORS_ONLN), strtoull(word, NULL, 10))
-                : 0;
+    if (fd < 0 || read(fd, text, sizeof(text) - 1) <= 0)
+        return 0;
+    unsigned long running;
+    if (sscanf(text, "%*s %*s %*s %lu/", &running) != 1) /* NOLINT(cert-err34-c): the kernel's */
+        return 0;
+    return wfs_sub_sat((uint64_t)sysconf(_SC_NPROCESSORS_ONLN), running);
 }

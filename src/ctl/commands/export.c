@@ -91,9 +91,9 @@ static int divide(exporting *e, uint64_t limit, wfs_error *error)
         e->spans[i].total = e->count;
         e->spans[i].offsets = e->offsets;
     }
-    return e->count <= MAX_FILES
-               ? 0
-               : wfs_fail(error, EINVAL, "%s: more shards than the limit of %d", e->out, MAX_FILES);
+    if (e->count > MAX_FILES)
+        return wfs_fail(error, EINVAL, "%s: more shards than the limit of %d", e->out, MAX_FILES);
+    return 0;
 }
 
 /* The path of file NUMBER, or of the index for the number after the last. The caller frees it. */
@@ -185,8 +185,10 @@ static int write_window(void *context, uint64_t number, void *scratch, uint64_t 
 static int write_file(exporting *e, size_t number, wfs_error *error)
 {
     wfs_layout_clear(&e->layout);
-    WFS_TRY(number < e->count ? e->writer->layout(e->manifest, e->spans[number], &e->layout, error)
-                              : build_index(e, error));
+    if (number < e->count)
+        WFS_TRY(e->writer->layout(e->manifest, e->spans[number], &e->layout, error));
+    else
+        WFS_TRY(build_index(e, error));
     WFS_TRY(wfs_layout_hold(&e->layout, error));
     WFS_TRY(wfs_outputs_add_file(&e->outputs, e->paths[number], e->layout.length, e->audience.mode,
                                  error));

@@ -1,3 +1,8 @@
+/* The names are sorted, so that those with a common start lie together, and each run of them grows
+ * into a node. A node's `likeness` hashes all that is below it; numbered children with the same
+ * likeness are layers of one kind, and are folded into the first as its twins.
+ *
+ * The nodes are in the tree's pool, and their labels point into the checkpoint's names. */
 #include "ctl/commands/tree.h"
 
 #include <ctype.h>
@@ -48,9 +53,11 @@ static size_t count_digits(const char *text)
 /* The end of a name comes first, then that of a part. */
 static int rank_at(const wfs_tensor *tensor, size_t at)
 {
-    return at == tensor->name_length ? -2
-           : tensor->name[at] == '.' ? -1
-                                     : (unsigned char)tensor->name[at];
+    if (at == tensor->name_length)
+        return -2;
+    if (tensor->name[at] == '.')
+        return -1;
+    return (unsigned char)tensor->name[at];
 }
 
 /* Numbers compare by value, since the longer of two is the larger. */
@@ -204,7 +211,8 @@ static void add_lines(tree *t, const node *n, uint64_t times, bool is_top)
         out->failed |= label.failed || t->prefix.failed;
         wfs_text_printf(out, "%10s  ", WFS_SIZE(last->size * times * repeats));
         wfs_text_add(out, t->prefix.data, indent);
-        wfs_text_puts(out, is_top ? "" : child->next ? "├─ " : "└─ ");
+        if (!is_top)
+            wfs_text_puts(out, child->next ? "├─ " : "└─ ");
         wfs_text_printable(out, label.data, label.length);
         if (repeats > 1)
             wfs_text_printf(out, " (×%ju)", (uintmax_t)repeats);
@@ -215,7 +223,8 @@ static void add_lines(tree *t, const node *n, uint64_t times, bool is_top)
             wfs_text_shape(out, last->tensor->shape, last->tensor->rank);
         }
         wfs_text_puts(out, "\n");
-        wfs_text_puts(&t->prefix, is_top ? "" : child->next ? "│  " : "   ");
+        if (!is_top)
+            wfs_text_puts(&t->prefix, child->next ? "│  " : "   ");
         add_lines(t, last, times * repeats, false);
         t->prefix.length = indent;
     }

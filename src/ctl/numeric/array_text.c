@@ -80,9 +80,9 @@ static void make_word(printing *p)
     wfs_text *word = &p->word;
     wfs_text_reset(word);
     if (p->stored->dtype == WFS_DTYPE_BOOL) {
-        wfs_text_puts(word, !p->numbers[p->next++] ? "False"
-                            : p->stored->info.rank ? " True"
-                                                   : "True");
+        /* In an array, it is as wide as False. */
+        const char *true_word = p->stored->info.rank ? " True" : "True";
+        wfs_text_puts(word, p->numbers[p->next++] ? true_word : "False");
     } else if (p->integers.length) {
         wfs_text_printf(word, "%*s", (int)p->widest_integer, p->integers.data + p->next);
         p->next += strlen(p->integers.data + p->next) + 1;

@@ -99,9 +99,11 @@ void wfs_summary_add(wfs_summary *summary, double *numbers, size_t count)
     if (!isfinite(sum) && (count = keep_finite(&s, numbers, count)))
         sum = scan(&s, numbers, count);
     double largest = fmax(-s.least, s.greatest);
-    double scale = largest > HUGE_NUMBER                  ? RESCALE
-                   : largest && largest < 1 / HUGE_NUMBER ? 1 / RESCALE
-                                                          : 1;
+    double scale = 1;
+    if (largest > HUGE_NUMBER)
+        scale = RESCALE;
+    else if (largest && largest < 1 / HUGE_NUMBER)
+        scale = 1 / RESCALE;
     if (count && scale != 1) {
         for (size_t i = 0; i < count; i++)
             numbers[i] *= scale;
@@ -119,9 +121,13 @@ void wfs_summary_add(wfs_summary *summary, double *numbers, size_t count)
 static void halve_range(const wfs_summary *s, double *half_least, double *half_width)
 {
     double width = s->greatest / 2 - s->least / 2;
+    *half_width = width;
+    *half_least = s->least / 2;
+    if (width)
+        return;
     /* Then the number itself is the width, or 1 if it is zero, which is exact either way. */
-    *half_width = width ? width : s->least ? s->least / 2 : 1;
-    *half_least = s->least / 2 - (width ? 0 : *half_width / 2);
+    *half_width = s->least ? s->least / 2 : 1;
+    *half_least -= *half_width / 2;
 }
 
 static inline uint32_t bin_of(double number, double half_least, double half_width)

@@ -59,7 +59,11 @@ static digits shortest(wfs_dtype dtype, double number, bool is_scientific, bool 
 
 static double positional_limit(wfs_dtype dtype, double of_doubles)
 {
-    return dtype == WFS_DTYPE_F16 ? 1e3 : dtype == WFS_DTYPE_F32 ? 1e6 : of_doubles;
+    if (dtype == WFS_DTYPE_F16)
+        return 1e3;
+    if (dtype == WFS_DTYPE_F32)
+        return 1e6;
+    return of_doubles;
 }
 
 static bool needs_exponents(wfs_dtype dtype, const double *numbers, size_t count, size_t step)
@@ -80,8 +84,11 @@ static bool needs_exponents(wfs_dtype dtype, const double *numbers, size_t count
 
 static const char *name_of(double number, bool has_plus)
 {
-    const char *name = isnan(number) ? "+nan" : number < 0 ? "-inf" : "+inf";
-    return name + (*name == '+' && !has_plus);
+    if (isnan(number))
+        return has_plus ? "+nan" : "nan";
+    if (number < 0)
+        return "-inf";
+    return has_plus ? "+inf" : "inf";
 }
 
 wfs_column wfs_column_for(wfs_dtype dtype, bool has_plus, const double *numbers, size_t count,
@@ -113,8 +120,11 @@ void wfs_column_add(wfs_text *out, const wfs_column *c, double number)
         wfs_text_printf(out, "%*s", c->left + c->right + 1, name_of(number, c->has_plus));
         return;
     }
-    digits d = c->is_scientific ? print(number, true, c->has_plus, c->decimals)
-                                : shortest(c->dtype, number, false, c->has_plus, PRECISION);
+    digits d;
+    if (c->is_scientific)
+        d = print(number, true, c->has_plus, c->decimals);
+    else
+        d = shortest(c->dtype, number, false, c->has_plus, PRECISION);
     char *point = strchr(d.text, '.');
     *point = '\0';
     wfs_text_printf(out, "%*s.", c->left, d.text);
@@ -136,9 +146,8 @@ void wfs_scalar_text(wfs_text *out, wfs_dtype dtype, double number, bool is_part
     digits d = shortest(dtype, number, is_scientific, false, DBL_DECIMAL_DIG + 4);
     const char *rest = strchr(d.text, '.') + 1;
     bool is_whole = !*rest || *rest == 'e';
-    wfs_text_printf(out, "%.*s%s%s", (int)(rest - 1 - d.text), d.text,
-                    !is_whole                  ? "."
-                    : is_scientific || is_part ? ""
-                                               : ".0",
-                    rest);
+    const char *point = ".";
+    if (is_whole)
+        point = is_scientific || is_part ? "" : ".0";
+    wfs_text_printf(out, "%.*s%s%s", (int)(rest - 1 - d.text), d.text, point, rest);
 }

@@ -54,10 +54,11 @@ int wfs_values_open(wfs_values *values, const wfs_manifest *manifest,
     wfs_layout *layout = &values->layout;
     wfs_layout_clear(layout);
     values->done = 0;
-    bool widens = wfs_dtype_widens(stored->dtype);
     values->dtype = read_as(stored);
-    WFS_TRY(widens ? wfs_manifest_place_widened(manifest, stored, layout, error)
-                   : wfs_manifest_place(manifest, stored, 0, stored->info.size, layout, 0, error));
+    if (wfs_dtype_widens(stored->dtype))
+        WFS_TRY(wfs_manifest_place_widened(manifest, stored, layout, error));
+    else
+        WFS_TRY(wfs_manifest_place(manifest, stored, 0, stored->info.size, layout, 0, error));
     return wfs_layout_hold(layout, error);
 }
 

@@ -9,6 +9,7 @@
 #include <sys/resource.h>
 #include <time.h>
 
+#include "base/path.h"
 #include "base/size.h"
 #include "base/text.h"
 
@@ -98,11 +99,12 @@ static int fail_at(const char *path, wfs_error *error)
     return wfs_fail(error, errno, "%s: %m", path);
 }
 
-/* The caller frees it. */
-static char *directory_of(const char *path)
+/* Where the file PATH waits for its name. The caller frees it. */
+static char *waiting_place(const wfs_outputs *outputs, const char *path)
 {
-    WFS_AUTOFREE char *copy = strdup(path);
-    return copy ? strdup(dirname(copy)) : NULL;
+    if (outputs->staging)
+        return strdup(outputs->staging);
+    return wfs_path_parent(path);
 }
 
 /* The caller frees it. DIRECTORY is NULL if memory ran out. The time is there since a container's
@@ -132,7 +134,7 @@ int wfs_outputs_add_file(wfs_outputs *outputs, const char *path, uint64_t size, 
     UNINTERRUPTED;
     if (!outputs->count)
         prepare(outputs);
-    WFS_AUTOFREE char *directory = outputs->staging ? strdup(outputs->staging) : directory_of(path);
+    WFS_AUTOFREE char *directory = waiting_place(outputs, path);
     WFS_AUTOFREE char *hidden = hidden_name(directory, outputs->count, "tmp");
     if (!hidden || !WFS_APPEND(outputs->files, outputs->count, (wfs_output){.fd = -1}))
         return wfs_fail_memory(error);
@@ -162,7 +164,7 @@ int wfs_outputs_add_link(wfs_outputs *outputs, const char *path, size_t number, 
 {
     UNINTERRUPTED;
     const wfs_output first = outputs->files[number];
-    WFS_AUTOFREE char *directory = outputs->staging ? strdup(outputs->staging) : directory_of(path);
+    WFS_AUTOFREE char *directory = waiting_place(outputs, path);
     WFS_AUTOFREE char *hidden = hidden_name(directory, outputs->count, "tmp");
     WFS_AUTOFREE char *copy = strdup(path);
     if (!hidden || !copy || !WFS_APPEND(outputs->files, outputs->count, (wfs_output){.fd = -1}))
@@ -312,7 +314,7 @@ static int make_directories(wfs_outputs *outputs, wfs_error *error)
 static int close_hidden(wfs_output *output, size_t number, wfs_error *error)
 {
     if (!output->hidden) {
-        WFS_AUTOFREE char *directory = directory_of(output->path);
+        WFS_AUTOFREE char *directory = wfs_path_parent(output->path);
         WFS_AUTOFREE char *hidden = hidden_name(directory, number, "tmp");
         WFS_AUTOFREE char *link = wfs_format("/proc/self/fd/%d", output->fd);
         if (!link || !hidden)
@@ -354,7 +356,7 @@ static int set_old_aside(wfs_outputs *outputs, wfs_error *error)
         return 0;
     for (size_t i = outputs->count; i-- > 0;) {
         wfs_output *output = &outputs->files[i];
-        WFS_AUTOFREE char *directory = directory_of(output->path);
+        WFS_AUTOFREE char *directory = wfs_path_parent(output->path);
         WFS_AUTOFREE char *old = hidden_name(directory, i, "old");
         if (!old)
             return wfs_fail_memory(error);
@@ -368,10 +370,15 @@ static int set_old_aside(wfs_outputs *outputs, wfs_error *error)
 
 static int publish(wfs_output *output, bool may_replace, wfs_error *error)
 {
-    int result = may_replace ? rename(output->hidden, output->path)
-                             : rename_to_new(output->hidden, output->path);
+    int result;
+    if (may_replace)
+        result = rename(output->hidden, output->path);
+    else
+        result = rename_to_new(output->hidden, output->path);
+    if (result < 0 && errno == EEXIST)
+        return fail_exists(output->path, error);
     if (result < 0)
-        return errno == EEXIST ? fail_exists(output->path, error) : fail_at(output->path, error);
+        return fail_at(output->path, error);
     free(WFS_STEAL(output->hidden));
     output->is_published = true;
     return 0;

@@ -101,8 +101,10 @@ static int recover_blocks(recovery *r, wfs_jobs *jobs, wfs_error *error)
             WFS_TRY(wfs_damage_note(r->damage, error));
         if (!is_read && !wfs_extent_is_plain(r->content))
             is_read = find_block(r, at / WFS_BLOCK, after_last, b);
-        WFS_TRY(is_read ? wfs_output_write(r->output, at, b->bytes, length, error)
-                        : lose(r->damage, at, at + length, error));
+        if (is_read)
+            WFS_TRY(wfs_output_write(r->output, at, b->bytes, length, error));
+        else
+            WFS_TRY(lose(r->damage, at, at + length, error));
         jobs->done += length;
         if (at % DRAW_STEP == 0)
             wfs_bar_draw(&jobs->bar, jobs->done, jobs->total);
@@ -121,8 +123,9 @@ static int read_header(const wfs_output *output, wfs_damage *damage, wfs_error *
     if (wfs_reader_for(&head) != &wfs_safetensors_reader)
         return 0;
     WFS_AUTO(wfs_builder) builder = {wfs_manifest_new(0), .source = written, .shard_count = 1};
-    int result =
-        builder.manifest ? wfs_safetensors_reader.read(&builder, error) : wfs_fail_memory(error);
+    if (!builder.manifest)
+        return wfs_fail_memory(error);
+    int result = wfs_safetensors_reader.read(&builder, error);
     /* The places in a packed file that was only copied are not those of its tensors. */
     if (result == 0 && !(builder.manifest->tensor_count && builder.manifest->tensors->decoder))
         damage->manifest = WFS_STEAL(builder.manifest);

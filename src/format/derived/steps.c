@@ -37,9 +37,9 @@ static int read_string(json_t *object, const char *key, const char **string, wfs
 {
     const json_t *value = json_object_get(object, key);
     *string = json_string_value(value);
-    return *string
-               ? 0
-               : wfs_fail(error, EIO, "\"%s\" %s", key, value ? "takes a string" : "is missing");
+    if (!*string)
+        return wfs_fail(error, EIO, "\"%s\" %s", key, value ? "takes a string" : "is missing");
+    return 0;
 }
 
 static int read_glob(json_t *object, const char *key, const char **pattern, wfs_glob *glob,
@@ -99,15 +99,15 @@ static int read_step(json_t *object, wfs_step *step, wfs_error *error)
     WFS_TRY(read_kind(object, &step->kind, error));
     if (step->kind == WFS_STEP_METADATA) {
         step->metadata = json_object_get(object, "metadata");
-        return json_is_object(step->metadata)
-                   ? 0
-                   : wfs_fail(error, EIO, "\"metadata\" takes an object");
+        if (!json_is_object(step->metadata))
+            return wfs_fail(error, EIO, "\"metadata\" takes an object");
+        return 0;
     }
     if (step->kind == WFS_STEP_ADD) {
         WFS_TRY(read_string(object, "add", &step->path, error));
-        return json_object_get(object, "match")
-                   ? read_glob(object, "match", &step->pattern, &step->glob, error)
-                   : 0;
+        if (!json_object_get(object, "match"))
+            return 0;
+        return read_glob(object, "match", &step->pattern, &step->glob, error);
     }
     WFS_TRY(read_glob(object, kinds[step->kind].key, &step->pattern, &step->glob, error));
     if (step->kind != WFS_STEP_RENAME)

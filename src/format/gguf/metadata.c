@@ -42,7 +42,9 @@ static int read_string(wfs_gguf *gguf, uint64_t limit, wfs_text *to, wfs_error *
     WFS_TRY(require(gguf, length, error));
     wfs_text_reset(to);
     char *bytes = wfs_text_extend(to, length);
-    return bytes ? wfs_stream_read(&gguf->stream, bytes, length, error) : wfs_fail_memory(error);
+    if (!bytes)
+        return wfs_fail_memory(error);
+    return wfs_stream_read(&gguf->stream, bytes, length, error);
 }
 
 int wfs_gguf_name(wfs_gguf *gguf, wfs_text *to, wfs_error *error)
@@ -93,9 +95,9 @@ static void pair_clear(pair *p)
 static int read_type(pair *p, uint64_t *type, wfs_error *error)
 {
     WFS_TRY(wfs_gguf_number(p->gguf, 4, type, error));
-    return *type < WFS_GGUF_TYPES
-               ? 0
-               : fail_pair(p, error, "the type %ju is unknown", (uintmax_t)*type);
+    if (*type >= WFS_GGUF_TYPES)
+        return fail_pair(p, error, "the type %ju is unknown", (uintmax_t)*type);
+    return 0;
 }
 
 static int read_value(pair *p, wfs_gguf_type type, int depth, wfs_error *error);
@@ -108,7 +110,8 @@ static int read_array(pair *p, int depth, wfs_error *error)
         return fail_pair(p, error, "arrays nest deeper than the limit of %d", DEEPEST_ARRAY);
     WFS_TRY(read_type(p, &type, error));
     WFS_TRY(wfs_gguf_number(p->gguf, 8, &count, error));
-    p->element = depth ? p->element : (uint8_t)type;
+    if (depth == 0)
+        p->element = (uint8_t)type;
     if (!wfs_within(p->gguf->values, count, MAX_VALUES))
         return fail_pair(p, error, "more values in arrays than the limit of %d", MAX_VALUES);
     p->gguf->values += count;
@@ -122,6 +125,21 @@ static int read_array(pair *p, int depth, wfs_error *error)
     return 0;
 }
 
+static int read_scalar(pair *p, wfs_gguf_type type, int depth, wfs_error *error)
+{
+    bool is_float = type == WFS_GGUF_F32 || type == WFS_GGUF_F64;
+    if (is_float)
+        p->gguf->float_bytes += wfs_gguf_sizes[type];
+    if (p->gguf->float_bytes > MAX_FLOAT_BYTES)
+        return fail_pair(p, error, "more bytes of floats than the limit of %d", MAX_FLOAT_BYTES);
+    uint64_t bits;
+    WFS_TRY(wfs_gguf_number(p->gguf, wfs_gguf_sizes[type], &bits, error));
+    add_scalar(&p->json, type, bits);
+    if (depth == 0 && !is_float && type != WFS_GGUF_BOOL)
+        p->integer = bits;
+    return 0;
+}
+
 static int read_value(pair *p, wfs_gguf_type type, int depth, wfs_error *error)
 {
     wfs_gguf *gguf = p->gguf;
@@ -132,30 +150,30 @@ static int read_value(pair *p, wfs_gguf_type type, int depth, wfs_error *error)
         WFS_TRY(read_string(gguf, MAX_JSON / 4, &gguf->string, error));
         wfs_text_json(&p->json, gguf->string.data, gguf->string.length);
     } else {
-        uint64_t bits;
-        gguf->float_bytes +=
-            type == WFS_GGUF_F32 || type == WFS_GGUF_F64 ? wfs_gguf_sizes[type] : 0;
-        if (gguf->float_bytes > MAX_FLOAT_BYTES)
-            return fail_pair(p, error, "more bytes of floats than the limit of %d",
-                             MAX_FLOAT_BYTES);
-        WFS_TRY(wfs_gguf_number(gguf, wfs_gguf_sizes[type], &bits, error));
-        add_scalar(&p->json, type, bits);
-        if (depth == 0 && type != WFS_GGUF_F32 && type != WFS_GGUF_F64 && type != WFS_GGUF_BOOL)
-            p->integer = bits;
+        WFS_TRY(read_scalar(p, type, depth, error));
     }
     if (p->json_before + p->json.length > MAX_JSON)
         return fail_pair(p, error, "the metadata is over the limit of %s", WFS_SIZE(MAX_JSON));
     return p->json.failed ? wfs_fail_memory(error) : 0;
 }
 
+/* Where the reader keeps the value of KEY, if it is one that tells how to read the file. */
+static uint64_t *setting_for(wfs_gguf *gguf, wfs_slice key)
+{
+    if (wfs_slice_is(key, "general.alignment"))
+        return &gguf->alignment;
+    if (wfs_slice_is(key, "split.no"))
+        return &gguf->split_number;
+    if (wfs_slice_is(key, "split.count"))
+        return &gguf->split_count;
+    if (wfs_slice_is(key, "split.tensors.count"))
+        return &gguf->split_tensors;
+    return NULL;
+}
+
 static int note_setting(pair *p, wfs_slice key, wfs_error *error)
 {
-    wfs_gguf *gguf = p->gguf;
-    uint64_t *setting = wfs_slice_is(key, "general.alignment")     ? &gguf->alignment
-                        : wfs_slice_is(key, "split.no")            ? &gguf->split_number
-                        : wfs_slice_is(key, "split.count")         ? &gguf->split_count
-                        : wfs_slice_is(key, "split.tensors.count") ? &gguf->split_tensors
-                                                                   : NULL;
+    uint64_t *setting = setting_for(p->gguf, key);
     if (!setting)
         return 0;
     if (p->integer == WFS_GGUF_UNSET)
@@ -186,12 +204,14 @@ int wfs_gguf_metadata(wfs_gguf *gguf, uint64_t count, wfs_error *error)
         wfs_slice key = {p.key.data, p.key.length};
         WFS_TRY(note_setting(&p, key, error));
         size_t known = gguf->builder->manifest->metadata_count;
-        wfs_typed_value typed = {true,
-                                 (uint8_t)type,
-                                 p.element,
-                                 (uint32_t)gguf->builder->shard,
-                                 (uint32_t)start,
-                                 gguf->big_endian ? 0 : (uint32_t)(gguf->stream.at - start)};
+        wfs_typed_value typed = {.is_typed = true,
+                                 .type = (uint8_t)type,
+                                 .element = p.element,
+                                 .source = (uint32_t)gguf->builder->shard,
+                                 .offset = (uint32_t)start};
+        /* A big-endian value cannot be copied as it stands. */
+        if (!gguf->big_endian)
+            typed.length = (uint32_t)(gguf->stream.at - start);
         WFS_TRY(wfs_builder_metadatum(
             gguf->builder, (wfs_metadatum){key.bytes, key.length, p.json.data, typed}, error));
         if (gguf->builder->shard == 0 && gguf->builder->manifest->metadata_count == known)

@@ -18,7 +18,11 @@ bool wfs_field_at(const uint8_t *bytes, size_t length, uint64_t offset, wfs_fiel
     size_t at = wfs_varint_at(bytes, length, &tag);
     *field =
         (wfs_field){tag >> 3, (wfs_wire_type)(tag & 7), .tag_at = offset, .start = offset + at};
-    size_t size = field->type == WFS_WIRE_FIXED64 ? 8 : field->type == WFS_WIRE_FIXED32 ? 4 : 0;
+    size_t size = 0;
+    if (field->type == WFS_WIRE_FIXED64)
+        size = 8;
+    else if (field->type == WFS_WIRE_FIXED32)
+        size = 4;
     if (!at || !field->number || size > length - at)
         return false;
     if (size)
@@ -85,6 +89,7 @@ int wfs_protobuf_string(wfs_protobuf *file, const wfs_field *field, size_t limit
     wfs_text_reset(text);
     char *bytes = wfs_text_extend(text, length);
     file->stream.at = field->start;
-    return bytes ? wfs_stream_read(&file->stream, bytes, length, file->error)
-                 : wfs_fail_memory(file->error);
+    if (!bytes)
+        return wfs_fail_memory(file->error);
+    return wfs_stream_read(&file->stream, bytes, length, file->error);
 }

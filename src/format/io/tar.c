@@ -9,6 +9,13 @@
 #define BLOCK 512
 #define POSIX_MAGIC "ustar"
 
+/* The types of a member. */
+#define REGULAR '0'
+#define OLD_REGULAR '\0'
+#define PAX_RECORDS 'x'
+#define GNU_LONG_NAME 'L'
+#define GNU_SPARSE 'S'
+
 /* A distributed checkpoint has two files for each rank. */
 #define MAX_HEADERS 200000
 /* Of PAX's records or a long name. */
@@ -98,7 +105,9 @@ static int read_extension(const wfs_builder *builder, char type, wfs_extent data
         if (!text)
             return wfs_fail_memory(error);
         WFS_TRY(wfs_source_read(builder->source, data.file_offset, text, data.size, error));
-        if (type == 'L' ? set_name(next, text) : read_records(text, data.size, next))
+        if (type == GNU_LONG_NAME && set_name(next, text))
+            return 0;
+        if (type == PAX_RECORDS && read_records(text, data.size, next))
             return 0;
     }
     return wfs_builder_fail(builder, error,
@@ -141,7 +150,7 @@ int wfs_tar_read(wfs_tar *tar, const wfs_builder *builder, wfs_error *error)
         if (!is_header(&h))
             return wfs_builder_fail(builder, error, "the tar's header at byte %ju is damaged",
                                     (uintmax_t)at);
-        if (h.type == 'S' || next.is_sparse)
+        if (h.type == GNU_SPARSE || next.is_sparse)
             return wfs_builder_fail(builder, error,
                                     "a tar of sparse files, which weightfs does not read; unpack "
                                     "it with `tar -xf`");
@@ -150,11 +159,11 @@ int wfs_tar_read(wfs_tar *tar, const wfs_builder *builder, wfs_error *error)
             return wfs_builder_truncated(builder, at + BLOCK + wfs_min(data.size, INT64_MAX),
                                          error);
         at = data.file_offset + wfs_round_up(data.size, BLOCK);
-        if (h.type == 'x' || h.type == 'L') {
+        if (h.type == PAX_RECORDS || h.type == GNU_LONG_NAME) {
             WFS_TRY(read_extension(builder, h.type, data, &next, error));
             continue;
         }
-        if (h.type == '0' || h.type == '\0')
+        if (h.type == REGULAR || h.type == OLD_REGULAR)
             WFS_TRY(add_member(tar, &h, &next, data, error));
         next = (overrides){0};
     }

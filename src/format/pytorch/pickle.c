@@ -1,10 +1,23 @@
+/* The pickle machine.
+ *
+ * A pickle is a program for a stack machine: its instructions push values, fold the top ones into a
+ * container or a call, and keep values in a memo for later. A mark notes the height of the stack,
+ * for an instruction that takes any number of values. This runs the program as Python would, but
+ * where Python imports or calls, it only makes a node that records what was asked for.
+ *
+ * The machine owns the stack, the marks and the memo, which hold numbers of nodes and end with the
+ * load. The nodes, their cells and their text are the pickle's (see pickle_values.h). All of these
+ * grow through reserve, which enforces the limit on memory and moves them, so no pointer into one
+ * is kept across a push. */
 #include "format/pytorch/pickle.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/cleanup.h"
 #include "base/text.h"
 #include "format/files/unread.h"
+#include "format/pytorch/pickle_opcodes.h"
 
 /* A tensor takes about 32 instructions and 300 bytes of graph. */
 #define MAX_INSTRUCTIONS 64000000
@@ -18,9 +31,17 @@
 /* Picklers number the memo in order, leaving few gaps; a wild number must not size the table. */
 #define SPARE_SLOTS 65536
 
+/* A slot of the memo that holds nothing. */
 #define UNSET UINT32_MAX
-#define PY_FALSE 2
-#define PY_TRUE 4
+/* In place of a count of values: all that lie above the newest mark. */
+#define MARKED SIZE_MAX
+/* In place of the longest string that is kept: all of any length are. */
+#define TEXT UINT64_MAX
+
+/* The first three nodes, which prepare makes. */
+#define PY_NONE WFS_PY_NODE(0)
+#define PY_FALSE WFS_PY_NODE(1)
+#define PY_TRUE WFS_PY_NODE(2)
 
 typedef struct machine {
     wfs_pickle *pickle;
@@ -81,7 +102,7 @@ static int push_node(machine *m, wfs_pickle_node node)
     wfs_pickle *p = m->pickle;
     WFS_TRY(reserve(m, &p->nodes, &p->node_capacity, p->node_count + 1, sizeof(node)));
     p->nodes[p->node_count] = node;
-    return append(m, &m->stack, (wfs_value)(p->node_count++ << 1));
+    return append(m, &m->stack, WFS_PY_NODE(p->node_count++));
 }
 
 static int take(machine *m, size_t length, const char **bytes)
@@ -97,10 +118,19 @@ static int take_number(machine *m, size_t size, uint64_t *number)
     return 0;
 }
 
+/* Fails unless COUNT values lie above the newest mark. */
 static int require(const machine *m, size_t count)
 {
     size_t floor = m->marks.count ? m->marks.at[m->marks.count - 1] : 0;
-    return m->stack.count >= floor + count ? 0 : fail_damaged(m, "the stack is empty");
+    if (m->stack.count < floor + count)
+        return fail_damaged(m, "the stack is empty");
+    return 0;
+}
+
+static wfs_value top(const machine *m)
+{
+    assert(m->stack.count > 0);
+    return m->stack.at[m->stack.count - 1];
 }
 
 /* Removes the newest mark, and says how many values lie above it. */
@@ -110,6 +140,14 @@ static int pop_mark(machine *m, size_t *count)
         return fail_damaged(m, "there is no mark");
     *count = m->stack.count - m->marks.at[--m->marks.count];
     return 0;
+}
+
+/* Makes sure of COUNT values, and turns MARKED into their number. */
+static int find_operands(machine *m, size_t *count)
+{
+    if (*count == MARKED)
+        return pop_mark(m, count);
+    return require(m, *count);
 }
 
 static int push_opaque(machine *m, uint64_t skipped)
@@ -129,7 +167,7 @@ static int push_integer(machine *m, uint64_t size, bool is_signed)
     if (is_signed && size && size < sizeof(bits) && bits >> (size * 8 - 1))
         bits |= UINT64_MAX << (size * 8);
     if (bits < INT32_MAX)
-        return append(m, &m->stack, (wfs_value)(bits << 1 | 1));
+        return append(m, &m->stack, WFS_PY_SMALL(bits));
     return push_node(m, (wfs_pickle_node){WFS_PY_INT, .integer = (int64_t)bits});
 }
 
@@ -169,14 +207,11 @@ static int add_text(machine *m, const void *bytes, size_t length)
 /* Protocol 2 has no bytes, and writes them as a string that this function is called on. */
 static bool follows_encode(const machine *m)
 {
-    wfs_value top = m->stack.count ? m->stack.at[m->stack.count - 1] : 0;
-    return wfs_py_kind(m->pickle, top) == WFS_PY_GLOBAL &&
-           wfs_slice_is(wfs_py_name(m->pickle, top), "encode");
+    return m->stack.count > 0 && wfs_py_kind(m->pickle, top(m)) == WFS_PY_GLOBAL &&
+           wfs_slice_is(wfs_py_name(m->pickle, top(m)), "encode");
 }
 
-#define TEXT UINT64_MAX
-
-/* KEPT is the length up to which it is no blob, or TEXT. */
+/* FIELD is the size of the length that comes first. A string longer than KEPT becomes a blob. */
 static int push_string(machine *m, size_t field, uint64_t kept)
 {
     uint64_t length;
@@ -215,8 +250,13 @@ static int push_compound(machine *m, wfs_kind kind, size_t count, size_t kept)
     WFS_TRY(require(m, count));
     wfs_pickle_node node = {kind, .parts = (uint32_t)cells->count};
     m->stack.count -= count;
-    for (size_t i = 0; i < (kind == WFS_PY_OBJECT ? WFS_PY_STATE + 1 : kept); i++)
-        WFS_TRY(append(m, cells, i < kept ? m->stack.at[m->stack.count + i] : 0));
+    for (size_t i = 0; i < kept; i++)
+        WFS_TRY(append(m, cells, m->stack.at[m->stack.count + i]));
+    /* The cell for the state that BUILD may give it. */
+    if (kind == WFS_PY_OBJECT) {
+        assert(kept == WFS_PY_STATE);
+        WFS_TRY(append(m, cells, PY_NONE));
+    }
     return push_node(m, node);
 }
 
@@ -228,25 +268,27 @@ static int move_batch(machine *m, wfs_pickle_node *node, size_t count, bool pair
         return fail_damaged(m, "a key has no value");
     if (!count)
         return 0;
-    WFS_TRY(reserve(m, &cells->at, &cells->capacity, cells->count + 2 + count, sizeof(wfs_value)));
+    size_t size = WFS_BATCH_VALUES + count;
+    WFS_TRY(reserve(m, &cells->at, &cells->capacity, cells->count + size, sizeof(wfs_value)));
     uint32_t batch = (uint32_t)cells->count;
-    cells->at[batch] = 0;
-    cells->at[batch + 1] = (uint32_t)(count << 1 | pairs);
+    cells->count += size;
     m->stack.count -= count;
-    memcpy(&cells->at[batch + 2], &m->stack.at[m->stack.count], count * sizeof(wfs_value));
-    cells->count += 2 + count;
-    *(node->batches.first ? &cells->at[node->batches.last] : &node->batches.first) = batch;
+    cells->at[batch + WFS_BATCH_NEXT] = 0;
+    cells->at[batch + WFS_BATCH_SIZE] = (uint32_t)(count << 1 | pairs);
+    memcpy(&cells->at[batch + WFS_BATCH_VALUES], &m->stack.at[m->stack.count],
+           count * sizeof(wfs_value));
+    if (node->batches.first)
+        cells->at[node->batches.last + WFS_BATCH_NEXT] = batch;
+    else
+        node->batches.first = batch;
     node->batches.last = batch;
     return 0;
 }
 
-#define MARKED SIZE_MAX
-
-/* COUNT may be MARKED, in these three. */
 static int push_container(machine *m, wfs_kind kind, size_t count)
 {
     wfs_pickle_node node = {kind};
-    WFS_TRY(count == MARKED ? pop_mark(m, &count) : require(m, count));
+    WFS_TRY(find_operands(m, &count));
     WFS_TRY(move_batch(m, &node, count, kind == WFS_PY_DICT));
     return push_node(m, node);
 }
@@ -265,7 +307,7 @@ static int add_items(machine *m, size_t count, bool pairs)
 
 static int discard(machine *m, size_t count)
 {
-    WFS_TRY(count == MARKED ? pop_mark(m, &count) : require(m, count));
+    WFS_TRY(find_operands(m, &count));
     m->stack.count -= count;
     return 0;
 }
@@ -280,7 +322,7 @@ static int set_state(machine *m)
 {
     WFS_TRY(require(m, 2));
     wfs_value state = m->stack.at[--m->stack.count];
-    const wfs_pickle_node *node = wfs_py_node(m->pickle, m->stack.at[m->stack.count - 1]);
+    const wfs_pickle_node *node = wfs_py_node(m->pickle, top(m));
     if (node && node->kind == WFS_PY_OBJECT)
         m->pickle->cells.at[node->parts + WFS_PY_STATE] = state;
     return 0;
@@ -317,7 +359,7 @@ static int remember(machine *m, size_t field)
     while (m->memo.count <= slot)
         m->memo.at[m->memo.count++] = UNSET;
     m->memoized += m->memo.at[slot] == UNSET;
-    m->memo.at[slot] = m->stack.at[m->stack.count - 1];
+    m->memo.at[slot] = top(m);
     return 0;
 }
 
@@ -333,7 +375,7 @@ static int recall(machine *m, size_t field)
 static int duplicate(machine *m)
 {
     WFS_TRY(require(m, 1));
-    return append(m, &m->stack, m->stack.at[m->stack.count - 1]);
+    return append(m, &m->stack, top(m));
 }
 
 static int check_protocol(machine *m)
@@ -353,7 +395,8 @@ static int push_decimal(machine *m)
     wfs_pickle_node *node = &m->pickle->nodes[m->pickle->node_count - 1];
     char digits[24] = "";
     char *end;
-    memcpy(digits, m->pickle->text + node->string.offset, wfs_min(node->string.length, 22));
+    memcpy(digits, m->pickle->text + node->string.offset,
+           wfs_min(node->string.length, sizeof(digits) - 2));
     errno = 0;
     int64_t integer = strtoll(digits, &end, 10);
     *node = (wfs_pickle_node){errno || *end ? WFS_PY_OPAQUE : WFS_PY_INT, .integer = integer};
@@ -362,6 +405,7 @@ static int push_decimal(machine *m)
 
 static int fail_unknown(const machine *m, uint8_t opcode)
 {
+    /* Instructions that only protocols 0 and 1 use. */
     static const char in_text[] = "FLPSVgip";
     if (!m->has_protocol && memchr(in_text, opcode, strlen(in_text)))
         return fail(m, WFS_UNREAD_OLD_PICKLE);
@@ -371,57 +415,115 @@ static int fail_unknown(const machine *m, uint8_t opcode)
 static int step(machine *m, uint8_t opcode)
 {
     const char *ignored;
-    /* clang-format off */
     switch (opcode) {
-    case 0x80: return check_protocol(m);                        /* PROTO */
-    case 0x95: return take(m, 8, &ignored);                     /* FRAME */
-    case '(': return append(m, &m->marks, (uint32_t)m->stack.count);
-    case '0': return pop(m);
-    case '1': return discard(m, MARKED);                        /* POP_MARK */
-    case '2': return duplicate(m);
-    case 'N': return append(m, &m->stack, 0);
-    case 0x88: return append(m, &m->stack, PY_TRUE);
-    case 0x89: return append(m, &m->stack, PY_FALSE);
-    case 'I': return push_decimal(m);                           /* INT */
-    case 'K': return push_integer(m, 1, false);                 /* BININT1 */
-    case 'M': return push_integer(m, 2, false);                 /* BININT2 */
-    case 'J': return push_integer(m, 4, true);                  /* BININT */
-    case 0x8a: return push_long(m, 1);                          /* LONG1 */
-    case 0x8b: return push_long(m, 4);                          /* LONG4 */
-    case 'G': return push_float(m);                             /* BINFLOAT */
-    case 'U': case 'C': case 0x8c: return push_string(m, 1, TEXT); /* short strings and bytes */
-    case 'T': return push_string(m, 4, MAX_KEPT_OLD_STRING);    /* BINSTRING */
-    case 'X': return push_string(m, 4, TEXT);                   /* BINUNICODE */
-    case 0x8d: return push_string(m, 8, TEXT);
-    case 'B': return push_string(m, 4, MAX_KEPT_BYTES);         /* BINBYTES */
-    case 0x8e: case 0x96: return push_string(m, 8, MAX_KEPT_BYTES);
-    case ')': case ']': case 0x8f: return push_container(m, WFS_PY_SEQUENCE, 0);
-    case 0x85: case 0x86: case 0x87: return push_container(m, WFS_PY_SEQUENCE, opcode - 0x84U);
-    case 't': case 'l': case 0x91: return push_container(m, WFS_PY_SEQUENCE, MARKED);
-    case '}': return push_container(m, WFS_PY_DICT, 0);
-    case 'd': return push_container(m, WFS_PY_DICT, MARKED);
-    case 'a': return add_items(m, 1, false);                    /* APPEND */
-    case 'e': case 0x90: return add_items(m, MARKED, false);    /* APPENDS, ADDITEMS */
-    case 's': return add_items(m, 2, true);                     /* SETITEM */
-    case 'u': return add_items(m, MARKED, true);                /* SETITEMS */
-    case 'c': return push_global(m);
-    case 0x93: return push_compound(m, WFS_PY_GLOBAL, 2, 2);    /* STACK_GLOBAL */
-    case 'R': case 0x81: return push_compound(m, WFS_PY_OBJECT, 2, 2); /* REDUCE, NEWOBJ */
-    case 0x92: return push_compound(m, WFS_PY_OBJECT, 3, 2);    /* NEWOBJ_EX */
-    case 'o': return push_old_instance(m);                      /* OBJ */
-    case 'b': return set_state(m);                              /* BUILD */
-    case 'Q': return push_compound(m, WFS_PY_PERSISTENT, 1, 1); /* BINPERSID */
-    case 0x94: return remember(m, 0);                           /* MEMOIZE */
-    case 'q': return remember(m, 1);                            /* BINPUT */
-    case 'r': return remember(m, 4);
-    case 'h': return recall(m, 1);                              /* BINGET */
-    case 'j': return recall(m, 4);
-    case 0x82: case 0x83: case 0x84: return push_opaque(m, 1U << (opcode - 0x82)); /* EXT */
-    case 0x97: return push_opaque(m, 0);                        /* NEXT_BUFFER */
-    case 0x98: return require(m, 1);                            /* READONLY_BUFFER */
-    default: return fail_unknown(m, opcode);
+    case WFS_PICKLE_PROTO:
+        return check_protocol(m);
+    case WFS_PICKLE_FRAME:
+        return take(m, 8, &ignored);
+    case WFS_PICKLE_MARK:
+        return append(m, &m->marks, (uint32_t)m->stack.count);
+    case WFS_PICKLE_POP:
+        return pop(m);
+    case WFS_PICKLE_POP_MARK:
+        return discard(m, MARKED);
+    case WFS_PICKLE_DUP:
+        return duplicate(m);
+    case WFS_PICKLE_NONE:
+        return append(m, &m->stack, PY_NONE);
+    case WFS_PICKLE_NEWTRUE:
+        return append(m, &m->stack, PY_TRUE);
+    case WFS_PICKLE_NEWFALSE:
+        return append(m, &m->stack, PY_FALSE);
+    case WFS_PICKLE_INT:
+        return push_decimal(m);
+    case WFS_PICKLE_BININT1:
+        return push_integer(m, 1, false);
+    case WFS_PICKLE_BININT2:
+        return push_integer(m, 2, false);
+    case WFS_PICKLE_BININT:
+        return push_integer(m, 4, true);
+    case WFS_PICKLE_LONG1:
+        return push_long(m, 1);
+    case WFS_PICKLE_LONG4:
+        return push_long(m, 4);
+    case WFS_PICKLE_BINFLOAT:
+        return push_float(m);
+    case WFS_PICKLE_SHORT_BINSTRING:
+    case WFS_PICKLE_SHORT_BINBYTES:
+    case WFS_PICKLE_SHORT_BINUNICODE:
+        return push_string(m, 1, TEXT);
+    case WFS_PICKLE_BINSTRING:
+        return push_string(m, 4, MAX_KEPT_OLD_STRING);
+    case WFS_PICKLE_BINUNICODE:
+        return push_string(m, 4, TEXT);
+    case WFS_PICKLE_BINUNICODE8:
+        return push_string(m, 8, TEXT);
+    case WFS_PICKLE_BINBYTES:
+        return push_string(m, 4, MAX_KEPT_BYTES);
+    case WFS_PICKLE_BINBYTES8:
+    case WFS_PICKLE_BYTEARRAY8:
+        return push_string(m, 8, MAX_KEPT_BYTES);
+    case WFS_PICKLE_EMPTY_TUPLE:
+    case WFS_PICKLE_EMPTY_LIST:
+    case WFS_PICKLE_EMPTY_SET:
+        return push_container(m, WFS_PY_SEQUENCE, 0);
+    case WFS_PICKLE_TUPLE1:
+    case WFS_PICKLE_TUPLE2:
+    case WFS_PICKLE_TUPLE3:
+        return push_container(m, WFS_PY_SEQUENCE, 1U + opcode - WFS_PICKLE_TUPLE1);
+    case WFS_PICKLE_TUPLE:
+    case WFS_PICKLE_LIST:
+    case WFS_PICKLE_FROZENSET:
+        return push_container(m, WFS_PY_SEQUENCE, MARKED);
+    case WFS_PICKLE_EMPTY_DICT:
+        return push_container(m, WFS_PY_DICT, 0);
+    case WFS_PICKLE_DICT:
+        return push_container(m, WFS_PY_DICT, MARKED);
+    case WFS_PICKLE_APPEND:
+        return add_items(m, 1, false);
+    case WFS_PICKLE_APPENDS:
+    case WFS_PICKLE_ADDITEMS:
+        return add_items(m, MARKED, false);
+    case WFS_PICKLE_SETITEM:
+        return add_items(m, 2, true);
+    case WFS_PICKLE_SETITEMS:
+        return add_items(m, MARKED, true);
+    case WFS_PICKLE_GLOBAL:
+        return push_global(m);
+    case WFS_PICKLE_STACK_GLOBAL:
+        return push_compound(m, WFS_PY_GLOBAL, 2, 2);
+    case WFS_PICKLE_REDUCE:
+    case WFS_PICKLE_NEWOBJ:
+        return push_compound(m, WFS_PY_OBJECT, 2, 2);
+    case WFS_PICKLE_NEWOBJ_EX:
+        return push_compound(m, WFS_PY_OBJECT, 3, 2);
+    case WFS_PICKLE_OBJ:
+        return push_old_instance(m);
+    case WFS_PICKLE_BUILD:
+        return set_state(m);
+    case WFS_PICKLE_BINPERSID:
+        return push_compound(m, WFS_PY_PERSISTENT, 1, 1);
+    case WFS_PICKLE_MEMOIZE:
+        return remember(m, 0);
+    case WFS_PICKLE_BINPUT:
+        return remember(m, 1);
+    case WFS_PICKLE_LONG_BINPUT:
+        return remember(m, 4);
+    case WFS_PICKLE_BINGET:
+        return recall(m, 1);
+    case WFS_PICKLE_LONG_BINGET:
+        return recall(m, 4);
+    case WFS_PICKLE_EXT1:
+    case WFS_PICKLE_EXT2:
+    case WFS_PICKLE_EXT4:
+        return push_opaque(m, 1U << (opcode - WFS_PICKLE_EXT1));
+    case WFS_PICKLE_NEXT_BUFFER:
+        return push_opaque(m, 0);
+    case WFS_PICKLE_READONLY_BUFFER:
+        return require(m, 1);
+    default:
+        return fail_unknown(m, opcode);
     }
-    /* clang-format on */
 }
 
 /* None, False and True are the first nodes, and cell 0 is nobody's, so that it can end a list. */
@@ -443,9 +545,9 @@ int wfs_pickle_load(wfs_pickle *pickle, wfs_pickle_input *input, wfs_error *erro
     while (input->instructions++ < MAX_INSTRUCTIONS * m.allowance) {
         const char *opcode;
         WFS_TRY(take(&m, 1, &opcode));
-        if (*opcode == '.') {
+        if (*opcode == WFS_PICKLE_STOP) {
             WFS_TRY(require(&m, 1));
-            pickle->root = m.stack.at[m.stack.count - 1];
+            pickle->root = top(&m);
             return 0;
         }
         WFS_TRY(step(&m, (uint8_t)*opcode));

@@ -62,11 +62,11 @@ bool wfs_py_next(wfs_py_items *items)
     if (!items->batch)
         return false;
     const uint32_t *batch = &items->pickle->cells.at[items->batch];
-    items->keyed = batch[1] & 1;
-    items->key = items->keyed ? batch[2 + items->at++] : 0;
-    items->value = batch[2 + items->at++];
-    if (items->at == batch[1] >> 1) {
-        items->batch = batch[0];
+    items->keyed = batch[WFS_BATCH_SIZE] & 1;
+    items->key = items->keyed ? batch[WFS_BATCH_VALUES + items->at++] : 0;
+    items->value = batch[WFS_BATCH_VALUES + items->at++];
+    if (items->at == batch[WFS_BATCH_SIZE] >> 1) {
+        items->batch = batch[WFS_BATCH_NEXT];
         items->at = 0;
     }
     return true;

@@ -13,6 +13,10 @@
  */
 typedef uint32_t wfs_value;
 
+/* The lowest bit tells the two apart. */
+#define WFS_PY_NODE(number) ((wfs_value)((number) << 1))
+#define WFS_PY_SMALL(integer) ((wfs_value)((integer) << 1 | 1))
+
 typedef enum wfs_kind {
     WFS_PY_NONE,
     WFS_PY_BOOL,
@@ -34,6 +38,13 @@ enum {
     WFS_PY_STATE
 };
 
+/* The cells of a batch: the items that one instruction added to a container. */
+enum {
+    WFS_BATCH_NEXT, /* the first cell of the next batch, or 0 */
+    WFS_BATCH_SIZE, /* twice the count of values, plus 1 if they are keys and values in turn */
+    WFS_BATCH_VALUES
+};
+
 typedef struct wfs_pickle_node {
     uint8_t kind;
     uint8_t marks;  /* for whoever walks the graph; starts as 0 */
@@ -47,7 +58,7 @@ typedef struct wfs_pickle_node {
             uint32_t offset;
             uint32_t length;
         } string;
-        /* Batches of items, linked in `cells`: the next, count * 2 + whether pairs, the values. */
+        /* A list of batches in `cells`. */
         struct {
             uint32_t first;
             uint32_t last;

@@ -91,10 +91,10 @@ static int add(tar *t, wfs_value key, entry e, wfs_error *error)
         return wfs_builder_fail(t->builder, error, "more tensors than the limit of %d",
                                 WFS_MAX_TENSORS);
     const char *kept = wfs_pool_string(&t->pool, digits);
-    return kept && wfs_table_set(&t->by_key, kept, strlen(kept), (uint32_t)t->entry_count) &&
-                   WFS_APPEND(t->entries, t->entry_count, e)
-               ? 0
-               : wfs_fail_memory(error);
+    if (!kept || !wfs_table_set(&t->by_key, kept, strlen(kept), (uint32_t)t->entry_count) ||
+        !WFS_APPEND(t->entries, t->entry_count, e))
+        return wfs_fail_memory(error);
+    return 0;
 }
 
 /* FIELDS are its key, its device and its class. Its count of elements and its bytes follow. */
@@ -121,7 +121,9 @@ static int read_tensor(tar *t, wfs_pickle_input *input, const wfs_value *fields,
     entry e = *storage;
     size_t size = (2 * (size_t)rank[0] + 1) * sizeof(uint64_t);
     uint64_t *numbers = wfs_pool_new(&t->pool, size);
-    WFS_TRY(numbers ? wfs_pickle_pass(input, size, numbers, error) : wfs_fail_memory(error));
+    if (!numbers)
+        return wfs_fail_memory(error);
+    WFS_TRY(wfs_pickle_pass(input, size, numbers, error));
     e.rank = rank[0];
     e.numbers = numbers;
     return add(t, fields[0], e, error);
@@ -159,8 +161,10 @@ static int read_table(tar *t, size_t member, wfs_error *error)
         wfs_value fields[3];
         WFS_TRY(wfs_pickle_load(&t->pickle, &input, error));
         wfs_py_unpack(&t->pickle, t->pickle.root, fields, WFS_COUNT(fields));
-        WFS_TRY(member == STORAGES ? read_storage(t, &input, fields, error)
-                                   : read_tensor(t, &input, fields, error));
+        if (member == STORAGES)
+            WFS_TRY(read_storage(t, &input, fields, error));
+        else
+            WFS_TRY(read_tensor(t, &input, fields, error));
     }
     return member == STORAGES ? read_parts(t, &input, error) : 0;
 }

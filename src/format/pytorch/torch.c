@@ -43,8 +43,9 @@ static wfs_claim claims(const wfs_head *head)
         return wfs_torch_is_tar(head) ? WFS_CLAIM_SECONDARY : WFS_CLAIM_NONE;
     bool has_tensors = wfs_head_has(head, "torch._") || wfs_head_has(head, "torch.nn") ||
                        wfs_head_has(head, "torch_utils") || wfs_head_has(head, "numpy.");
-    return !is_pickle(head) || (has_tensors && !wfs_head_has(head, "joblib")) ? WFS_CLAIM_SECONDARY
-                                                                              : WFS_CLAIM_NONE;
+    if (is_pickle(head) && (!has_tensors || wfs_head_has(head, "joblib")))
+        return WFS_CLAIM_NONE;
+    return WFS_CLAIM_SECONDARY;
 }
 
 static int read_tar(wfs_builder *builder, const wfs_head *head, wfs_error *error)

@@ -1,4 +1,15 @@
+/* A depth-first walk from the pickle's root. `name` grows by a segment on the way down and is cut
+ * back on the way up, so at a tensor it is that tensor's name. A tensor that several paths lead to
+ * gets each of their names, as in a state_dict with tied weights.
+ *
+ * The graph may have cycles, and sharing that makes its paths countless. So nodes are marked (see
+ * below), and steps, names and tensors are counted against limits. The walk runs twice: the first
+ * pass only counts, which refuses a pickle that is too large before any tensor is built.
+ *
+ * The walk borrows the pickle and the builder, and owns only `name`. */
 #include "format/pytorch/walk.h"
+
+#include <assert.h>
 
 #include "format/pytorch/array.h"
 
@@ -11,8 +22,16 @@
 #define MAX_NOTE 4096
 #define MAX_NOTES 1000
 
+/* Copying this many bytes of a key takes as long as a step, and printing a float this many steps.
+ */
+#define BYTES_PER_STEP 64
+#define STEPS_PER_FLOAT 64
+
+/* The marks of a node. */
 enum {
+    /* The walk is inside it, so entering it again would be a cycle. */
     ON_PATH = 1,
+    /* It was walked, and holds no tensor. */
     BARREN = 2,
     /* Attributes may lead from each tensor to all the others, so they enter nothing twice. */
     SEEN_AS_ATTRIBUTE = 4,
@@ -86,8 +105,9 @@ static int add_note(wfs_walk *w, wfs_slice key, wfs_value value)
     else if (!add_scalar(&json, w->pickle, value, true))
         return 0;
     w->notes++;
-    return json.failed ? wfs_fail_memory(w->error)
-                       : wfs_builder_metadata(w->torch->builder, key, json.data, w->error);
+    if (json.failed)
+        return wfs_fail_memory(w->error);
+    return wfs_builder_metadata(w->torch->builder, key, json.data, w->error);
 }
 
 /* Looks at an entry at the top, whose tensors are those from FIRST on. */
@@ -109,6 +129,7 @@ static int note_top_entry(wfs_walk *w, const wfs_py_items *item, size_t first)
     return add_note(w, key, item->value);
 }
 
+/* IS_STATE says that VALUE holds an object's members, among which may be a module's tables. */
 static int visit(wfs_walk *w, wfs_value value, bool is_state);
 
 static bool may_hold_tensors(const wfs_walk *w, wfs_value value)
@@ -120,7 +141,9 @@ static bool may_hold_tensors(const wfs_walk *w, wfs_value value)
 
 int wfs_walk_take_steps(wfs_walk *w, uint64_t count)
 {
-    if ((w->torch->cost->steps[w->counting] += count) > MAX_STEPS)
+    uint64_t *steps = &w->torch->cost->steps[w->counting];
+    *steps += count;
+    if (*steps > MAX_STEPS)
         return wfs_builder_fail(w->torch->builder, w->error,
                                 "the pickle expands past the limit of %d values", MAX_STEPS);
     return 0;
@@ -134,15 +157,17 @@ static int visit_item(wfs_walk *w, const wfs_py_items *item, uint64_t position, 
         wfs_walk_mark mark = wfs_walk_push(w, NULL);
         if (!is_state || !wfs_torch_is_module_table(wfs_py_string(w->pickle, item->key)))
             add_segment(w, item, position);
-        /* Copying a long key, or printing a float, costs many steps' worth of time. */
-        bool is_float = wfs_py_kind(w->pickle, item->key) == WFS_PY_FLOAT;
-        WFS_TRY(wfs_walk_take_steps(w, (w->name.length - mark.length) / 64 + (is_float ? 64 : 0)));
+        uint64_t steps = (w->name.length - mark.length) / BYTES_PER_STEP;
+        if (wfs_py_kind(w->pickle, item->key) == WFS_PY_FLOAT)
+            steps += STEPS_PER_FLOAT;
+        WFS_TRY(wfs_walk_take_steps(w, steps));
         WFS_TRY(visit(w, item->value, false));
         wfs_walk_pop(w, mark);
     }
-    return !w->counting && !w->segments && !is_state && w->depth == 1
-               ? note_top_entry(w, item, first)
-               : 0;
+    bool is_at_top = w->depth == 1 && !w->segments && !is_state;
+    if (is_at_top && !w->counting)
+        return note_top_entry(w, item, first);
+    return 0;
 }
 
 static int visit_items(wfs_walk *w, wfs_value container, bool is_state)
@@ -227,47 +252,67 @@ static int visit_object(wfs_walk *w, wfs_value object)
     return visit_below(w, NULL, wfs_py_part(w->pickle, object, WFS_PY_OBJECT, WFS_PY_STATE), true);
 }
 
+static wfs_naming naming_of(const wfs_walk *w)
+{
+    if (w->plain_key)
+        return WFS_NAME_GIVEN;
+    if (w->in_attribute || w->part_of)
+        return WFS_NAME_INNER;
+    return WFS_NAME_JOINED;
+}
+
 int wfs_walk_count(wfs_walk *w, wfs_tensor_spec *spec)
 {
     const wfs_builder *builder = w->torch->builder;
     if (w->name.failed)
         return wfs_fail_memory(w->error);
-    if ((w->torch->cost->name_bytes[w->counting] += w->name.length) > MAX_NAME_BYTES)
+    uint64_t *name_bytes = &w->torch->cost->name_bytes[w->counting];
+    *name_bytes += w->name.length;
+    if (*name_bytes > MAX_NAME_BYTES)
         return wfs_builder_fail(builder, w->error, "the tensors' names expand past the limit of %s",
                                 WFS_SIZE(MAX_NAME_BYTES));
-    if (w->found++ + (w->counting ? builder->manifest->tensor_count : 0) == WFS_MAX_TENSORS)
+    /* While it counts, the manifest has only the tensors of earlier pickles. */
+    size_t before = w->found++;
+    if (w->counting)
+        before += builder->manifest->tensor_count;
+    if (before == WFS_MAX_TENSORS)
         return wfs_builder_fail(builder, w->error, "more tensors than the limit of %d",
                                 WFS_MAX_TENSORS);
-    *spec = (wfs_tensor_spec){.name = {w->name.data, w->name.length},
-                              .naming = w->plain_key                    ? WFS_NAME_GIVEN
-                                        : w->in_attribute || w->part_of ? WFS_NAME_INNER
-                                                                        : WFS_NAME_JOINED,
-                              .part_of = w->part_of};
+    *spec = (wfs_tensor_spec){
+        .name = {w->name.data, w->name.length}, .naming = naming_of(w), .part_of = w->part_of};
     return 0;
 }
 
-/* What is on the path is not entered again, which ends cycles; nor is what held no tensor. */
 static int visit(wfs_walk *w, wfs_value value, bool is_state)
 {
     wfs_pickle_node *node = wfs_py_node(w->pickle, value);
+    assert(node && !(node->marks & ON_PATH));
     bool is_tensor = wfs_torch_is_tensor(w->torch, value);
+    /* A tensor that is spent still gets this name, but its attributes are not entered. */
     bool is_spent =
         w->in_attribute && (node->marks & SEEN_AS_ATTRIBUTE || w->depth >= MAX_DEPTH / 2);
     if (is_spent && !is_tensor)
         return 0;
-    if (w->depth >= MAX_DEPTH + (is_tensor ? MAX_DEPTH : 0))
+    size_t deepest = is_tensor ? 2 * MAX_DEPTH : MAX_DEPTH;
+    if (w->depth >= deepest)
         return wfs_builder_fail(w->torch->builder, w->error,
                                 "the pickle nests deeper than the limit of %d", MAX_DEPTH);
     size_t first = w->found;
-    node->marks |= ON_PATH | (w->in_attribute ? SEEN_AS_ATTRIBUTE : 0);
+    node->marks |= ON_PATH;
+    if (w->in_attribute)
+        node->marks |= SEEN_AS_ATTRIBUTE;
     w->plain_key &= is_tensor;
     w->depth++;
-    WFS_TRY(is_tensor                     ? wfs_walk_tensor(w, value, !is_spent)
-            : node->kind == WFS_PY_OBJECT ? visit_object(w, value)
-                                          : visit_items(w, value, is_state));
+    if (is_tensor)
+        WFS_TRY(wfs_walk_tensor(w, value, !is_spent));
+    else if (node->kind == WFS_PY_OBJECT)
+        WFS_TRY(visit_object(w, value));
+    else
+        WFS_TRY(visit_items(w, value, is_state));
     w->depth--;
     node->marks &= ~ON_PATH;
-    node->marks |= w->found == first && !w->in_attribute ? BARREN : 0;
+    if (w->found == first && !w->in_attribute)
+        node->marks |= BARREN;
     return 0;
 }
 

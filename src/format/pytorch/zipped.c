@@ -105,8 +105,9 @@ int wfs_torch_read_saved(const wfs_torch *like, wfs_extent where, wfs_error *err
     WFS_AUTO(wfs_torch_zip) zip = {0};
     WFS_TRY(wfs_zip_read(&zip.zip, like->builder, where, error));
     wfs_torch torch = {like->builder, .cost = like->cost, .prefix = like->prefix};
-    return find_root(&zip, is_pickle) ? read_pickles(torch, &zip, error)
-                                      : fail_without_pickle(like->builder, error);
+    if (!find_root(&zip, is_pickle))
+        return fail_without_pickle(like->builder, error);
+    return read_pickles(torch, &zip, error);
 }
 
 static bool is_early_script(wfs_slice record)
