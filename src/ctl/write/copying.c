@@ -6,10 +6,10 @@
 #include "ctl/write/audience.h"
 #include "decode/packed/packed.h"
 #include "format/files/file_name.h"
-#include "format/files/siblings.h"
 #include "format/parse.h"
 #include "format/reader.h"
 #include "format/unfinished.h"
+#include "source/store.h"
 
 void wfs_copying_clear(wfs_copying *c)
 {
@@ -187,7 +187,7 @@ static int prepare_out(wfs_copying *c, const char *path, wfs_error *error)
     if (!*c->out)
         return wfs_fail(error, ENOENT, "the path to write is empty");
     if (lstat(c->out, &status) == 0) {
-        if (wfs_names_read(c->out, &names, NULL) < 0 || names.length)
+        if (wfs_store_list(NULL, c->out, &names, NULL) < 0 || names.length)
             return wfs_fail(error, EEXIST, "%s: it exists, and is not an empty directory", c->out);
         c->outputs.staging = c->out;
         return 0;

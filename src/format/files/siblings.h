@@ -3,11 +3,6 @@
 
 #include "source/store.h"
 
-static inline int wfs_names_read(const char *directory, wfs_text *names, wfs_error *error)
-{
-    return wfs_store_list(NULL, directory, names, error);
-}
-
 /* Appends to NAMES, each ended by a NUL, those that may belong to the checkpoint of FILE, or decide
  * its name. Some may not exist, or be there twice. IS_HEAD says that FILE is that checkpoint's
  * index, or that it has none. */
