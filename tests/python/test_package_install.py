@@ -56,14 +56,17 @@ def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
     bundled = {path.name for path in (site / "weightfs.libs").iterdir()}
     binaries = [
         path
-        for pattern in ("lib/*/site-packages/weightfs*/**/*", "libexec/**/*", "bin/weightfs*")
+        for pattern in ("lib/*/site-packages/weightfs*/**/*", "bin/weightfs*")
         for path in venv.glob(pattern)
         if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"
     ]
-    # Two in the package and two in bin/; libweightfs, and the preloaded one for four platforms.
-    assert len(binaries) == 2 * len(bundled) + 9
+    # libweightfs, the extension, two programs, their launchers, and a preloaded one a platform.
+    assert len(binaries) == len(bundled) + 10
+    (library,) = site.glob("weightfs/libexec/libweightfs-*.so")
+    others = [path for path in binaries if path != library and path.name not in bundled]
+    assert sum(path.stat().st_size for path in others) < library.stat().st_size
     needed = set(re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", *binaries)))
-    assert {name for name in needed if not GLIBC.fullmatch(name)} == bundled
+    assert {name for name in needed if not GLIBC.fullmatch(name)} == {*bundled, library.name}
     licensed = {path.name.removeprefix("lib") for path in site.glob("*.dist-info/licenses/*/")}
     assert {re.match(r"lib(\w+)", name)[1] for name in bundled} <= licensed
 
@@ -119,18 +122,36 @@ def test_it_has_gpu_support(venv, source):
 
 
 @pytest.mark.skipif(not (FAKE_DRIVER / "libcuda.so.1").exists(), reason="no fake driver is built")
-def test_it_accelerates_a_stock_programs_copies(venv, source):
+@pytest.mark.parametrize("steps", ["{}", "{}; import weightfs", "import weightfs; {}"])
+def test_it_accelerates_a_programs_copies_with_one_library(venv, source, steps):
     path = stwriter.write(source / "model.safetensors", {"w": stwriter.tensor(shape=(4 << 20,))})
-    script = "from rig.stock import *; cuda.Gpu(); settle(); check(map_file(sys.argv[1]), 2 << 20)"
+    copy = "from rig.stock import *; cuda.Gpu(); settle(); check(map_file(sys.argv[1]), 2 << 20)"
+    script = f"import sys; {steps.format(copy)}; print(open('/proc/self/maps').read())"
     env = os.environ | {
         "LD_LIBRARY_PATH": str(FAKE_DRIVER),
         "WFS_FAKE_MACHINE": os.urandom(8).hex(),
         "PYTHONPATH": str(TOP / "tests/support"),
     }
-    program = [venv / "bin/python", "-c", f"import sys; {script}", path]
+    program = [venv / "bin/python", "-c", script, path]
     command = [venv / "bin/weightfsctl", "run", "-v", "--", *program]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "weightfs: accelerated 2.0 MiB in 1 copy\n")
+    assert len(re.findall(r" r-xp .*/libweightfs(?!-run)", done.stdout)) == 1
+
+
+def test_it_works_from_a_target_directory_that_has_moved(wheel, source, tmp_path):
+    output(sys.executable, "-m", "pip", "install", "--no-index", "--target", tmp_path / "a", wheel)
+    target = (tmp_path / "a").rename(tmp_path / "odd [name]*")
+    path = stwriter.write(source / "model.safetensors", {"w": stwriter.tensor()})
+    script = "import sys, weightfs as w; print(w.__file__, w.describe(sys.argv[1])['format'])"
+    program = [sys.executable, "-c", script, path]
+    env = os.environ | {"PYTHONPATH": str(target)}
+    said = output(target / "bin/weightfsctl", "run", "--", *program, env=env)
+    assert said == f"{target}/weightfs/__init__.py safetensors\n"
+
+    shutil.rmtree(next(target.glob("*.dist-info")))
+    done = subprocess.run([target / "bin/weightfs"], capture_output=True, text=True, check=False)
+    assert done.returncode == 127 and "install weightfs again" in done.stderr
 
 
 def test_a_closed_pipe_ends_a_command_quietly(venv):
