@@ -10,6 +10,7 @@ library_sources += files(
   'pages.c',
   'parallel.c',
   'process.c',
+  'self.c',
   'socket.c',
   'threads.c',
   'watch.c',
