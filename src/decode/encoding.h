@@ -1,7 +1,9 @@
-/* Turns the encodings of extent.h back into bytes. */
+/* Turns the encodings of extent_type.h back into bytes. */
 #pragma once
 
-#include "decode/extent.h"
+#include <stddef.h>
+
+#include "decode/extent_type.h"
 
 /* The most that one element takes: a tag, and a varint of 64 bits. */
 #define WFS_MAX_ENCODED 11

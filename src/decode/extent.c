@@ -1,5 +1,8 @@
 /* Deflated and coded bytes can only be read from their start. So they are cut into chunks, and a
- * cursor is kept at the start of each: a chunk that has left the cache costs just itself again. */
+ * cursor is kept at the start of each: a chunk that has left the cache costs just itself again.
+ *
+ * The cache owns the chunks and the cursors. A cursor is published once, by an atomic exchange,
+ * and is only copied after that, so no lock is needed here. */
 #include "decode/extent.h"
 
 #include <string.h>
@@ -129,8 +132,9 @@ static int advance_deflated(cursor *c, const wfs_extent *extent, wfs_source *sou
 static int advance(cursor *c, const wfs_extent *extent, wfs_source *source, uint8_t *to,
                    size_t length, wfs_error *error)
 {
-    return extent->coding.encoding ? advance_coded(c, extent, source, to, length, error)
-                                   : advance_deflated(c, extent, source, to, length, error);
+    if (extent->coding.encoding)
+        return advance_coded(c, extent, source, to, length, error);
+    return advance_deflated(c, extent, source, to, length, error);
 }
 
 static uint64_t chunk_size(const wfs_extent *extent)
@@ -176,7 +180,9 @@ static int pass_chunk(chunk *c, cursors *all, wfs_error *error)
     if (all->at[c->number + 1])
         return 0;
     WFS_AUTOFREE void *scratch = malloc(chunk_length(c));
-    return scratch ? decode_chunk(c, all, scratch, error) : wfs_fail_memory(error);
+    if (!scratch)
+        return wfs_fail_memory(error);
+    return decode_chunk(c, all, scratch, error);
 }
 
 static int fill_chunk(void *context, void *bytes, wfs_error *error)
@@ -243,7 +249,9 @@ int wfs_extent_read_start(const wfs_extent *extent, wfs_source *source, void *to
         length > extent->size)
         return wfs_extent_read(extent, source, 0, to, length, error);
     WFS_AUTOPTR(cursor) c = cursor_new(extent, NULL);
-    return c ? advance(c, extent, source, to, length, error) : wfs_fail_memory(error);
+    if (!c)
+        return wfs_fail_memory(error);
+    return advance(c, extent, source, to, length, error);
 }
 
 wfs_extent wfs_extent_coded(wfs_extent outer, wfs_coding coding, uint64_t size)
@@ -261,7 +269,10 @@ wfs_extent wfs_extent_constant(uint64_t value, uint64_t size)
 
 wfs_extent wfs_extent_part(wfs_extent whole, uint64_t offset, uint64_t size)
 {
-    *(whole.coding.encoding ? &whole.coding.offset : &whole.file_offset) += offset;
+    if (whole.coding.encoding)
+        whole.coding.offset += offset;
+    else
+        whole.file_offset += offset;
     whole.size = size;
     return whole;
 }
@@ -270,11 +281,7 @@ bool wfs_extent_is_sound(const wfs_extent *extent, uint64_t file_size)
 {
     const wfs_coding *coding = &extent->coding;
     if (coding->encoding == WFS_ENCODING_PACKED)
-        return coding->outer_size <= INT64_MAX &&
-               wfs_within(coding->offset, extent->size, coding->outer_size) &&
-               wfs_within(coding->length,
-                          (wfs_packed_blocks(coding->outer_size) + 1) * sizeof(uint64_t),
-                          file_size);
+        return wfs_packed_is_sound(extent, file_size);
     if (coding->encoding >= WFS_ENCODING_INLINE)
         return coding->encoding == WFS_ENCODING_INLINE && extent->size <= sizeof(coding->offset);
     uint64_t outer = coding->encoding ? coding->outer_size : extent->size;

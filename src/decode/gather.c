@@ -25,7 +25,8 @@
 #define STATS_PART UINT64_MAX
 
 typedef struct gathering {
-    const wfs_decoder *decoder;
+    const wfs_stored *stored;
+    uint64_t unit;
     wfs_source *source;
     uint64_t pitches[WFS_MAX_STRIDED_RANK]; /* elements from one index to the next in the output */
     uint64_t first;                         /* the elements wanted */
@@ -65,8 +66,8 @@ static void copy_line(char *to, size_t pitch, const char *from, size_t step, siz
 
 static void copy_box(const gathering *g, const box *b, size_t axis, char *to, const char *from)
 {
-    const wfs_strides *strides = &g->decoder->strides;
-    size_t unit = g->decoder->unit;
+    const wfs_strides *strides = &g->stored->strides;
+    size_t unit = g->unit;
     size_t next = axis + 1;
     while (next < strides->rank && b->counts[next] == 1)
         next++;
@@ -81,14 +82,14 @@ static void copy_box(const gathering *g, const box *b, size_t axis, char *to, co
 
 static int gather_box(const gathering *g, box b, wfs_error *error)
 {
-    const wfs_decoder *decoder = g->decoder;
-    const uint64_t *steps = decoder->strides.steps;
-    uint64_t span = decoder->unit;
-    uint64_t wanted = decoder->unit;
+    const wfs_stored *stored = g->stored;
+    const uint64_t *steps = stored->strides.steps;
+    uint64_t span = g->unit;
+    uint64_t wanted = g->unit;
     uint64_t longest = 0;
     size_t widest = 0;
-    for (size_t i = 0; i < decoder->strides.rank; i++) {
-        span += (b.counts[i] - 1) * steps[i] * decoder->unit;
+    for (size_t i = 0; i < stored->strides.rank; i++) {
+        span += (b.counts[i] - 1) * steps[i] * g->unit;
         wanted *= b.counts[i];
         if (b.counts[i] > 1 && steps[i] > longest) {
             longest = steps[i];
@@ -96,8 +97,8 @@ static int gather_box(const gathering *g, box b, wfs_error *error)
         }
     }
     if (!longest || span <= wfs_min(wfs_max(FREE_READ, wanted * SPARSEST), MAX_READ)) {
-        WFS_TRY(wfs_extent_read(&decoder->extent, g->source,
-                                decoder->start + b.from * decoder->unit, g->scratch, span, error));
+        WFS_TRY(wfs_extent_read(&stored->extent, g->source, stored->start + b.from * g->unit,
+                                g->scratch, span, error));
         copy_box(g, &b, 0, b.to, g->scratch);
         return 0;
     }
@@ -105,7 +106,7 @@ static int gather_box(const gathering *g, box b, wfs_error *error)
     b.counts[widest] /= 2;
     rest.counts[widest] -= b.counts[widest];
     rest.from += b.counts[widest] * steps[widest];
-    rest.to += b.counts[widest] * g->pitches[widest] * decoder->unit;
+    rest.to += b.counts[widest] * g->pitches[widest] * g->unit;
     WFS_TRY(gather_box(g, b, error));
     return gather_box(g, rest, error);
 }
@@ -113,7 +114,7 @@ static int gather_box(const gathering *g, box b, wfs_error *error)
 /* The largest box that starts at element AT and has at most LEFT elements; returns how many. */
 static uint64_t largest_box(const gathering *g, uint64_t at, uint64_t left, box *b)
 {
-    const wfs_strides *strides = &g->decoder->strides;
+    const wfs_strides *strides = &g->stored->strides;
     uint64_t taken = 0;
     for (size_t i = 0; i < strides->rank; i++) {
         uint64_t index = at / g->pitches[i] % strides->counts[i];
@@ -130,12 +131,12 @@ static uint64_t largest_box(const gathering *g, uint64_t at, uint64_t left, box 
 static int gather_elements(void *context, void *to, wfs_error *error)
 {
     gathering *g = context;
-    WFS_AUTOFREE char *scratch = malloc(wfs_max(MAX_READ, g->decoder->unit));
+    WFS_AUTOFREE char *scratch = malloc(wfs_max(MAX_READ, g->unit));
     if (!scratch)
         return wfs_fail_memory(error);
     g->scratch = scratch;
     for (uint64_t done = 0; done < g->count;) {
-        box b = {.to = (char *)to + done * g->decoder->unit};
+        box b = {.to = (char *)to + done * g->unit};
         done += largest_box(g, g->first + done, g->count - done, &b);
         WFS_TRY(gather_box(g, b, error));
     }
@@ -144,7 +145,7 @@ static int gather_elements(void *context, void *to, wfs_error *error)
 
 static int gather_uncached(gathering g, uint64_t offset, void *to, size_t length, wfs_error *error)
 {
-    uint64_t unit = g.decoder->unit;
+    uint64_t unit = g.unit;
     g.first = offset / unit;
     g.count = wfs_divide_up(offset + length, unit) - g.first;
     WFS_AUTOFREE char *whole = malloc(g.count * unit);
@@ -172,30 +173,27 @@ static int earn_band(const wfs_recipe *band, uint64_t band_count, size_t length,
 
 /* What the ordered bytes depend on, so that tensors/ and npy/ share their bands. */
 typedef struct band_key {
-    wfs_extent extent;
-    wfs_strides strides;
-    uint64_t start;
+    wfs_stored stored;
     uint64_t unit;
 } band_key;
 
-int wfs_gather_read(const wfs_decoder *decoder, wfs_source *source, uint64_t offset, void *to,
-                    size_t length, wfs_error *error)
+int wfs_gather_read(const wfs_stored *stored, uint64_t unit, wfs_source *source, uint64_t offset,
+                    void *to, size_t length, wfs_error *error)
 {
-    gathering g = {decoder, source};
-    uint64_t unit = decoder->unit;
+    gathering g = {stored, unit, source};
     uint64_t total = 1;
-    for (size_t i = decoder->strides.rank; i-- > 0;) {
+    for (size_t i = stored->strides.rank; i-- > 0;) {
         g.pitches[i] = total;
-        total *= decoder->strides.counts[i];
+        total *= stored->strides.counts[i];
     }
     if (!wfs_within(offset, length, total * unit))
         return wfs_fail(error, EINVAL, "%s: %zu bytes at %ju pass the end of a strided tensor",
                         wfs_source_path(source), length, (uintmax_t)offset);
     /* Coded bytes cost as deflated ones do. */
-    bool deflated = !wfs_extent_is_plain(&decoder->extent);
+    bool deflated = !wfs_extent_is_plain(&stored->extent);
     bool overflows = total * unit > WFS_CACHE_BUDGET / (deflated ? 4 : 1);
     uint64_t band = wfs_divide_up(deflated && overflows ? DEFLATED_BAND : BAND, unit);
-    band_key key = {decoder->extent, decoder->strides, decoder->start, unit};
+    band_key key = {*stored, unit};
 
     for (size_t done = 0, n; done < length; done += n) {
         uint64_t number = (offset + done) / unit / band;

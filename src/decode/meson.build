@@ -1,10 +1,12 @@
 library_sources += files(
   'decoder.c',
+  'decoder_type.c',
   'dtype.c',
   'encoding.c',
   'extent.c',
   'gather.c',
   'ops/assemble.c',
+  'ops/cast.c',
   'packed/packed.c',
   'words.c',
 )

@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "decode/decoder.h"
 #include "decode/quant/by_hand.h"
 #include "decode/quant/lattices.h"
 
@@ -27,10 +26,6 @@ RUN(run_F16)
     }
 }
 
-const float wfs_fp4_values[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                  -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-
-/* The first element is in the low bits. */
 RUN(run_F4)
 {
     for (size_t i = 0; i < count; i++) {
@@ -89,6 +84,17 @@ FLOAT8_TYPES(RUN_BY_BYTE)
     }
 BLOCK_TYPES(RUN_BY_BLOCK)
 
+/* Returns how many elements it has converted, which is none for most dtypes. */
+VECTOR_TARGET INLINE size_t widen_by_hand(wfs_dtype dtype, const uint8_t *restrict from,
+                                          wfs_float *restrict to, size_t count)
+{
+    if (dtype == WFS_DTYPE_F16)
+        return widen_halves(from, to, count);
+    if (dtype == WFS_DTYPE_F8_E4M3)
+        return widen_e4m3(from, to, count);
+    return 0;
+}
+
 #define COMPILE_TWICE(name)                                                                        \
     static void baseline_##name(const uint8_t *restrict from, wfs_float *restrict to, size_t n)    \
     {                                                                                              \
@@ -97,9 +103,7 @@ BLOCK_TYPES(RUN_BY_BLOCK)
     VECTOR_TARGET static void vector_##name(const uint8_t *restrict from, wfs_float *restrict to,  \
                                             size_t n)                                              \
     {                                                                                              \
-        size_t done = WFS_DTYPE_##name == WFS_DTYPE_F16       ? widen_halves(from, to, n)          \
-                      : WFS_DTYPE_##name == WFS_DTYPE_F8_E4M3 ? widen_e4m3(from, to, n)            \
-                                                              : 0;                                 \
+        size_t done = widen_by_hand(WFS_DTYPE_##name, from, to, n);                                \
         run_##name(from + done * (WFS_DTYPE_##name == WFS_DTYPE_F16 ? 2 : 1), to + done,           \
                    n - done);                                                                      \
     }

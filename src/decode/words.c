@@ -49,8 +49,10 @@ bool wfs_decoder_set_big_endian(wfs_decoder *decoder)
 bool wfs_decoder_set_signs(wfs_decoder *decoder, bool conjugate, bool negate)
 {
     wfs_dtype dtype = decoder->dtype;
-    decoder->conjugate = conjugate && wfs_dtype_is_complex(dtype);
-    decoder->negate = negate;
+    if (conjugate && wfs_dtype_is_complex(dtype))
+        decoder->stages |= WFS_STAGE_CONJUGATE;
+    if (negate)
+        decoder->stages |= WFS_STAGE_NEGATE;
     return wfs_dtype_is_complex(dtype) || has_sign_bit(dtype) || is_integer(dtype) ||
            !(conjugate || negate);
 }
@@ -90,9 +92,11 @@ static void reverse_words(uint8_t *bytes, size_t length, size_t word)
 static void swap(const wfs_decoder *decoder, uint8_t *bytes, size_t count)
 {
     const block_scales *block = &scales[decoder->dtype];
-    if (!block->known)
+    if (!block->known) {
         reverse_words(bytes, count * decoder->unit, decoder->word);
-    for (size_t i = 0; block->known && i < count; i++)
+        return;
+    }
+    for (size_t i = 0; i < count; i++)
         reverse_words(bytes + i * decoder->unit + block->offset, block->count * 2, 2);
 }
 
@@ -118,12 +122,14 @@ static void negate_integers(uint8_t *bytes, size_t count, size_t unit)
 void wfs_words_adjust(const wfs_decoder *decoder, uint8_t *bytes, size_t count)
 {
     size_t unit = decoder->unit;
+    bool negate = decoder->stages & WFS_STAGE_NEGATE;
+    bool conjugate = decoder->stages & WFS_STAGE_CONJUGATE;
     if (decoder->word)
         swap(decoder, bytes, count);
-    if (decoder->negate && wfs_dtype_is_complex(decoder->dtype))
+    if (negate && wfs_dtype_is_complex(decoder->dtype))
         flip_signs(bytes, count, unit, unit / 2);
-    if (decoder->negate && is_integer(decoder->dtype))
+    if (negate && is_integer(decoder->dtype))
         negate_integers(bytes, count, unit);
-    else if (decoder->negate != decoder->conjugate)
+    else if (negate != conjugate)
         flip_signs(bytes, count, unit, unit);
 }

@@ -1,5 +1,6 @@
 #include "format/builder.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/path.h"
@@ -104,9 +105,7 @@ int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_er
                  .shape = wfs_pool_copy(pool, spec->shape, spec->rank * sizeof(uint64_t)),
                  .rank = spec->rank,
                  .size = spec->size},
-        .decoder = spec->decoder && !spec->decoder->operation
-                       ? wfs_pool_copy(pool, spec->decoder, sizeof(wfs_decoder))
-                       : spec->decoder,
+        .decoder = spec->decoder,
         .source_offset = spec->source_offset,
         .source = (uint32_t)builder->shard,
         .dtype = (uint16_t)spec->dtype,
@@ -114,6 +113,9 @@ int wfs_builder_tensor(wfs_builder *builder, const wfs_tensor_spec *spec, wfs_er
         .part_of = spec->part_of,
         .numpy_dtype = spec->numpy_dtype,
     };
+    /* A composite is in the pool already. */
+    if (spec->decoder && !wfs_is_composite(spec->decoder))
+        stored.decoder = wfs_pool_copy(pool, spec->decoder, sizeof(wfs_decoder));
     if (!stored.info.name || !stored.info.dtype || !stored.info.shape ||
         (spec->decoder && !stored.decoder) ||
         !WFS_APPEND(manifest->tensors, manifest->tensor_count, stored))
@@ -137,8 +139,9 @@ int wfs_builder_tensor_in(wfs_builder *builder, uint32_t source, const wfs_tenso
 int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_decoder *decoder,
                         wfs_error *error)
 {
-    const wfs_extent *extent = &decoder->extent;
-    uint64_t inside = extent->coding.encoding ? extent->coding.offset : decoder->start;
+    assert(decoder->kind == WFS_STORED);
+    const wfs_extent *extent = &decoder->stored.extent;
+    uint64_t inside = extent->coding.encoding ? extent->coding.offset : decoder->stored.start;
     if (extent->coding.encoding != WFS_ENCODING_INLINE)
         spec.source_offset = extent->file_offset + (extent->deflated_size ? 0 : inside);
     spec.decoder = spec.size && !wfs_decoder_is_plain(decoder) ? decoder : NULL;
@@ -160,9 +163,8 @@ int wfs_builder_assembled(wfs_builder *builder, wfs_tensor_spec spec, wfs_data *
         return wfs_fail_memory(error);
     qsort(parts, count, sizeof(*parts), compare_parts);
     memcpy(composite->parts, parts, count * sizeof(*parts));
-    composite->decoder = wfs_decoder_new((wfs_extent){.size = spec.size}, WFS_DTYPE_UNKNOWN);
-    composite->decoder.operation = WFS_OP_ASSEMBLE;
-    composite->decoder.operand_count = count;
+    composite->decoder = wfs_decoder_of_operation(WFS_OP_ASSEMBLE, WFS_DTYPE_UNKNOWN, spec.size);
+    composite->decoder.operation.operand_count = count;
     uint64_t end = 0;
     for (size_t i = 0; i < count && !parts[i].place && parts[i].at == end; i++)
         end += parts[i].size;
@@ -179,7 +181,7 @@ int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const
         return wfs_builder_fail(builder, error,
                                 "tensor %.*s: more dimensions out of order than the limit of %d",
                                 WFS_SLICE_ARGS(spec->name), WFS_MAX_STRIDED_RANK);
-    if (!decoder->strides.rank)
+    if (!wfs_decoder_is_strided(decoder))
         return 0;
     uint64_t span = decoder->unit;
     for (size_t i = 0; i < spec->rank; i++)
@@ -190,7 +192,7 @@ int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const
                                 "more than the limit of %s",
                                 WFS_SLICE_ARGS(spec->name), WFS_SIZE(WFS_MAX_REPEATED));
     builder->repeated += wfs_sub_sat(spec->size, span);
-    if (!wfs_extent_is_plain(&decoder->extent) && span > WFS_MAX_STRIDED_DEFLATED)
+    if (!wfs_extent_is_plain(&decoder->stored.extent) && span > WFS_MAX_STRIDED_DEFLATED)
         return wfs_builder_fail(builder, error,
                                 "tensor %.*s: it is both strided and deflated, and over the limit "
                                 "of %s for that; store it without compression",
@@ -202,10 +204,13 @@ static int compare_tensors(const void *left, const void *right)
 {
     const wfs_manifest_tensor *a = left;
     const wfs_manifest_tensor *b = right;
-    int order = wfs_compare(a->source, b->source);
-    order = order ? order : wfs_compare(a->source_offset, b->source_offset);
-    order = order ? order : wfs_compare(a->info.size, b->info.size);
-    return order ? order : strcmp(a->info.name, b->info.name);
+    if (a->source != b->source)
+        return wfs_compare(a->source, b->source);
+    if (a->source_offset != b->source_offset)
+        return wfs_compare(a->source_offset, b->source_offset);
+    if (a->info.size != b->info.size)
+        return wfs_compare(a->info.size, b->info.size);
+    return strcmp(a->info.name, b->info.name);
 }
 
 void wfs_builder_sort(wfs_builder *builder, size_t first)

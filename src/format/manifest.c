@@ -83,22 +83,24 @@ static bool adopt_decoder(const wfs_manifest *manifest, const wfs_data *part, wf
 {
     wfs_extent plain = {part->source_offset, part->size};
     *decoder = part->decoder ? *part->decoder : wfs_decoder_new(plain, WFS_DTYPE_UNKNOWN);
-    if (!decoder->operation)
+    if (!wfs_is_composite(part->decoder))
         return true;
+    wfs_computed *operation = &decoder->operation;
     if (layout->last_origin == part->decoder) {
-        *decoder = layout->last_composite;
+        operation->first_operand = layout->last_first_operand;
         return true;
     }
-    decoder->first_operand = (uint32_t)layout->operand_count;
-    for (size_t i = 0; i < decoder->operand_count; i++)
+    /* One decoder's operands are neighbours, so they get their places before any of theirs do. */
+    operation->first_operand = layout->operand_count;
+    for (size_t i = 0; i < operation->operand_count; i++)
         if (!WFS_APPEND(layout->operands, layout->operand_count, (wfs_operand){0}))
             return false;
     const wfs_composite *composite = (const wfs_composite *)part->decoder;
-    for (size_t i = 0; i < decoder->operand_count; i++)
-        if (!adopt_operand(manifest, &composite->parts[i], layout, decoder->first_operand + i))
+    for (size_t i = 0; i < operation->operand_count; i++)
+        if (!adopt_operand(manifest, &composite->parts[i], layout, operation->first_operand + i))
             return false;
     layout->last_origin = part->decoder;
-    layout->last_composite = *decoder;
+    layout->last_first_operand = operation->first_operand;
     return true;
 }
 
@@ -111,8 +113,8 @@ static int place_consecutive(const wfs_manifest *manifest, const wfs_composite *
                              wfs_error *error)
 {
     const wfs_data *parts = composite->parts;
-    size_t next =
-        WFS_BISECT(i, composite->decoder.operand_count, parts[i].at + parts[i].size > offset);
+    size_t next = WFS_BISECT(i, composite->decoder.operation.operand_count,
+                             parts[i].at + parts[i].size > offset);
     for (uint64_t done = 0, n; done < length; done += n, next++) {
         uint64_t skip = offset + done - parts[next].at;
         n = wfs_min(parts[next].size - skip, length - done);
@@ -129,12 +131,12 @@ static int place_part(const wfs_manifest *manifest, const wfs_data *part, uint64
     if (!part->decoder)
         return wfs_layout_add(layout, at, source, NULL, part->source_offset + offset, length,
                               error);
-    if (part->decoder->operation && composite->is_consecutive && length)
+    if (wfs_is_composite(part->decoder) && composite->is_consecutive && length)
         return place_consecutive(manifest, composite, offset, length, layout, at, error);
     wfs_decoder decoder;
-    return adopt_decoder(manifest, part, layout, &decoder)
-               ? wfs_layout_add(layout, at, source, &decoder, offset, length, error)
-               : wfs_fail_memory(error);
+    if (!adopt_decoder(manifest, part, layout, &decoder))
+        return wfs_fail_memory(error);
+    return wfs_layout_add(layout, at, source, &decoder, offset, length, error);
 }
 
 int wfs_manifest_place(const wfs_manifest *manifest, const wfs_manifest_tensor *stored,

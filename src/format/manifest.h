@@ -72,25 +72,25 @@ typedef struct wfs_composite {
 
 static inline bool wfs_is_composite(const wfs_decoder *decoder)
 {
-    return decoder && decoder->operation;
+    return decoder && wfs_decoder_has_operands(decoder);
 }
 
 /* With its parts, if it has any. */
 static inline size_t wfs_decoder_size(const wfs_decoder *decoder)
 {
-    if (!decoder->operation)
+    if (!wfs_is_composite(decoder))
         return sizeof(*decoder);
-    return sizeof(wfs_composite) + decoder->operand_count * sizeof(wfs_data);
+    return sizeof(wfs_composite) + decoder->operation.operand_count * sizeof(wfs_data);
 }
 
 /* Has DECODER, which may start a composite, read its bytes as DTYPE and give float32. */
 static inline void wfs_decoder_make_widen(wfs_decoder *decoder, wfs_dtype dtype)
 {
-    if (decoder->operation)
+    if (wfs_is_composite(decoder))
         ((wfs_composite *)decoder)->is_consecutive = false;
     decoder->dtype = (uint16_t)dtype;
     decoder->unit = wfs_dtype_describe(dtype)->block_bytes;
-    decoder->widen = true;
+    decoder->stages |= WFS_STAGE_WIDEN;
 }
 
 static inline wfs_data wfs_data_of(const wfs_manifest_tensor *stored)

@@ -92,14 +92,15 @@ int wfs_manifest_place_widened(const wfs_manifest *manifest, const wfs_manifest_
     floats.decoder = decoder;
     floats.info.size = wfs_widened_size(stored);
     if (factor) {
-        scaled->decoder = wfs_decoder_new((wfs_extent){.size = floats.info.size}, WFS_DTYPE_F32);
-        scaled->decoder.operation = WFS_OP_SCALE;
-        scaled->decoder.operand_count = 2;
-        scaled->decoder.scaling = wfs_factor_scaling(stored, factor);
+        scaled->decoder = wfs_decoder_of_operation(WFS_OP_SCALE, WFS_DTYPE_F32, floats.info.size);
+        scaled->decoder.operation.operand_count = 2;
+        scaled->decoder.operation.scale = wfs_factor_scaling(stored, factor);
         scaled->parts[WFS_SCALE_VALUES] = wfs_data_of(&floats);
         scaled->parts[WFS_SCALE_SCALES] = wfs_data_of(factor);
         floats.decoder = &scaled->decoder;
     }
-    return wfs_manifest_place(manifest, &floats, 0, floats.info.size, layout, layout->length,
-                              error);
+    int result =
+        wfs_manifest_place(manifest, &floats, 0, floats.info.size, layout, layout->length, error);
+    layout->last_origin = NULL; /* it is freed here, and the next tensor's may get its address */
+    return result;
 }

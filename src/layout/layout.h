@@ -13,6 +13,9 @@
 
 #define WFS_PLAIN UINT32_MAX
 
+/* A range is compared and sent as its bytes. */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wpadded"
 typedef struct wfs_range {
     uint64_t offset; /* in the layout */
     uint64_t length;
@@ -20,6 +23,7 @@ typedef struct wfs_range {
     uint32_t source;
     uint32_t decoder; /* or WFS_PLAIN */
 } wfs_range;
+#pragma GCC diagnostic pop
 
 typedef struct wfs_layout {
     uint64_t length;
@@ -35,10 +39,10 @@ typedef struct wfs_layout {
     wfs_operand *operands;
     size_t operand_count;
     wfs_table by_source; /* each one's number, by its stamp; empty while there are few */
-    /* For whoever builds it: what the last decoder with operands was made from, and that decoder.
-     * Many pieces of one tensor then share them. */
+    /* For whoever builds it: what the last decoder with operands was made from, and where those
+     * start. Many pieces of one tensor then share them. */
     const void *last_origin;
-    wfs_decoder last_composite;
+    uint64_t last_first_operand;
 } wfs_layout;
 
 void wfs_layout_clear(wfs_layout *layout);

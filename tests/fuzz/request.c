@@ -40,43 +40,60 @@ static wfs_strides next_strides(input *in)
     return strides;
 }
 
+static wfs_stored next_stored(input *in, bool is_coded)
+{
+    wfs_stored s = {0};
+    s.extent.size = FILE_SIZE - next(in);
+    s.extent.file_offset = next(in);
+    s.extent.deflated_size = next(in);
+    s.start = next(in);
+    s.strides = next_strides(in);
+    if (is_coded) {
+        s.extent.coding.encoding = (uint32_t)next(in);
+        s.extent.coding.width = (uint16_t)next(in);
+        s.extent.coding.tag = (uint16_t)next(in);
+        s.extent.coding.outer_size = FILE_SIZE - next(in);
+        s.extent.coding.offset = next(in);
+        s.extent.coding.length = FILE_SIZE - next(in);
+    }
+    return s;
+}
+
+static wfs_scaling next_scaling(input *in)
+{
+    wfs_scaling s = {0};
+    uint64_t *sizes[] = {&s.rows, &s.columns, &s.block_rows, &s.block_columns};
+    uint8_t *kinds[] = {&s.packing, &s.bits, &s.adjustment, &s.has_groups};
+    for (size_t i = 0; i < WFS_COUNT(sizes); i++) {
+        *sizes[i] = 1 + next(in);
+        *kinds[i] = (uint8_t)next(in);
+    }
+    s.rounding = (uint16_t)(WFS_DTYPE_F32 ^ next(in));
+    return s;
+}
+
 static wfs_decoder next_decoder(input *in)
 {
-    wfs_decoder d = {.dtype = (uint16_t)next(in)};
+    wfs_decoder d = wfs_decoder_new((wfs_extent){0}, WFS_DTYPE_UNKNOWN);
+    d.dtype = (uint16_t)next(in);
     d.unit = d.dtype && d.dtype < WFS_DTYPE_COUNT ? wfs_dtype_describe(d.dtype)->block_bytes : 1;
     d.unit ^= (uint32_t)next(in);
     uint64_t bits = next(in);
-    d.conjugate = bits & 1;
-    d.negate = bits & 2;
-    d.widen = bits & 4;
+    d.stages = bits & WFS_ALL_STAGES;
     d.word = (uint8_t)next(in);
-    d.extent.size = FILE_SIZE - next(in);
-    d.extent.file_offset = next(in);
-    d.extent.deflated_size = next(in);
-    d.start = next(in);
-    d.strides = next_strides(in);
-    if (bits & 8) {
-        d.extent.coding.encoding = (uint32_t)next(in);
-        d.extent.coding.width = (uint16_t)next(in);
-        d.extent.coding.tag = (uint16_t)next(in);
-        d.extent.coding.outer_size = FILE_SIZE - next(in);
-        d.extent.coding.offset = next(in);
-        d.extent.coding.length = FILE_SIZE - next(in);
+    wfs_stored stored = next_stored(in, bits & 8);
+    if (!(bits & 16)) {
+        d.stored = stored;
+        return d;
     }
-    if (bits & 16) {
-        d.operation = (uint32_t)next(in);
-        d.first_operand = (uint32_t)next(in);
-        d.operand_count = next(in);
-        uint64_t *sizes[] = {&d.scaling.rows, &d.scaling.columns, &d.scaling.block_rows,
-                             &d.scaling.block_columns};
-        uint8_t *kinds[] = {&d.scaling.packing, &d.scaling.bits, &d.scaling.adjustment,
-                            &d.scaling.has_groups};
-        for (size_t i = 0; i < WFS_COUNT(sizes); i++) {
-            *sizes[i] = 1 + next(in);
-            *kinds[i] = (uint8_t)next(in);
-        }
-        d.scaling.rounding = (uint16_t)(WFS_DTYPE_F32 ^ next(in));
-    }
+    d.kind = next(in);
+    d.operation.size = stored.extent.size;
+    d.operation.first_operand = next(in);
+    d.operation.operand_count = next(in);
+    if (d.kind == WFS_OP_SCALE)
+        d.operation.scale = next_scaling(in);
+    else if (d.kind == WFS_OP_CAST)
+        d.operation.cast.from = (uint16_t)(WFS_DTYPE_F32 ^ next(in));
     return d;
 }
 

@@ -11,6 +11,7 @@
 #include "decode/ops/narrow.h"
 #include "os/memory_cache.h"
 #include "os/threads.h"
+#include "service/resident/identity.h"
 
 #define STORED_SIZE (3 * WFS_MIB + 40)
 
@@ -61,7 +62,7 @@ static void strided_swapped_and_deflated_tensors_read_right_anywhere(void **stat
             size *= shape[i] = 1 + random_below(&seed, 16);
             strides[i] = steps[random_below(&seed, COUNT(steps))];
         }
-        decoder.start = random_below(&seed, WFS_MIB);
+        decoder.stored.start = random_below(&seed, WFS_MIB);
         assert_true(wfs_decoder_set_strides(&decoder, shape, strides, COUNT(shape)));
         uint64_t flip = random_below(&seed, 2) ? decoder.unit - 1 : 0;
         assert_true(!flip || wfs_decoder_set_big_endian(&decoder));
@@ -73,7 +74,7 @@ static void strided_swapped_and_deflated_tensors_read_right_anywhere(void **stat
                                           length, NULL),
                          0);
         for (uint64_t at = offset; at < offset + length; at++) {
-            uint64_t from = decoder.start + (at % decoder.unit ^ flip);
+            uint64_t from = decoder.stored.start + (at % decoder.unit ^ flip);
             for (uint64_t i = COUNT(shape), rest = at / decoder.unit; i-- > 0; rest /= shape[i])
                 from += rest % shape[i] * strides[i] * decoder.unit;
             assert_int_equal(got[at - offset], stored[from]);
@@ -127,7 +128,7 @@ static void dequantising_reads_only_the_blocks_asked_for(void **state)
     WFS_AUTOFREE unsigned char *stored = random_bytes(&seed, 144000);
     WFS_AUTOPTR(wfs_source) source = source_of("plain", stored, 144000);
     wfs_decoder decoder = wfs_decoder_new((wfs_extent){0, 144000}, WFS_DTYPE_Q4_K);
-    decoder.widen = true;
+    decoder.stages = WFS_STAGE_WIDEN;
     uint64_t before = bytes_read_so_far();
     assert_int_equal(
         wfs_decoder_read(&decoder, NULL, source, 500 * 1024 - 7, got, sizeof(got), NULL), 0);
@@ -285,6 +286,66 @@ static void a_source_that_changes_fails_the_read(void **state)
     wfs_source_release(source);
 }
 
+/* Every bit of ITEM, which LAYOUT points to, is flipped in turn. */
+static void assert_each_bit_counts(const wfs_layout *layout, void *item, size_t size)
+{
+    WFS_AUTO(wfs_identity) original = {0};
+    assert_int_equal(wfs_identity_of(&original, layout, NULL), 0);
+    for (size_t bit = 0; bit <= size * 8; bit++) {
+        bool is_control = bit == size * 8;
+        uint8_t *byte = (uint8_t *)item + bit / 8 % size;
+        uint8_t mask = is_control ? 0 : 1U << bit % 8;
+        WFS_AUTO(wfs_identity) changed = {0};
+        *byte ^= mask;
+        assert_int_equal(wfs_identity_of(&changed, layout, NULL), 0);
+        *byte ^= mask;
+        assert_int_equal(wfs_identity_equal(&original, &changed), is_control);
+    }
+}
+
+static void every_bit_of_every_kind_of_decoder_tells_two_copies_apart(void **state)
+{
+    for (wfs_decoder_kind kind = 0; kind < WFS_DECODER_KINDS; kind++) {
+        wfs_decoder decoder = wfs_decoder_new((wfs_extent){0, 8}, WFS_DTYPE_F32);
+        if (kind != WFS_STORED)
+            decoder = wfs_decoder_of_operation(kind, WFS_DTYPE_F32, 8);
+        wfs_operand operand = {decoder};
+        wfs_range range = {0, 8};
+        wfs_layout layout = {.length = 8,
+                             .ranges = &range,
+                             .range_count = 1,
+                             .decoders = &decoder,
+                             .decoder_count = 1,
+                             .operands = &operand,
+                             .operand_count = 1};
+        assert_each_bit_counts(&layout, &decoder, sizeof(decoder));
+        assert_each_bit_counts(&layout, &operand, sizeof(operand));
+        assert_each_bit_counts(&layout, &range, sizeof(range));
+        assert_each_bit_counts(&layout, &layout.length, sizeof(layout.length));
+    }
+}
+
+static void a_decoder_with_a_byte_that_has_no_meaning_is_unsound(void **state)
+{
+    WFS_AUTOPTR(wfs_source) source = source_of("plain", "12345678", 8);
+    wfs_operand operand = {wfs_decoder_new((wfs_extent){0, 8}, WFS_DTYPE_F32), .size = 8};
+    wfs_inputs inputs = {&source, 1, &operand, 1};
+    wfs_decoder cast = wfs_decoder_of_operation(WFS_OP_CAST, WFS_DTYPE_F16, 4);
+    cast.operation.operand_count = 1;
+    cast.operation.cast.from = WFS_DTYPE_F32;
+    assert_true(wfs_decoder_is_sound(&cast, &inputs, 0, 0, 4));
+    for (size_t at = offsetof(wfs_decoder, operation.cast); at < sizeof(cast); at++) {
+        wfs_decoder changed = cast;
+        ((uint8_t *)&changed)[at] ^= 0x80;
+        assert_false(wfs_decoder_is_sound(&changed, &inputs, 0, 0, 4));
+    }
+    cast.stages = WFS_ALL_STAGES + 1;
+    assert_false(wfs_decoder_is_sound(&cast, &inputs, 0, 0, 4));
+    cast.stages = 0;
+    cast.kind = WFS_DECODER_KINDS;
+    assert_false(wfs_decoder_is_sound(&cast, &inputs, 0, 0, 4));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -298,6 +359,8 @@ int main(void)
         cmocka_unit_test(a_child_can_use_the_cache_that_a_thread_had_locked_at_the_fork),
         cmocka_unit_test(chunks_that_left_the_cache_cost_only_themselves_again),
         cmocka_unit_test(a_source_that_changes_fails_the_read),
+        cmocka_unit_test(every_bit_of_every_kind_of_decoder_tells_two_copies_apart),
+        cmocka_unit_test(a_decoder_with_a_byte_that_has_no_meaning_is_unsound),
     };
     return cmocka_run_group_tests(tests, scratch_enter, scratch_leave);
 }

@@ -16,15 +16,10 @@ typedef struct cast {
     wfs_dtype origin_dtype;
 } cast;
 
-static bool is_cast(const wfs_decoder *decoder)
-{
-    return decoder->operation == WFS_OP_CAST || decoder->operation == WFS_OP_CAST_DOUBLES;
-}
-
 /* A scaling narrows its floats itself. */
 static bool is_narrowed_scaling(const wfs_decoder *decoder)
 {
-    return decoder->operation == WFS_OP_SCALE && decoder->dtype != WFS_DTYPE_F32;
+    return decoder->kind == WFS_OP_SCALE && decoder->dtype != WFS_DTYPE_F32;
 }
 
 static bool describe(cast *c, const wfs_layout *layout, const wfs_range *range)
@@ -32,22 +27,21 @@ static bool describe(cast *c, const wfs_layout *layout, const wfs_range *range)
     if (range->decoder == WFS_PLAIN)
         return false;
     const wfs_decoder *decoder = &layout->decoders[range->decoder];
-    if (!is_cast(decoder) && !is_narrowed_scaling(decoder))
+    if (decoder->kind != WFS_OP_CAST && !is_narrowed_scaling(decoder))
         return false;
     c->inputs = wfs_layout_inputs(layout);
     c->origin = c->result = (wfs_operand){*decoder, range->source};
-    c->dtype = decoder->widen ? WFS_DTYPE_F32 : decoder->dtype;
+    c->dtype = wfs_decoder_widens(decoder) ? WFS_DTYPE_F32 : decoder->dtype;
     c->unit = wfs_dtype_describe(c->dtype)->block_bytes;
     wfs_decoder *origin = &c->origin.decoder;
-    while (is_cast(origin)) {
-        c->origin_dtype = origin->operation == WFS_OP_CAST ? WFS_DTYPE_F32 : WFS_DTYPE_F64;
-        c->origin = layout->operands[origin->first_operand];
+    while (origin->kind == WFS_OP_CAST) {
+        c->origin_dtype = origin->operation.cast.from;
+        c->origin = layout->operands[origin->operation.first_operand];
     }
     if (is_narrowed_scaling(origin)) {
-        origin->extent.size = origin->extent.size / origin->unit * sizeof(float);
-        origin->unit = sizeof(float);
-        origin->dtype = c->origin_dtype = WFS_DTYPE_F32;
-        origin->widen = false;
+        c->origin_dtype = WFS_DTYPE_F32;
+        origin->stages &= ~WFS_STAGE_WIDEN;
+        wfs_decoder_set_result(origin, WFS_DTYPE_F32); /* which it gave before it was narrowed */
     }
     return true;
 }

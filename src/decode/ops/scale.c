@@ -1,12 +1,16 @@
-/* The result is made a stretch of a row at a time, in the order of operations and with the
- * roundings that each scheme's own library has. */
-#include "decode/ops/scale.h"
-
+/* Applies scales that are separate tensors, as a wfs_scaling describes them.
+ *
+ * The result is made a stretch of a row at a time, by way of float32, in the order of operations
+ * and with the roundings that each scheme's own library has. Each operand is read through a window
+ * of its own, and the scales of one row are kept while the rows that follow share them. All of that
+ * belongs to one call. The operands' sizes are checked as they are read. */
 #include <assert.h>
 #include <string.h>
 
+#include "base/cleanup.h"
 #include "base/size.h"
 #include "decode/ops/narrow.h"
+#include "decode/ops/operation.h"
 #include "decode/quant/blocks.h"
 
 /* Read with the bytes that are wanted, for the rows that follow. */
@@ -22,11 +26,11 @@ typedef struct window {
 
 typedef struct scaling {
     const wfs_scaling *scheme;
-    const wfs_inputs *inputs;
+    const wfs_operands *given;
     wfs_error *error;
-    wfs_operand operands[WFS_MAX_SCALE_OPERANDS];
-    wfs_dtype dtype; /* of values that are not packed */
-    size_t ahead;    /* of the values */
+    wfs_operand operands[WFS_MAX_SCALE_OPERANDS]; /* copies, the values' without its widening */
+    wfs_dtype dtype;                              /* of values that are not packed */
+    size_t ahead;                                 /* of the values */
     window windows[WFS_MAX_SCALE_OPERANDS];
     uint64_t groups;    /* in a row */
     uint64_t scale_row; /* that the next two are of */
@@ -41,26 +45,37 @@ static void scaling_clear(scaling *s)
     free(s->scales);
 }
 
-bool wfs_scaling_is_sound(const wfs_decoder *decoder)
+static bool has_zero_points(const wfs_scaling *scheme)
 {
-    const wfs_scaling *s = &decoder->scaling;
-    size_t operands = 2U + (s->adjustment != WFS_ADJUST_NOTHING) + (s->has_groups != 0);
-    bool has_bits = s->bits >= 1 && s->bits <= 8;
-    return wfs_narrower_for(decoder->dtype) && decoder->operand_count == operands && s->rows &&
-           s->columns && s->block_rows && s->block_columns &&
-           wfs_divide_up(s->columns, s->block_columns) <= WFS_MAX_GROUPS &&
-           s->packing <= WFS_PACKED_FP4_HIGH_FIRST && s->adjustment <= WFS_ADJUST_DIVIDE &&
-           (has_bits || (!s->packing && !s->adjustment) ||
-            (!s->packing && s->adjustment >= WFS_ADJUST_ADD)) &&
-           (!s->has_groups || s->adjustment) &&
-           (s->rounding == WFS_DTYPE_F32 || s->rounding == WFS_DTYPE_F16 ||
-            s->rounding == WFS_DTYPE_BF16);
+    return scheme->adjustment == WFS_ADJUST_SUBTRACT ||
+           scheme->adjustment == WFS_ADJUST_SUBTRACT_NEXT;
+}
+
+static bool is_sound(const wfs_decoder *decoder, const wfs_operand *operands)
+{
+    const wfs_scaling *s = &decoder->operation.scale;
+    size_t count = 2U + (s->adjustment != WFS_ADJUST_NOTHING) + (s->has_groups != 0);
+    if (!wfs_narrower_for(decoder->dtype) || decoder->operation.operand_count != count)
+        return false;
+    if (!s->rows || !s->columns || !s->block_rows || !s->block_columns ||
+        wfs_divide_up(s->columns, s->block_columns) > WFS_MAX_GROUPS)
+        return false;
+    if (s->packing > WFS_PACKED_FP4_HIGH_FIRST || s->adjustment > WFS_ADJUST_DIVIDE)
+        return false;
+    bool has_fields = s->packing != WFS_PACKED_NOT || has_zero_points(s);
+    if (has_fields && (s->bits < 1 || s->bits > 8))
+        return false;
+    /* The groups are the fourth operand, so there must be a third. */
+    if (s->has_groups && s->adjustment == WFS_ADJUST_NOTHING)
+        return false;
+    return s->rounding == WFS_DTYPE_F32 || s->rounding == WFS_DTYPE_F16 ||
+           s->rounding == WFS_DTYPE_BF16;
 }
 
 static int fail_damaged(const scaling *s, size_t operand, const char *why)
 {
     return wfs_fail(s->error, EIO, "%s: a quantised tensor is damaged: %s",
-                    wfs_source_path(s->inputs->sources[s->operands[operand].source]), why);
+                    s->given->path(&s->operands[operand], s->given->inputs), why);
 }
 
 /* Points BYTES at LENGTH of an operand's, and at one more that may be anything. */
@@ -75,12 +90,13 @@ static int fetch(scaling *s, size_t operand, uint64_t offset, size_t length, con
         size_t wanted = wfs_min(length + (is_long ? s->ahead : AHEAD_OF_SCALES), size - offset);
         if (wanted >= w->room) {
             free(w->bytes);
-            w->bytes = malloc(w->room = wanted + 1);
+            w->room = wanted + 1;
+            w->bytes = malloc(w->room);
         }
         if (!w->bytes)
             return wfs_fail_memory(s->error);
-        WFS_TRY(
-            wfs_operand_read(&s->operands[operand], s->inputs, offset, w->bytes, wanted, s->error));
+        WFS_TRY(s->given->read(&s->operands[operand], s->given->inputs, offset, w->bytes, wanted,
+                               s->error));
         w->bytes[wanted] = 0;
         w->start = offset;
         w->length = wanted;
@@ -92,9 +108,9 @@ static int fetch(scaling *s, size_t operand, uint64_t offset, size_t length, con
 /* The place of a row's field in the stream of them. AWQ keeps the even rows of eight first. */
 static uint64_t field_of(const wfs_scaling *scheme, uint64_t row)
 {
-    return scheme->packing == WFS_PACKED_AWQ
-               ? (row & ~(uint64_t)7) | (row & 1) << 2 | (row & 7) >> 1
-               : row;
+    if (scheme->packing != WFS_PACKED_AWQ)
+        return row;
+    return (row & ~(uint64_t)7) | (row & 1) << 2 | (row & 7) >> 1;
 }
 
 /* Words of fields for successive rows lie in rows of their own. A field may span two. */
@@ -132,13 +148,14 @@ static int read_scales(scaling *s, uint64_t row)
     if (scheme->adjustment == WFS_ADJUST_ADD) {
         WFS_TRY(fetch(s, WFS_SCALE_ADJUSTMENT, scale_row * pitch, size, &bytes));
         memcpy(s->offsets, bytes, size);
-    } else if (scheme->adjustment > WFS_ADJUST_ADD) {
+    } else if (scheme->adjustment == WFS_ADJUST_MULTIPLY ||
+               scheme->adjustment == WFS_ADJUST_DIVIDE) {
         WFS_TRY(fetch(s, WFS_SCALE_ADJUSTMENT, 0, sizeof(factor), &bytes));
         memcpy(&factor, bytes, sizeof(factor));
         for (size_t g = 0; g < s->groups; g++)
             s->scales[g] = scheme->adjustment == WFS_ADJUST_DIVIDE ? s->scales[g] / factor
                                                                    : s->scales[g] * factor;
-    } else if (scheme->adjustment) {
+    } else if (has_zero_points(scheme)) {
         return read_zeros(s, row);
     }
     return 0;
@@ -253,12 +270,14 @@ static int make_stretch(scaling *s, uint64_t row, uint64_t column, size_t count,
     return 0;
 }
 
-int wfs_scale_read(const wfs_decoder *decoder, const wfs_inputs *inputs, uint64_t first,
-                   size_t count, void *to, wfs_error *error)
+static int apply_scales(const wfs_decoder *decoder, const wfs_operands *operands, uint64_t offset,
+                        void *to, size_t length, wfs_error *error)
 {
-    const wfs_scaling *scheme = &decoder->scaling;
+    const wfs_scaling *scheme = &decoder->operation.scale;
+    uint64_t first = offset / decoder->unit;
+    size_t count = length / decoder->unit;
     WFS_AUTO(scaling) s = {scheme,
-                           inputs,
+                           operands,
                            error,
                            .ahead = wfs_min(count * sizeof(float), AHEAD_OF_VALUES),
                            .groups = wfs_divide_up(scheme->columns, scheme->block_columns),
@@ -266,8 +285,8 @@ int wfs_scale_read(const wfs_decoder *decoder, const wfs_inputs *inputs, uint64_
     if (!(s.scales = calloc(2 * s.groups, sizeof(float))))
         return wfs_fail_memory(error);
     s.offsets = s.scales + s.groups;
-    memcpy(s.operands, &inputs->operands[decoder->first_operand],
-           decoder->operand_count * sizeof(wfs_operand));
+    assert(operands->count <= WFS_MAX_SCALE_OPERANDS);
+    memcpy(s.operands, operands->items, operands->count * sizeof(wfs_operand));
     if (scheme->packing == WFS_PACKED_NOT)
         s.dtype = wfs_operand_defer_widening(s.operands);
     _Alignas(64) float floats[WFS_STRETCH];
@@ -279,3 +298,6 @@ int wfs_scale_read(const wfs_decoder *decoder, const wfs_inputs *inputs, uint64_
     }
     return 0;
 }
+
+const wfs_operation_rules wfs_scale_rules = {is_sound, apply_scales, .is_elementwise = true,
+                                             .max_operands = WFS_MAX_SCALE_OPERANDS};

@@ -48,6 +48,16 @@ wfs_extent wfs_packed_original(const wfs_packed_head *head)
     return original;
 }
 
+bool wfs_packed_is_sound(const wfs_extent *extent, uint64_t file_size)
+{
+    const wfs_coding *coding = &extent->coding;
+    if (coding->outer_size > INT64_MAX)
+        return false;
+    uint64_t table_size = (wfs_packed_blocks(coding->outer_size) + 1) * sizeof(uint64_t);
+    return wfs_within(coding->offset, extent->size, coding->outer_size) &&
+           wfs_within(coding->length, table_size, file_size);
+}
+
 static int read_head(wfs_source *source, wfs_packed_head *head, wfs_error *error)
 {
     *head = (wfs_packed_head){0};
@@ -86,8 +96,9 @@ int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, wfs_error 
     WFS_TRY(read_head(source, &head, error));
     WFS_TRY(check_usable(source, &head, error));
     *original = wfs_packed_original(&head);
-    return wfs_extent_is_sound(original, wfs_source_size(source)) ? 0
-                                                                  : fail_truncated(source, error);
+    if (!wfs_packed_is_sound(original, wfs_source_size(source)))
+        return fail_truncated(source, error);
+    return 0;
 }
 
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
@@ -130,10 +141,10 @@ static int start_batch(batch *b, uint64_t first, uint64_t end, wfs_unpacker *u, 
         if (size > WFS_MAX_BLOCK || !wfs_within(b->offsets[i], size, wfs_source_size(b->source)))
             return fail_block(b, first + i, "its offset is impossible", error);
     }
-    return u->fetch && b->count > 1
-               ? u->fetch(u->context, b->source, b->offsets[0],
-                          b->offsets[b->count] - b->offsets[0], &b->bytes, error)
-               : 0;
+    if (!u->fetch || b->count < 2)
+        return 0;
+    uint64_t size = b->offsets[b->count] - b->offsets[0];
+    return u->fetch(u->context, b->source, b->offsets[0], size, &b->bytes, error);
 }
 
 /* Points BLOCK at number NUMBER of the batch's, once it is known to hold LENGTH bytes. */

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "base/size.h"
-#include "decode/extent.h"
+#include "decode/extent_type.h"
 #include "decode/packed/packed_block.h"
+#include "source/source.h"
 
 #define WFS_PACKED_MAGIC "WFSPACKD"
 #define WFS_PACKED_VERSION 2
@@ -56,6 +57,9 @@ static inline uint64_t wfs_packed_blocks(uint64_t size)
 wfs_packed_head wfs_packed_head_new(uint64_t size, const uint8_t digest[WFS_PACKED_DIGEST_SIZE]);
 /* All of the original of a file that has HEAD. */
 wfs_extent wfs_packed_original(const wfs_packed_head *head);
+
+/* Whether a packed extent from anywhere can safely be read from a file of FILE_SIZE. */
+bool wfs_packed_is_sound(const wfs_extent *extent, uint64_t file_size);
 
 /* Checks the head and the length of a packed file, and gives all of its original. */
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error);

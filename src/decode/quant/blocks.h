@@ -6,7 +6,8 @@
 
 #include <string.h>
 
-#include "decode/widen.h"
+#include "decode/dtype.h"
+#include "decode/quant/floats.h"
 
 /* Inlined, so that it is compiled for the instruction set of whichever function it lands in. */
 #define INLINE static inline __attribute__((always_inline))
@@ -27,6 +28,11 @@
 #define VECTOR_LOOP _Pragma("GCC unroll 1")
 #endif
 
+/* Those of E2M1. */
+static const float wfs_fp4_values[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                         -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
+/* The first element is in the low bits. */
 INLINE float from_bits(uint32_t bits)
 {
     float value;

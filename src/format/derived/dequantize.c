@@ -19,15 +19,14 @@ static int apply_scales(wfs_plan *plan)
 {
     wfs_edit_state *edit = plan->edit;
     wfs_item *item = plan->values;
-    wfs_decoder decoder = wfs_decoder_new((wfs_extent){0}, WFS_DTYPE_F32);
-    decoder.operation = WFS_OP_SCALE;
-    decoder.scaling = plan->scaling;
+    wfs_decoder decoder = wfs_decoder_of_operation(WFS_OP_SCALE, WFS_DTYPE_F32, 0);
+    decoder.operation.scale = plan->scaling;
     const uint64_t *shape =
         wfs_pool_copy(&edit->manifest->pool, plan->shape, plan->rank * sizeof(uint64_t));
     if (!shape)
         return wfs_fail_memory(plan->error);
     wfs_slice name = {plan->name.data, plan->name.length};
-    if (wfs_dtype_size(WFS_DTYPE_F32, shape, plan->rank, &decoder.extent.size) < 0 ||
+    if (wfs_dtype_size(WFS_DTYPE_F32, shape, plan->rank, &decoder.operation.size) < 0 ||
         wfs_divide_up(plan->scaling.columns, plan->scaling.block_columns) > WFS_MAX_GROUPS)
         return wfs_plan_doubt(plan, "it has more scales in a row than the limit of %d",
                               WFS_MAX_GROUPS);

@@ -45,7 +45,7 @@ static bool move_sources(wfs_pool *pool, wfs_data *data, uint32_t first)
         return true;
     if (!copy_decoder(pool, data, &copy))
         return false;
-    for (size_t i = 0; i < copy->operand_count; i++)
+    for (size_t i = 0; i < copy->operation.operand_count; i++)
         if (!move_sources(pool, &((wfs_composite *)copy)->parts[i], first))
             return false;
     return true;
@@ -80,11 +80,11 @@ int wfs_edit_put(wfs_edit_state *edit, const wfs_manifest *input, size_t index, 
     }
     if (edit->count == WFS_MAX_TENSORS)
         return wfs_fail(error, EIO, "more tensors than the limit of %d", WFS_MAX_TENSORS);
-    return wfs_table_set(&edit->by_name, stored->info.name, stored->info.name_length,
-                         (uint32_t)edit->count) &&
-                   WFS_APPEND(edit->items, edit->count, item)
-               ? 0
-               : wfs_fail_memory(error);
+    if (!wfs_table_set(&edit->by_name, stored->info.name, stored->info.name_length,
+                       (uint32_t)edit->count) ||
+        !WFS_APPEND(edit->items, edit->count, item))
+        return wfs_fail_memory(error);
+    return 0;
 }
 
 void wfs_edit_drop(wfs_edit_state *edit, wfs_item *item)
@@ -137,7 +137,7 @@ int wfs_edit_widen(wfs_edit_state *edit, wfs_data *data, wfs_dtype dtype, wfs_er
     const wfs_decoder *old = data->decoder;
     /* Such stages count in the elements that the file has. */
     if (old && old->unit != info->block_bytes &&
-        (old->strides.rank || old->word || old->negate || old->widen))
+        (wfs_decoder_is_strided(old) || wfs_decoder_has_stages(old)))
         return wfs_fail(error, EIO, "its bytes are not stored in order");
     if (!copy_decoder(&edit->manifest->pool, data, &decoder))
         return wfs_fail_memory(error);
@@ -151,7 +151,7 @@ int wfs_edit_widen(wfs_edit_state *edit, wfs_data *data, wfs_dtype dtype, wfs_er
 static size_t depth_of(const wfs_decoder *decoder)
 {
     size_t depth = 0;
-    for (size_t i = 0; wfs_is_composite(decoder) && i < decoder->operand_count; i++)
+    for (size_t i = 0; wfs_is_composite(decoder) && i < decoder->operation.operand_count; i++)
         depth = wfs_max(depth, 1 + depth_of(((const wfs_composite *)decoder)->parts[i].decoder));
     return depth;
 }
@@ -164,45 +164,53 @@ int wfs_edit_operate(wfs_edit_state *edit, wfs_manifest_tensor *stored, const wf
     if (!composite)
         return wfs_fail_memory(error);
     composite->decoder = *decoder;
-    composite->decoder.operand_count = count;
+    composite->decoder.operation.operand_count = count;
     memcpy(composite->parts, operands, count * sizeof(*operands));
     if (depth_of(&composite->decoder) > WFS_MAX_OPERATIONS)
         return wfs_fail(error, EIO, "more conversions, one after another, than the limit of %d",
                         WFS_MAX_OPERATIONS);
     set_data(stored, &(wfs_data){&composite->decoder, operands->source_offset, operands->source,
-                                 decoder->extent.size});
+                                 decoder->operation.size});
     stored->dtype = decoder->dtype;
     stored->info.dtype = wfs_dtype_describe(decoder->dtype)->name;
     return 0;
 }
 
+static bool is_scaling_to_floats(const wfs_manifest_tensor *stored)
+{
+    const wfs_decoder *decoder = stored->decoder;
+    return stored->dtype == WFS_DTYPE_F32 && decoder && decoder->kind == WFS_OP_SCALE &&
+           !wfs_decoder_widens(decoder);
+}
+
+/* DECODER is an operation that so far gives float32 or float64. */
+static int operate_as(wfs_edit_state *edit, wfs_manifest_tensor *stored, wfs_decoder decoder,
+                      const wfs_data *operands, size_t count, wfs_dtype dtype, wfs_error *error)
+{
+    if (!wfs_decoder_set_result(&decoder, dtype))
+        return wfs_fail(error, EIO, "its size overflows");
+    return wfs_edit_operate(edit, stored, &decoder, operands, count, error);
+}
+
 int wfs_edit_cast(wfs_edit_state *edit, wfs_manifest_tensor *stored, wfs_dtype dtype,
                   wfs_error *error)
 {
-    wfs_data data = wfs_data_of(stored);
-    bool is_double = stored->dtype == WFS_DTYPE_F64;
     if (stored->dtype == dtype)
         return 0;
     /* A scaling narrows its floats itself, while they are in the cache. */
-    if (stored->dtype == WFS_DTYPE_F32 && dtype != WFS_DTYPE_F64 && data.decoder &&
-        data.decoder->operation == WFS_OP_SCALE && !data.decoder->widen) {
-        const wfs_composite *scaled = (const wfs_composite *)data.decoder;
-        wfs_decoder narrower = scaled->decoder;
-        narrower.dtype = (uint16_t)dtype;
-        narrower.unit = wfs_dtype_describe(dtype)->block_bytes;
-        narrower.extent.size = data.size / sizeof(float) * narrower.unit;
-        return wfs_edit_operate(edit, stored, &narrower, scaled->parts, narrower.operand_count,
-                                error);
+    if (is_scaling_to_floats(stored) && dtype != WFS_DTYPE_F64) {
+        const wfs_composite *scaled = (const wfs_composite *)stored->decoder;
+        return operate_as(edit, stored, scaled->decoder, scaled->parts,
+                          scaled->decoder.operation.operand_count, dtype, error);
     }
-    if (!is_double && data.size)
+    wfs_data data = wfs_data_of(stored);
+    wfs_dtype from = stored->dtype == WFS_DTYPE_F64 ? WFS_DTYPE_F64 : WFS_DTYPE_F32;
+    if (from == WFS_DTYPE_F32 && data.size)
         WFS_TRY(wfs_edit_widen(edit, &data, stored->dtype, error));
-    wfs_decoder decoder = wfs_decoder_new((wfs_extent){0}, dtype);
-    if (data.size && (is_double || dtype != WFS_DTYPE_F32)) {
-        decoder.operation = is_double ? WFS_OP_CAST_DOUBLES : WFS_OP_CAST;
-        decoder.extent.size = data.size / (is_double ? sizeof(double) : sizeof(float));
-        if (__builtin_mul_overflow(decoder.extent.size, decoder.unit, &decoder.extent.size))
-            return wfs_fail(error, EIO, "its size overflows");
-        return wfs_edit_operate(edit, stored, &decoder, &data, 1, error);
+    if (data.size && dtype != from) {
+        wfs_decoder decoder = wfs_decoder_of_operation(WFS_OP_CAST, from, data.size);
+        decoder.operation.cast.from = (uint16_t)from;
+        return operate_as(edit, stored, decoder, &data, 1, dtype, error);
     }
     set_data(stored, &data);
     stored->dtype = (uint16_t)dtype;

@@ -6,6 +6,16 @@
 
 #define MAX_ELEMENT WFS_MIB
 
+/* The bytes that have an order, in an element of UNIT bytes. */
+static uint64_t word_size(char kind, uint64_t unit)
+{
+    if (kind == 'V' || kind == 'S')
+        return 1;
+    if (kind == 'U')
+        return 4;
+    return kind == 'c' ? unit / 2 : unit;
+}
+
 /* Sizes a type that NumPy has and we have no name for: opaque bytes, strings, times, long doubles.
  * CODE is a letter, a count, and for a time its unit in brackets. */
 static bool size_other_type(wfs_slice code, bool big_endian, wfs_decoder *decoder)
@@ -23,10 +33,7 @@ static bool size_other_type(wfs_slice code, bool big_endian, wfs_decoder *decode
             return false;
     }
     uint64_t unit = kind == 'U' ? count * 4 : count;
-    uint64_t word = kind == 'V' || kind == 'S' ? 1
-                    : kind == 'U'              ? 4
-                    : kind == 'c'              ? unit / 2
-                                               : unit;
+    uint64_t word = word_size(kind, unit);
     if (unit > MAX_ELEMENT || !word || word > 16 || unit % word)
         return false;
     decoder->unit = (uint32_t)unit;
@@ -45,6 +52,7 @@ bool wfs_npy_choose_dtype(wfs_slice descr, wfs_tensor_spec *spec, wfs_decoder *d
     /* ml_dtypes writes float8_e5m2 as "f1", which NumPy itself cannot read. */
     spec->numpy_dtype = !spec->dtype && !wfs_slice_is(code, "f1");
     *decoder = wfs_decoder_new((wfs_extent){0}, spec->dtype);
-    return spec->dtype ? !big_endian || wfs_decoder_set_big_endian(decoder)
-                       : size_other_type(code, big_endian, decoder);
+    if (!spec->dtype)
+        return size_other_type(code, big_endian, decoder);
+    return !big_endian || wfs_decoder_set_big_endian(decoder);
 }

@@ -101,8 +101,8 @@ static int read_array(array *a, wfs_error *error)
         return read_objects(a, error);
     if (header->structured || !wfs_npy_choose_dtype(header->descr, &spec, &decoder))
         return wfs_builder_leave_out(a->builder, a->name, error, WFS_NPY_NO_SUCH_DTYPE);
-    decoder.extent = a->extent;
-    decoder.start = a->data_start;
+    decoder.stored.extent = a->extent;
+    decoder.stored.start = a->data_start;
     uint64_t elements;
     if (!wfs_shape_elements(spec.shape, spec.rank, &elements) ||
         __builtin_mul_overflow(elements, decoder.unit, &spec.size) ||

@@ -122,7 +122,7 @@ static void keep_upper_halves(wfs_tensor_spec *spec, wfs_decoder *decoder, uint6
     spec->dtype = decoder->dtype = WFS_DTYPE_BF16;
     spec->size /= 2;
     decoder->unit = 2;
-    decoder->start += 2;
+    decoder->stored.start += 2;
     for (size_t i = 0; i < spec->rank; i++)
         strides[i] *= 2;
 }
@@ -158,8 +158,8 @@ int wfs_pickled_array_add(const wfs_torch *torch, const wfs_pickled_array *array
                                &bytes)))
         return wfs_builder_fail_tensor(builder, spec.name, error,
                                        "its shape is damaged, or does not fit its bytes");
-    decoder.extent = bytes.extent;
-    decoder.start = bytes.start;
+    decoder.stored.extent = bytes.extent;
+    decoder.stored.start = bytes.start;
     if (part == WFS_ARRAY_AS_BF16 && spec.dtype == WFS_DTYPE_F32 && !decoder.word)
         keep_upper_halves(&spec, &decoder, strides);
     WFS_TRY(wfs_builder_strides(builder, &spec, strides, &decoder, error));

@@ -130,7 +130,7 @@ int wfs_torch_add_view(wfs_builder *builder, wfs_torch_view *v, wfs_tensor_spec 
     if (__builtin_mul_overflow(elements, unit, &spec.size))
         return wfs_builder_fail_tensor(builder, spec.name, error, "its size overflows");
     decoder.unit = unit;
-    decoder.start = v->storage.start + v->offset * unit;
+    decoder.stored.start = v->storage.start + v->offset * unit;
     if ((v->big_endian && !wfs_decoder_set_big_endian(&decoder)) ||
         !wfs_decoder_set_signs(&decoder, v->conjugate, v->negate))
         return wfs_builder_leave_out(builder, spec.name, error,

@@ -18,10 +18,10 @@
 
 /* It changes with anything that is sent, the meaning of a decoder included. The socket's name and
  * a request's size do not, so that each release finds the others, and is told of the difference. */
-#define WFS_PROTOCOL 2
+#define WFS_PROTOCOL 3
 #define WFS_SERVICE_SOCKET "service-1.sock"
-_Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 272 &&
-                   sizeof(wfs_operand) == 432 && WFS_DTYPE_COUNT == 51,
+_Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 224 &&
+                   sizeof(wfs_operand) == 384 && WFS_DECODER_KINDS == 4 && WFS_DTYPE_COUNT == 51,
                "what is sent has changed, so the protocol's number must");
 
 /* With this and the socket's path, `weightfs` returns once a service listens there. That service

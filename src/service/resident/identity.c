@@ -4,23 +4,16 @@
 
 #include "base/size.h"
 
-/* Field by field, since its padding may hold anything. */
-static void add_decoder(wfs_text *key, const wfs_decoder *d)
-{
-    uint64_t rest[] = {d->start,  d->unit,  d->dtype,     d->word,          d->conjugate,
-                       d->negate, d->widen, d->operation, d->first_operand, d->operand_count};
-    wfs_text_add(key, &d->extent, sizeof(d->extent));
-    wfs_text_add(key, &d->scaling, sizeof(d->scaling));
-    wfs_text_add(key, &d->strides, sizeof(d->strides));
-    wfs_text_add(key, rest, sizeof(rest));
-}
+/* Ranges, decoders and operands go into the key as their bytes, so nothing in them can be missed.
+ * A layout's own members are listed by hand, here and in layout/wire.c. */
+_Static_assert(sizeof(wfs_layout) == 14 * sizeof(uint64_t) + sizeof(wfs_table),
+               "a new member that decides a layout's bytes must go into its identity");
 
-static void add_operand(wfs_text *key, const wfs_operand *operand)
+static void add_array(wfs_text *key, const void *items, uint64_t count, size_t item_size)
 {
-    uint64_t rest[] = {operand->source, operand->size, operand->at};
-    add_decoder(key, &operand->decoder);
-    wfs_text_add(key, &operand->place, sizeof(operand->place));
-    wfs_text_add(key, rest, sizeof(rest));
+    wfs_text_add(key, &count, sizeof(count));
+    if (count)
+        wfs_text_add(key, items, count * item_size);
 }
 
 static int add_age(wfs_identity *identity, wfs_source_age age, wfs_error *error)
@@ -34,13 +27,11 @@ static int add_age(wfs_identity *identity, wfs_source_age age, wfs_error *error)
 int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, wfs_error *error)
 {
     wfs_text *key = &identity->key;
-    uint64_t counts[] = {layout->length, layout->header_length, layout->range_count,
-                         layout->source_count, layout->decoder_count};
-    wfs_text_add(key, counts, sizeof(counts));
-    if (layout->header_length)
-        wfs_text_add(key, layout->header, layout->header_length);
-    if (layout->range_count)
-        wfs_text_add(key, layout->ranges, layout->range_count * sizeof(wfs_range));
+    wfs_text_add(key, &layout->length, sizeof(layout->length));
+    add_array(key, layout->header, layout->header_length, 1);
+    add_array(key, layout->ranges, layout->range_count, sizeof(wfs_range));
+    add_array(key, layout->decoders, layout->decoder_count, sizeof(wfs_decoder));
+    add_array(key, layout->operands, layout->operand_count, sizeof(wfs_operand));
     for (size_t i = 0; i < layout->source_count; i++) {
         wfs_stamp stamp = *wfs_source_stamp(layout->sources[i]);
         wfs_source_age age = {stamp.changed, wfs_source_watch(layout->sources[i])};
@@ -48,10 +39,6 @@ int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, wfs_error 
         stamp.changed = 0;
         wfs_text_add(key, &stamp, sizeof(stamp));
     }
-    for (size_t i = 0; i < layout->decoder_count; i++)
-        add_decoder(key, &layout->decoders[i]);
-    for (size_t i = 0; i < layout->operand_count; i++)
-        add_operand(key, &layout->operands[i]);
     return key->failed ? wfs_fail_memory(error) : 0;
 }
 

@@ -13,7 +13,7 @@ from .mount import eventually, has_ended
 
 ATTACH, KEEP, EVICT, STATUS, CLAIM = 1, 2, 3, 4, 5
 PLAIN = 2**32 - 1
-CAST, SCALE = 2, 4
+CAST, SCALE = 2, 3
 F32 = 18
 
 
@@ -61,7 +61,7 @@ class Service:
             eventually(lambda: has_ended(pid))
 
 
-def request(ask=ATTACH, protocol=2, flags=0, device=1, name=b"/raw", key=b""):
+def request(ask=ATTACH, protocol=3, flags=0, device=1, name=b"/raw", key=b""):
     return struct.pack("<6I16xQ16x4336s288s", protocol, ask, flags, 0, device, 0, 0, name, key)
 
 
@@ -72,13 +72,21 @@ def _strides(strides, rank=None):
 
 def decoder(
     size, offset=0, deflated=0, start=0, strides=(), rank=None, unit=1, dtype=0, word=0, bits=0,
-    coding=(0, 0, 0, 0, 0, 0), operation=(0, 0, 0), scaling=(0,) * 9,
+    coding=(0, 0, 0, 0, 0, 0), operation=(0, 0, 0), scaling=(0,) * 9, cast_from=F32,
 ):  # fmt: skip
     """CODING is (encoding, width, tag, outer size, offset, length), and OPERATION is (which, the
     first operand, their count)."""
-    extent = struct.pack("<4QIHH3QQ", offset, size, deflated, 0, *coding, start)
-    rest = struct.pack("<IHBBIIQ", unit, dtype, word, bits, *operation)
-    return extent + _strides(strides, rank) + rest + struct.pack("<4Q4BI", *scaling)
+    kind, *operands = operation
+    if kind:
+        member = struct.pack("<3Q", size, *operands)
+    else:
+        member = struct.pack("<4QIHH3QQ", offset, size, deflated, 0, *coding, start)
+        member += _strides(strides, rank)
+    if kind == CAST:
+        member += struct.pack("<H", cast_from)
+    if kind == SCALE:
+        member += struct.pack("<4Q4BI", *scaling)
+    return struct.pack("<QIHBB208s", kind, unit, dtype, word, bits, member)
 
 
 def operand(decoded, size, at, place, source=0):

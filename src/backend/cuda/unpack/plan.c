@@ -114,8 +114,8 @@ static int add_step(planner *p, const wfs_range *piece, uint64_t to, wfs_error *
 {
     const wfs_layout *layout = &p->given->layout;
     const wfs_decoder *decoder = &layout->decoders[piece->decoder];
-    const wfs_extent *extent = &decoder->extent;
-    uint64_t original = extent->coding.offset + decoder->start + piece->from;
+    const wfs_extent *extent = &decoder->stored.extent;
+    uint64_t original = wfs_decoder_original_offset(decoder) + piece->from;
     uint64_t number = original / WFS_BLOCK;
     assert(p->plan->count < p->plan->capacity);
     wfs_unpack_step *step = &p->plan->steps[p->plan->count];

@@ -95,7 +95,7 @@ static bool is_scaled(const wfs_decoder *decoder)
 {
     if (!wfs_is_composite(decoder))
         return false;
-    return decoder->operation == WFS_OP_SCALE ||
+    return decoder->kind == WFS_OP_SCALE ||
            is_scaled(((const wfs_composite *)decoder)->parts->decoder);
 }
 
@@ -126,7 +126,7 @@ int wfs_plan_add_strided(wfs_plan *plan, wfs_item *item, wfs_dtype dtype, const 
         data.decoder
             ? *data.decoder
             : wfs_decoder_new((wfs_extent){data.source_offset, data.size}, item->stored.dtype);
-    if (decoder.operation || decoder.strides.rank)
+    if (wfs_decoder_has_operands(&decoder) || wfs_decoder_is_strided(&decoder))
         return wfs_plan_doubt(plan, "%s is cast, or is not stored in order",
                               item->stored.info.name);
     wfs_decoder_set_strides(&decoder, counts, steps, rank);
