@@ -141,30 +141,47 @@ size_t wfs_printable_length(const char *bytes, size_t length)
     return n == 2 && b[0] == 0xc2 && b[1] < 0xa0 ? 0 : n;
 }
 
+/* How many bytes at the start stand for themselves in a JSON string. */
+static size_t count_plain(const char *bytes, size_t length)
+{
+    size_t at = 0;
+    while (at < length && bytes[at] != '"' && bytes[at] != '\\') {
+        bool is_ascii = bytes[at] >= ' ' && bytes[at] <= '~';
+        size_t n = is_ascii ? 1 : wfs_printable_length(bytes + at, length - at);
+        if (n == 0)
+            break;
+        at += n;
+    }
+    return at;
+}
+
+/* Appends the escape of the first character, and returns how many bytes that stands for. */
+static size_t add_escape(wfs_text *text, const char *bytes, size_t length)
+{
+    size_t n = wfs_utf8_length(bytes, length);
+    if (n == 0) {
+        wfs_text_puts(text, "\\ufffd");
+        return 1;
+    }
+    char escape[sizeof("\\u0000")] = {'\\', bytes[0]};
+    /* A control character's last byte is its code point, in C1 too. */
+    if (bytes[0] != '"' && bytes[0] != '\\')
+        snprintf(escape, sizeof(escape), "\\u%04x", (unsigned char)bytes[n - 1]);
+    wfs_text_puts(text, escape);
+    return n;
+}
+
 void wfs_text_json(wfs_text *text, const char *bytes, size_t length)
 {
-    size_t plain = 0;
-    wfs_text_puts(text, "\"");
+    wfs_text_add(text, "\"", 1);
     for (size_t at = 0; at < length;) {
-        bool special = bytes[at] == '"' || bytes[at] == '\\';
-        size_t n = wfs_printable_length(bytes + at, length - at);
-        if (n && !special) {
-            at += n;
-            continue;
-        }
-        wfs_text_add(text, bytes + plain, at - plain);
-        n = wfs_utf8_length(bytes + at, length - at);
-        char escape[8] = {'\\', bytes[at]};
-        /* A control character's last byte is its code point, in C1 too. */
-        if (!special)
-            snprintf(escape, sizeof(escape), "\\u%04x",
-                     n ? (unsigned char)bytes[at + n - 1] : 0xfffd);
-        wfs_text_puts(text, escape);
-        at += n + !n;
-        plain = at;
+        size_t plain = count_plain(bytes + at, length - at);
+        wfs_text_add(text, bytes + at, plain);
+        at += plain;
+        if (at < length)
+            at += add_escape(text, bytes + at, length - at);
     }
-    wfs_text_add(text, bytes + plain, length - plain);
-    wfs_text_puts(text, "\"");
+    wfs_text_add(text, "\"", 1);
 }
 
 void wfs_text_json_string(wfs_text *text, const char *string)
