@@ -32,6 +32,8 @@ static void prepare_process(void)
 static int open_and_run(wfs_mount *mount, const wfs_options *options, int ready, wfs_error *error)
 {
     WFS_TRY(wfs_mount_open(mount, options, error));
+    if (!options->has_own_service)
+        WFS_TRY(wfs_delegation_open(&mount->service.delegation, mount->mountpoint, error));
     /* Every path is absolute by now, and the caller's directory should stay free to unmount. */
     if (chdir("/") < 0)
         return wfs_fail(error, errno, "/: %m");

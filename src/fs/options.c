@@ -22,7 +22,8 @@ static const char usage[] =
     "  -h, --help          show this help\n"
     "  -V, --version       show the version\n"
     "\n"
-    "Options for -o:\n"
+    "Options for -o (with one of these, preload or allow_other, a mount keeps its\n"
+    "resident copies apart from those of this user's service):\n"
     "  gpu_limit=SIZE      most memory for resident copies on each GPU (all that is free)\n"
     "  host_limit=SIZE     most host memory for resident copies and pinned pages\n"
     "                      (a quarter of the RAM or of the cgroup's limit)\n"
@@ -97,11 +98,15 @@ static int apply(void *context, const char *option, wfs_error *error)
     if (value) {
         if (!*value)
             return wfs_fail(error, EINVAL, "%s: give a path", option);
+        options->has_own_service = true;
         free(options->socket);
         return (options->socket = strdup(value)) ? 0 : wfs_fail_memory(error);
     }
     int result = wfs_settings_apply(&options->settings, option, error);
-    return result > 0 ? apply_mount_option(options, option, error) : result;
+    if (result > 0)
+        return apply_mount_option(options, option, error);
+    options->has_own_service = true;
+    return result;
 }
 
 static int parse_flags(wfs_options *options, int argc, char **argv, wfs_error *error)
@@ -140,11 +145,14 @@ int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *er
     if (options->serves && argc > optind)
         return wfs_fail(error, EINVAL, "%s: --serve mounts nothing, and takes no path",
                         argv[optind]);
+    if (options->serves && options->for_mounts)
+        return wfs_fail(error, EINVAL, "%s: that option is for a mount, not for --serve",
+                        options->for_mounts);
     if (options->serves)
-        return options->for_mounts
-                   ? wfs_fail(error, EINVAL, "%s: that option is for a mount, not for --serve",
-                              options->for_mounts)
-                   : 0;
+        return 0;
+    /* Preloaded tensors count against the same host_limit= as its other copies. */
+    if (options->shared || options->preload || getenv("CUDA_VISIBLE_DEVICES"))
+        options->has_own_service = true;
     if (argc - optind != 2)
         return wfs_fail(error, EINVAL,
                         "give a SOURCE and a MOUNTPOINT, as in `weightfs ./model /mnt/model`; see "

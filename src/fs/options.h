@@ -14,7 +14,8 @@ typedef struct wfs_options {
     bool serves;         /* without a mount, so with neither SOURCE nor MOUNTPOINT */
     char *for_mounts;    /* the first option that only a mount takes, or NULL */
     bool foreground;
-    bool shared; /* allow_other or allow_root */
+    bool shared;          /* allow_other or allow_root */
+    bool has_own_service; /* an option or a variable asks for what the user's would not give */
     bool gpu_other;
     bool preload;
     double refresh;

@@ -49,10 +49,10 @@ int wfs_lease_reserve(wfs_lease *lease, uint64_t size, wfs_error *error)
 static int map_for_good(const wfs_lease *lease, uint64_t at, wfs_chunk chunk, wfs_error *error)
 {
     int protection = lease->flags & WFS_ATTACH_COPY_ON_WRITE ? PROT_READ | PROT_WRITE : PROT_READ;
-    return mmap(lease->mapping + at, chunk.size, protection,
-                MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, chunk.fd, 0) == MAP_FAILED
-               ? fail_mapping(error)
-               : 0;
+    if (mmap(lease->mapping + at, chunk.size, protection, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED,
+             chunk.fd, 0) == MAP_FAILED)
+        return fail_mapping(error);
+    return 0;
 }
 
 static int map_to_fill(wfs_lease *lease, wfs_chunk chunk, wfs_error *error)
@@ -77,9 +77,12 @@ int wfs_lease_extend(wfs_lease *lease, int fd, uint64_t size, wfs_error *error)
     if (!size || !wfs_within(lease->mapped, size, lease->size))
         return wfs_fail(error, EPROTO, "the service's chunks do not fit the resident copy");
     wfs_chunk chunk = {fd, size};
-    WFS_TRY(!lease->mapping ? wfs_gpu_import(&lease->block, fd, size, lease->builds, error)
-            : lease->builds ? map_to_fill(lease, chunk, error)
-                            : map_for_good(lease, lease->mapped, chunk, error));
+    if (!lease->mapping)
+        WFS_TRY(wfs_gpu_import(&lease->block, fd, size, lease->builds, error));
+    else if (lease->builds)
+        WFS_TRY(map_to_fill(lease, chunk, error));
+    else
+        WFS_TRY(map_for_good(lease, lease->mapped, chunk, error));
     lease->mapped += size;
     return 0;
 }

@@ -5,7 +5,7 @@
 
 #include "backend/cuda/gpu.h"
 #include "layout/layout.h"
-#include "lib/service.h"
+#include "service/client/client.h"
 
 typedef struct wfs_chunk {
     int fd;

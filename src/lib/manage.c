@@ -6,11 +6,12 @@
 #include <string.h>
 
 #include "backend/cuda/gpu.h"
+#include "base/json.h"
 #include "base/path.h"
 #include "format/files/file_name.h"
 #include "lib/checkpoint.h"
 #include "lib/mount.h"
-#include "lib/service.h"
+#include "service/client/client.h"
 
 /* Any descriptor of the mount will do for a request that concerns all of it. */
 static int open_anywhere(const char *path, wfs_error *error)
@@ -34,8 +35,9 @@ static int evict_from_service(struct wfs_ioc_evict *evict, const char *name,
                                    .flags = evict->header.flags | (by_name ? WFS_ASK_BY_NAME : 0),
                                    .device = evict->device};
     WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
-    int result = wfs_service_ask(&request, name, layout, NULL, &answer, error);
-    evict->freed = answer.size;
+    WFS_TRY(wfs_request_set_path(&request, name, error));
+    int result = wfs_service_ask(&(wfs_question){&request, layout}, &answer, error);
+    evict->freed = answer.report.size;
     return result == 0 && by_name && answer.socket < 0 ? -ENOENT : result;
 }
 
@@ -127,7 +129,9 @@ static int evict_at(const char *path, struct wfs_ioc_evict *evict, wfs_error *er
         return result;
     wfs_error second;
     int again = evict_by_name(path, evict, &second);
-    return again == 0 ? 0 : again == -EBUSY ? wfs_fail_with(error, &second) : result;
+    if (again == -EBUSY)
+        return wfs_fail_with(error, &second);
+    return again == 0 ? 0 : result;
 }
 
 int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *freed,
@@ -154,14 +158,26 @@ int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *fr
 static int describe_service(wfs_text *json, wfs_error *error)
 {
     WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
-    WFS_TRY(wfs_service_describe(&answer, json, error));
+    wfs_service_request request = {.ask = WFS_ASK_STATUS};
+    WFS_TRY(wfs_service_ask(&(wfs_question){&request}, &answer, error));
     if (answer.socket >= 0)
-        return 0;
-    wfs_text_puts(json, "{\"version\": \"" WFS_VERSION "\", \"pid\": null, "
-                        "\"source\": null, \"mountpoint\": null, \"socket\": ");
-    wfs_text_json_string(json, answer.address);
-    wfs_text_puts(json,
-                  ", \"read_path\": null, \"counters\": {}, \"devices\": [], \"resident\": []}\n");
+        return wfs_answer_read(&answer, json, error);
+    wfs_json none = {json};
+    wfs_json_object(&none, NULL);
+    wfs_json_string(&none, "version", WFS_VERSION);
+    wfs_json_null(&none, "pid");
+    wfs_json_null(&none, "source");
+    wfs_json_null(&none, "mountpoint");
+    wfs_json_string(&none, "socket", answer.address);
+    wfs_json_null(&none, "service");
+    wfs_json_null(&none, "read_path");
+    wfs_json_object(&none, "counters");
+    wfs_json_end(&none);
+    wfs_json_array(&none, "devices");
+    wfs_json_end(&none);
+    wfs_json_array(&none, "resident");
+    wfs_json_end(&none);
+    wfs_json_finish(&none);
     return json->failed ? wfs_fail_memory(error) : 0;
 }
 

@@ -17,9 +17,6 @@ library_sources += files(
   'properties.c',
   'publish.c',
   'slab.c',
-  'service.c',
-  'start.c',
-  'volume.c',
 )
 
 # The whole library as an archive, which unit tests and fuzzers link.

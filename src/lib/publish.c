@@ -1,68 +1,11 @@
 /* wfs_claim_copy, and the builder's way from there to wfs_publish. */
 #include <fcntl.h>
-#include <jansson.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 
-#include "lib/checkpoint.h"
+#include "lib/attach.h"
 #include "lib/lease.h"
-#include "lib/mount.h"
-
-static bool have_same(const json_t *a, const json_t *b, const char *member)
-{
-    return json_equal(json_object_get(a, member), json_object_get(b, member));
-}
-
-typedef struct search {
-    const json_t *status; /* as the mount gives it */
-    wfs_answer *answer;
-} search;
-
-/* Leaves the answer's address at PATH. EACCES if the service there is another user's. */
-static int try_socket(const char *path, void *context, wfs_error *error)
-{
-    const search *s = context;
-    const json_t *status = s->status;
-    wfs_answer *answer = s->answer;
-    WFS_AUTO(wfs_text) text = {0};
-    snprintf(answer->address, sizeof(answer->address), "%s", path);
-    WFS_TRY(wfs_service_describe(answer, &text, error));
-    json_t *found = text.data ? json_loads(text.data, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
-    bool is_it = have_same(found, status, "pid") && have_same(found, status, "socket") &&
-                 have_same(found, status, "source") && have_same(found, status, "mountpoint");
-    json_decref(found);
-    return is_it ? 0 : wfs_fail_unreachable(error, ENOENT, path);
-}
-
-static int find_mounts_service(const wfs_checkpoint *checkpoint, wfs_answer *answer,
-                               wfs_error *error)
-{
-    const wfs_location *location = &checkpoint->location;
-    WFS_AUTO(wfs_text) text = {0};
-    WFS_TRY(wfs_mount_describe(location->fd, location->path, WFS_DESCRIBE_STATUS, 0, &text, error));
-    json_t *status = json_loads(text.data, JSON_DECODE_INT_AS_REAL, NULL);
-    const char *named = json_string_value(json_object_get(status, "socket"));
-    int result;
-    if (named)
-        result = wfs_mount_reach(named, try_socket, &(search){status, answer}, error);
-    else
-        result = wfs_fail(error, EPROTO, "%s: the mount's status cannot be read", location->path);
-    json_decref(status);
-    return result;
-}
-
-/* A mount's own service takes claims from the user who has mounted it, on the files of its source.
- * Any other is left to the user's service, unless the daemon is of another release, and its source
- * only seems out of reach. */
-static int choose_service(const wfs_checkpoint *checkpoint, wfs_answer *answer, wfs_error *error)
-{
-    int result = find_mounts_service(checkpoint, answer, error);
-    if (result == -EPROTO || (checkpoint->reads_source && result != -EACCES))
-        return result;
-    answer->address[0] = '\0';
-    return 0;
-}
 
 /* Random, since ids repeat across containers. A forked child's thread is another than its parent's.
  */
@@ -82,24 +25,16 @@ static int ask(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *key,
     const wfs_manifest *manifest = wfs_checkpoint_readable(checkpoint, error);
     if (!manifest)
         return wfs_fail_with(error, error);
-    wfs_service_request request = {.ask = WFS_ASK_CLAIM,
-                                   .device = lease->device,
-                                   .version = checkpoint->manifest->version,
-                                   .claimant = this_claimant()};
+    wfs_service_request request = {
+        .ask = WFS_ASK_CLAIM, .device = lease->device, .claimant = this_claimant()};
     memcpy(request.key, key, strlen(key));
-    if (wfs_checkpoint_is_mounted(checkpoint))
-        WFS_TRY(choose_service(checkpoint, &lease->answer, error));
-    /* The sources are then the mount's own files, which its daemon must not wait for, and whose
-     * stamps say less than its version. */
-    if (wfs_checkpoint_is_mounted(checkpoint) && !checkpoint->reads_source)
-        snprintf(request.key, sizeof(request.key), "%s@%016jx", key, (uintmax_t)request.version);
-    WFS_TRY(wfs_manifest_check_paths(manifest, error));
+    WFS_TRY(wfs_ask_for_copy(checkpoint, &request, progress, &lease->answer, error));
+    lease->builds = !lease->answer.report.total;
+    if (!lease->builds)
+        return 0;
     WFS_AUTO(wfs_layout) layout = {0};
     WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
-    WFS_TRY(wfs_service_ask(&request, checkpoint->location.path, &layout, progress, &lease->answer,
-                            error));
-    lease->builds = !lease->answer.total;
-    for (size_t i = 0; lease->builds && i < layout.source_count; i++)
+    for (size_t i = 0; i < layout.source_count; i++)
         if (!wfs_layout_list_source(&lease->source, layout.sources[i], &(uint32_t){0}))
             return wfs_fail_memory(error);
     return 0;
@@ -111,9 +46,9 @@ static int take_chunks(wfs_lease *lease, uint64_t size, wfs_error *error)
     while (lease->mapped < size) {
         WFS_TRY(wfs_service_step(answer, (wfs_claim_step){.total = lease->total}, -1, error));
         if (!lease->size)
-            WFS_TRY(wfs_lease_reserve(lease, answer->total, error));
+            WFS_TRY(wfs_lease_reserve(lease, answer->report.total, error));
         WFS_AUTOCLOSE int fd = wfs_steal_fd(&answer->fd);
-        WFS_TRY(wfs_lease_extend(lease, fd, answer->size, error));
+        WFS_TRY(wfs_lease_extend(lease, fd, answer->report.size, error));
     }
     return 0;
 }
@@ -145,7 +80,7 @@ wfs_lease *wfs_claim_copy(wfs_checkpoint *checkpoint, const char *key, const cha
     if (!lease || ask(lease, checkpoint, key, &(wfs_progress_hook){progress, context}, error) < 0)
         return NULL;
     if (!lease->builds &&
-        (take_chunks(lease, lease->answer.total, error) < 0 || finish(lease, -1, error) < 0))
+        (take_chunks(lease, lease->answer.report.total, error) < 0 || finish(lease, -1, error) < 0))
         return NULL;
     return WFS_STEAL(lease);
 }
@@ -159,9 +94,9 @@ const void *wfs_lease_note(const wfs_lease *lease, size_t *size)
 
 static int check_builder(const wfs_lease *lease, wfs_error *error)
 {
-    return lease->builds && lease->owner == getpid()
-               ? 0
-               : wfs_fail(error, EPERM, "this process is not building that copy");
+    if (!lease->builds || lease->owner != getpid())
+        return wfs_fail(error, EPERM, "this process is not building that copy");
+    return 0;
 }
 
 static int give_up_unless(int result, wfs_lease *lease)

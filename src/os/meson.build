@@ -1,6 +1,7 @@
 library_sources += files(
   'acl.c',
   'background_call.c',
+  'beside.c',
   'cgroup.c',
   'daemonize.c',
   'mapping.c',

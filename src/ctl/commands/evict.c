@@ -1,4 +1,5 @@
 /* weightfsctl evict: drops resident copies. */
+#include "base/json.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
 
@@ -8,11 +9,15 @@ int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error)
     WFS_TRY(wfs_evict(arguments->paths[0], arguments->device, arguments->all ? WFS_EVICT_ALL : 0,
                       &freed, error));
     WFS_AUTO(wfs_text) out = {0};
-    if (arguments->json)
-        wfs_text_printf(&out, "{\"freed\": %ju}\n", (uintmax_t)freed);
-    else if (freed)
+    if (arguments->json) {
+        wfs_json json = {&out};
+        wfs_json_object(&json, NULL);
+        wfs_json_number(&json, "freed", freed);
+        wfs_json_finish(&json);
+    } else if (freed) {
         wfs_text_printf(&out, "freed %s\n", WFS_SIZE(freed));
-    else
+    } else {
         wfs_text_puts(&out, "nothing to evict\n");
+    }
     return wfs_print(&out, error);
 }

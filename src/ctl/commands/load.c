@@ -1,5 +1,6 @@
 /* weightfsctl load: makes a checkpoint resident, and keeps it. */
 #include "base/clock.h"
+#include "base/json.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
 
@@ -21,10 +22,13 @@ int wfs_command_load(const wfs_arguments *arguments, wfs_error *error)
     uint64_t size = wfs_checkpoint_layout_size(checkpoint);
     WFS_AUTO(wfs_text) out = {0};
     if (arguments->json) {
-        wfs_text_puts(&out, "{\"path\": ");
-        wfs_text_json_string(&out, checkpoint->location.path);
-        wfs_text_printf(&out, ", \"device\": \"%s\", \"size\": %ju, \"seconds\": %.6f}\n", device,
-                        (uintmax_t)size, seconds);
+        wfs_json json = {&out};
+        wfs_json_object(&json, NULL);
+        wfs_json_string(&json, "path", checkpoint->location.path);
+        wfs_json_string(&json, "device", device);
+        wfs_json_number(&json, "size", size);
+        wfs_json_rounded(&json, "seconds", seconds, 6);
+        wfs_json_finish(&json);
     } else {
         wfs_text_safe(&out, checkpoint->location.path);
         wfs_text_printf(&out, ": %s resident on %s after %.2f s\n", WFS_SIZE(size), device,

@@ -7,7 +7,7 @@
 #include "ctl/command.h"
 #include "ctl/commands/reporter.h"
 #include "layout/settings.h"
-#include "lib/start.h"
+#include "os/beside.h"
 #include "preload/intercepted_copy.h"
 #include "preload/interpose.h"
 #include "preload/run_stats.h"

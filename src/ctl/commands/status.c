@@ -42,6 +42,23 @@ static void add_mount(wfs_text *out, const json_t *status)
     }
 }
 
+static void add_users_service(wfs_text *out, const json_t *service)
+{
+    if (!json_is_object(service))
+        return;
+    wfs_text_puts(out, "service     ");
+    wfs_text_safe(out, string_at(service, "socket"));
+    if (*string_at(service, "error")) {
+        wfs_text_puts(out, ", whose copies cannot be listed: ");
+        wfs_text_safe(out, string_at(service, "error"));
+    } else if (number_at(service, "pid")) {
+        wfs_text_printf(out, ", pid %ju", number_at(service, "pid"));
+    } else {
+        wfs_text_puts(out, ", which starts on demand");
+    }
+    wfs_text_puts(out, "\n");
+}
+
 static void add_traffic(wfs_text *out, const json_t *counters)
 {
     wfs_text_printf(out, "reads       %ju (%s)\n", number_at(counters, "reads"),
@@ -119,10 +136,11 @@ static int add_report(wfs_text *out, const char *json, wfs_error *error)
     if (!number_at(status, "pid")) {
         wfs_text_puts(out, "No service is running at ");
         wfs_text_safe(out, string_at(status, "socket"));
-        wfs_text_puts(out, ", so nothing is resident outside a mount.\n");
+        wfs_text_puts(out, ", so only a mount with a service of its own can have copies.\n");
         return 0;
     }
     add_mount(out, status);
+    add_users_service(out, json_object_get(status, "service"));
     if (*string_at(status, "mountpoint"))
         add_traffic(out, json_object_get(status, "counters"));
     add_counters(out, json_object_get(status, "counters"));

@@ -1,8 +1,8 @@
 /* The ioctls that put bytes on a device: WFS_IOC_GPU_COPY, WFS_IOC_ATTACH, and the evictions. */
+#include <stdio.h>
 #include <string.h>
 
 #include "fs/ioctl/call.h"
-#include "service/resident/reservation.h"
 
 static int plan_piece(const wfs_call *call, const wfs_manifest *manifest, size_t index,
                       wfs_transfer *transfer, wfs_error *error)
@@ -63,53 +63,94 @@ int wfs_call_gpu_copy(wfs_call *call, wfs_error *error)
     return result;
 }
 
-static char *resident_name(const wfs_node *node)
+/* Gives REQUEST the name of what lies at BELOW in the call's folder. */
+static int set_name(const wfs_call *call, const char *below, wfs_service_request *request,
+                    wfs_error *error)
 {
-    return wfs_format("%s%s", node->folder->path, node->content.parsed->fileset->name);
+    char *name = request->name;
+    int length =
+        snprintf(name, sizeof(request->name), "%s%s", call->handle->node->folder->path, below);
+    if (length >= (int)sizeof(request->name))
+        return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", below);
+    if (wfs_has_suffix(name, "/"))
+        name[length - 1] = '\0';
+    return 0;
+}
+
+/* Sends REQUEST about the call's checkpoint, or about no checkpoint if MANIFEST is NULL. */
+static int ask_service(wfs_call *call, wfs_service_request *request, const wfs_manifest *manifest,
+                       uint32_t slice_ms, wfs_answer *answer, wfs_error *error)
+{
+    WFS_AUTO(wfs_layout) layout = {0};
+    if (manifest) {
+        request->version = manifest->version;
+        WFS_TRY(set_name(call, call->handle->node->content.parsed->fileset->name, request, error));
+        WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
+    }
+    wfs_progress_hook progress = wfs_call_progress(call, slice_ms);
+    return wfs_service_ask_for_mount(&call->mount->service, request, manifest ? &layout : NULL,
+                                     call->request.uid, &progress, answer, error);
+}
+
+static int choose_ask(const wfs_call *call, uint32_t *ask, wfs_error *error)
+{
+    *ask = WFS_ASK_TOKEN;
+    if (call->header.flags & WFS_IOC_ATTACH_KEEP) {
+        *ask = WFS_ASK_KEEP;
+        if (!wfs_call_is_owner(call))
+            return wfs_fail(error, EACCES,
+                            "only the mounting user and root may keep a copy resident");
+    } else if (call->header.flags & WFS_IOC_ATTACH_TICKET) {
+        *ask = WFS_ASK_TICKET;
+        if (call->request.uid != call->mount->uid)
+            return wfs_fail(error, EACCES, "only the mounting user may publish in its service");
+    }
+    return 0;
 }
 
 int wfs_call_attach(wfs_call *call, wfs_error *error)
 {
     struct wfs_ioc_attach *attach = &call->attach;
-    wfs_mount *mount = call->mount;
     const wfs_manifest *manifest;
-    bool keep = call->header.flags & WFS_IOC_ATTACH_KEEP;
+    wfs_service_request request = {.node = attach->node, .device = attach->device};
     WFS_TRY(wfs_call_manifest(call, false, &manifest, error));
     WFS_TRY(wfs_call_check_device(call, &attach->device, error));
     if (attach->device.type == WFS_DEVICE_ANY)
         return wfs_fail(error, EINVAL, "the device must be WFS_DEVICE_CPU or WFS_DEVICE_CUDA");
-    if (keep && !wfs_call_is_owner(call))
-        return wfs_fail(error, EACCES, "only the mounting user and root may keep a copy resident");
+    WFS_TRY(choose_ask(call, &request.ask, error));
     WFS_TRY(wfs_manifest_check_paths(manifest, error));
-    WFS_AUTOFREE char *name = resident_name(call->handle->node);
-    if (!name)
-        return wfs_fail_memory(error);
 
-    WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
-    wfs_attachment attachment = {
-        &layout,           name, manifest->version, attach->device, (int)attach->node,
-        call->request.uid, keep};
-    wfs_progress_hook progress = wfs_call_progress(call, attach->slice_ms);
-    wfs_server_sweep(mount->service.server);
-    wfs_reserve_descriptors(&mount->service.table, layout.source_count);
-    int result = wfs_residents_attach(&mount->service.table, &attachment, &progress, error);
-    attach->done = attachment.loaded;
-    attach->total = attachment.total;
-    attach->size = attachment.size;
-    memcpy(attach->socket, mount->socket, sizeof(attach->socket));
-    WFS_TRY(result);
-    return keep ? 0
-                : wfs_server_offer(mount->service.server, attachment.lease, attach->token, error);
+    WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
+    int result = ask_service(call, &request, manifest, attach->slice_ms, &answer, error);
+    attach->done = answer.report.done;
+    attach->total = answer.report.total;
+    attach->size = answer.report.size;
+    memcpy(attach->token, answer.report.token, sizeof(attach->token));
+    const char *socket = answer.address[0] ? answer.address : call->mount->socket;
+    if (snprintf(attach->socket, sizeof(attach->socket), "%s", socket) >=
+        (int)sizeof(attach->socket))
+        return wfs_fail(error, ENAMETOOLONG, "%s: the socket's path is too long", socket);
+    return result;
 }
 
-static int evict(wfs_call *call, const char *name, const wfs_layout *layout, wfs_error *error)
+static int evict(wfs_call *call, wfs_service_request *request, const wfs_manifest *manifest,
+                 wfs_error *error)
 {
-    wfs_service *service = &call->mount->service;
-    wfs_eviction eviction = {name, layout, call->evict.device,
-                             call->header.flags & WFS_IOC_EVICT_SPARE_KEPT};
-    wfs_server_sweep(service->server);
-    return wfs_residents_evict(&service->table, &eviction, &call->evict.freed, error);
+    request->ask = WFS_ASK_EVICT;
+    request->flags |= call->header.flags;
+    request->device = call->evict.device;
+    WFS_AUTO(wfs_answer) answer = WFS_NO_ANSWER;
+    int result = ask_service(call, request, manifest, 0, &answer, error);
+    /* The user's service is sent the sources, and one that has just changed cannot be. */
+    if (manifest && (result == -ESTALE || result == -EIO || result == -ENOENT)) {
+        request->flags |= WFS_ASK_BY_NAME;
+        answer.address[0] = '\0';
+        result = ask_service(call, request, NULL, 0, &answer, error);
+        if (result == -ENOENT)
+            result = 0;
+    }
+    call->evict.freed = answer.report.size;
+    return result;
 }
 
 static int check_eviction(const wfs_call *call, wfs_error *error)
@@ -122,14 +163,10 @@ static int check_eviction(const wfs_call *call, wfs_error *error)
 int wfs_call_evict(wfs_call *call, wfs_error *error)
 {
     WFS_TRY(check_eviction(call, error));
-    if (call->header.flags & WFS_IOC_EVICT_ALL)
-        return evict(call, NULL, NULL, error);
-    const wfs_manifest *manifest;
-    WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(wfs_call_manifest(call, false, &manifest, error));
-    WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
-    WFS_AUTOFREE char *name = resident_name(call->handle->node);
-    return name ? evict(call, name, &layout, error) : wfs_fail_memory(error);
+    const wfs_manifest *manifest = NULL;
+    if (!(call->header.flags & WFS_IOC_EVICT_ALL))
+        WFS_TRY(wfs_call_manifest(call, false, &manifest, error));
+    return evict(call, &(wfs_service_request){0}, manifest, error);
 }
 
 int wfs_call_evict_name(wfs_call *call, wfs_error *error)
@@ -142,10 +179,7 @@ int wfs_call_evict_name(wfs_call *call, wfs_error *error)
     if (node->kind != WFS_NODE_FOLDER && (node->kind != WFS_NODE_ROOT || *below))
         return wfs_fail(error, EINVAL,
                         "this request is for a directory that mirrors one of SOURCE");
-    WFS_AUTOFREE char *name = wfs_format("%s%s", node->folder->path, below);
-    if (!name)
-        return wfs_fail_memory(error);
-    if (wfs_has_suffix(name, "/"))
-        name[strlen(name) - 1] = '\0';
-    return evict(call, name, NULL, error);
+    wfs_service_request request = {.flags = WFS_ASK_BY_NAME};
+    WFS_TRY(set_name(call, below, &request, error));
+    return evict(call, &request, NULL, error);
 }

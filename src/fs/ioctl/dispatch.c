@@ -23,7 +23,8 @@ typedef struct wfs_command {
 static const wfs_command commands[] = {
     {WFS_IOC_INFO, 1440, wfs_call_info, false, 0, RESERVED(wfs_ioc_info)},
     {WFS_IOC_GPU_COPY, 13400, wfs_call_gpu_copy, true, 0, RESERVED(wfs_ioc_gpu_copy)},
-    {WFS_IOC_ATTACH, 2168, wfs_call_attach, true, WFS_IOC_ATTACH_KEEP, RESERVED(wfs_ioc_attach)},
+    {WFS_IOC_ATTACH, 2168, wfs_call_attach, true, WFS_IOC_ATTACH_KEEP | WFS_IOC_ATTACH_TICKET,
+     RESERVED(wfs_ioc_attach)},
     {WFS_IOC_EVICT, 1104, wfs_call_evict, true, WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT,
      RESERVED(wfs_ioc_evict)},
     {WFS_IOC_STATS, 1304, wfs_call_stats, true, 0, RESERVED(wfs_ioc_stats)},

@@ -1,5 +1,6 @@
 /* Dropping resident copies: on request, for idleness, and at the end. */
 #include "base/clock.h"
+#include "base/size.h"
 #include "service/resident/table.h"
 #include "service/resident/usage.h"
 
@@ -39,12 +40,33 @@ static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_i
     if (!wfs_resident_can_be_found(copy) ||
         (e->device.type != WFS_DEVICE_ANY && !wfs_device_equal(&copy->device, &e->device)))
         return false;
-    if (!e->name || copy->as_file)
-        return !e->name;
-    return e->layout ? wfs_labels_find(&copy->labels, e->name, e->volume) ||
-                           wfs_identity_equal(&copy->identity, identity) ||
-                           wfs_identity_is_outdated(&copy->identity, identity)
-                     : wfs_labels_within(&copy->labels, e->name, e->volume);
+    if (!e->name)
+        return !wfs_is_mount_volume(e->volume) || wfs_labels_chief_in(&copy->labels, e->volume);
+    if (copy->as_file)
+        return false;
+    if (!e->layout)
+        return wfs_labels_within(&copy->labels, e->name, e->volume);
+    return wfs_labels_find(&copy->labels, e->name, e->volume) ||
+           wfs_identity_equal(&copy->identity, identity) ||
+           wfs_identity_is_outdated(&copy->identity, identity);
+}
+
+/* Whether a copy that is meant, and that nobody uses, stays for being kept. Evicting all of a mount
+ * takes only the mount's names from one that is kept under another. */
+static bool spare(wfs_resident *copy, const wfs_eviction *e)
+{
+    if (e->spare_kept)
+        return wfs_labels_keep(&copy->labels);
+    if (e->name || !wfs_is_mount_volume(e->volume))
+        return false;
+    for (size_t i = 0; i < copy->labels.count; i++) {
+        const wfs_label *label = &copy->labels.items[i];
+        if (label->kept && label->volume != e->volume) {
+            wfs_labels_forget(&copy->labels, e->volume);
+            return true;
+        }
+    }
+    return false;
 }
 
 static int refuse_eviction(wfs_resident *copy, bool spare_kept, wfs_error *error)
@@ -72,21 +94,46 @@ int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint
     for (wfs_resident *copy = table->copies; copy;) {
         bool is_meant = matches(copy, eviction, &identity);
         is_known |= is_meant;
-        if (is_meant && !is_in_use(copy) &&
-            !(eviction->spare_kept && wfs_labels_keep(&copy->labels))) {
+        if (is_meant && !is_in_use(copy) && !spare(copy, eviction)) {
             *freed += evict(copy, deadline);
             copy = table->copies;
         } else {
             copy = copy->next;
         }
     }
-    int result =
-        is_known ? 0
-                 : wfs_fail(error, ENOENT, "%s: no resident copy has that name", eviction->name);
+    if (!is_known)
+        return wfs_fail(error, ENOENT, "%s: no resident copy has that name", eviction->name);
+    int result = 0;
     for (wfs_resident *copy = table->copies; eviction->name && copy; copy = copy->next)
         if (matches(copy, eviction, &identity) && is_in_use(copy))
             result = refuse_eviction(copy, eviction->spare_kept, error);
     return result;
+}
+
+int wfs_residents_add_mount(wfs_residents *table, uint64_t volume, int *fd, wfs_error *error)
+{
+    WFS_LOCK(&table->lock);
+    return wfs_mounts_add(&table->mounts, volume, fd, error);
+}
+
+/* Every label is looked at each time, since a request may add one after its mount has ended. */
+void wfs_residents_forget_ended_mounts(wfs_residents *table)
+{
+    WFS_LOCK(&table->lock);
+    wfs_mounts_remove_ended(&table->mounts);
+    for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
+        next = copy->next;
+        bool has_lost_names = false;
+        for (size_t i = copy->labels.count; i > 0; i = wfs_min(i - 1, copy->labels.count)) {
+            uint64_t volume = copy->labels.items[i - 1].volume;
+            if (wfs_is_mount_volume(volume) && !wfs_mounts_have(table->mounts, volume)) {
+                wfs_labels_forget(&copy->labels, volume);
+                has_lost_names = true;
+            }
+        }
+        if (has_lost_names && wfs_resident_is_obsolete(copy))
+            wfs_resident_drop(copy);
+    }
 }
 
 bool wfs_residents_are_none(wfs_residents *table)
@@ -108,6 +155,7 @@ void wfs_residents_expire(wfs_residents *table)
 {
     wfs_devices *devices = table->devices;
     wfs_devices_expire(devices);
+    wfs_residents_forget_ended_mounts(table);
     WFS_LOCK(&table->lock);
     for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
         next = copy->next;
@@ -126,4 +174,5 @@ void wfs_residents_clear(wfs_residents *table)
     WFS_LOCK(&table->lock);
     while (table->copies)
         pthread_cond_wait(&table->changed, &table->lock);
+    wfs_mounts_clear(&table->mounts);
 }

@@ -1,5 +1,6 @@
 #include "service/resident/labels.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/path.h"
@@ -15,6 +16,13 @@ void wfs_labels_clear(wfs_labels *labels)
     free(labels->items);
 }
 
+static void remove_label(wfs_labels *labels, wfs_label *label)
+{
+    free(label->name);
+    labels->count--;
+    memmove(label, label + 1, (size_t)(labels->items + labels->count - label) * sizeof(*label));
+}
+
 static void forget_surplus(wfs_labels *labels)
 {
     wfs_label *oldest = NULL;
@@ -23,11 +31,8 @@ static void forget_surplus(wfs_labels *labels)
         unkept += !labels->items[i].kept;
         oldest = labels->items[i].kept ? oldest : &labels->items[i];
     }
-    if (unkept < MAX_UNKEPT)
-        return;
-    free(oldest->name);
-    memmove(oldest, oldest + 1,
-            (size_t)(labels->items + --labels->count - oldest) * sizeof(*oldest));
+    if (unkept >= MAX_UNKEPT)
+        remove_label(labels, oldest);
 }
 
 bool wfs_labels_add(wfs_labels *labels, const char *name, uint64_t volume, uint64_t version)
@@ -77,12 +82,38 @@ bool wfs_labels_within(const wfs_labels *labels, const char *path, uint64_t volu
     return false;
 }
 
+const wfs_label *wfs_labels_chief_in(const wfs_labels *labels, uint64_t volume)
+{
+    const wfs_label *first = NULL;
+    for (size_t i = 0; i < labels->count; i++) {
+        const wfs_label *label = &labels->items[i];
+        if (volume && label->volume != volume)
+            continue;
+        if (!label->superseded)
+            return label;
+        if (!first)
+            first = label;
+    }
+    return first;
+}
+
 const wfs_label *wfs_labels_chief(const wfs_labels *labels)
 {
-    for (size_t i = 0; i < labels->count; i++)
-        if (!labels->items[i].superseded)
-            return &labels->items[i];
-    return labels->items;
+    const wfs_label *chief = wfs_labels_chief_in(labels, 0);
+    assert(chief);
+    return chief;
+}
+
+void wfs_labels_forget(wfs_labels *labels, uint64_t volume)
+{
+    for (size_t i = labels->count; i-- > 0;) {
+        if (labels->items[i].volume != volume)
+            continue;
+        if (labels->count > 1)
+            remove_label(labels, &labels->items[i]);
+        else
+            wfs_label_supersede(&labels->items[i]);
+    }
 }
 
 bool wfs_labels_keep(const wfs_labels *labels)

@@ -9,7 +9,7 @@
 
 typedef struct wfs_label {
     char *name;
-    uint64_t volume; /* 0 for a mount's own names */
+    uint64_t volume; /* 0 for a mount's names in its own service */
     uint64_t version;
     bool kept;       /* until it is evicted */
     bool superseded; /* the name has since been asked for with other content */
@@ -33,4 +33,8 @@ wfs_label *wfs_labels_find(const wfs_labels *labels, const char *name, uint64_t 
 bool wfs_labels_within(const wfs_labels *labels, const char *path, uint64_t volume);
 /* The first that is current, or else the first. There is at least one. */
 const wfs_label *wfs_labels_chief(const wfs_labels *labels);
+/* The same among those of VOLUME, or among all if that is 0. NULL if there is none. */
+const wfs_label *wfs_labels_chief_in(const wfs_labels *labels, uint64_t volume);
+/* Removes those of VOLUME. The last label of all stays, superseded, to name the copy. */
+void wfs_labels_forget(wfs_labels *labels, uint64_t volume);
 bool wfs_labels_keep(const wfs_labels *labels);

@@ -1,5 +1,7 @@
 #include "service/resident/resident.h"
 
+#include <assert.h>
+
 #include "base/clock.h"
 
 bool wfs_resident_can_be_found(const wfs_resident *copy)
@@ -27,6 +29,24 @@ void wfs_resident_discharge(wfs_resident *copy)
         copy->table->devices->host_budget->active -= wfs_resident_bytes(copy);
 }
 
+void wfs_resident_set_ready(wfs_resident *copy)
+{
+    assert(copy->state == WFS_RESIDENT_LOADING);
+    copy->state = WFS_RESIDENT_READY;
+    copy->loaded = copy->total;
+    copy->table->loads++;
+    wfs_mounts_count(copy->table->mounts, &copy->labels, &(wfs_mount_counters){.loads = 1});
+    pthread_cond_broadcast(&copy->table->changed);
+}
+
+void wfs_resident_set_ended(wfs_resident *copy)
+{
+    assert(copy->state == WFS_RESIDENT_LOADING || copy->state == WFS_RESIDENT_STOPPING);
+    copy->state = WFS_RESIDENT_ENDED;
+    wfs_resident_discharge(copy);
+    pthread_cond_broadcast(&copy->table->changed);
+}
+
 void wfs_resident_drop(wfs_resident *copy)
 {
     wfs_resident **link = &copy->table->copies;
@@ -37,6 +57,7 @@ void wfs_resident_drop(wfs_resident *copy)
         lease->copy = NULL;
     if (copy->state == WFS_RESIDENT_READY) {
         copy->table->evictions++;
+        wfs_mounts_count(copy->table->mounts, &copy->labels, &(wfs_mount_counters){.evictions = 1});
         wfs_resident_discharge(copy);
     }
     wfs_resident_free(copy);

@@ -10,6 +10,7 @@
 #include "backend/devices.h"
 #include "service/resident/identity.h"
 #include "service/resident/labels.h"
+#include "service/resident/mounts.h"
 
 /* A lease is pending while its client has only a token, and active once it has the descriptor. */
 typedef struct wfs_lease_record {
@@ -70,6 +71,7 @@ typedef struct wfs_residents {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     wfs_resident *copies;
+    wfs_known_mount *mounts;
     uint64_t loads;
     uint64_t evictions;
     _Atomic uint64_t errors; /* requests that failed, which the table's users count */
@@ -81,6 +83,10 @@ WFS_DEFINE_AUTOPTR(wfs_resident, wfs_resident_free)
 
 /* The caller of the rest has the lock. Gives back the copy's memory. */
 void wfs_resident_discharge(wfs_resident *copy);
+/* Ends the loading or the building, and wakes its waiters. */
+void wfs_resident_set_ready(wfs_resident *copy);
+/* The same where it has failed, with `error` set. */
+void wfs_resident_set_ended(wfs_resident *copy);
 /* Takes it off the list, voids its pending leases, and frees it. */
 void wfs_resident_drop(wfs_resident *copy);
 /* The last waiter of a copy that has ENDED drops it. */

@@ -35,21 +35,23 @@ static void *load(void *argument)
                                  &progress, &copy->error);
         copy->fds[copy->replica] = fd;
     }
+    wfs_traffic traffic = {0};
     if (copy->device.type == WFS_DEVICE_CUDA)
-        wfs_devices_count(copy->table->devices, &transfer->traffic);
+        traffic = transfer->traffic;
     wfs_transfer_clear(transfer);
 
     wfs_residents *table = copy->table;
     WFS_LOCK(&table->lock);
-    if (fd < 0 || copy->state == WFS_RESIDENT_STOPPING) {
-        copy->state = WFS_RESIDENT_ENDED;
-        wfs_resident_discharge(copy);
-    } else {
-        copy->state = WFS_RESIDENT_READY;
-        copy->loaded = copy->total;
-        table->loads++;
-    }
-    pthread_cond_broadcast(&table->changed);
+    wfs_devices_count(table->devices, &traffic);
+    wfs_mounts_count(table->mounts, &copy->labels,
+                     &(wfs_mount_counters){.staged = traffic.staged,
+                                           .mapped = traffic.mapped,
+                                           .kernel = traffic.kernel,
+                                           .direct = traffic.direct});
+    if (fd < 0 || copy->state == WFS_RESIDENT_STOPPING)
+        wfs_resident_set_ended(copy);
+    else
+        wfs_resident_set_ready(copy);
     wfs_resident_stop_waiting(copy);
     return NULL;
 }
@@ -211,9 +213,13 @@ static int attach_once(wfs_residents *table, wfs_attachment *attachment,
     wfs_claimant_end_wait(table, attachment->claimant);
     attachment->loaded = copy->loaded;
     attachment->total = copy->total;
-    int result = copy->state == WFS_RESIDENT_LOADING ? wfs_fail_stopped(error)
-                 : copy->state == WFS_RESIDENT_ENDED ? wfs_fail_with(error, &copy->error)
-                                                     : grant(copy, attachment, error);
+    int result;
+    if (copy->state == WFS_RESIDENT_LOADING)
+        result = wfs_fail_stopped(error);
+    else if (copy->state == WFS_RESIDENT_ENDED)
+        result = wfs_fail_with(error, &copy->error);
+    else
+        result = grant(copy, attachment, error);
     wfs_resident_stop_waiting(copy);
     return result;
 }
@@ -235,10 +241,8 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
 
 static void abandon(wfs_resident *copy)
 {
-    copy->state = WFS_RESIDENT_ENDED;
     wfs_error_set(&copy->error, EOWNERDEAD, "its builder has given up");
-    wfs_resident_discharge(copy);
-    pthread_cond_broadcast(&copy->table->changed);
+    wfs_resident_set_ended(copy);
     if (!copy->waiters)
         wfs_resident_drop(copy);
 }

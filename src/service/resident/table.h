@@ -45,11 +45,16 @@ typedef struct wfs_eviction {
     const wfs_layout *layout;
     wfs_device device;
     bool spare_kept;
-    uint64_t volume; /* of the name */
+    uint64_t volume; /* of the name; without one, a mount's confines it to that mount's copies */
 } wfs_eviction;
 
 int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint64_t *freed,
                         wfs_error *error);
+/* As wfs_mounts_add. */
+int wfs_residents_add_mount(wfs_residents *table, uint64_t volume, int *fd, wfs_error *error);
+/* Forgets the names of the mounts that have ended, and drops the copies that this makes obsolete.
+ */
+void wfs_residents_forget_ended_mounts(wfs_residents *table);
 bool wfs_residents_are_none(wfs_residents *table);
 bool wfs_residents_are_idle(wfs_residents *table);
 /* Drops the copies, and ends the workers, that have been idle for keep=. */

@@ -91,9 +91,7 @@ static int commit(const claimant *c, int *note, wfs_error *error)
             return wfs_fail(error, errno, "cannot seal the shared memory: %m");
     WFS_LOCK(&copy->table->lock);
     copy->fds[0] = c->exchange->lease->fd = wfs_steal_fd(note);
-    copy->state = WFS_RESIDENT_READY;
-    copy->table->loads++;
-    pthread_cond_broadcast(&copy->table->changed);
+    wfs_resident_set_ready(copy);
     return 0;
 }
 

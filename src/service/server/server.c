@@ -20,12 +20,14 @@
 /* Seconds between the packets of a request, whose sender may be opening files on a slow disk. */
 #define REQUEST_TIMEOUT 60
 
-/* A token (no socket), a connection that is silent or busy (no lease), or an active lease. */
+/* A token for a lease or a ticket (no socket), a connection that is silent or busy (no lease), or
+ * an active lease. */
 typedef struct entry {
     struct entry *next; /* newest first */
     int socket;
     int spare; /* of a token: a descriptor that makes room for its connection, if there is none */
     wfs_lease_record *lease;
+    wfs_ticket *ticket;
     uint8_t token[WFS_TOKEN_SIZE];
     double deadline;
     bool is_busy; /* a thread answers its request, and the epoll does not watch it meanwhile */
@@ -55,6 +57,13 @@ struct wfs_server {
 
 WFS_DEFINE_AUTOPTR(wfs_server, wfs_server_close)
 
+void wfs_ticket_free(wfs_ticket *ticket)
+{
+    if (ticket)
+        wfs_layout_clear(&ticket->layout);
+    free(ticket);
+}
+
 static void discard(wfs_server *server, entry *e)
 {
     entry **link = &server->entries;
@@ -71,15 +80,30 @@ static void discard(wfs_server *server, entry *e)
     wfs_cleanup_close(&e->spare);
     if (e->lease)
         wfs_lease_end(server->table, e->lease);
+    wfs_ticket_free(e->ticket);
     free(e);
 }
 
-static entry *add(wfs_server *server, int socket, wfs_lease_record *lease)
+static entry *add(wfs_server *server, int socket)
 {
     entry *e = malloc(sizeof(*e));
     if (e) {
-        *e = (entry){server->entries, socket, -1, lease, .deadline = wfs_now() + GRACE};
+        *e = (entry){server->entries, socket, -1, .deadline = wfs_now() + GRACE};
         server->entries = e;
+    }
+    return e;
+}
+
+/* NULL, with errno set, if it fails. */
+static entry *add_token(wfs_server *server, uint8_t token[WFS_TOKEN_SIZE])
+{
+    WFS_AUTOCLOSE int spare = fcntl(server->stop, F_DUPFD_CLOEXEC, 0);
+    if (spare < 0 || getrandom(token, WFS_TOKEN_SIZE, 0) != WFS_TOKEN_SIZE)
+        return NULL;
+    entry *e = add(server, -1);
+    if (e) {
+        e->spare = wfs_steal_fd(&spare);
+        memcpy(e->token, token, WFS_TOKEN_SIZE);
     }
     return e;
 }
@@ -88,17 +112,25 @@ int wfs_server_offer(wfs_server *server, wfs_lease_record *lease, uint8_t token[
                      wfs_error *error)
 {
     WFS_LOCK(&server->lock);
-    WFS_AUTOCLOSE int spare = fcntl(server->stop, F_DUPFD_CLOEXEC, 0);
-    entry *e = spare >= 0 && getrandom(token, WFS_TOKEN_SIZE, 0) == WFS_TOKEN_SIZE
-                   ? add(server, -1, lease)
-                   : NULL;
+    entry *e = add_token(server, token);
     if (!e) {
         int result = wfs_fail(error, errno, "the daemon cannot grant a lease: %m");
         wfs_lease_end(server->table, lease);
         return result;
     }
-    e->spare = wfs_steal_fd(&spare);
-    memcpy(e->token, token, WFS_TOKEN_SIZE);
+    e->lease = lease;
+    return 0;
+}
+
+int wfs_server_deposit(wfs_server *server, wfs_ticket *ticket, uint8_t token[WFS_TOKEN_SIZE],
+                       wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_ticket) own = ticket;
+    WFS_LOCK(&server->lock);
+    entry *e = add_token(server, token);
+    if (!e)
+        return wfs_fail(error, errno, "the daemon cannot take a claim: %m");
+    e->ticket = WFS_STEAL(own);
     return 0;
 }
 
@@ -110,20 +142,37 @@ static bool same_token(const uint8_t *a, const uint8_t *b)
     return difference == 0;
 }
 
+static entry *find_token(const wfs_server *server, const uint8_t *token)
+{
+    for (entry *e = server->entries; e; e = e->next)
+        if (e->socket < 0 && same_token(e->token, token) && wfs_now() <= e->deadline)
+            return e;
+    return NULL;
+}
+
+wfs_ticket *wfs_server_withdraw(wfs_server *server, const uint8_t token[WFS_TOKEN_SIZE])
+{
+    WFS_LOCK(&server->lock);
+    entry *e = find_token(server, token);
+    if (!e || !e->ticket)
+        return NULL;
+    wfs_ticket *ticket = WFS_STEAL(e->ticket);
+    discard(server, e);
+    return ticket;
+}
+
 /* Moves the token's lease to the connection, and returns the copy's descriptor. */
 static int redeem(wfs_server *server, entry *connection, const uint8_t *token)
 {
     struct ucred peer = wfs_socket_peer(connection->socket);
-    for (entry *e = server->entries; e; e = e->next) {
-        if (e->socket >= 0 || !same_token(e->token, token) || wfs_now() > e->deadline)
-            continue;
-        if (e->lease->uid != peer.uid)
-            return -EACCES;
-        connection->lease = WFS_STEAL(e->lease);
-        discard(server, e);
-        return wfs_lease_activate(server->table, connection->lease, peer.pid);
-    }
-    return -ENOKEY;
+    entry *e = find_token(server, token);
+    if (!e || !e->lease)
+        return -ENOKEY;
+    if (e->lease->uid != peer.uid)
+        return -EACCES;
+    connection->lease = WFS_STEAL(e->lease);
+    discard(server, e);
+    return wfs_lease_activate(server->table, connection->lease, peer.pid);
 }
 
 static bool watch(wfs_server *server, entry *connection)
@@ -185,7 +234,7 @@ static int begin(wfs_server *server, entry *connection, const wfs_service_reques
     job *j = malloc(sizeof(*j));
     if (!j)
         return wfs_fail_memory(error);
-    *j = (job){server, connection, {connection->socket, *request, .fd = -1}};
+    *j = (job){server, connection, {connection->socket, geteuid(), *request, .fd = -1}};
     int result = wfs_thread_start(NULL, answer, j, error);
     if (result < 0) {
         free(j);
@@ -209,11 +258,11 @@ static int take_packet(wfs_server *server, entry *connection, const void *packet
     if (size != WFS_TOKEN_SIZE)
         return wfs_fail(error, EINVAL, "a token is one packet of 16 bytes");
     int fd = redeem(server, connection, packet);
-    return fd >= 0 ? fd
-                   : wfs_fail(error, -fd,
-                              fd == -EACCES
-                                  ? "the token was granted to another user"
-                                  : "the token is unknown, used, expired or evicted; attach again");
+    if (fd == -EACCES)
+        return wfs_fail(error, EACCES, "the token was granted to another user");
+    if (fd < 0)
+        return wfs_fail(error, -fd, "the token is unknown, used, expired or evicted; attach again");
+    return fd;
 }
 
 /* Returns false if the connection is over. */
@@ -241,8 +290,9 @@ static void drop_overdue(wfs_server *server)
         next = e->next;
         if (e->is_busy || (e->lease && e->socket >= 0))
             continue;
-        silent += !e->lease;
-        if (wfs_now() > e->deadline || (!e->lease && silent > MAX_SILENT))
+        bool is_silent = e->socket >= 0;
+        silent += is_silent;
+        if (wfs_now() > e->deadline || (is_silent && silent > MAX_SILENT))
             discard(server, e);
     }
 }
@@ -281,7 +331,7 @@ static bool accept_one(wfs_server *server)
     while (socket < 0 && errno == EMFILE && close_a_spare(server));
     if (socket < 0)
         return errno != EMFILE && errno != ENFILE && errno != ENOMEM;
-    entry *e = add(server, socket, NULL);
+    entry *e = add(server, socket);
     if (!e)
         return false;
     wfs_steal_fd(&socket);

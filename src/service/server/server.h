@@ -11,9 +11,11 @@
 
 typedef struct wfs_server wfs_server;
 
-/* One request of our own user's, on a thread of its own. */
+/* One request, on a thread of its own: our own user's on the socket, or that of a mount's caller.
+ */
 typedef struct wfs_exchange {
-    int socket;
+    int socket; /* -1 if the mount itself calls */
+    uid_t uid;  /* for whom a lease is */
     wfs_service_request request;
     wfs_service_report report; /* this and the rest are results */
     wfs_lease_record *lease;
@@ -41,5 +43,21 @@ void wfs_server_close(wfs_server *server);
 /* Takes over LEASE, even on failure. */
 int wfs_server_offer(wfs_server *server, wfs_lease_record *lease, uint8_t token[WFS_TOKEN_SIZE],
                      wfs_error *error);
+
+/* What a mount has left for a claim. It lasts as long as a token does. */
+typedef struct wfs_ticket {
+    wfs_service_request request; /* for its name, volume and version */
+    wfs_layout layout;
+} wfs_ticket;
+
+void wfs_ticket_free(wfs_ticket *ticket);
+WFS_DEFINE_AUTOPTR(wfs_ticket, wfs_ticket_free)
+
+/* Takes over TICKET, even on failure. */
+int wfs_server_deposit(wfs_server *server, wfs_ticket *ticket, uint8_t token[WFS_TOKEN_SIZE],
+                       wfs_error *error);
+/* Hands the ticket over to the caller. NULL if TOKEN stands for none. */
+wfs_ticket *wfs_server_withdraw(wfs_server *server, const uint8_t token[WFS_TOKEN_SIZE]);
+
 /* Notices now, rather than in a moment, the clients that have gone. */
 void wfs_server_sweep(wfs_server *server);

@@ -1,5 +1,6 @@
 #include "service/server/service.h"
 
+#include <assert.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -9,6 +10,7 @@
 #include "os/socket.h"
 #include "service/resident/reservation.h"
 #include "service/server/publishing.h"
+#include "service/server/status.h"
 
 /* A client that does not read gets no reports, so there is always room for the final one. */
 static int report_progress(void *context, uint64_t done, uint64_t total)
@@ -31,50 +33,95 @@ static int receive_layout(wfs_service *service, int socket, wfs_layout *layout, 
     return wfs_layout_receive(socket, layout, error);
 }
 
-static int attach(wfs_service *service, wfs_exchange *exchange, wfs_error *error)
+static int attach(wfs_service *service, wfs_exchange *exchange, wfs_layout *layout,
+                  const wfs_progress_hook *progress, wfs_error *error)
 {
     const wfs_service_request *request = &exchange->request;
-    WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(receive_layout(service, exchange->socket, &layout, error));
-    wfs_attachment attachment = {&layout,
-                                 request->name,
-                                 request->version,
-                                 request->device,
-                                 (int)request->node,
-                                 geteuid(),
+    wfs_attachment attachment = {.layout = layout,
+                                 .name = request->name,
+                                 .version = request->version,
+                                 .device = request->device,
+                                 .node = (int)request->node,
+                                 .uid = exchange->uid,
                                  .keep = request->ask == WFS_ASK_KEEP,
                                  .volume = request->volume};
-    wfs_progress_hook progress = {report_progress, exchange};
     if (request->ask == WFS_ASK_CLAIM) {
         attachment.key = request->key;
         attachment.claimant = request->claimant;
-        return wfs_publishing_answer(&service->table, &attachment, exchange, &progress, error);
+        return wfs_publishing_answer(&service->table, &attachment, exchange, progress, error);
     }
-    WFS_TRY(wfs_residents_attach(&service->table, &attachment, &progress, error));
+    int result = wfs_residents_attach(&service->table, &attachment, progress, error);
+    exchange->report.done = attachment.loaded;
+    exchange->report.total = attachment.total;
     exchange->report.size = attachment.size;
+    WFS_TRY(result);
+    if (request->ask == WFS_ASK_TOKEN)
+        return wfs_server_offer(service->server, attachment.lease, exchange->report.token, error);
     exchange->lease = attachment.lease;
     return 0;
 }
 
-static int evict(wfs_service *service, wfs_exchange *exchange, wfs_error *error)
+static int issue_ticket(wfs_service *service, wfs_exchange *exchange, wfs_layout *layout,
+                        wfs_error *error)
+{
+    assert(layout);
+    wfs_ticket *ticket = malloc(sizeof(*ticket));
+    if (!ticket)
+        return wfs_fail_memory(error);
+    *ticket = (wfs_ticket){exchange->request, *layout};
+    *layout = (wfs_layout){0};
+    return wfs_server_deposit(service->server, ticket, exchange->report.token, error);
+}
+
+static int use_ticket(wfs_service *service, wfs_service_request *claim, wfs_layout *layout,
+                      wfs_error *error)
+{
+    WFS_AUTOPTR(wfs_ticket) ticket = wfs_server_withdraw(service->server, claim->ticket);
+    if (!ticket)
+        return wfs_fail(error, ENOKEY, "the mount's ticket is unknown, used or expired");
+    memcpy(claim->name, ticket->request.name, sizeof(claim->name));
+    claim->volume = ticket->request.volume;
+    claim->version = ticket->request.version;
+    *layout = ticket->layout;
+    ticket->layout = (wfs_layout){0};
+    return 0;
+}
+
+static int evict(wfs_service *service, wfs_exchange *exchange, const wfs_layout *layout,
+                 wfs_error *error)
 {
     const wfs_service_request *request = &exchange->request;
-    WFS_AUTO(wfs_layout) layout = {0};
     wfs_eviction eviction = {.name = request->flags & WFS_IOC_EVICT_ALL ? NULL : request->name,
+                             .layout = layout,
                              .device = request->device,
                              .spare_kept = request->flags & WFS_IOC_EVICT_SPARE_KEPT,
                              .volume = request->volume};
-    if (!(request->flags & (WFS_IOC_EVICT_ALL | WFS_ASK_BY_NAME))) {
-        WFS_TRY(receive_layout(service, exchange->socket, &layout, error));
-        eviction.layout = &layout;
-    }
     return wfs_residents_evict(&service->table, &eviction, &exchange->report.size, error);
 }
 
-static int describe(const wfs_service *service, wfs_exchange *exchange, wfs_error *error)
+/* Any request but for the status, whether it has come on the socket or from our own mount. */
+static int perform(wfs_service *service, wfs_exchange *exchange, wfs_layout *layout,
+                   const wfs_progress_hook *progress, wfs_error *error)
 {
+    if (exchange->request.ask == WFS_ASK_EVICT)
+        return evict(service, exchange, layout, error);
+    if (exchange->request.ask == WFS_ASK_TICKET)
+        return issue_ticket(service, exchange, layout, error);
+    return attach(service, exchange, layout, progress, error);
+}
+
+static int describe(wfs_service *service, wfs_exchange *exchange, wfs_error *error)
+{
+    const wfs_service_request *request = &exchange->request;
     WFS_AUTO(wfs_text) json = {0};
-    service->owner.describe(service->owner.context, &json);
+    if (request->flags & WFS_ASK_AS_MOUNT) {
+        wfs_service_state state;
+        wfs_status_look(&service->table, request->volume, &state);
+        wfs_text_add(&json, &state, sizeof(state));
+        wfs_status_list_copies(&service->table, request->volume, request->name, &json);
+    } else {
+        service->owner.describe(service->owner.context, &json);
+    }
     if (json.failed)
         return wfs_fail_memory(error);
     exchange->fd = memfd_create("weightfs-status", MFD_CLOEXEC);
@@ -87,11 +134,13 @@ static int describe(const wfs_service *service, wfs_exchange *exchange, wfs_erro
 static int check(const wfs_service_request *request, wfs_error *error)
 {
     bool attaches = wfs_asks_for_copy(request);
-    uint32_t flags = request->ask == WFS_ASK_EVICT
-                         ? WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT | WFS_ASK_BY_NAME
-                         : 0;
+    uint32_t flags = WFS_ASK_AS_MOUNT;
+    if (request->ask == WFS_ASK_EVICT)
+        flags |= WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT | WFS_ASK_BY_NAME;
+    if (request->ask == WFS_ASK_CLAIM)
+        flags = WFS_ASK_WITH_TICKET;
     const wfs_device *device = &request->device;
-    if (request->ask < WFS_ASK_ATTACH || request->ask > WFS_ASK_CLAIM || request->flags & ~flags)
+    if (request->ask < WFS_ASK_ATTACH || request->ask > WFS_ASK_TICKET || request->flags & ~flags)
         return wfs_fail(error, EINVAL, "request %u with the flags %#x is unknown", request->ask,
                         request->flags);
     if (!wfs_device_is_valid(device) || (attaches && device->type == WFS_DEVICE_ANY))
@@ -106,16 +155,40 @@ static int check(const wfs_service_request *request, wfs_error *error)
     return 0;
 }
 
+static int receive_mount(wfs_service *service, const wfs_exchange *exchange, wfs_error *error)
+{
+    char byte;
+    WFS_AUTOCLOSE int fd = -1;
+    if (wfs_packet_receive(exchange->socket, &byte, 1, &fd) < 0)
+        return wfs_fail_stopped(error);
+    return wfs_residents_add_mount(&service->table, exchange->request.volume, &fd, error);
+}
+
+static int receive_and_perform(wfs_service *service, wfs_exchange *exchange, wfs_error *error)
+{
+    wfs_service_request *request = &exchange->request;
+    WFS_TRY(check(request, error));
+    wfs_residents_forget_ended_mounts(&service->table);
+    if (request->flags & WFS_ASK_AS_MOUNT)
+        WFS_TRY(receive_mount(service, exchange, error));
+    if (request->ask == WFS_ASK_STATUS)
+        return describe(service, exchange, error);
+    if (request->flags & (WFS_IOC_EVICT_ALL | WFS_ASK_BY_NAME))
+        return evict(service, exchange, NULL, error);
+    WFS_AUTO(wfs_layout) layout = {0};
+    if (request->flags & WFS_ASK_WITH_TICKET)
+        WFS_TRY(use_ticket(service, request, &layout, error));
+    else
+        WFS_TRY(receive_layout(service, exchange->socket, &layout, error));
+    return perform(service, exchange, &layout, &(wfs_progress_hook){report_progress, exchange},
+                   error);
+}
+
 static void answer(void *context, wfs_exchange *exchange)
 {
     wfs_service *service = context;
     wfs_error error;
-    uint32_t ask = exchange->request.ask;
-    int result = check(&exchange->request, &error);
-    if (result == 0)
-        result = ask == WFS_ASK_STATUS  ? describe(service, exchange, &error)
-                 : ask == WFS_ASK_EVICT ? evict(service, exchange, &error)
-                                        : attach(service, exchange, &error);
+    int result = receive_and_perform(service, exchange, &error);
     if (result < 0 && service->owner.revise_failure)
         service->owner.revise_failure(service->owner.context, exchange->socket, &error);
     if (result < 0)
@@ -145,8 +218,28 @@ wfs_server *wfs_service_listen(wfs_service *service, const char *path, mode_t mo
                            (wfs_server_owner){answer, gives_way, service}, error);
 }
 
+int wfs_service_ask_for_mount(wfs_service *service, wfs_service_request *request,
+                              wfs_layout *layout, uid_t uid, const wfs_progress_hook *progress,
+                              wfs_answer *answer, wfs_error *error)
+{
+    int delegated = wfs_delegation_ask(&service->delegation,
+                                       (wfs_question){request, layout, progress}, answer, error);
+    if (delegated != WFS_NOT_DELEGATED)
+        return delegated == WFS_DELEGATED ? 0 : delegated;
+    wfs_exchange exchange = {.socket = -1, .uid = uid, .request = *request, .fd = -1};
+    wfs_server_sweep(service->server);
+    if (wfs_asks_for_copy(request))
+        wfs_reserve_descriptors(&service->table, layout->source_count);
+    int result = perform(service, &exchange, layout, progress, error);
+    assert(!exchange.lease);
+    answer->address[0] = '\0';
+    answer->report = exchange.report;
+    return result;
+}
+
 void wfs_service_clear(wfs_service *service)
 {
+    wfs_delegation_clear(&service->delegation);
     wfs_residents_clear(&service->table);
     wfs_devices_clear(&service->devices);
 }

@@ -137,6 +137,7 @@ int wfs_serve_on_demand(const char *socket)
     /* It serves all of the user's processes, whichever GPUs the first of them was given. */
     unsetenv("CUDA_VISIBLE_DEVICES");
     wfs_ulimits_raise();
+    wfs_scheduling_reset();
     int result = wfs_settings_init(&settings, &error);
     if (result == 0)
         result = wfs_background_fork(-1, &ready, &status, &error);

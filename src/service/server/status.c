@@ -1,9 +1,11 @@
 #include "service/server/status.h"
 
-#include <inttypes.h>
+#include <string.h>
 
 #include "backend/worker/client.h"
 #include "base/clock.h"
+#include "base/json.h"
+#include "base/size.h"
 #include "service/resident/usage.h"
 
 /* Seconds for which a status waits for the GPUs. */
@@ -25,31 +27,107 @@ static struct wfs_ioc_memory gpu_use(wfs_residents *table, const wfs_device *dev
     return use;
 }
 
-static void count(wfs_residents *table, struct wfs_ioc_stats *stats)
+static bool is_listed(const wfs_resident *copy, uint64_t volume)
+{
+    return copy->state != WFS_RESIDENT_ENDED && wfs_labels_chief_in(&copy->labels, volume);
+}
+
+int wfs_status_is_overdue(void *deadline, uint64_t done, uint64_t total)
+{
+    return wfs_now() > *(double *)deadline;
+}
+
+/* Starts no worker, and does not keep one from ending. Without PROGRESS, it asks none. */
+static void look(wfs_residents *table, uint64_t volume, const wfs_progress_hook *progress,
+                 wfs_service_state *state)
 {
     wfs_devices *devices = table->devices;
-    stats->errors = table->errors;
-    stats->staged_bytes = devices->staged;
-    stats->mapped_bytes = devices->mapped;
-    stats->kernel_bytes = devices->kernel;
-    stats->direct_bytes = devices->direct;
-    stats->staging = wfs_host_budget_sum(devices->host_budget->staging);
-    for (size_t i = 0; i < devices->gpu_count; i++)
-        stats->workers += devices->gpus[i].has_answered && wfs_worker_pid(devices->gpus[i].backend);
-
+    *state = (wfs_service_state){.pid = (uint64_t)getpid(), .device_count = 1};
+    for (size_t i = 0; i < devices->gpu_count; i++) {
+        const wfs_known_gpu *gpu = &devices->gpus[i];
+        if (!gpu->has_answered)
+            continue;
+        bool asks = progress && wfs_worker_pid(gpu->backend);
+        wfs_device_state *row = &state->devices[state->device_count++];
+        row->device = gpu->device;
+        row->use = gpu_use(table, &gpu->device, asks ? gpu->backend : NULL, progress);
+        row->staging = devices->host_budget->staging[i];
+        row->worker = (uint64_t)wfs_worker_pid(gpu->backend);
+    }
     WFS_LOCK(&table->lock);
-    stats->loads = table->loads;
-    stats->evictions = table->evictions;
-    stats->host = wfs_usage_of(table, &host, NULL);
+    state->devices[0] = (wfs_device_state){host, wfs_usage_of(table, &host, NULL)};
     for (const wfs_resident *copy = table->copies; copy; copy = copy->next) {
-        stats->resident += copy->state != WFS_RESIDENT_ENDED;
+        if (!is_listed(copy, volume))
+            continue;
+        state->resident++;
         for (const wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
-            stats->leases += lease->is_active;
+            state->leases += lease->is_active;
     }
 }
 
-int wfs_status_count(wfs_residents *table, struct wfs_ioc_stats *stats,
-                     const wfs_progress_hook *progress, wfs_error *error)
+void wfs_status_look(wfs_residents *table, uint64_t volume, wfs_service_state *state)
+{
+    double deadline = wfs_now() + PATIENCE;
+    look(table, volume, &(wfs_progress_hook){wfs_status_is_overdue, &deadline}, state);
+}
+
+static void add_counters(wfs_residents *table, struct wfs_ioc_stats *stats)
+{
+    const wfs_devices *devices = table->devices;
+    WFS_LOCK(&table->lock);
+    stats->errors += table->errors;
+    stats->staged_bytes += devices->staged;
+    stats->mapped_bytes += devices->mapped;
+    stats->kernel_bytes += devices->kernel;
+    stats->direct_bytes += devices->direct;
+    stats->loads += table->loads;
+    stats->evictions += table->evictions;
+}
+
+static void add_totals(const wfs_service_state *state, struct wfs_ioc_stats *stats)
+{
+    stats->resident += state->resident;
+    stats->leases += state->leases;
+    for (size_t i = 0; i < state->device_count; i++) {
+        stats->workers += state->devices[i].worker != 0;
+        stats->staging += state->devices[i].staging;
+    }
+}
+
+/* A mount that delegates has no copies in OWN, but may have workers for WFS_IOC_GPU_COPY. */
+static void merge_use(struct wfs_ioc_memory *own, const struct wfs_ioc_memory *delegated)
+{
+    uint64_t mapped = own->mapped + delegated->mapped;
+    if (delegated->headroom != UINT64_MAX) {
+        *own = *delegated;
+    } else {
+        own->limit = wfs_min(own->limit, delegated->limit);
+        own->active = delegated->active;
+        if (own->headroom != UINT64_MAX)
+            own->headroom = wfs_min(own->headroom, wfs_sub_sat(own->limit, own->active));
+    }
+    own->mapped = mapped;
+}
+
+static void merge_device(wfs_service_state *state, const wfs_device_state *delegated)
+{
+    for (size_t i = 0; i < state->device_count; i++) {
+        wfs_device_state *own = &state->devices[i];
+        if (!wfs_device_equal(&own->device, &delegated->device))
+            continue;
+        merge_use(&own->use, &delegated->use);
+        own->staging += delegated->staging;
+        if (!own->worker)
+            own->worker = delegated->worker;
+        return;
+    }
+    if (state->device_count < WFS_COUNT(state->devices))
+        state->devices[state->device_count++] = *delegated;
+}
+
+int wfs_status_count(wfs_residents *table, const wfs_service_state *delegated,
+                     struct wfs_ioc_stats *stats, const wfs_progress_hook *progress,
+                     wfs_error *error)
 {
     wfs_backend *backend = NULL;
     bool is_gpu = stats->device.type == WFS_DEVICE_CUDA;
@@ -58,130 +136,144 @@ int wfs_status_count(wfs_residents *table, struct wfs_ioc_stats *stats,
         stats->gpu = gpu_use(table, &stats->device, backend, progress);
     if (is_gpu && stats->gpu.headroom == UINT64_MAX && wfs_progress_stops(progress, 0, 0))
         return wfs_fail_stopped(error);
-    count(table, stats);
+
+    wfs_service_state own;
+    look(table, 0, NULL, &own);
+    stats->host = own.devices[0].use;
+    add_counters(table, stats);
+    add_totals(&own, stats);
+    add_totals(delegated, stats);
+    for (size_t i = 0; i < delegated->device_count; i++) {
+        const wfs_device_state *row = &delegated->devices[i];
+        if (row->device.type == WFS_DEVICE_CPU)
+            merge_use(&stats->host, &row->use);
+        else if (wfs_device_equal(&row->device, &stats->device))
+            merge_use(&stats->gpu, &row->use);
+    }
     return 0;
 }
 
-static void add_number(wfs_text *out, const char *key, uint64_t number, bool known)
+static void add_device(wfs_json *json, const wfs_device_state *row)
 {
-    wfs_text_printf(out, ", \"%s\": ", key);
-    if (known)
-        wfs_text_number(out, number);
-    else
-        wfs_text_puts(out, "null");
+    const struct wfs_ioc_memory *use = &row->use;
+    wfs_json_object(json, NULL);
+    wfs_json_string(json, "device", wfs_device_name(&row->device).text);
+    wfs_json_number_or_null(json, "limit", use->limit, use->limit < INT64_MAX);
+    wfs_json_number(json, "active", use->active);
+    wfs_json_number(json, "mapped", use->mapped);
+    wfs_json_number_or_null(json, "headroom", use->headroom, use->headroom != UINT64_MAX);
+    wfs_json_number(json, "staging", row->staging);
+    wfs_json_number_or_null(json, "worker", row->worker, row->worker != 0);
+    wfs_json_end(json);
 }
 
-static void add_string(wfs_text *out, const char *key, const char *string)
+static const char *relative_to(const char *prefix, const char *name)
 {
-    wfs_text_printf(out, ", \"%s\": ", key);
-    wfs_text_json_string(out, string);
+    size_t length = prefix ? strlen(prefix) : 0;
+    if (!length || strncmp(name, prefix, length) != 0 || name[length] != '/')
+        return name;
+    return name + length + 1;
 }
 
-static void add_device(wfs_text *out, const wfs_device *device, struct wfs_ioc_memory use,
-                       uint64_t staging, pid_t worker)
+static void add_copy(wfs_json *json, const wfs_resident *copy, uint64_t volume, const char *prefix)
 {
-    wfs_text_printf(out, "{\"device\": \"%s\"", wfs_device_name(device).text);
-    add_number(out, "limit", use.limit, use.limit < INT64_MAX);
-    add_number(out, "active", use.active, true);
-    add_number(out, "mapped", use.mapped, true);
-    add_number(out, "headroom", use.headroom, use.headroom != UINT64_MAX);
-    add_number(out, "staging", staging, true);
-    add_number(out, "worker", (uint64_t)worker, worker != 0);
-    wfs_text_puts(out, "}");
-}
-
-static int is_past(void *deadline, uint64_t done, uint64_t total)
-{
-    return wfs_now() > *(double *)deadline;
-}
-
-/* Asking for the status starts no worker, does not keep one from ending, and waits for none that
- * hangs. */
-static void add_gpus(wfs_residents *table, wfs_text *out)
-{
-    wfs_devices *devices = table->devices;
-    double deadline = wfs_now() + PATIENCE;
-    wfs_progress_hook progress = {is_past, &deadline};
-    for (size_t i = 0; i < devices->gpu_count; i++) {
-        const wfs_known_gpu *gpu = &devices->gpus[i];
-        if (!gpu->has_answered)
-            continue;
-        struct wfs_ioc_memory use = gpu_use(
-            table, &gpu->device, wfs_worker_pid(gpu->backend) ? gpu->backend : NULL, &progress);
-        wfs_text_puts(out, ", ");
-        add_device(out, &gpu->device, use, devices->host_budget->staging[i],
-                   wfs_worker_pid(gpu->backend));
-    }
-}
-
-static void add_copy(wfs_text *out, const wfs_resident *copy)
-{
-    const wfs_label *chief = wfs_labels_chief(&copy->labels);
-    wfs_text_puts(out, "{\"checkpoint\": ");
-    wfs_text_json_string(out, chief->name);
-    wfs_text_printf(out, ", \"version\": \"%016" PRIx64 "\", \"names\": [", chief->version);
-    for (size_t i = 0; i < copy->labels.count; i++) {
-        wfs_text_puts(out, i ? ", " : "");
-        wfs_text_json_string(out, copy->labels.items[i].name);
-    }
-    wfs_text_puts(out, "]");
-    add_string(out, "key", copy->key);
-    add_string(out, "device", wfs_device_name(&copy->device).text);
-    add_number(out, "size", wfs_resident_bytes(copy), true);
-    add_string(out, "state", copy->state == WFS_RESIDENT_READY ? "ready" : "loading");
-    add_number(out, "loaded", copy->loaded, true);
-    wfs_text_printf(out, ", \"kept\": %s", wfs_labels_keep(&copy->labels) ? "true" : "false");
-    add_number(out, "idle", (uint64_t)(wfs_now() - copy->idle_since), wfs_resident_is_idle(copy));
-    wfs_text_puts(out, ", \"holders\": [");
-    const char *separator = "";
+    const wfs_label *chief = wfs_labels_chief_in(&copy->labels, volume);
+    wfs_json_object(json, NULL);
+    wfs_json_string(json, "checkpoint", relative_to(prefix, chief->name));
+    wfs_json_hex(json, "version", chief->version);
+    wfs_json_array(json, "names");
+    for (size_t i = 0; i < copy->labels.count; i++)
+        if (!volume || copy->labels.items[i].volume == volume)
+            wfs_json_string(json, NULL, relative_to(prefix, copy->labels.items[i].name));
+    wfs_json_end(json);
+    wfs_json_string(json, "key", copy->key);
+    wfs_json_string(json, "device", wfs_device_name(&copy->device).text);
+    wfs_json_number(json, "size", wfs_resident_bytes(copy));
+    wfs_json_string(json, "state", copy->state == WFS_RESIDENT_READY ? "ready" : "loading");
+    wfs_json_number(json, "loaded", copy->loaded);
+    wfs_json_bool(json, "kept", wfs_labels_keep(&copy->labels));
+    wfs_json_number_or_null(json, "idle", (uint64_t)(wfs_now() - copy->idle_since),
+                            wfs_resident_is_idle(copy));
+    wfs_json_array(json, "holders");
     for (const wfs_lease_record *lease = copy->leases; lease; lease = lease->next) {
-        if (lease->is_active) {
-            wfs_text_printf(out, "%s{\"pid\": %d, \"uid\": %u}", separator, lease->pid, lease->uid);
-            separator = ", ";
-        }
+        if (!lease->is_active)
+            continue;
+        wfs_json_object(json, NULL);
+        wfs_json_number(json, "pid", (uint64_t)lease->pid);
+        wfs_json_number(json, "uid", lease->uid);
+        wfs_json_end(json);
     }
-    wfs_text_puts(out, "]}");
+    wfs_json_end(json);
+    wfs_json_end(json);
 }
 
-static void add_copies(wfs_residents *table, wfs_text *out)
+void wfs_status_list_copies(wfs_residents *table, uint64_t volume, const char *prefix,
+                            wfs_text *out)
 {
+    wfs_json json = {out};
+    wfs_json_array(&json, NULL);
     WFS_LOCK(&table->lock);
-    const char *separator = "";
-    for (const wfs_resident *copy = table->copies; copy; copy = copy->next) {
-        if (copy->state != WFS_RESIDENT_ENDED) {
-            wfs_text_puts(out, separator);
-            add_copy(out, copy);
-            separator = ", ";
-        }
+    for (const wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if (is_listed(copy, volume))
+            add_copy(&json, copy, volume, prefix);
+    wfs_json_end(&json);
+}
+
+static void add_users_service(wfs_json *json, const wfs_delegated_status *delegated)
+{
+    if (!delegated || !delegated->address[0]) {
+        wfs_json_null(json, "service");
+        return;
     }
+    wfs_json_object(json, "service");
+    wfs_json_string(json, "socket", delegated->address);
+    wfs_json_number_or_null(json, "pid", delegated->state.pid, delegated->state.pid != 0);
+    wfs_json_string(json, "error", delegated->problem.code ? delegated->problem.message : NULL);
+    wfs_json_end(json);
 }
 
 void wfs_status_write(wfs_residents *table, const wfs_status *status, bool with_names,
                       wfs_text *out)
 {
+    const wfs_delegated_status *delegated = status->delegated;
+    wfs_service_state state;
+    wfs_status_look(table, 0, &state);
+    for (size_t i = 0; delegated && i < delegated->state.device_count; i++)
+        merge_device(&state, &delegated->state.devices[i]);
     struct wfs_ioc_stats s = status->stats;
-    count(table, &s);
-    wfs_text_puts(out, "{\"version\": \"" WFS_VERSION "\"");
-    add_number(out, "pid", (uint64_t)getpid(), true);
-    add_string(out, "source", status->source);
-    add_string(out, "mountpoint", status->mountpoint);
-    add_string(out, "socket", status->socket);
-    add_string(out, "read_path", status->read_path);
-    wfs_text_printf(out, ", \"counters\": {\"reads\": %" PRIu64, s.reads);
-    add_number(out, "read_bytes", s.read_bytes, true);
-    add_number(out, "gpu_copies", s.gpu_copies, true);
-    add_number(out, "staged_bytes", s.staged_bytes, true);
-    add_number(out, "mapped_bytes", s.mapped_bytes, true);
-    add_number(out, "kernel_bytes", s.kernel_bytes, true);
-    add_number(out, "direct_bytes", s.direct_bytes, true);
-    add_number(out, "loads", s.loads, true);
-    add_number(out, "evictions", s.evictions, true);
-    add_number(out, "errors", s.errors, true);
-    wfs_text_puts(out, "}, \"devices\": [");
-    add_device(out, &host, s.host, 0, 0);
-    add_gpus(table, out);
-    wfs_text_puts(out, "], \"resident\": [");
-    if (with_names)
-        add_copies(table, out);
-    wfs_text_puts(out, "]}\n");
+    add_counters(table, &s);
+
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_string(&json, "version", WFS_VERSION);
+    wfs_json_number(&json, "pid", (uint64_t)getpid());
+    wfs_json_string(&json, "source", status->source);
+    wfs_json_string(&json, "mountpoint", status->mountpoint);
+    wfs_json_string(&json, "socket", status->socket);
+    add_users_service(&json, delegated);
+    wfs_json_string(&json, "read_path", status->read_path);
+    wfs_json_object(&json, "counters");
+    wfs_json_number(&json, "reads", s.reads);
+    wfs_json_number(&json, "read_bytes", s.read_bytes);
+    wfs_json_number(&json, "gpu_copies", s.gpu_copies);
+    wfs_json_number(&json, "staged_bytes", s.staged_bytes);
+    wfs_json_number(&json, "mapped_bytes", s.mapped_bytes);
+    wfs_json_number(&json, "kernel_bytes", s.kernel_bytes);
+    wfs_json_number(&json, "direct_bytes", s.direct_bytes);
+    wfs_json_number(&json, "loads", s.loads);
+    wfs_json_number(&json, "evictions", s.evictions);
+    wfs_json_number(&json, "errors", s.errors);
+    wfs_json_end(&json);
+    wfs_json_array(&json, "devices");
+    for (size_t i = 0; i < state.device_count; i++)
+        add_device(&json, &state.devices[i]);
+    wfs_json_end(&json);
+    wfs_text *copies = wfs_json_value(&json, "resident");
+    if (!with_names)
+        wfs_text_puts(copies, "[]");
+    else if (delegated && delegated->state.pid)
+        wfs_text_add(copies, delegated->copies.data, delegated->copies.length);
+    else
+        wfs_status_list_copies(table, 0, NULL, copies);
+    wfs_json_finish(&json);
 }

@@ -1,10 +1,20 @@
 #include "service/server/ulimits.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/size.h"
+
+/* The C library has neither these nor their system calls. */
+#define IOPRIO_WHO_PROCESS 1
+#define IOPRIO_FROM_NICENESS 0
+#define MEMORY_POLICY_DEFAULT 0
+/* As many as Linux can be built for. */
+#define MAX_CPUS 8192
 
 static const struct {
     int resource;
@@ -13,7 +23,7 @@ static const struct {
 } limits[] = {
     {RLIMIT_NOFILE, EMFILE, "-n"}, {RLIMIT_FSIZE, EFBIG, "-f"},  {RLIMIT_AS, ENOMEM, "-v"},
     {RLIMIT_DATA, ENOMEM, "-d"},   {RLIMIT_NPROC, EAGAIN, "-u"}, {RLIMIT_MEMLOCK, 0, "-l"},
-    {RLIMIT_CPU, 0, "-t"},
+    {RLIMIT_CPU, 0, "-t"},         {RLIMIT_NICE, 0, "-e"},
 };
 
 /* Only a privileged process can go back up to the hard limits of init. */
@@ -31,6 +41,18 @@ void wfs_ulimits_raise(void)
         if (prlimit(1, resource, NULL, &usual) == 0 && usual.rlim_max > own.rlim_max)
             setrlimit(resource, &(struct rlimit){usual.rlim_max, usual.rlim_max});
     }
+}
+
+void wfs_scheduling_reset(void)
+{
+    /* Init's mask rather than all processors, some of which may be isolated for other work. */
+    cpu_set_t usual[MAX_CPUS / CPU_SETSIZE];
+    if (sched_getaffinity(1, sizeof(usual), usual) == 0)
+        sched_setaffinity(0, sizeof(usual), usual);
+    sched_setscheduler(0, SCHED_OTHER, &(struct sched_param){0});
+    setpriority(PRIO_PROCESS, 0, 0);
+    syscall(SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_FROM_NICENESS);
+    syscall(SYS_set_mempolicy, MEMORY_POLICY_DEFAULT, NULL, 0);
 }
 
 const char *wfs_ulimit_to_blame(int code, pid_t client)

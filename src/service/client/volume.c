@@ -1,4 +1,4 @@
-#include "lib/volume.h"
+#include "service/client/volume.h"
 
 #include <fcntl.h>
 #include <libgen.h>

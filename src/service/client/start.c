@@ -1,28 +1,14 @@
-#include "lib/start.h"
+#include "service/client/start.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
-#include <libgen.h>
-#include <link.h>
 #include <string.h>
 #include <sys/wait.h>
 
-#include "base/path.h"
+#include "os/beside.h"
 #include "os/daemonize.h"
 #include "service/protocol/protocol.h"
 
 #define PROGRAM "weightfs"
-
-char *wfs_beside_us(const char *name)
-{
-    static const char anchor;
-    Dl_info info;
-    struct link_map *module;
-    if (!dladdr1(&anchor, &info, (void **)&module, RTLD_DL_LINKMAP))
-        return NULL;
-    WFS_AUTOFREE char *real = realpath(module->l_name[0] ? module->l_name : "/proc/self/exe", NULL);
-    return real ? wfs_path_join(dirname(real), name) : NULL;
-}
 
 static bool is_program(const char *path)
 {

@@ -6,6 +6,3 @@
 /* Returns once one listens at ADDRESS. It is no child of this process, and has none of its files.
  */
 int wfs_start_service(const char *address, wfs_error *error);
-/* The path of NAME beside this code, be that a library, a Python module or weightfsctl. The caller
- * frees it. */
-char *wfs_beside_us(const char *name);

@@ -1,4 +1,4 @@
-#include "lib/service.h"
+#include "service/client/client.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -10,10 +10,10 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "layout/wire.h"
-#include "lib/start.h"
-#include "lib/volume.h"
 #include "os/no_fork.h"
 #include "os/socket.h"
+#include "service/client/start.h"
+#include "service/client/volume.h"
 #include "service/protocol/address.h"
 
 /* A service may end, for idleness or by force, at any moment of a request. */
@@ -24,12 +24,9 @@
 #define RETURN_PERIOD 0.05
 
 typedef struct call {
-    const wfs_service_request *request;
-    const wfs_layout *layout;
-    const wfs_progress_hook *progress;
+    wfs_question question;
     wfs_answer *answer;
     bool starts;
-    wfs_service_report report;
 } call;
 
 void wfs_answer_clear(wfs_answer *answer)
@@ -89,7 +86,7 @@ static int connect_or_start(const call *c, wfs_error *error)
          wfs_sleep(1e-3)) {
         if (errno != EWOULDBLOCK || wfs_now() > deadline)
             return wfs_fail(error, errno, "%s: cannot start a service there: %m", answer->address);
-        if (wfs_progress_stops(c->progress, 0, 0))
+        if (wfs_progress_stops(c->question.progress, 0, 0))
             return wfs_fail_stopped(error);
     }
     WFS_TRY(try_connect(answer, error));
@@ -109,7 +106,7 @@ static int await_return(const call *c, wfs_error *error)
                             "%s: the service that was started there has not come back; start it, "
                             "or remove %s" WFS_RESERVATION_SUFFIX " to have one start on demand",
                             answer->address, answer->address);
-        if (wfs_progress_stops(c->progress, 0, 0))
+        if (wfs_progress_stops(c->question.progress, 0, 0))
             return wfs_fail_stopped(error);
         wfs_sleep(RETURN_PERIOD);
         WFS_TRY(try_connect(answer, error));
@@ -117,14 +114,23 @@ static int await_return(const call *c, wfs_error *error)
     return 0;
 }
 
+/* Whether a failure to reach or start a service may be over by the next request. */
+static bool is_passing(int result)
+{
+    return result == -ECANCELED || result == -EMFILE || result == -ENFILE || result == -ENOMEM ||
+           result == -EAGAIN;
+}
+
 static int find_service(const call *c, wfs_error *error)
 {
-    WFS_TRY(try_connect(c->answer, error));
-    if (c->answer->socket >= 0 || !c->starts)
-        return 0;
-    if (wfs_socket_setting() && wfs_address_is_reserved(c->answer->address))
-        return await_return(c, error);
-    return connect_or_start(c, error);
+    int result = try_connect(c->answer, error);
+    if (result == 0 && c->answer->socket < 0 && c->starts) {
+        if (wfs_socket_setting() && wfs_address_is_reserved(c->answer->address))
+            return await_return(c, error);
+        result = connect_or_start(c, error);
+    }
+    c->answer->is_unavailable = result < 0 && !is_passing(result);
+    return result;
 }
 
 static int fail_gone(const call *c, wfs_error *error)
@@ -138,7 +144,8 @@ static int receive(const call *c, void *packet, size_t size, wfs_error *error)
     struct pollfd service = {c->answer->socket, POLLIN};
     for (double deadline = wfs_now() + MAX_SILENCE;
          poll(&service, 1, (int)(WFS_PROGRESS_PERIOD * 1e3)) <= 0;) {
-        if (wfs_progress_stops(c->progress, c->report.done, c->report.total))
+        if (wfs_progress_stops(c->question.progress, c->answer->report.done,
+                               c->answer->report.total))
             return wfs_fail_stopped(error);
         if (wfs_now() > deadline && poll(&service, 1, 0) == 0)
             return wfs_fail(error, ETIMEDOUT, "%s: the service, pid %d, does not answer",
@@ -153,28 +160,29 @@ static int receive(const call *c, void *packet, size_t size, wfs_error *error)
                       : 0;
 }
 
-static int await_final(call *c, wfs_error *error)
+static int await_final(const call *c, wfs_error *error)
 {
-    for (c->report = (wfs_service_report){0}; !c->report.is_final;) {
-        WFS_TRY(receive(c, &c->report, sizeof(c->report), error));
-        if (!c->report.is_final && wfs_progress_stops(c->progress, c->report.done, c->report.total))
+    wfs_service_report *report = &c->answer->report;
+    for (*report = (wfs_service_report){0}; !report->is_final;) {
+        WFS_TRY(receive(c, report, sizeof(*report), error));
+        if (!report->is_final &&
+            wfs_progress_stops(c->question.progress, report->done, report->total))
             return wfs_fail_stopped(error);
     }
-    c->answer->size = c->report.size;
-    c->answer->total = c->report.total;
-    const wfs_error *problem = &c->report.error;
-    return problem->code ? wfs_fail(error, problem->code, "%.*s", (int)sizeof(problem->message),
-                                    problem->message)
-                         : 0;
+    const wfs_error *problem = &report->error;
+    if (!problem->code)
+        return 0;
+    return wfs_fail(error, problem->code, "%.*s", (int)sizeof(problem->message), problem->message);
 }
 
-static int converse(call *c, wfs_error *error)
+static int converse(const call *c, wfs_error *error)
 {
     wfs_answer *answer = c->answer;
     struct wfs_lease_reply reply;
-    if (wfs_packet_send(answer->socket, c->request, sizeof(*c->request), -1) < 0)
+    if (wfs_packet_send(answer->socket, c->question.request, sizeof(*c->question.request), -1) < 0)
         return fail_gone(c, error);
     WFS_TRY(receive(c, &reply, sizeof(reply), error));
+    answer->is_unavailable = reply.error == EPROTO;
     if (reply.error == EPROTO)
         return wfs_fail(error, EPROTO,
                         "%s: the service, pid %d, is of another release (%.*s); upgrade the one "
@@ -184,33 +192,51 @@ static int converse(call *c, wfs_error *error)
     if (reply.error)
         return wfs_fail(error, (int)reply.error, "%s: it refuses this request: %.*s",
                         answer->address, (int)sizeof(reply.message), reply.message);
-    int result = c->layout ? wfs_layout_send(answer->socket, c->layout, error) : 0;
-    /* A service that hung up has said why, or has ended. */
-    return result < 0 && result != -EPIPE ? result : await_final(c, error);
+    if (c->question.request->flags & WFS_ASK_AS_MOUNT &&
+        wfs_packet_send(answer->socket, "", 1, c->question.counters_fd) < 0)
+        return fail_gone(c, error);
+    if (c->question.layout) {
+        int result = wfs_layout_send(answer->socket, c->question.layout, error);
+        /* A service that hung up has said why, or has ended. */
+        if (result < 0 && result != -EPIPE)
+            return result;
+    }
+    return await_final(c, error);
 }
 
-static int ask_once(call *c, wfs_error *error)
+static int ask_once(const call *c, wfs_error *error)
 {
     WFS_TRY(find_service(c, error));
-    if (c->answer->socket < 0)
-        return wfs_asks_for_copy(c->request) ? fail_gone(c, error) : 0;
-    return converse(c, error);
+    if (c->answer->socket >= 0)
+        return converse(c, error);
+    if (!wfs_asks_for_copy(c->question.request))
+        return 0;
+    if (c->starts)
+        return fail_gone(c, error);
+    return wfs_fail(error, ENOENT, "%s: no service listens there", c->answer->address);
 }
 
-int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_layout *layout,
-                    const wfs_progress_hook *progress, wfs_answer *answer, wfs_error *error)
+int wfs_request_set_path(wfs_service_request *request, const char *path, wfs_error *error)
 {
-    request->protocol = WFS_PROTOCOL;
-    if (snprintf(request->name, sizeof(request->name), "%s", name) >= (int)sizeof(request->name))
-        return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", name);
-    wfs_volume volume = wfs_volume_of(name);
+    if (snprintf(request->name, sizeof(request->name), "%s", path) >= (int)sizeof(request->name))
+        return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", path);
+    wfs_volume volume = wfs_volume_of(path);
     /* A sidecar has not the models, and evicts by the names that `status` shows. */
     if (!(request->flags & WFS_ASK_BY_NAME && volume.is_root))
         request->volume = volume.id;
-    bool is_own = !answer->address[0];
-    if (is_own)
-        WFS_TRY(wfs_service_address(NULL, answer->address, error));
-    call c = {request, layout, progress, answer, is_own && wfs_asks_for_copy(request)};
+    return 0;
+}
+
+int wfs_service_ask(const wfs_question *question, wfs_answer *answer, wfs_error *error)
+{
+    question->request->protocol = WFS_PROTOCOL;
+    bool is_users = !answer->address[0];
+    if (is_users) {
+        int result = wfs_service_address(NULL, answer->address, error);
+        answer->is_unavailable = result < 0;
+        WFS_TRY(result);
+    }
+    call c = {*question, answer, is_users && wfs_asks_for_copy(question->request)};
     for (int attempt = 1;; attempt++) {
         int result = ask_once(&c, error);
         if ((result != -EPIPE && result != -ENOKEY) || attempt == MAX_ATTEMPTS)
@@ -218,16 +244,13 @@ int wfs_service_ask(wfs_service_request *request, const char *name, const wfs_la
     }
 }
 
-int wfs_service_describe(wfs_answer *answer, wfs_text *json, wfs_error *error)
+int wfs_answer_read(const wfs_answer *answer, wfs_text *text, wfs_error *error)
 {
-    WFS_TRY(wfs_service_ask(&(wfs_service_request){.ask = WFS_ASK_STATUS}, "", NULL, NULL, answer,
-                            error));
-    if (answer->socket < 0)
-        return 0;
-    char *bytes = wfs_text_extend(json, answer->size);
+    uint64_t size = answer->report.size;
+    char *bytes = wfs_text_extend(text, size);
     if (!bytes)
         return wfs_fail_memory(error);
-    if (pread(answer->fd, bytes, answer->size, 0) != (ssize_t)answer->size)
+    if (pread(answer->fd, bytes, size, 0) != (ssize_t)size)
         return wfs_fail(error, EPROTO, "%s: the service's status cannot be read", answer->address);
     return 0;
 }
@@ -235,6 +258,7 @@ int wfs_service_describe(wfs_answer *answer, wfs_text *json, wfs_error *error)
 int wfs_service_step(wfs_answer *answer, wfs_claim_step step, int fd, wfs_error *error)
 {
     call c = {.answer = answer};
-    return wfs_packet_send(answer->socket, &step, sizeof(step), fd) < 0 ? fail_gone(&c, error)
-                                                                        : await_final(&c, error);
+    if (wfs_packet_send(answer->socket, &step, sizeof(step), fd) < 0)
+        return fail_gone(&c, error);
+    return await_final(&c, error);
 }
