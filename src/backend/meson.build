@@ -5,6 +5,7 @@ library_sources += files(
   'device.c',
   'devices.c',
   'host.c',
+  'report.c',
   'worker/client.c',
   'worker/main.c',
   'worker/wire.c',

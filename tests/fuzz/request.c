@@ -193,7 +193,7 @@ static void converse(int socket, input *in)
     if (!is_whole || outline.decoder_count != count || outline.range_count != count)
         wfs_packet_send(socket, filler, sizeof(filler), -1);
 
-    for (wfs_service_report report = {0}; !report.is_final;) {
+    for (wfs_report report = {0}; !report.is_final;) {
         WFS_AUTOCLOSE int copy = -1;
         require(wfs_packet_receive(socket, &report, sizeof(report), &copy) == 0, "it answers");
         if (report.error.code)

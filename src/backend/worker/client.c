@@ -37,9 +37,9 @@ typedef struct call {
     pid_t pid;
     int socket;
     bool is_work; /* rather than a question, which does not put off the idle worker's end */
-    bool broken;
     int fd;
     wfs_report report;
+    wfs_job_outcome outcome;
 } call;
 
 static bool await_end(pid_t pid)
@@ -139,7 +139,8 @@ static void call_clear(call *c)
     wfs_cleanup_close(&c->fd);
     WFS_LOCK(&c->owner->lock);
     c->owner->jobs--;
-    if ((c->broken || (c->report.has_no_gpu && !c->owner->jobs)) && c->owner->pid == c->pid)
+    if ((c->outcome.broken || (c->outcome.has_no_gpu && !c->owner->jobs)) &&
+        c->owner->pid == c->pid)
         reap(c->owner, true);
     if (c->is_work)
         c->owner->idle_since = wfs_now();
@@ -151,24 +152,22 @@ static void call_clear(call *c)
 static int await(call *c, const wfs_transfer *transfer, const wfs_progress_hook *progress,
                  wfs_error *error)
 {
-    uint64_t total = transfer ? transfer->layout.length : 0;
-    while (!c->report.final) {
-        struct pollfd answer = {c->socket, POLLIN};
-        if (poll(&answer, 1, (int)(WFS_PROGRESS_PERIOD * 1e3)) > 0 &&
-            wfs_packet_receive(c->socket, &c->report, sizeof(c->report), &c->fd) < 0) {
-            c->broken = true;
-            c->report.done = 0;
-            return fail_gone(error);
-        }
-        if (!c->report.final && wfs_progress_stops(progress, c->report.done, total)) {
-            c->is_work = true; /* it may be starting, and the caller is likely to ask again */
-            if (!transfer)
-                return wfs_fail_stopped(error);
-            wfs_packet_send(c->socket, "", 1, -1);
-            progress = NULL;
-        }
+    c->report.total = transfer ? transfer->layout.length : 0;
+    wfs_waiter waiter = {c->socket, .progress = progress, .report = &c->report, .fd = &c->fd};
+    int result = wfs_await_final_report(&waiter);
+    waiter.progress = NULL;
+    if (result == -ECANCELED) {
+        c->is_work = true; /* it may be starting, and the caller is likely to ask again */
+        if (!transfer)
+            return wfs_fail_stopped(error);
+        shutdown(c->socket, SHUT_WR);
+        result = wfs_await_final_report(&waiter);
     }
-    c->broken = c->report.broken;
+    if (result < 0 || wfs_await_packet(&waiter, &c->outcome, sizeof(c->outcome)) < 0) {
+        c->outcome = (wfs_job_outcome){.broken = true};
+        c->report.done = 0;
+        return fail_gone(error);
+    }
     return c->report.error.code ? wfs_fail_with(error, &c->report.error) : 0;
 }
 
@@ -183,7 +182,7 @@ static int run(call *c, worker_client *p, const wfs_job *job, wfs_transfer *tran
     result = await(c, transfer, progress, error);
     if (transfer) {
         transfer->done = wfs_max(transfer->done, c->report.done);
-        wfs_traffic_add(&transfer->traffic, &c->report.traffic);
+        wfs_traffic_add(&transfer->traffic, &c->outcome.traffic);
     }
     return result;
 }
@@ -214,7 +213,7 @@ static int memory(wfs_backend *self, wfs_memory *result, const wfs_progress_hook
     WFS_AUTO(call) c = {0};
     WFS_TRY(
         run(&c, (worker_client *)self, &(wfs_job){WFS_OPERATION_MEMORY}, NULL, progress, error));
-    *result = c.report.memory;
+    *result = c.outcome.memory;
     return 0;
 }
 

@@ -20,86 +20,84 @@ typedef struct worker {
     atomic_size_t busy;
 } worker;
 
+/* One job. Its thread owns it. */
 typedef struct connection {
     worker *owner;
     int socket;
+    wfs_report report;
+    wfs_job_outcome outcome;
 } connection;
 
-static int report_progress(void *context, uint64_t done, uint64_t total)
+static int ask_memory(connection *c, wfs_error *error)
 {
-    const connection *c = context;
-    wfs_report report = {.done = done};
-    struct pollfd stop = {c->socket, POLLIN};
-    return poll(&stop, 1, 0) > 0 || wfs_packet_send(c->socket, &report, sizeof(report), -1) < 0;
-}
-
-static int ask_memory(worker *w, wfs_report *report)
-{
+    worker *w = c->owner;
     w->greeting.settings.owns_gpu = true;
     if (!w->backend)
-        w->backend = wfs_cuda_backend_new(&w->greeting.device, &w->greeting.settings, w->account,
-                                          &report->error);
+        w->backend =
+            wfs_cuda_backend_new(&w->greeting.device, &w->greeting.settings, w->account, error);
     wfs_backend *backend = w->backend;
-    report->has_no_gpu = !backend;
-    return backend ? backend->memory(backend, &report->memory, NULL, &report->error)
-                   : -report->error.code;
+    c->outcome.has_no_gpu = !backend;
+    if (!backend)
+        return -error->code;
+    return backend->memory(backend, &c->outcome.memory, NULL, error);
 }
 
-/* Makes the back end if there is none yet, and fills in the report's memory. */
-static int ask_in_turn(connection *c, wfs_report *report)
+/* Makes the back end if there is none yet, and fills in the outcome's memory. */
+static int ask_in_turn(connection *c, wfs_error *error)
 {
     while (pthread_mutex_trylock(&c->owner->asking) != 0)
-        if (poll(&(struct pollfd){c->socket, POLLIN}, 1, 1) > 0)
-            return wfs_fail_stopped(&report->error);
-    int result = ask_memory(c->owner, report);
+        if (poll(&(struct pollfd){c->socket, POLLRDHUP}, 1, 1) > 0)
+            return wfs_fail_stopped(error);
+    int result = ask_memory(c, error);
     pthread_mutex_unlock(&c->owner->asking);
     return result;
 }
 
 /* Returns a descriptor for a load. */
-static int run_job(connection *c, const wfs_job *job, wfs_report *report)
+static int run_job(connection *c, const wfs_job *job, wfs_error *error)
 {
     if (job->operation == WFS_OPERATION_MEMORY)
-        return ask_in_turn(c, report);
+        return ask_in_turn(c, error);
     WFS_AUTO(wfs_transfer) transfer = {0};
     if (job->operation != WFS_OPERATION_UNPIN)
-        WFS_TRY(wfs_wire_receive(c->socket, job, &transfer, &report->error));
+        WFS_TRY(wfs_wire_receive(c->socket, job, &transfer, error));
     if (!c->owner->backend)
-        WFS_TRY(ask_in_turn(c, report));
+        WFS_TRY(ask_in_turn(c, error));
     wfs_backend *backend = c->owner->backend;
     if (job->operation == WFS_OPERATION_UNPIN) {
         backend->unpin(backend, NULL);
         return 0;
     }
-    wfs_progress_hook progress = {report_progress, c};
+    wfs_progress_hook progress = {wfs_report_progress, &c->socket};
     wfs_buffers buffers = {job->buffers, job->buffer_count};
-    int result = job->operation == WFS_OPERATION_LOAD
-                     ? backend->load(backend, &transfer, job->size, -1, &progress, &report->error)
-                     : backend->copy(backend, &transfer, &buffers, &progress, &report->error);
-    report->done = transfer.done;
-    report->traffic = transfer.traffic;
+    int result;
+    if (job->operation == WFS_OPERATION_LOAD)
+        result = backend->load(backend, &transfer, job->size, -1, &progress, error);
+    else
+        result = backend->copy(backend, &transfer, &buffers, &progress, error);
+    c->report.done = transfer.done;
+    c->outcome.traffic = transfer.traffic;
     return result;
 }
 
 static void *serve(void *argument)
 {
-    connection c = *(connection *)argument;
+    WFS_AUTOFREE connection *c = argument;
+    WFS_AUTOCLOSE int socket = c->socket;
     wfs_job job;
-    wfs_report report = {.final = true};
-    free(argument);
-    bool received = wfs_packet_receive(c.socket, &job, sizeof(job), NULL) == 0;
-    int result = received ? run_job(&c, &job, &report) : -EPIPE;
-    wfs_backend *backend = c.owner->backend;
+    bool received = wfs_packet_receive(socket, &job, sizeof(job), NULL) == 0;
+    int result = received ? run_job(c, &job, &c->report.error) : -EPIPE;
+    wfs_backend *backend = c->owner->backend;
     if (result >= 0)
-        report.error = (wfs_error){0};
+        c->report.error = (wfs_error){0};
     else if (result != -ECANCELED && backend)
-        report.broken = backend->memory(backend, &report.memory, NULL, NULL) < 0;
-    c.owner->busy--;
+        c->outcome.broken = backend->memory(backend, &c->outcome.memory, NULL, NULL) < 0;
+    c->owner->busy--;
 
     WFS_AUTOCLOSE int fd = result >= 0 && job.operation == WFS_OPERATION_LOAD ? result : -1;
-    if (received)
-        wfs_packet_send(c.socket, &report, sizeof(report), fd);
-    close(c.socket);
+    c->report.is_final = true;
+    if (received && wfs_packet_send(socket, &c->report, sizeof(c->report), -1) == 0)
+        wfs_packet_send(socket, &c->outcome, sizeof(c->outcome), fd);
     return NULL;
 }
 

@@ -1,11 +1,12 @@
 /* What the daemon and a GPU worker say to each other. Both are the same executable.
  *
  * The control socket carries a wfs_greeting with the host budget's descriptor, and then
- * one byte with a new connection for each job. On a connection, a job is answered by reports
- * until the final one; a byte from the daemon meanwhile stops it. */
+ * one byte with a new connection for each job. On a connection, a job is answered by reports, as
+ * a service's request is (report.h), and the final one is followed by a wfs_job_outcome. */
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/report.h"
 
 #define WFS_CONTROL_FD 3
 
@@ -31,16 +32,13 @@ typedef struct wfs_job {
     struct wfs_ioc_buffer buffers[WFS_COPY_MAX_BUFFERS];
 } wfs_job;
 
-/* The final report of a load comes with the copy's descriptor. */
-typedef struct wfs_report {
-    uint32_t final;
+/* That of a load comes with the copy's descriptor. */
+typedef struct wfs_job_outcome {
     bool broken;     /* the worker's context cannot be used again */
     bool has_no_gpu; /* it could not make one */
-    uint64_t done;
     wfs_traffic traffic;
     wfs_memory memory;
-    wfs_error error; /* its code is 0 for success */
-} wfs_report;
+} wfs_job_outcome;
 
 /* The layout and the targets of a job. -EPIPE if the peer has gone. */
 int wfs_wire_send(int socket, const wfs_transfer *transfer, wfs_error *error);

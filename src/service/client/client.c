@@ -1,7 +1,6 @@
 #include "service/client/client.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -139,37 +138,35 @@ static int fail_gone(const call *c, wfs_error *error)
                     c->answer->address);
 }
 
-static int receive(const call *c, void *packet, size_t size, wfs_error *error)
+static wfs_waiter waiter_of(const call *c)
 {
-    struct pollfd service = {c->answer->socket, POLLIN};
-    for (double deadline = wfs_now() + MAX_SILENCE;
-         poll(&service, 1, (int)(WFS_PROGRESS_PERIOD * 1e3)) <= 0;) {
-        if (wfs_progress_stops(c->question.progress, c->answer->report.done,
-                               c->answer->report.total))
-            return wfs_fail_stopped(error);
-        if (wfs_now() > deadline && poll(&service, 1, 0) == 0)
-            return wfs_fail(error, ETIMEDOUT, "%s: the service, pid %d, does not answer",
-                            c->answer->address, wfs_socket_peer(service.fd).pid);
-    }
-    wfs_cleanup_close(&c->answer->fd);
-    int result = wfs_packet_receive(service.fd, packet, size, &c->answer->fd);
+    wfs_answer *answer = c->answer;
+    return (wfs_waiter){answer->socket, MAX_SILENCE, c->question.progress, &answer->report,
+                        &answer->fd};
+}
+
+/* Puts the RESULT of a wait into words. */
+static int explain(const call *c, int result, wfs_error *error)
+{
+    const wfs_answer *answer = c->answer;
+    if (result == -ECANCELED)
+        return wfs_fail_stopped(error);
     if (result == -EPIPE)
         return fail_gone(c, error);
-    return result < 0 ? wfs_fail(error, -result, "%s: the service's answer cannot be received: %s",
-                                 c->answer->address, strerror(-result))
-                      : 0;
+    if (result == -ETIMEDOUT)
+        return wfs_fail(error, ETIMEDOUT, "%s: the service, pid %d, does not answer",
+                        answer->address, wfs_socket_peer(answer->socket).pid);
+    if (result < 0)
+        return wfs_fail(error, -result, "%s: the service's answer cannot be received: %s",
+                        answer->address, strerror(-result));
+    return 0;
 }
 
 static int await_final(const call *c, wfs_error *error)
 {
-    wfs_service_report *report = &c->answer->report;
-    for (*report = (wfs_service_report){0}; !report->is_final;) {
-        WFS_TRY(receive(c, report, sizeof(*report), error));
-        if (!report->is_final &&
-            wfs_progress_stops(c->question.progress, report->done, report->total))
-            return wfs_fail_stopped(error);
-    }
-    const wfs_error *problem = &report->error;
+    wfs_waiter waiter = waiter_of(c);
+    WFS_TRY(explain(c, wfs_await_final_report(&waiter), error));
+    const wfs_error *problem = &c->answer->report.error;
     if (!problem->code)
         return 0;
     return wfs_fail(error, problem->code, "%.*s", (int)sizeof(problem->message), problem->message);
@@ -181,7 +178,8 @@ static int converse(const call *c, wfs_error *error)
     struct wfs_lease_reply reply;
     if (wfs_packet_send(answer->socket, c->question.request, sizeof(*c->question.request), -1) < 0)
         return fail_gone(c, error);
-    WFS_TRY(receive(c, &reply, sizeof(reply), error));
+    wfs_waiter waiter = waiter_of(c);
+    WFS_TRY(explain(c, wfs_await_packet(&waiter, &reply, sizeof(reply)), error));
     answer->is_unavailable = reply.error == EPROTO;
     if (reply.error == EPROTO)
         return wfs_fail(error, EPROTO,

@@ -6,11 +6,11 @@
 
 /* Start from WFS_NO_ANSWER. It owns both descriptors. A forked child does not keep the socket. */
 typedef struct wfs_answer {
-    int socket;                /* the lease, after WFS_ASK_ATTACH; -1 if no service is running */
-    int fd;                    /* that came with the report */
-    wfs_service_report report; /* the latest */
-    bool is_unavailable;       /* the failure is that no service of ours can be had there */
-    char address[PATH_MAX];    /* the caller may set it, to ask another than the user's service */
+    int socket;             /* the lease, after WFS_ASK_ATTACH; -1 if no service is running */
+    int fd;                 /* that came with the report */
+    wfs_report report;      /* the latest */
+    bool is_unavailable;    /* the failure is that no service of ours can be had there */
+    char address[PATH_MAX]; /* the caller may set it, to ask another than the user's service */
 } wfs_answer;
 
 #define WFS_NO_ANSWER ((wfs_answer){-1, -1})

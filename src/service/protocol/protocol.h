@@ -18,6 +18,7 @@
 #include <weightfs/resident.h>
 
 #include "backend/backend.h"
+#include "backend/report.h"
 
 /* It changes with anything that is sent, the meaning of a decoder included. The socket's name and
  * a request's size do not, so that each release finds the others, and is told of the difference. */
@@ -93,15 +94,6 @@ typedef struct wfs_claim_step {
     uint64_t is_last; /* a builder's comes with its note, in a sealed memfd */
     uint64_t total;   /* in a builder's first, the size of the copy */
 } wfs_claim_step;
-
-typedef struct wfs_service_report {
-    uint64_t is_final;
-    uint64_t done;
-    uint64_t total;
-    uint64_t size;   /* bytes to map, freed, or of the JSON */
-    wfs_error error; /* its code is 0 for success */
-    uint8_t token[WFS_TOKEN_SIZE];
-} wfs_service_report;
 
 typedef struct wfs_device_state {
     wfs_device device;

@@ -25,7 +25,7 @@ typedef struct claimant {
 
 static int reply(const claimant *c, uint64_t size, int fd, wfs_error *error)
 {
-    wfs_service_report report = {.is_final = true, .total = c->copy->total, .size = size};
+    wfs_report report = {.is_final = true, .total = c->copy->total, .size = size};
     return wfs_packet_send(c->exchange->socket, &report, sizeof(report), fd) < 0
                ? wfs_fail_stopped(error)
                : 0;

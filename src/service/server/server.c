@@ -186,7 +186,7 @@ static bool watch(wfs_server *server, entry *connection)
 static void finish(wfs_server *server, entry *connection, wfs_exchange *exchange)
 {
     WFS_AUTOCLOSE int own = exchange->fd;
-    wfs_service_report *report = &exchange->report;
+    wfs_report *report = &exchange->report;
     WFS_LOCK(&server->lock);
     connection->lease = exchange->lease;
     connection->is_busy = false;

@@ -17,7 +17,7 @@ typedef struct wfs_exchange {
     int socket; /* -1 if the mount itself calls */
     uid_t uid;  /* for whom a lease is */
     wfs_service_request request;
-    wfs_service_report report; /* this and the rest are results */
+    wfs_report report; /* this and the rest are results */
     wfs_lease_record *lease;
     int fd; /* to be sent and closed, or -1 */
 } wfs_exchange;

@@ -1,7 +1,6 @@
 #include "service/server/service.h"
 
 #include <assert.h>
-#include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -11,18 +10,6 @@
 #include "service/resident/reservation.h"
 #include "service/server/publishing.h"
 #include "service/server/status.h"
-
-/* A client that does not read gets no reports, so there is always room for the final one. */
-static int report_progress(void *context, uint64_t done, uint64_t total)
-{
-    const wfs_exchange *exchange = context;
-    struct pollfd client = {exchange->socket, POLLOUT | POLLRDHUP};
-    poll(&client, 1, 0);
-    if (client.revents != POLLOUT)
-        return client.revents != 0;
-    wfs_service_report report = {.done = done, .total = total};
-    return wfs_packet_send(exchange->socket, &report, sizeof(report), -1) < 0;
-}
 
 /* Each source comes with a descriptor, for which there has to be room when it is received. */
 static int receive_layout(wfs_service *service, int socket, wfs_layout *layout, wfs_error *error)
@@ -180,8 +167,8 @@ static int receive_and_perform(wfs_service *service, wfs_exchange *exchange, wfs
         WFS_TRY(use_ticket(service, request, &layout, error));
     else
         WFS_TRY(receive_layout(service, exchange->socket, &layout, error));
-    return perform(service, exchange, &layout, &(wfs_progress_hook){report_progress, exchange},
-                   error);
+    return perform(service, exchange, &layout,
+                   &(wfs_progress_hook){wfs_report_progress, &exchange->socket}, error);
 }
 
 static void answer(void *context, wfs_exchange *exchange)
