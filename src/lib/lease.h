@@ -45,5 +45,3 @@ int wfs_lease_extend(wfs_lease *lease, int fd, uint64_t size, wfs_error *error);
 int wfs_lease_settle(wfs_lease *lease, wfs_error *error);
 /* For a finished copy. A forked child has the memory of one on "cpu", and so keeps the lease. */
 void wfs_lease_share_with_children(const wfs_lease *lease);
-/* Lets another build the copy, if this lease was to. What is mapped stays so. */
-void wfs_lease_give_up(wfs_lease *lease);
