@@ -3,6 +3,7 @@
 
 #include "ctl/command.h"
 #include "ctl/output.h"
+#include "format/io/json_scan.h"
 
 static const char *string_at(const json_t *object, const char *key)
 {
@@ -127,17 +128,13 @@ static void add_copy(wfs_text *out, const json_t *copy)
     }
 }
 
-static int add_report(wfs_text *out, const char *json, wfs_error *error)
+static void add_report(wfs_text *out, const json_t *status)
 {
-    json_error_t problem;
-    WFS_AUTOPTR(json_t) status = json_loads(json, JSON_DECODE_INT_AS_REAL, &problem);
-    if (!status)
-        return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
     if (!number_at(status, "pid")) {
         wfs_text_puts(out, "No service is running at ");
         wfs_text_safe(out, string_at(status, "socket"));
         wfs_text_puts(out, ", so only a mount with a service of its own can have copies.\n");
-        return 0;
+        return;
     }
     add_mount(out, status);
     add_users_service(out, json_object_get(status, "service"));
@@ -149,16 +146,6 @@ static int add_report(wfs_text *out, const char *json, wfs_error *error)
     wfs_text_puts(out, json_array_size(resident) ? "\nResident:\n" : "\nNothing is resident.\n");
     for (size_t i = 0; i < json_array_size(resident); i++)
         add_copy(out, json_array_get(resident, i));
-    return 0;
-}
-
-static int check_running(const char *json, wfs_error *error)
-{
-    WFS_AUTOPTR(json_t) status = json_loads(json, JSON_DECODE_INT_AS_REAL, NULL);
-    if (!number_at(status, "pid"))
-        return wfs_fail(error, ECONNREFUSED, "%s: no service is running there",
-                        string_at(status, "socket"));
-    return 0;
 }
 
 int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
@@ -166,12 +153,19 @@ int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
     WFS_AUTOFREE char *json = wfs_status_json(arguments->paths[0], error);
     if (!json)
         return wfs_fail_with(error, error);
-    if (arguments->check)
-        WFS_TRY(check_running(json, error));
+    json_error_t problem;
+    WFS_AUTOPTR(json_t) status = NULL;
+    WFS_TRY(wfs_json_load((wfs_slice){json, strlen(json)}, JSON_DECODE_INT_AS_REAL, &status,
+                          &problem, error));
+    if (!status)
+        return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
+    if (arguments->check && !number_at(status, "pid"))
+        return wfs_fail(error, ECONNREFUSED, "%s: no service is running there",
+                        string_at(status, "socket"));
     WFS_AUTO(wfs_text) out = {0};
     if (arguments->json)
         wfs_text_puts(&out, json);
     else
-        WFS_TRY(add_report(&out, json, error));
+        add_report(&out, status);
     return wfs_print(&out, error);
 }
