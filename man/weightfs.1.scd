@@ -25,6 +25,11 @@ has no subdirectory and only unreadable checkpoints. Deeper checkpoints are read
 then a daemon in the background logs to its standard error if that is a file, and otherwise to the
 system log.
 
+A plain mount leaves its resident copies to the user's service, which it starts on demand, so that a
+file is resident once however it is reached. A mount has a service of its own if it is given any
+option for copying or for resident copies, or *preload*, *allow_other* or *allow_root*, or if
+CUDA_VISIBLE_DEVICES is set for it. *-o keep=600* asks for that and changes nothing else.
+
 # OPTIONS
 
 *-f*

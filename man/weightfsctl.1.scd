@@ -210,8 +210,8 @@ is damaged.
 
 # RESIDENT COPIES
 
-A resident copy is a checkpoint in GPU or host memory that processes share. A mount keeps the copies
-of the paths inside it. Any other path, or none, means the user's own service.
+A resident copy is a checkpoint in GPU or host memory that processes share. The user's service keeps these
+copies, unless _PATH_ lies in a mount that has a service of its own: see *weightfs*(1).
 
 ## load PATH
 
@@ -224,11 +224,13 @@ Drop the checkpoint's resident copies, even if its files have been deleted. This
 processes, while any holds a copy. The JSON has *freed*, in bytes.
 
 *--all*
-	Drop every copy that no process holds. _PATH_ may then be left out.
+	Drop every copy that no process holds. _PATH_ may then be left out. If it lies in a mount, only
+	that mount's copies are dropped.
 
 ## status [PATH]
 
 Show the service's counters, its memory on each device, and each resident copy with its holders.
+If _PATH_ lies in a mount, show that mount's process, socket, counters and copies.
 
 *--check*
 	Exit with 1 if no service answers. This suits a health probe.
@@ -242,6 +244,11 @@ The JSON has these members:
 *source*, *mountpoint*, *read_path*
 	A mount's real paths, and a message that says how its reads are served. They are null without a
 	mount.
+
+*service*
+	For a mount that uses the user's service: that service's *socket*, its *pid* or null if none is
+	running, and an *error* if it did not answer within 3 seconds. The limits and the headroom under
+	*devices* are then that service's. Otherwise this is null.
 
 *counters*
 	Totals since the start. *reads* and *read_bytes* count reads of mounted files. *gpu_copies* counts
@@ -257,7 +264,8 @@ The JSON has these members:
 
 *resident*
 	An entry for each copy, or none if another user asks. *checkpoint* and *version* are those of its
-	first current name, and *names* lists all. *key* is null unless it was published. It also has
+	first current name, and *names* lists all. A mount's status has names relative to its _tensors_.
+	*key* is null unless it was published. It also has
 	*device*, *size*, *state* (loading or ready), *loaded*, *kept*, *idle* (seconds, or null) and
 	*holders*, each with a *pid* and a *uid*.
 
