@@ -18,9 +18,12 @@
 /* Several Pythons may share a prefix, each with another release. */
 #define THIS_RELEASE "weightfs-" WFS_VERSION ".dist-info"
 
-/* From bin/: pip's --target, and then a virtual environment, --user, --prefix or the system. */
-static const char *const places[] = {"/../" THIS_RELEASE,
-                                     "/../lib*/python*/*-packages/" THIS_RELEASE};
+/* From the launcher's own directory. */
+static const char *const places[] = {
+    "/../" THIS_RELEASE,                         /* --target */
+    "/../lib*/python*/*-packages/" THIS_RELEASE, /* a virtual environment, --user, the system */
+    "/../../" THIS_RELEASE,                      /* an unpacked wheel, to which uv may link */
+};
 
 /* Returns only if PLACE, from DIRECTORY, has no such program. */
 static void become(const char *directory, const char *place, char **arguments)

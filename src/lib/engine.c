@@ -80,5 +80,7 @@ int wfs_device_parse(const char *text, wfs_device *device, wfs_error *error)
     int ordinal;
     WFS_TRY(wfs_device_ordinal(text, &ordinal, error));
     *device = (wfs_device){.type = WFS_DEVICE_CPU};
-    return ordinal < 0 ? 0 : wfs_gpu_identify(ordinal, device, error);
+    if (ordinal < 0)
+        return 0;
+    return wfs_gpu_identify(ordinal, device, error);
 }

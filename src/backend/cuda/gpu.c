@@ -83,8 +83,9 @@ int wfs_gpu_import(wfs_gpu_block *block, int fd, uint64_t size, bool is_writable
     scope.cu->MemRelease(handle);
     WFS_TRY(wfs_cuda_check(scope.cu, result, doing, error));
     block->imported += size;
-    return is_writable ? wfs_cuda_allow(&scope, at, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, error)
-                       : 0;
+    if (!is_writable)
+        return 0;
+    return wfs_cuda_allow(&scope, at, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE, error);
 }
 
 int wfs_gpu_protect(const wfs_gpu_block *block, bool was_written, wfs_error *error)

@@ -28,9 +28,13 @@ static int extend(const char *variable, const char *item, bool goes_first, wfs_e
     WFS_AUTOFREE char *wanted = wfs_format(":%s:", item);
     if (fenced && wanted && strstr(fenced, wanted))
         return 0;
-    WFS_AUTOFREE char *longer =
-        list && *list ? wfs_format("%s:%s", goes_first ? item : list, goes_first ? list : item)
-                      : strdup(item);
+    WFS_AUTOFREE char *longer = NULL;
+    if (!list || !*list)
+        longer = strdup(item);
+    else if (goes_first)
+        longer = wfs_format("%s:%s", item, list);
+    else
+        longer = wfs_format("%s:%s", list, item);
     return longer && setenv(variable, longer, true) == 0 ? 0 : wfs_fail_memory(error);
 }
 
