@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "backend/worker/client.h"
+#include "os/self.h"
 
 int wfs_devices_open(wfs_devices *devices, const wfs_settings *settings, wfs_gpu_opener open_gpu,
                      wfs_error *error)
@@ -13,6 +14,8 @@ int wfs_devices_open(wfs_devices *devices, const wfs_settings *settings, wfs_gpu
         wfs_log("%s", warning.message);
     /* An engine's budget is private, or a forked child would share it. */
     bool is_shared = open_gpu == wfs_worker_backend_new;
+    if (is_shared)
+        wfs_self_hold_library();
     WFS_AUTOCLOSE int fd = is_shared ? memfd_create("weightfs-budget", MFD_CLOEXEC) : -1;
     void *budget = is_shared && (fd < 0 || ftruncate(fd, sizeof(wfs_host_budget)) < 0)
                        ? MAP_FAILED

@@ -10,7 +10,7 @@
 #include "backend/worker/wire.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "os/daemonize.h"
+#include "os/self.h"
 #include "os/socket.h"
 
 /* Even with keep=0, the requests that make up one load share a worker. */
@@ -67,8 +67,7 @@ static void reap(worker_client *p, bool force)
 /* Spawned rather than forked: the daemon has threads, and CUDA does not survive fork. */
 static int spawn(int control, pid_t *pid)
 {
-    char *const arguments[] = {"weightfs", WFS_WORKER_ARGUMENT, NULL};
-    return wfs_spawn("/proc/self/exe", arguments, control, WFS_CONTROL_FD, false, pid);
+    return wfs_self_spawn(WFS_WORKER_ARGUMENT, control, WFS_CONTROL_FD, pid);
 }
 
 static int fail_gone(wfs_error *error)

@@ -76,7 +76,8 @@ bool wfs_labels_within(const wfs_labels *labels, const char *path, uint64_t volu
         const wfs_label *label = &labels->items[i];
         if (volume && label->volume != volume)
             continue;
-        if (*path ? wfs_path_within(label->name, path) : label->name[0] != '/')
+        bool is_of_mount = label->name[0] != '/' && !strstr(label->name, "://");
+        if (*path ? wfs_path_within(label->name, path) : is_of_mount)
             return true;
     }
     return false;

@@ -134,7 +134,7 @@ static int check(const wfs_service_request *request, wfs_error *error)
         return wfs_fail(error, EINVAL, "the request's device is neither cpu nor a GPU");
     /* Relative names are the mount's. */
     if (!memchr(request->name, '\0', sizeof(request->name)) ||
-        (attaches && request->name[0] != '/'))
+        (attaches && request->name[0] != '/' && !strstr(request->name, "://")))
         return wfs_fail(error, EINVAL, "the request's name is no absolute path");
     if (!memchr(request->key, '\0', sizeof(request->key)) ||
         (request->ask == WFS_ASK_CLAIM) != (request->key[0] != '\0'))
