@@ -48,6 +48,20 @@ static int evict_all(const char *path, struct wfs_ioc_evict *evict, wfs_error *e
     return result == -ENOTTY ? evict_from_service(evict, "", NULL, error) : result;
 }
 
+/* Whether it can be sent to the service without fetching anything. */
+static bool is_local(const wfs_layout *layout)
+{
+    for (size_t i = 0; i < layout->source_count; i++) {
+        if (wfs_source_hold(layout->sources[i], NULL) < 0)
+            return false;
+        bool has_descriptor = wfs_source_descriptor(layout->sources[i]) >= 0;
+        wfs_source_release(layout->sources[i]);
+        if (!has_descriptor)
+            return false;
+    }
+    return true;
+}
+
 static int evict_checkpoint(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
 {
     WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
@@ -61,7 +75,10 @@ static int evict_checkpoint(const char *path, struct wfs_ioc_evict *evict, wfs_e
         return -error->code;
     WFS_AUTO(wfs_layout) layout = {0};
     WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
-    return evict_from_service(evict, location.path, &layout, error);
+    if (is_local(&layout))
+        return evict_from_service(evict, location.path, &layout, error);
+    int result = evict_from_service(evict, location.path, NULL, error);
+    return result == -ENOENT ? 0 : result;
 }
 
 /* A damaged checkpoint in a mount is a directory that cannot be opened. */

@@ -1,5 +1,6 @@
 """What was written against the last release keeps working. The file `commit` names that release."""
 
+import errno
 import json
 import os
 import re
@@ -48,7 +49,8 @@ def release(build):
         subprocess.run(["tar", "-x", "-C", top], input=archive.stdout, check=True)
     if not (top / "build/build.ninja").exists():
         cuda = "enabled" if fake_driver(build) else "disabled"
-        run("meson", "setup", top / "build", top, f"-Dcuda={cuda}", "-Dtests=enabled")
+        options = [f"-Dcuda={cuda}", "-Dtests=enabled", "-Doptimization=0"]
+        run("meson", "setup", top / "build", top, *options)
     run("ninja", "-C", top / "build")
     return top / "build"
 
@@ -154,6 +156,32 @@ def test_a_service_of_another_protocol_is_refused_with_advice(build, release, mo
         assert not result.returncode or re.search(
             "upgrade the one|client is the older", result.stderr
         )
+
+
+def test_a_daemon_that_is_too_old_to_publish_is_named(build, release, models, mount):
+    script = """if True:
+        import ctypes, sys
+        library = ctypes.CDLL(sys.argv[1])
+        library.wfs_checkpoint_open.restype = library.wfs_claim_copy.restype = ctypes.c_void_p
+        checkpoint = ctypes.c_void_p(library.wfs_checkpoint_open(None, sys.argv[2].encode(), None))
+        error = ctypes.create_string_buffer(4096)
+        assert not library.wfs_claim_copy(checkpoint, b"key", b"cpu", 0, None, None, error)
+        print(ctypes.c_int.from_buffer(error).value, error.raw[4:].rstrip(bytes(1)).decode())"""
+    path = mount(models, build=release) / "tensors/model"
+    said = run(sys.executable, "-c", script, library_of(build), path)
+    assert said.startswith(f"{errno.EPROTO} {path}: the mount's daemon is too old")
+
+
+def test_a_mount_does_without_a_service_of_another_protocol(build, release, models, mount):
+    with subprocess.Popen([release / DAEMON, "--serve"], stderr=subprocess.PIPE) as service:
+        try:
+            service.stderr.readline()
+            mounted = mount(models)
+            run(build / CTL, "load", mounted / "tensors/model", "--device", "cpu")
+        finally:
+            service.terminate()
+    assert len(json.loads(run(build / CTL, "status", mounted, "--json"))["resident"]) == 1
+    assert "of another release" in mounted.log
 
 
 def documents(client, mounted, environment, devices):
