@@ -4,6 +4,7 @@
 
 #include "base/size.h"
 #include "discover/heads.h"
+#include "discover/members.h"
 #include "format/files/file_name.h"
 #include "format/files/missing.h"
 #include "format/names.h"
@@ -353,6 +354,12 @@ static void keep_only(wfs_catalog *catalog, const char *name)
         catalog->filesets[catalog->count++] = kept;
 }
 
+static int list_members(wfs_source *source, const wfs_scope *scope, wfs_index *index,
+                        wfs_error *error)
+{
+    return wfs_members_list(wfs_catalog_read, source, scope, index, error);
+}
+
 int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scope *scope,
                       wfs_error *error)
 {
@@ -360,7 +367,8 @@ int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scop
     *listing = (wfs_listing){0};
     if (!scope->only && wfs_is_hub_absences(catalog->listing.directory))
         return 0;
-    WFS_AUTO(grouping) g = {{catalog, &catalog->listing, scope}, catalog, &catalog->listing};
+    WFS_AUTO(grouping) g = {
+        {catalog, &catalog->listing, scope, list_members}, catalog, &catalog->listing};
     g.claims = calloc(catalog->listing.count + 1, sizeof(claim));
     if (!g.claims || !group(&g) || g.shared.failed)
         return wfs_fail_memory(error);

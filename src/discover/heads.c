@@ -17,7 +17,7 @@ wfs_fileset *wfs_grouping_add(wfs_grouping *g, wfs_catalog *to, const char *name
 const wfs_content_sample *wfs_grouping_sample(wfs_grouping *g, const wfs_dirent *file,
                                               wfs_probe **probe)
 {
-    *probe = wfs_probe_content(g->listing->directory, file, g->scope);
+    *probe = wfs_probe_content(g->listing->directory, file, g->scope, g->list_members);
     g->failed |= !*probe;
     if (!*probe)
         return NULL;

@@ -10,6 +10,7 @@ typedef struct wfs_grouping {
     wfs_catalog *catalog;
     const wfs_listing *listing;
     const wfs_scope *scope;
+    wfs_companion_lister *list_members;
     bool failed; /* memory ran out */
 } wfs_grouping;
 

@@ -1,8 +1,8 @@
 #include "discover/hub.h"
 
-#include <fcntl.h>
 #include <pwd.h>
 
+#include "base/size.h"
 #include "base/slice.h"
 #include "base/text.h"
 
@@ -27,11 +27,13 @@ bool wfs_is_hub_absences(const char *path)
     return found && (found == path || found[-1] == '/') && (*after == '\0' || *after == '/');
 }
 
-bool wfs_hub_read_revision(const char *path, char revision[WFS_REVISION_SIZE])
+bool wfs_hub_read_revision(wfs_store *store, const char *path, char revision[WFS_REVISION_SIZE])
 {
-    WFS_AUTOCLOSE int fd = path ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
-    ssize_t length = fd < 0 ? -1 : read(fd, revision, WFS_REVISION_SIZE - 1);
-    revision[length > 0 ? length : 0] = '\0';
+    WFS_AUTOPTR(wfs_source) source = path ? wfs_store_find(store, path, NULL) : NULL;
+    size_t length = source ? wfs_min(wfs_source_size(source), WFS_REVISION_SIZE - 1) : 0;
+    if (length && wfs_source_read(source, 0, revision, length, NULL) < 0)
+        length = 0;
+    revision[length] = '\0';
     revision[strcspn(revision, "\r\n")] = '\0';
     return revision[0] != '\0';
 }
@@ -124,7 +126,7 @@ static char *find_snapshot(const char *repository, const char *rest)
 {
     char revision[WFS_REVISION_SIZE];
     WFS_AUTOFREE char *main = repository ? wfs_format("%s/refs/main", repository) : NULL;
-    if (wfs_hub_read_revision(main, revision))
+    if (wfs_hub_read_revision(NULL, main, revision))
         return wfs_format("%s/snapshots/%s%s", repository, revision, rest);
     return repository && !*rest && access(repository, F_OK) == 0 ? strdup(repository) : NULL;
 }

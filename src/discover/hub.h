@@ -14,7 +14,7 @@ bool wfs_is_hub_absences(const char *path);
 #define WFS_REVISION_SIZE 128
 
 /* What the file PATH, which may be NULL, under a repository's refs/ says. */
-bool wfs_hub_read_revision(const char *path, char revision[WFS_REVISION_SIZE]);
+bool wfs_hub_read_revision(wfs_store *store, const char *path, char revision[WFS_REVISION_SIZE]);
 /* The path that ID stands for: a repository's name, such as "org/name", and perhaps a path in its
  * main revision. NULL if the cache has no such repository, or a file has its name. The caller
  * frees it. */

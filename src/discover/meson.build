@@ -5,6 +5,8 @@ library_sources += files(
   'heads.c',
   'hub.c',
   'listing.c',
+  'members.c',
   'ollama.c',
   'probe.c',
+  'search.c',
 )

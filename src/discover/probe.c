@@ -22,6 +22,7 @@ struct wfs_probe {
     wfs_scope scope;
     wfs_dirent file;
     wfs_content_sample *sample; /* NULL for a look */
+    wfs_companion_lister *list_members;
     char strings[];
 };
 
@@ -108,7 +109,9 @@ static int read_content(const wfs_probe *probe, wfs_source *source, wfs_error *e
         return wfs_ollama_read(&sample->index, source, error);
     WFS_TRY(wfs_head_read(source, &sample->head, error));
     sample->reader = wfs_reader_of(wfs_source_path(source), &sample->head);
-    if (sample->reader && sample->reader->list_companions)
+    if (sample->reader == &wfs_derived_reader)
+        WFS_TRY(probe->list_members(source, &probe->scope, &sample->index, error));
+    else if (sample->reader && sample->reader->list_companions)
         WFS_TRY(sample->reader->list_companions(source, &probe->scope, &sample->index, error));
     sample->is_alone = sample->reader == &wfs_distributed_reader && strchr(name, '/') &&
                        is_alone(probe, wfs_source_path(source));
@@ -218,7 +221,8 @@ int wfs_probe_entries(const char *directory, wfs_dirent *entries, size_t count,
     return 0;
 }
 
-wfs_probe *wfs_probe_content(const char *directory, const wfs_dirent *file, const wfs_scope *scope)
+wfs_probe *wfs_probe_content(const char *directory, const wfs_dirent *file, const wfs_scope *scope,
+                             wfs_companion_lister *list_members)
 {
     WFS_AUTOPTR(wfs_probe) probe = find_overdue(scope->prober, directory, file, true);
     if (probe)
@@ -226,6 +230,7 @@ wfs_probe *wfs_probe_content(const char *directory, const wfs_dirent *file, cons
     probe = probe_new(directory, file, scope);
     if (!probe || !(probe->sample = calloc(1, sizeof(*probe->sample))))
         return NULL;
+    probe->list_members = list_members;
     if (scope->prober)
         start(scope->prober, &probe, 1);
     else

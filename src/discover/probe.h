@@ -39,8 +39,10 @@ typedef struct wfs_content_sample {
         is_alone; /* it heads a distributed checkpoint, in a subdirectory that holds nothing else */
 } wfs_content_sample;
 
-/* Reads FILE, which has been looked at. NULL when memory runs out. */
-wfs_probe *wfs_probe_content(const char *directory, const wfs_dirent *file, const wfs_scope *scope);
+/* Reads FILE, which has been looked at. LIST_MEMBERS is for a derivation. NULL when memory runs
+ * out. */
+wfs_probe *wfs_probe_content(const char *directory, const wfs_dirent *file, const wfs_scope *scope,
+                             wfs_companion_lister *list_members);
 /* Valid until the probe is released. */
 const wfs_content_sample *wfs_probe_sample(const wfs_probe *probe);
 void wfs_probe_unref(wfs_probe *probe);

@@ -7,7 +7,6 @@ library_sources += files(
   'derived/derived.c',
   'derived/edit_state.c',
   'derived/effort.c',
-  'derived/members.c',
   'derived/schemes/comfy.c',
   'derived/schemes/fp4.c',
   'derived/schemes/fp8.c',

@@ -15,6 +15,9 @@ typedef enum wfs_claim {
     WFS_CLAIM_PRIMARY,
 } wfs_claim;
 
+typedef int wfs_companion_lister(wfs_source *source, const wfs_scope *scope, wfs_index *companions,
+                                 wfs_error *error);
+
 typedef struct wfs_reader {
     const char *format;
     bool (*recognises)(const wfs_head *head); /* NULL for the one that is known by its name */
@@ -23,9 +26,9 @@ typedef struct wfs_reader {
     /* Of a file that it recognises. NULL if each is primary. */
     wfs_claim (*claims)(const wfs_head *head);
     /* Adds the other files that hold its data, which have to be known before it is read, since they
-     * share in its version and its rights. NULL if there never are any. */
-    int (*list_companions)(wfs_source *source, const wfs_scope *scope, wfs_index *companions,
-                           wfs_error *error);
+     * share in its version and its rights. NULL if there never are any, and for a derivation, whose
+     * files it takes discovery to find. */
+    wfs_companion_lister *list_companions;
 } wfs_reader;
 
 extern const wfs_reader wfs_safetensors_reader;

@@ -9,6 +9,7 @@
 #include "format/reader.h"
 #include "format/unfinished.h"
 #include "os/parallel.h"
+#include "source/interrupt.h"
 
 /* Shards that are read at once. A header takes three round trips, so this turns 200 of them into
  * the time of seven. */
@@ -81,7 +82,8 @@ typedef struct window {
     const wfs_manifest *whole;
     size_t first;
     size_t count;
-    wfs_builder parts[WINDOW]; /* without a manifest where that failed */
+    atomic_bool is_interrupted; /* the caller's answer, for the other threads */
+    wfs_builder parts[WINDOW];  /* without a manifest where that failed */
 } window;
 
 static void window_clear(window *w)
@@ -90,10 +92,19 @@ static void window_clear(window *w)
         wfs_builder_clear(&w->parts[i]);
 }
 
+static bool watch_interrupt(void *context)
+{
+    window *w = context;
+    if (wfs_is_interrupted())
+        w->is_interrupted = true;
+    return w->is_interrupted;
+}
+
 /* A part that fails is left without a manifest, and is read again in turn. */
 static int read_part(void *context, uint64_t number, void *scratch, wfs_error *error)
 {
     window *w = context;
+    WFS_INTERRUPTIBLE(wfs_is_flag_set, &w->is_interrupted);
     wfs_builder *part = &w->parts[number];
     size_t shard = w->first + number;
     *part = (wfs_builder){.manifest = wfs_manifest_new(0), .shard_count = w->whole->shard_count};
@@ -130,7 +141,15 @@ static int merge(wfs_builder *builder, wfs_builder *part, wfs_error *error)
 static int read_window(wfs_builder *builder, size_t first, size_t count, wfs_error *error)
 {
     WFS_AUTO(window) w = {.whole = builder->manifest, .first = first, .count = count};
-    WFS_TRY(wfs_loop_run(&(wfs_loop){read_part, &w, count, .threads = count}, NULL, error));
+    wfs_loop loop = {read_part,
+                     &w,
+                     count,
+                     .threads = count,
+                     .watch = watch_interrupt,
+                     .period = WFS_INTERRUPT_PERIOD};
+    WFS_TRY(wfs_loop_run(&loop, NULL, error));
+    if (w.is_interrupted)
+        return wfs_fail_interrupted(error, wfs_source_path(w.whole->sources[first]));
     for (size_t i = 0; i < count; i++)
         WFS_TRY(can_merge(builder, &w.parts[i]) ? merge(builder, &w.parts[i], error)
                                                 : wfs_shard_read(builder, first + i, error));
@@ -170,7 +189,8 @@ int wfs_shards_read(wfs_builder *builder, wfs_error *error)
         shard++;
         /* The last is read in turn, since its reader may check the whole. */
         size_t count = wfs_min(wfs_sub_sat(manifest->shard_count, shard + 1), WINDOW);
-        if (count > 1 && !builder->verifies && has_mostly_waited(&before)) {
+        bool waits = wfs_source_has_high_latency(builder->source) || has_mostly_waited(&before);
+        if (count > 1 && !builder->verifies && waits) {
             WFS_TRY(read_window(builder, shard, count, error));
             shard += count;
         }

@@ -4,6 +4,7 @@
 #include "base/size.h"
 #include "layout/transfer.h"
 #include "os/parallel.h"
+#include "source/interrupt.h"
 
 /* Large enough that system calls cost nothing, small enough that threads end together. */
 #define CHUNK (16 * WFS_MIB)
@@ -11,12 +12,19 @@
 #define BYTES_PER_THREAD (64 * WFS_MIB)
 /* Page faults and memory bandwidth give little more beyond this. */
 #define DEFAULT_THREADS 8
+/* Threads that mostly wait cost little, so a source with high latency gets many, and each a chunk
+ * that is soon fetched. */
+#define WAITING_THREADS 16
+#define WAITING_CHUNK (4 * WFS_MIB)
 
 typedef struct filling {
     const wfs_transfer *transfer;
     const wfs_progress_hook *progress;
     wfs_io io;
     bool zeroed;
+    uint64_t chunk;
+    pthread_t caller;
+    atomic_bool is_stopped;
     _Atomic uint64_t filled;
     _Atomic uint64_t direct_bytes;
 } filling;
@@ -34,15 +42,27 @@ static int fill_window(const wfs_transfer *transfer, uint64_t at, uint64_t end,
     return 0;
 }
 
+/* Only the caller's thread may ask the progress hook. The others learn its answer. */
+static bool is_stopped(void *context)
+{
+    filling *f = context;
+    uint64_t filled = f->filled;
+    uint64_t total = f->transfer->layout.length;
+    if (!f->is_stopped && filled < total && pthread_equal(pthread_self(), f->caller))
+        f->is_stopped = wfs_progress_stops(f->progress, filled, total);
+    return f->is_stopped;
+}
+
 static int fill_chunk(void *context, uint64_t number, void *scratch, wfs_error *error)
 {
     filling *f = context;
+    WFS_INTERRUPTIBLE(is_stopped, f);
     wfs_reading *reading = scratch;
     reading->io = f->io;
     reading->zeroed = f->zeroed;
     reading->direct_bytes = 0;
-    uint64_t start = f->transfer->done + number * CHUNK;
-    uint64_t end = wfs_min(start + CHUNK, f->transfer->layout.length);
+    uint64_t start = f->transfer->done + number * f->chunk;
+    uint64_t end = wfs_min(start + f->chunk, f->transfer->layout.length);
     int result = fill_window(f->transfer, start, end, reading, error);
     f->filled += end - start;
     f->direct_bytes += reading->direct_bytes;
@@ -54,25 +74,23 @@ static void clear_reading(void *scratch)
     wfs_reading_clear(scratch);
 }
 
-static bool is_stopped(void *context)
-{
-    filling *f = context;
-    uint64_t filled = f->filled;
-    uint64_t total = f->transfer->layout.length;
-    return filled < total && wfs_progress_stops(f->progress, filled, total);
-}
-
 int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool zeroed,
                       const wfs_progress_hook *progress, wfs_error *error)
 {
-    WFS_TRY(wfs_layout_hold(&transfer->layout, error));
-    filling f = {transfer, progress, settings->io, zeroed, .filled = transfer->done};
+    WFS_TRY(wfs_transfer_begin(transfer, error));
+    filling f = {
+        transfer, progress, settings->io, zeroed, CHUNK, pthread_self(), .filled = transfer->done};
     uint64_t left = transfer->layout.length - transfer->done;
+    uint64_t threads = wfs_min(wfs_divide_up(left, BYTES_PER_THREAD),
+                               settings->threads ? settings->threads : DEFAULT_THREADS);
+    if (wfs_transfer_has_high_latency(transfer)) {
+        f.chunk = WAITING_CHUNK;
+        threads = settings->threads ? settings->threads : WAITING_THREADS;
+    }
     wfs_loop loop = {.step = fill_chunk,
                      .context = &f,
-                     .count = wfs_divide_up(left, CHUNK),
-                     .threads = wfs_min(wfs_divide_up(left, BYTES_PER_THREAD),
-                                        settings->threads ? settings->threads : DEFAULT_THREADS),
+                     .count = wfs_divide_up(left, f.chunk),
+                     .threads = threads,
                      .numa = &settings->numa,
                      .scratch_size = sizeof(wfs_reading),
                      .clear_scratch = clear_reading,

@@ -31,6 +31,31 @@ size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset)
                        1);
 }
 
+/* What a decoder reads is not known here, so such ranges are fetched as they are read. */
+int wfs_transfer_begin(wfs_transfer *transfer, wfs_error *error)
+{
+    wfs_layout *layout = &transfer->layout;
+    WFS_TRY(wfs_layout_hold(layout, error));
+    if (!wfs_transfer_has_high_latency(transfer))
+        return 0;
+    for (size_t i = wfs_layout_seek(layout, transfer->done); i < layout->range_count; i++) {
+        const wfs_range *range = &layout->ranges[i];
+        uint64_t skipped = wfs_sub_sat(transfer->done, range->offset);
+        if (range->decoder == WFS_PLAIN && range->source < layout->held_count)
+            wfs_source_announce(layout->sources[range->source], range->from + skipped,
+                                range->length - skipped);
+    }
+    return 0;
+}
+
+bool wfs_transfer_has_high_latency(const wfs_transfer *transfer)
+{
+    for (size_t i = 0; i < transfer->layout.source_count; i++)
+        if (wfs_source_has_high_latency(transfer->layout.sources[i]))
+            return true;
+    return false;
+}
+
 void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more)
 {
     sum->staged += more->staged;

@@ -21,8 +21,7 @@ static wfs_manifest *manifest_from_mount(wfs_checkpoint *checkpoint, wfs_error *
     WFS_AUTOPTR(wfs_manifest) manifest = wfs_manifest_from_records(
         records.data, records.length, info->header.version, info->size, error);
     WFS_AUTO(wfs_text) omissions = {0};
-    if (!manifest || (info->features & WFS_FEATURE_OMISSIONS &&
-                      describe(checkpoint, WFS_DESCRIBE_OMISSIONS, &omissions, error) < 0))
+    if (!manifest || describe(checkpoint, WFS_DESCRIBE_OMISSIONS, &omissions, error) < 0)
         return NULL;
     for (size_t at = 0; at < omissions.length; at += strlen(omissions.data + at) + 1)
         if (wfs_manifest_omit(manifest, error, "%s", omissions.data + at) < 0)
@@ -35,13 +34,13 @@ static wfs_manifest *manifest_from_mount(wfs_checkpoint *checkpoint, wfs_error *
 static wfs_fileset *find_source(wfs_checkpoint *checkpoint)
 {
     WFS_AUTO(wfs_text) path = {0};
-    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    WFS_AUTO(wfs_spot) spot = {0};
     wfs_error ignored;
-    if (describe(checkpoint, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 ||
-        wfs_location_look_at_head(&location, path.data, &ignored) < 0 || !location.fileset ||
-        location.fileset->version != checkpoint->location.info.header.version)
+    if (describe(checkpoint, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 || path.data[0] != '/' ||
+        wfs_spot_look_at_head(&spot, NULL, path.data, &ignored) < 0 ||
+        spot.fileset->version != checkpoint->location.info.header.version)
         return NULL;
-    return WFS_STEAL(location.fileset);
+    return WFS_STEAL(spot.fileset);
 }
 
 /* Sets `readable` to the files behind the mount, or to those of them that hold NAMES, if it can. */
@@ -62,11 +61,6 @@ static void look_at_source(wfs_checkpoint *checkpoint, const wfs_slice *names, s
     checkpoint->readable = WFS_STEAL(manifest);
 }
 
-static bool has_plain_copies(const wfs_checkpoint *checkpoint)
-{
-    return checkpoint->location.info.features & WFS_FEATURE_PLAIN_COPIES;
-}
-
 /* What the caller is about to copy: the tensors of these names, or any if there are none. */
 typedef struct purpose {
     const wfs_slice *names;
@@ -83,7 +77,7 @@ static wfs_manifest *list_tensors(wfs_checkpoint *checkpoint, const purpose *wan
             wanted ? wfs_fileset_parse_for(fileset, wanted->names, wanted->count) : NULL;
         return part ? part : wfs_fileset_parse(fileset, error);
     }
-    if (wanted && has_plain_copies(checkpoint))
+    if (wanted)
         look_at_source(checkpoint, wanted->names, wanted->count);
     return checkpoint->readable ? wfs_manifest_ref(checkpoint->readable)
                                 : manifest_from_mount(checkpoint, error);
@@ -101,6 +95,12 @@ static wfs_checkpoint *open_at(wfs_engine *engine, wfs_location *location, const
     checkpoint->engine = engine ? wfs_engine_ref(engine) : wfs_engine_new(NULL, error);
     if (!checkpoint->engine)
         return NULL;
+    const struct wfs_ioc_info *info = &checkpoint->location.info;
+    if (checkpoint->engine->devices.settings.verbose && wfs_checkpoint_is_mounted(checkpoint) &&
+        !(info->features & WFS_FEATURE_PLAIN_COPIES))
+        wfs_log("%s: the mount's options for copies apply to its resident copies and its ioctl; "
+                "this process copies with its own",
+                checkpoint->location.path);
     checkpoint->manifest = list_tensors(checkpoint, wanted, error);
     return checkpoint->manifest ? WFS_STEAL(checkpoint) : NULL;
 }
@@ -221,11 +221,8 @@ static wfs_manifest *manifest_from_tensor_files(wfs_checkpoint *checkpoint, wfs_
     WFS_AUTOPTR(wfs_manifest) manifest = manifest_from_mount(checkpoint, error);
     for (size_t i = 0; manifest && i < manifest->tensor_count; i++) {
         wfs_manifest_tensor *stored = &manifest->tensors[i];
-        WFS_AUTOFREE char *path =
-            wfs_format("/proc/self/fd/%d/%s", checkpoint->location.fd, stored->file);
-        if (!path)
-            return wfs_fail_memory_null(error);
-        WFS_AUTOPTR(wfs_source) source = wfs_source_find(path, error);
+        WFS_AUTOPTR(wfs_source) source = wfs_source_find_at(
+            checkpoint->location.fd, checkpoint->location.path, stored->file, error);
         if (!source)
             return NULL;
         stored->source = (uint32_t)i;
@@ -244,15 +241,4 @@ const wfs_manifest *wfs_checkpoint_readable(wfs_checkpoint *checkpoint, wfs_erro
     if (!checkpoint->readable)
         checkpoint->readable = manifest_from_tensor_files(checkpoint, error);
     return checkpoint->readable;
-}
-
-bool wfs_checkpoint_uses_daemon(wfs_checkpoint *checkpoint)
-{
-    if (!wfs_checkpoint_is_mounted(checkpoint) || checkpoint->daemon_declined)
-        return false;
-    if (!has_plain_copies(checkpoint))
-        return true;
-    WFS_LOCK(&checkpoint->lock);
-    look_at_source(checkpoint, NULL, 0);
-    return !checkpoint->reads_source;
 }

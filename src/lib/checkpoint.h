@@ -9,10 +9,9 @@ struct wfs_checkpoint {
     wfs_engine *engine;
     wfs_location location;
     wfs_manifest *manifest;
-    atomic_bool daemon_declined; /* it cannot copy for us, so it is not asked again */
-    pthread_mutex_t lock;        /* guards the rest, and the snapshot that DESCRIBE keeps */
-    bool has_looked;             /* for the files behind a mount */
-    bool reads_source;           /* `readable` is of those */
+    pthread_mutex_t lock; /* guards the rest, and the snapshot that DESCRIBE keeps */
+    bool has_looked;      /* for the files behind a mount */
+    bool reads_source;    /* `readable` is of those */
     wfs_manifest *readable;
 };
 
@@ -35,9 +34,10 @@ static inline bool wfs_checkpoint_is_mounted(const wfs_checkpoint *checkpoint)
     return checkpoint->location.fd >= 0;
 }
 
-/* Whether copies to a GPU are asked of a mount's daemon. This process makes them sooner, but the
- * mount may have options for them, or be the only one that can read the source. */
-bool wfs_checkpoint_uses_daemon(wfs_checkpoint *checkpoint);
+static inline bool wfs_checkpoint_uses_daemon(wfs_checkpoint *checkpoint)
+{
+    return false;
+}
 
 /* The same tensors, with sources that this process can read: the checkpoint's files if it can reach
  * them, else the mount's tensor files. Owned by the checkpoint. */

@@ -1,12 +1,7 @@
-/* Copying pieces of a checkpoint: in this process, or by a mount's daemon. */
+/* Copying pieces of a checkpoint, which this process does with its own engine's options. */
 #include "base/size.h"
 #include "lib/checkpoint.h"
 #include "lib/destination.h"
-#include "lib/mount.h"
-
-/* How long the daemon copies before a caller that watches progress hears of it. Each return leaves
- * the disk and the link idle while the handles are closed and opened again. */
-#define SLICE_MS 1000
 
 typedef struct job {
     wfs_checkpoint *checkpoint;
@@ -59,77 +54,6 @@ int wfs_copy_to_host(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t
                              &self.progress, error);
 }
 
-/* One request, and which of the destination's allocations its buffers are. */
-typedef struct batch {
-    struct wfs_ioc_gpu_copy request;
-    size_t allocations[WFS_COPY_MAX_BUFFERS];
-    uint64_t length;
-} batch;
-
-/* False if the batch is full. */
-static bool batch_add(batch *self, const wfs_part *part, const wfs_destination *destination)
-{
-    const wfs_piece *piece = &part->piece;
-    size_t index = part->allocation;
-    struct wfs_ioc_gpu_copy *request = &self->request;
-    const wfs_gpu_allocation *allocation = &destination->allocations[index];
-    uint32_t buffer = 0;
-    while (buffer < request->buffer_count && self->allocations[buffer] != index)
-        buffer++;
-    if (buffer == WFS_COPY_MAX_BUFFERS || request->piece_count == WFS_COPY_MAX_PIECES)
-        return false;
-    if (buffer == request->buffer_count) {
-        self->allocations[buffer] = index;
-        request->buffers[request->buffer_count++] = allocation->handle;
-    }
-    request->pieces[request->piece_count++] = (struct wfs_ioc_piece){
-        piece->tensor == WFS_LAYOUT ? WFS_COPY_THIS : (uint32_t)piece->tensor, buffer,
-        piece->offset, piece->length, (uintptr_t)piece->to - allocation->base};
-    self->length += piece->length;
-    return true;
-}
-
-static int send_batch(const job *self, batch *next, uint64_t before, wfs_error *error)
-{
-    const wfs_location *location = &self->checkpoint->location;
-    for (;;) {
-        int result = wfs_mount_try(location->fd, location->path, WFS_IOC_GPU_COPY,
-                                   &next->request.header, error);
-        if (result < 0 && result != -EINTR)
-            return result;
-        uint64_t done = before + (result == 0 ? next->length : next->request.done);
-        if (done < self->total && wfs_progress_stops(&self->progress, done, self->total))
-            return wfs_fail_stopped(error);
-        if (result == 0)
-            return 0;
-    }
-}
-
-static int copy_by_daemon(const job *self, const wfs_destination *destination, wfs_error *error)
-{
-    uint64_t done = 0;
-    for (size_t i = 0; done < self->total;) {
-        batch next = {.request = {.header.version = self->checkpoint->manifest->version,
-                                  .device = destination->allocations[0].device,
-                                  .slice_ms = self->progress.report ? SLICE_MS : 0}};
-        while (i < destination->part_count && batch_add(&next, &destination->parts[i], destination))
-            i++;
-        WFS_TRY(send_batch(self, &next, done, error));
-        done += next.length;
-    }
-    return 0;
-}
-
-static int copy_in_process(const job *self, const wfs_destination *destination, wfs_error *error)
-{
-    WFS_AUTO(wfs_transfer) transfer = {0};
-    WFS_TRY(build_transfer(self, destination, &transfer, error));
-    wfs_backend *backend;
-    WFS_TRY(wfs_devices_get(&self->checkpoint->engine->devices, &destination->allocations[0].device,
-                            NULL, &backend, error));
-    return backend->copy(backend, &transfer, NULL, &self->progress, error);
-}
-
 int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t count,
                     wfs_progress progress, void *context, wfs_error *error)
 {
@@ -141,17 +65,10 @@ int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces, size_t 
     WFS_TRY(wfs_destination_locate(&destination, pieces, count, error));
     if (!destination.count)
         return 0;
-    if (destination.shareable && wfs_checkpoint_uses_daemon(checkpoint)) {
-        if (checkpoint->engine->devices.settings.verbose)
-            wfs_log("%s: the mount's daemon copies it, since %s", checkpoint->location.path,
-                    checkpoint->location.info.features & WFS_FEATURE_PLAIN_COPIES
-                        ? "this process cannot read the source"
-                        : "the mount has options for that");
-        int result = copy_by_daemon(&self, &destination, error);
-        /* ENOMEM: a worker needs a context of its own, for which a full GPU has no room. */
-        if (result != -ENOTSUP && result != -ENODEV && result != -EACCES && result != -ENOMEM)
-            return result;
-        checkpoint->daemon_declined = true;
-    }
-    return copy_in_process(&self, &destination, error);
+    WFS_AUTO(wfs_transfer) transfer = {0};
+    WFS_TRY(build_transfer(&self, &destination, &transfer, error));
+    wfs_backend *backend;
+    WFS_TRY(wfs_devices_get(&checkpoint->engine->devices, &destination.allocations[0].device, NULL,
+                            &backend, error));
+    return backend->copy(backend, &transfer, NULL, &self.progress, error);
 }

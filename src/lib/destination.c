@@ -4,7 +4,7 @@
 
 /* How far back to look for an allocation before asking the driver. Listing one twice is harmless,
  * whereas a full search would be quadratic. */
-#define REMEMBERED WFS_COPY_MAX_BUFFERS
+#define REMEMBERED 64
 
 void wfs_destination_clear(wfs_destination *destination)
 {
@@ -31,7 +31,6 @@ static int find(wfs_destination *self, uint64_t address, size_t *index, wfs_erro
         return wfs_fail(error, EINVAL, "the address %#jx is not GPU memory", (uintmax_t)address);
     if (self->count && !wfs_device_equal(&allocation.device, &self->allocations[0].device))
         return wfs_fail(error, EINVAL, "the destinations lie on more than one GPU");
-    self->shareable &= allocation.has_handle;
     *index = self->count;
     return WFS_APPEND(self->allocations, self->count, allocation) ? 0 : wfs_fail_memory(error);
 }
@@ -63,7 +62,6 @@ static int locate_piece(wfs_destination *self, const wfs_piece *piece, size_t nu
 int wfs_destination_locate(wfs_destination *destination, const wfs_piece *pieces, size_t count,
                            wfs_error *error)
 {
-    destination->shareable = true;
     for (size_t i = 0; i < count; i++)
         if (pieces[i].length)
             WFS_TRY(locate_piece(destination, &pieces[i], i, error));

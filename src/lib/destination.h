@@ -15,7 +15,6 @@ typedef struct wfs_destination {
     size_t count;
     wfs_part *parts; /* in the order of the pieces; none is empty */
     size_t part_count;
-    bool shareable; /* another process can open every allocation */
 } wfs_destination;
 
 void wfs_destination_clear(wfs_destination *destination);

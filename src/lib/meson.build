@@ -8,7 +8,6 @@ library_sources += files(
   'file.c',
   'lease.c',
   'locate/location.c',
-  'locate/search.c',
   'locate/walk.c',
   'manage.c',
   'mount.c',

@@ -62,8 +62,12 @@ static int map(wfs_slab *slab, wfs_source *source, wfs_error *error)
     slab->size = wfs_source_size(source);
     if (!slab->size)
         return 0;
-    int fd = wfs_source_hold(source, error);
-    WFS_TRY(fd);
+    WFS_TRY(wfs_source_hold(source, error));
+    int fd = wfs_source_fetch(source, error);
+    if (fd < 0) {
+        wfs_source_release(source);
+        return fd;
+    }
     int result = 0;
     void *bytes =
         mmap(NULL, slab->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);

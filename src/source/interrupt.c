@@ -14,6 +14,11 @@ void wfs_interrupt_restore(const wfs_interrupt *outer)
     current = *outer;
 }
 
+bool wfs_is_flag_set(void *flag)
+{
+    return *(atomic_bool *)flag;
+}
+
 bool wfs_is_interrupted(void)
 {
     return current.is_due && current.is_due(current.context);

@@ -5,6 +5,7 @@
  * asks it. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include "base/error.h"
@@ -23,6 +24,9 @@ void wfs_interrupt_restore(const wfs_interrupt *outer);
 #define WFS_INTERRUPTIBLE(is_due, context)                                                         \
     __attribute__((cleanup(wfs_interrupt_restore), unused)) wfs_interrupt wfs_outer_interrupt =    \
         wfs_interrupt_set((wfs_interrupt){(is_due), (context)})
+
+/* A hook for threads that work for another, whose context is an atomic_bool that it sets. */
+bool wfs_is_flag_set(void *flag);
 
 /* Whether this thread's work is no longer wanted. False if it has no hook. */
 bool wfs_is_interrupted(void);

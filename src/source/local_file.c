@@ -36,18 +36,20 @@ struct wfs_local_file {
     int fd;
     atomic_int direct_fd;
     _Atomic(char *) probe; /* a mapping for mincore, never touched */
+    const char *name;      /* it follows the path */
     char path[];
 };
 
-wfs_local_file *wfs_local_file_new(const char *path, const wfs_stamp *stamp)
+wfs_local_file *wfs_local_file_new(const char *path, const char *name, const wfs_stamp *stamp)
 {
-    wfs_local_file *file = malloc(sizeof(*file) + strlen(path) + 1);
+    wfs_local_file *file = malloc(sizeof(*file) + strlen(path) + 1 + strlen(name) + 1);
     if (!file)
         return NULL;
     *file = (wfs_local_file){
         .stamp = *stamp, .changed = stamp->changed, .fd = -1, .direct_fd = NOT_TRIED};
     pthread_mutex_init(&file->lock, NULL);
-    memcpy(file->path, path, strlen(path) + 1);
+    char *rest = mempcpy(file->path, path, strlen(path) + 1);
+    file->name = memcpy(rest, name, strlen(name) + 1);
     return file;
 }
 
@@ -141,7 +143,7 @@ static void open_first(wfs_local_file *file, int fd)
 
 wfs_local_file *wfs_local_file_adopt(const char *path, const wfs_stamp *stamp, int fd)
 {
-    wfs_local_file *file = wfs_local_file_new(path, stamp);
+    wfs_local_file *file = wfs_local_file_new(path, path, stamp);
     if (!file) {
         close(fd);
         return NULL;
@@ -154,7 +156,7 @@ wfs_local_file *wfs_local_file_adopt(const char *path, const wfs_stamp *stamp, i
 static int fail_replaced(const wfs_local_file *file, wfs_error *error)
 {
     return wfs_fail(error, ESTALE, "%s: changed or removed since it was listed; open it again",
-                    file->path);
+                    file->name);
 }
 
 int wfs_local_file_open(wfs_local_file *file, wfs_error *error)
@@ -166,7 +168,7 @@ int wfs_local_file_open(wfs_local_file *file, wfs_error *error)
     if (fd < 0 && errno == ENOENT)
         return fail_replaced(file, error);
     if (fd < 0 || fstat(fd, &status) < 0)
-        return wfs_fail(error, errno, "%s: %m", file->path);
+        return wfs_fail(error, errno, "%s: %m", file->name);
     if (!file->was_opened && may_be_this_version(file, &status))
         open_first(file, fd);
     if (!is_this_version(file, fd, &status))
@@ -220,9 +222,9 @@ int wfs_local_file_verify(wfs_local_file *file, wfs_error *error)
 {
     struct stat status;
     if (fstat(file->fd, &status) < 0)
-        return wfs_fail(error, EIO, "%s: %m", file->path);
+        return wfs_fail(error, EIO, "%s: %m", file->name);
     if (!is_still_this_version(file, file->fd, &status))
-        return wfs_fail(error, EIO, "%s: changed while it was being read", file->path);
+        return wfs_fail(error, EIO, "%s: changed while it was being read", file->name);
     return 0;
 }
 
@@ -238,9 +240,9 @@ static int fail_read(wfs_local_file *file, uint64_t offset, ssize_t result, wfs_
 {
     if (result < 0)
         return wfs_fail(error, errno == EFAULT ? EFAULT : EIO, "%s: cannot read at byte %ju: %m",
-                        file->path, (uintmax_t)offset);
+                        file->name, (uintmax_t)offset);
     WFS_TRY(wfs_local_file_verify(file, error));
-    return wfs_fail(error, EIO, "%s: truncated: there is nothing to read at byte %ju", file->path,
+    return wfs_fail(error, EIO, "%s: truncated: there is nothing to read at byte %ju", file->name,
                     (uintmax_t)offset);
 }
 

@@ -19,8 +19,9 @@
 
 typedef struct wfs_local_file wfs_local_file;
 
-/* Both give NULL when memory runs out. The second is open, and takes over FD even on failure. */
-wfs_local_file *wfs_local_file_new(const char *path, const wfs_stamp *stamp);
+/* Both give NULL when memory runs out. NAME is for messages. The second is open, and takes over FD
+ * even on failure. */
+wfs_local_file *wfs_local_file_new(const char *path, const char *name, const wfs_stamp *stamp);
 wfs_local_file *wfs_local_file_adopt(const char *path, const wfs_stamp *stamp, int fd);
 void wfs_local_file_free(wfs_local_file *file);
 int wfs_local_file_check_path(wfs_local_file *file, wfs_error *error);

@@ -4,7 +4,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/path.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "os/memory_cache.h"
 #include "source/interrupt.h"
 
@@ -74,10 +76,15 @@ wfs_source *wfs_source_of_kind(const wfs_source_kind *kind, void *self, const ch
     return source;
 }
 
+static wfs_source *new_local(const char *path, const char *name, const wfs_stamp *stamp)
+{
+    wfs_local_file *file = wfs_local_file_new(path, name, stamp);
+    return file ? wfs_source_of_kind(&local_kind, file, name, stamp) : NULL;
+}
+
 wfs_source *wfs_source_new(const char *path, const wfs_stamp *stamp)
 {
-    wfs_local_file *file = wfs_local_file_new(path, stamp);
-    return file ? wfs_source_of_kind(&local_kind, file, path, stamp) : NULL;
+    return new_local(path, path, stamp);
 }
 
 wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd)
@@ -89,16 +96,31 @@ wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd)
     return source;
 }
 
-wfs_source *wfs_source_find(const char *path, wfs_error *error)
+static wfs_source *find_local(const char *path, const char *name, wfs_error *error)
 {
     struct stat status;
     if (stat(path, &status) < 0)
-        return wfs_fail_null(error, errno, "%s: %m", path);
+        return wfs_fail_null(error, errno, "%s: %m", name);
     if (!S_ISREG(status.st_mode))
-        return wfs_fail_null(error, EINVAL, "%s: not a regular file", path);
+        return wfs_fail_null(error, EINVAL, "%s: not a regular file", name);
     wfs_stamp stamp = wfs_stamp_of(&status);
-    wfs_source *source = wfs_source_new(path, &stamp);
+    wfs_source *source = new_local(path, name, &stamp);
     return source ? source : wfs_fail_memory_null(error);
+}
+
+wfs_source *wfs_source_find(const char *path, wfs_error *error)
+{
+    return find_local(path, path, error);
+}
+
+wfs_source *wfs_source_find_at(int directory, const char *directory_path, const char *file,
+                               wfs_error *error)
+{
+    WFS_AUTOFREE char *path = wfs_format("/proc/self/fd/%d/%s", directory, file);
+    WFS_AUTOFREE char *name = wfs_path_join(directory_path, file);
+    if (!path || !name)
+        return wfs_fail_memory_null(error);
+    return find_local(path, name, error);
 }
 
 wfs_source *wfs_source_ref(wfs_source *source)
@@ -210,7 +232,7 @@ static bool adjust_holds(wfs_source *source, size_t least, size_t change)
     return false;
 }
 
-static int hold(wfs_source *source, wfs_error *error)
+int wfs_source_hold(wfs_source *source, wfs_error *error)
 {
     if (adjust_holds(source, 1, 1))
         return 0;
@@ -219,12 +241,6 @@ static int hold(wfs_source *source, wfs_error *error)
         WFS_TRY(open_source(source, error));
     source->holds++;
     return 0;
-}
-
-int wfs_source_hold(wfs_source *source, wfs_error *error)
-{
-    WFS_TRY(hold(source, error));
-    return source->file ? wfs_source_descriptor(source) : 0;
 }
 
 void wfs_source_release(wfs_source *source)

@@ -55,6 +55,10 @@ wfs_source *wfs_source_new(const char *path, const wfs_stamp *stamp);
 wfs_source *wfs_source_adopt(const char *path, const wfs_stamp *stamp, int fd);
 /* The regular local file that PATH names now. */
 wfs_source *wfs_source_find(const char *path, wfs_error *error);
+/* The same for FILE in an open DIRECTORY, which stays open while the source is used. A mount's
+ * tensor files are reached so, since their directory's descriptor keeps to one version. */
+wfs_source *wfs_source_find_at(int directory, const char *directory_path, const char *file,
+                               wfs_error *error);
 wfs_source *wfs_source_ref(wfs_source *source);
 void wfs_source_unref(wfs_source *source);
 WFS_DEFINE_AUTOPTR(wfs_source, wfs_source_unref)

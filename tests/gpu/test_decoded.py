@@ -22,7 +22,7 @@ def test_strided_swapped_and_deflated_tensors_arrive_row_major(bench, gpu, tmp_p
         "strided",
         "swapped",
     }
-    for path, by_daemon in (mount.path, 1), (tmp_path, 0):
+    for path in mount.path, tmp_path:
         with Checkpoint(path, options) as checkpoint, cuda.Memory(checkpoint.size) as memory:
             with counting(mount) as growth:
                 checkpoint.copy_whole(memory.address)
@@ -30,7 +30,7 @@ def test_strided_swapped_and_deflated_tensors_arrive_row_major(bench, gpu, tmp_p
                 (t["layout_offset"], arrays[t["name"]].astype("<i4").tobytes()) for t in tensors
             ]
             assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
-        assert growth.gpu_copies == by_daemon
+        assert growth.gpu_copies == 0
 
 
 @pytest.mark.parametrize("options", ["copy=staged", "pin"])

@@ -1,4 +1,4 @@
-"""wfs_copy_to_gpu: in the caller's process, or through a daemon that has reason to be asked."""
+"""wfs_copy_to_gpu: in the caller's process, inside a mount or outside."""
 
 import contextlib
 import ctypes
@@ -24,32 +24,33 @@ def copy_and_check(path, expected, kind=cuda.Memory, options=""):
         assert_same(memory.read(), image(memory.size, (33, expected)))
 
 
-# Any option that concerns copies has the daemon make them.
-BY_DAEMON = "threads=3"
-
-
-@pytest.fixture(params=["by the daemon", "mounted", "unmounted"])
+@pytest.fixture(params=["mounted", "unmounted"])
 def path_of(request, bench):
     if request.param == "unmounted":
         return lambda model: model.path
-    return bench.shared("" if request.param == "mounted" else BY_DAEMON).checkpoint
+    return bench.shared().checkpoint
 
 
-@pytest.mark.parametrize("options", ["", BY_DAEMON, "copy=staged", "pin"])
-def test_inside_a_mount_the_daemon_copies_if_it_has_options_for_that(bench, gpu, source, options):
+@pytest.mark.parametrize("options", ["", "threads=3", "copy=staged", "pin"])
+def test_inside_a_mount_the_library_copies_and_says_whose_options_count(
+    bench, gpu, source, options, capfd
+):
     mount = bench.shared(options)
     with counting(mount) as growth:
-        copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
-    assert growth.gpu_copies == bool(options)
+        copy_and_check(
+            mount.checkpoint(source.mixed), source.mixed.layout(mount), options="verbose"
+        )
+    assert growth.gpu_copies == 0
+    assert ("this process copies with its own" in capfd.readouterr().err) == bool(options)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="hiding the source takes a mount namespace")
-def test_the_daemon_copies_for_a_client_that_cannot_reach_the_source(bench, gpu, source):
+def test_a_client_that_cannot_reach_the_source_reads_through_the_mount(bench, gpu, source):
     mount = bench.shared()
     hiding = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', source.path]
     with counting(mount) as growth:
         checksum = bench.client(gpu.name, hiding).call("copy", mount.checkpoint(source.mixed))
-    assert (checksum, growth.gpu_copies) == (source.mixed.checksum(mount), 1)
+    assert (checksum, growth.gpu_copies) == (source.mixed.checksum(mount), 0)
 
 
 @pytest.mark.parametrize("options", ["", "copy=mapped", "pin", "io=direct,threads=3"])
@@ -60,24 +61,14 @@ def test_outside_a_mount_the_library_copies(bench, gpu, cached, options):
 
 @pytest.mark.parametrize("kind", [cuda.PoolMemory, cuda.SegmentedMemory])
 def test_memory_without_a_handle_is_filled_in_process(bench, gpu, source, path_of, kind):
-    mount = bench.shared(BY_DAEMON)
+    mount = bench.shared()
     with counting(mount) as growth:
         copy_and_check(path_of(source.mixed), source.mixed.layout(mount), kind)
     assert growth.gpu_copies == 0
 
 
-@pytest.mark.fake_driver
-def test_a_handle_that_the_daemon_cannot_open_is_filled_in_process(bench, gpu, source):
-    mount = bench.shared(BY_DAEMON)
-    with mount.fault("cuIpcOpenMemHandle_v2", error=cuda.NOT_SUPPORTED) as fault:
-        with counting(mount) as growth:
-            copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
-        assert fault.hits()
-    assert growth.staged_bytes == 0
-
-
 def test_a_gpu_that_the_daemon_cannot_see_is_filled_in_process(bench, gpu, source):
-    mount = bench.mount(BY_DAEMON, env={"CUDA_VISIBLE_DEVICES": ""})
+    mount = bench.mount(env={"CUDA_VISIBLE_DEVICES": ""})
     copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
 
 
@@ -119,16 +110,14 @@ def test_the_callers_context_is_left_as_it_was(gpu, source, path_of):
 
 
 @pytest.mark.fake_driver
-@pytest.mark.parametrize("options", ["", BY_DAEMON])
-def test_the_progress_callback_can_stop_a_copy(bench, gpu, source, control, monkeypatch, options):
-    mount = bench.mount(options, SMALL_STEPS)
+def test_the_progress_callback_can_stop_a_copy(bench, gpu, source, control, monkeypatch):
+    mount = bench.shared()
     with monkeypatch.context() as patch:
         patch.setenv("WEIGHTFS_TUNING", SMALL_STEPS)
         checkpoint = Checkpoint(mount.checkpoint(source.large))
     with checkpoint, cuda.Memory(checkpoint.size) as memory:
         with (
             Fault(control, "transfer", delay=100),
-            mount.fault("transfer", delay=200),
             refused(errno.ECANCELED),
         ):
             checkpoint.copy_whole(memory.address, lambda done, total: done > 0)
@@ -182,12 +171,9 @@ def test_allocations_that_touch_are_filled_one_by_one(bench, gpu, cached, option
 
 
 @pytest.mark.fake_driver
-@pytest.mark.parametrize("ipc", [True, False])
-def test_a_gpu_without_virtual_memory_calls_is_still_filled(bench, gpu, source, ipc):
-    mount = bench.mount(BY_DAEMON)
+def test_a_gpu_without_virtual_memory_calls_is_still_filled(bench, gpu, source):
+    mount = bench.mount()
     mount.fault("cuMemGetAllocationGranularity", error=cuda.NOT_SUPPORTED)
-    if not ipc:
-        mount.fault("cuIpcOpenMemHandle_v2", error=cuda.NOT_SUPPORTED)
     copy_and_check(mount.checkpoint(source.mixed), source.mixed.layout(mount))
     with Checkpoint(mount.checkpoint(source.mixed)) as checkpoint, refused(errno.ENOTSUP, "shared"):
         checkpoint.attach(gpu.name)

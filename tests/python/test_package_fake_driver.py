@@ -40,8 +40,8 @@ def machine(tmp_path):
     assert not (tmp_path / "violations").exists()
 
 
-@pytest.mark.parametrize("options, by_daemon", [("copy=auto", 0), ("copy=staged", 2)])
-def test_load_iterate_and_attach_reach_the_gpu(source, mount, machine, options, by_daemon):
+@pytest.mark.parametrize("options", ["copy=auto", "copy=staged"])
+def test_load_iterate_and_attach_reach_the_gpu(source, mount, machine, options):
     write_sparse(source / "model.safetensors", [3 * MIB, 1, 70_001])
     script = """
     for path in sys.argv[1:]:
@@ -51,7 +51,7 @@ def test_load_iterate_and_attach_reach_the_gpu(source, mount, machine, options, 
     print(weightfs.status(path)["counters"]["gpu_copies"])
     """
     mounted = mount(source, options, env=machine)
-    assert int(run(PRELUDE + script, source, mounted, env=machine).stdout) == by_daemon
+    assert int(run(PRELUDE + script, source, mounted, env=machine).stdout) == 0
 
 
 def test_a_full_gpu_evicts_idle_copies_but_not_kept_ones(source, mount, machine, weightfsctl):

@@ -13,6 +13,12 @@
 /* What is read at a time: large enough to stream from a disk, small enough for any machine. */
 #define WINDOW (64 * WFS_MIB)
 
+typedef struct list {
+    wfs_text text;
+    wfs_json json;
+    size_t count;
+} list;
+
 typedef struct checking {
     const wfs_arguments *arguments;
     char *window;
@@ -22,9 +28,10 @@ typedef struct checking {
     wfs_hashes hashes;
     size_t hashed;
     const char *directory; /* that is being looked through */
-    /* The elements of two lists, for --json. */
-    wfs_text unread;
-    wfs_text files;
+    /* For --json: the document, and two arrays that join it at the end. */
+    wfs_json json;
+    list unread;
+    list files;
 } checking;
 
 /* What was learnt about one checkpoint. */
@@ -44,8 +51,8 @@ static void checking_clear(checking *self)
     free(self->window);
     wfs_text_clear(&self->out);
     wfs_hashes_clear(&self->hashes);
-    wfs_text_clear(&self->unread);
-    wfs_text_clear(&self->files);
+    wfs_text_clear(&self->unread.text);
+    wfs_text_clear(&self->files.text);
 }
 
 static void finding_clear(finding *self)
@@ -129,8 +136,8 @@ static int check_crcs(const wfs_checkpoint *checkpoint, finding *found, wfs_erro
     if (location->fileset)
         return wfs_fileset_verify(location->fileset, error);
     const char *first = json_string_value(json_array_get(found->files, 0));
-    WFS_AUTO(wfs_location) source = WFS_NO_LOCATION;
-    if (first && wfs_location_look_at_files(&source, first, error) == 0 && source.fileset &&
+    WFS_AUTO(wfs_spot) source = {0};
+    if (first && wfs_spot_look(&source, NULL, first, error) == 0 && source.fileset &&
         source.fileset->version == location->info.header.version)
         return wfs_fileset_verify(source.fileset, error);
     return add_warning(
@@ -182,23 +189,30 @@ static int examine(checking *self, wfs_location *location, finding *found, wfs_e
                                    : read_bytes(self, checkpoint, error);
 }
 
-static void add_json(wfs_text *out, const char *path, const finding *found, bool with_hashes)
+static void start_json(checking *self)
 {
-    wfs_text_puts(out, "\n  {\"path\": ");
-    wfs_text_json_string(out, path);
-    wfs_text_printf(out, ", \"tensors\": %zu, \"size\": %ju, \"warnings\": [", found->tensors,
-                    (uintmax_t)found->size);
-    for (size_t i = 0; i < json_array_size(found->warnings); i++) {
-        wfs_text_puts(out, i ? ", " : "");
-        wfs_text_json_string(out, json_string_value(json_array_get(found->warnings, i)));
-    }
-    wfs_text_puts(out, "], \"error\": ");
-    wfs_text_json_string(out, found->problem);
+    self->json.out = &self->out;
+    wfs_json_object(&self->json, NULL);
+    wfs_json_array(&self->json, "checkpoints");
+    wfs_json_use_lines(&self->json);
+}
+
+static void add_json(wfs_json *json, const char *path, const finding *found, bool with_hashes)
+{
+    wfs_json_object(json, NULL);
+    wfs_json_string(json, "path", path);
+    wfs_json_number(json, "tensors", found->tensors);
+    wfs_json_number(json, "size", found->size);
+    wfs_json_array(json, "warnings");
+    for (size_t i = 0; i < json_array_size(found->warnings); i++)
+        wfs_json_string(json, NULL, json_string_value(json_array_get(found->warnings, i)));
+    wfs_json_end(json);
+    wfs_json_string(json, "error", found->problem);
     if (with_hashes)
-        wfs_text_printf(out, ", \"hashed\": %zu", found->hashed);
+        wfs_json_number(json, "hashed", found->hashed);
     if (found->survey.manifest)
-        wfs_survey_json(out, &found->survey);
-    wfs_text_puts(out, "}");
+        wfs_survey_describe(json, &found->survey);
+    wfs_json_end(json);
 }
 
 static void add_line(wfs_text *out, const char *label, const char *message)
@@ -232,8 +246,9 @@ static void visit(void *context, const char *path, wfs_location *location, const
     if (location && examine(self, location, &found, &error) < 0)
         found.problem = error.message;
     if (self->arguments->json) {
-        wfs_text_puts(&self->out, self->count ? "," : "{\"checkpoints\": [");
-        add_json(&self->out, path, &found, self->arguments->hashes);
+        if (!self->count)
+            start_json(self);
+        add_json(&self->json, path, &found, self->arguments->hashes);
     } else {
         add_text(&self->out, path, &found, self->arguments->hashes);
     }
@@ -243,13 +258,20 @@ static void visit(void *context, const char *path, wfs_location *location, const
     wfs_print(&self->out, NULL);
 }
 
-static void add_pair(wfs_text *list, const char *path, const char *key, const char *value)
+static void start_list(list *self)
 {
-    wfs_text_puts(list, list->length ? ",\n  {\"path\": " : "\n  {\"path\": ");
-    wfs_text_json_string(list, path);
-    wfs_text_printf(list, ", \"%s\": ", key);
-    wfs_text_json_string(list, value);
-    wfs_text_puts(list, "}");
+    self->json.out = &self->text;
+    wfs_json_array(&self->json, NULL);
+    wfs_json_use_lines(&self->json);
+}
+
+static void add_pair(list *self, const char *path, const char *key, const char *value)
+{
+    wfs_json_object(&self->json, NULL);
+    wfs_json_string(&self->json, "path", path);
+    wfs_json_string(&self->json, key, value);
+    wfs_json_end(&self->json);
+    self->count++;
 }
 
 static void mention_unread(void *context, const char *name, const char *message)
@@ -284,22 +306,24 @@ static void hash_other_file(checking *self, const char *name)
              is_bad ? error.message : "");
 }
 
-static void visit_directory(void *context, const char *path)
+static void visit_directory(void *context, wfs_store *store, const char *path)
 {
     checking *self = context;
     WFS_AUTO(wfs_text) names = {0};
     self->directory = path;
-    wfs_unread_list(path, !self->count, mention_unread, self);
-    if (self->arguments->hashes && wfs_store_list(NULL, path, &names, NULL) == 0)
+    wfs_unread_list(store, path, !self->count, mention_unread, self);
+    /* A hash is known from the name of a local file. */
+    if (self->arguments->hashes && !store && wfs_store_list(NULL, path, &names, NULL) == 0)
         for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
             hash_other_file(self, names.data + at);
     wfs_print(&self->out, NULL);
 }
 
-static void add_list(wfs_text *out, const char *key, const wfs_text *elements)
+static void add_list(wfs_json *json, const char *key, list *elements)
 {
-    out->failed |= elements->failed;
-    wfs_text_printf(out, ", \"%s\": [%s]", key, elements->data ? elements->data : "");
+    wfs_json_end(&elements->json);
+    json->out->failed |= elements->text.failed;
+    wfs_text_add(wfs_json_value(json, key), elements->text.data, elements->text.length);
 }
 
 int wfs_command_check(const wfs_arguments *arguments, wfs_error *error)
@@ -308,18 +332,22 @@ int wfs_command_check(const wfs_arguments *arguments, wfs_error *error)
     if (!self.window)
         return wfs_fail_memory(error);
     const char *path = arguments->paths[0];
+    start_list(&self.unread);
+    start_list(&self.files);
     wfs_location_walk(path, &(wfs_visitor){visit, visit_directory, &self});
-    if (arguments->json && (self.count || self.unread.length || self.files.length)) {
-        wfs_text_puts(&self.out, self.count ? "\n]" : "{\"checkpoints\": []");
-        add_list(&self.out, "unread", &self.unread);
+    if (arguments->json && (self.count || self.unread.count || self.files.count)) {
+        if (!self.count)
+            start_json(&self);
+        wfs_json_end(&self.json);
+        add_list(&self.json, "unread", &self.unread);
         if (arguments->hashes)
-            add_list(&self.out, "files", &self.files);
-        wfs_text_puts(&self.out, "}\n");
+            add_list(&self.json, "files", &self.files);
+        wfs_json_finish(&self.json);
     }
     WFS_TRY(wfs_print(&self.out, error));
     if (!self.count)
         return wfs_fail(error, ENOENT, "%s: it holds no checkpoint%s", path,
-                        self.unread.length ? " that can be served" : "");
+                        self.unread.count ? " that can be served" : "");
     if (arguments->hashes && !self.hashed && !self.faults)
         return wfs_fail(error, ENOENT,
                         "%s: no file there has a SHA-256 for a name, as the blobs of a "

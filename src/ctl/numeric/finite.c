@@ -42,19 +42,6 @@ void wfs_survey_text(wfs_text *out, const wfs_survey *survey)
                         survey->unchecked);
 }
 
-void wfs_survey_json(wfs_text *out, const wfs_survey *survey)
-{
-    wfs_text_printf(out, ", \"unchecked\": %zu, \"not_finite\": [", survey->unchecked);
-    for (size_t i = 0; i < survey->count; i++) {
-        const wfs_flaw *flaw = &survey->flaws[i];
-        wfs_text_puts(out, i ? ", {\"name\": " : "{\"name\": ");
-        wfs_text_json(out, flaw->tensor->name, flaw->tensor->name_length);
-        wfs_text_printf(out, ", \"nan\": %ju, \"infinite\": %ju}", (uintmax_t)flaw->nans,
-                        (uintmax_t)flaw->infinities);
-    }
-    wfs_text_puts(out, "]");
-}
-
 void wfs_survey_describe(wfs_json *json, const wfs_survey *survey)
 {
     wfs_json_number(json, "unchecked", survey->unchecked);

@@ -21,8 +21,7 @@ typedef struct wfs_survey {
 void wfs_survey_clear(wfs_survey *survey);
 /* Reads every byte of MANIFEST. */
 int wfs_survey_values(wfs_survey *survey, const wfs_manifest *manifest, wfs_error *error);
-/* Appends indented lines, or members of a JSON object, each after a comma. */
+/* Appends indented lines. */
 void wfs_survey_text(wfs_text *out, const wfs_survey *survey);
-void wfs_survey_json(wfs_text *out, const wfs_survey *survey);
 /* Adds members to the open object. */
 void wfs_survey_describe(wfs_json *json, const wfs_survey *survey);

@@ -1,7 +1,6 @@
 /* Reads X.derive.json: applies its steps to the checkpoints that it adds. */
 #include "format/derived/dequantize.h"
 #include "format/derived/effort.h"
-#include "format/derived/members.h"
 #include "format/derived/steps.h"
 #include "format/files/file_name.h"
 #include "format/gguf/types.h"
@@ -409,5 +408,4 @@ static int read_file(wfs_builder *builder, wfs_error *error)
     return 0;
 }
 
-const wfs_reader wfs_derived_reader = {"derived", NULL, read_file,
-                                       .list_companions = wfs_derived_list};
+const wfs_reader wfs_derived_reader = {"derived", NULL, read_file};

@@ -70,6 +70,9 @@ bool wfs_rank_file_name(const char *name, wfs_rank_file *file);
 /* Optimizer, scheduler or RNG state, or the arguments that trainers save beside a model. */
 bool wfs_is_training_state(const char *name);
 
+/* Of several secondary checkpoints, the one that stands for their directory. */
+#define WFS_USUAL_SECONDARY "model.onnx"
+
 #define WFS_PACKED_SUFFIX ".packed"
 /* Whether NAME is that of a packed safetensors file, and the name that it stands for. */
 bool wfs_packed_name(const char *name, char original[NAME_MAX + 1]);

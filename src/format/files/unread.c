@@ -151,17 +151,17 @@ static const char *sniff(wfs_store *store, const char *directory, const char *na
     return message ? message : wfs_unread_wrapping(&head);
 }
 
-void wfs_unread_list(const char *directory, bool is_last_hope, wfs_unread_visitor visit,
-                     void *context)
+void wfs_unread_list(wfs_store *store, const char *directory, bool is_last_hope,
+                     wfs_unread_visitor visit, void *context)
 {
     WFS_AUTO(wfs_text) all = {0};
-    if (wfs_store_list(NULL, directory, &all, NULL) < 0)
+    if (wfs_store_list(store, directory, &all, NULL) < 0)
         return;
     for (size_t at = 0; at < all.length; at += strlen(all.data + at) + 1) {
         const char *name = all.data + at;
         const char *message = match(name, true);
         if (!message && is_suspect(name) && (is_last_hope || suggests_weights(name)))
-            message = sniff(NULL, directory, name);
+            message = sniff(store, directory, name);
         if (message)
             visit(context, name, message);
     }

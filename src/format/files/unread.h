@@ -20,5 +20,5 @@ typedef void (*wfs_unread_visitor)(void *context, const char *name, const char *
 /* Visits those in DIRECTORY that are not listed as checkpoints. Of a set of parts, only the first
  * counts. An archive or a pickle may hold anything, so it counts if its name suggests weights, or
  * IS_LAST_HOPE says that no checkpoint has been found. */
-void wfs_unread_list(const char *directory, bool is_last_hope, wfs_unread_visitor visit,
-                     void *context);
+void wfs_unread_list(wfs_store *store, const char *directory, bool is_last_hope,
+                     wfs_unread_visitor visit, void *context);

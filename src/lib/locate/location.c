@@ -4,8 +4,10 @@
 #include <string.h>
 
 #include "base/path.h"
-#include "discover/grouping.h"
 #include "lib/mount.h"
+
+/* What every daemon has that this library can work with. */
+#define NEEDED_FEATURES (WFS_FEATURE_OMISSIONS | WFS_FEATURE_EXTENTS | WFS_FEATURE_PUBLISHING)
 
 void wfs_location_clear(wfs_location *location)
 {
@@ -51,76 +53,90 @@ int wfs_location_in_mount(wfs_location *location, const char *path, wfs_error *e
     WFS_AUTOCLOSE int fd = wfs_mount_open(location->path, error);
     WFS_TRY(fd);
     result = wfs_mount_ask(fd, path, WFS_IOC_INFO, &location->info.header, error);
-    if (result == 0)
-        location->fd = wfs_steal_fd(&fd);
-    return result == -EINVAL ? 0 : result;
-}
-
-static int take_fileset(wfs_location *location, const wfs_catalog *catalog, ptrdiff_t index,
-                        wfs_error *error)
-{
-    WFS_TRY((int)(index < 0 ? index : 0));
-    location->fileset = wfs_fileset_ref(catalog->filesets[index]);
-    location->path = wfs_path_join(location->fileset->directory, location->fileset->name);
-    return location->path ? 0 : wfs_fail_memory(error);
-}
-
-static int look_at_directory(wfs_location *location, const char *path, wfs_error *error)
-{
-    WFS_AUTOFREE char *real = realpath(path, NULL);
-    if (!real)
-        return wfs_fail(error, errno, "%s: %m", path);
-    WFS_AUTO(wfs_catalog) catalog = {0};
-    WFS_TRY(wfs_catalog_read(&catalog, real, &(wfs_scope){.only_primary = true}, error));
-    if (wfs_catalog_has_model(&catalog))
-        return take_fileset(location, &catalog, wfs_catalog_choose(&catalog, error), error);
-    location->path = WFS_STEAL(real);
+    /* A directory that is no checkpoint. */
+    if (result == -EINVAL)
+        return 0;
+    WFS_TRY(result);
+    if ((location->info.features & NEEDED_FEATURES) != NEEDED_FEATURES)
+        return wfs_fail(
+            error, EPROTO,
+            "%s: the mount's daemon is too old for this library, which is version " WFS_VERSION
+            "; upgrade the daemon, and mount again",
+            path);
+    location->fd = wfs_steal_fd(&fd);
     return 0;
 }
 
-/* A link keeps its own name and directory: in a Hub cache, its target has neither. A name that no
- * file has may still be that of a set of shards. */
-static int look_at_file(wfs_location *location, const char *path, bool is_head, wfs_error *error)
+/* Looks at PATH alone. If that leads into a mount, SPOT only tells of LOCATION. */
+static int look(wfs_location *location, wfs_spot *spot, wfs_store *store, const char *path,
+                wfs_error *error)
 {
-    const char *slash = strrchr(path, '/');
-    const char *name = slash ? slash + 1 : path;
-    WFS_AUTOFREE char *parent = slash ? strndup(path, (size_t)(name - path)) : strdup(".");
-    WFS_AUTOFREE char *real = parent ? realpath(parent, NULL) : NULL;
-    if (!real)
+    wfs_location_clear(location);
+    int result = store ? -ENOTTY : wfs_location_in_mount(location, path, error);
+    if (result == -ENOTTY) {
+        wfs_location_clear(location);
+        return wfs_spot_look(spot, store, path, error);
+    }
+    wfs_spot_clear(spot);
+    if (!location->in_mount)
+        return result;
+    spot->is_checkpoint = location->fd >= 0;
+    spot->path = strdup(location->path);
+    if (!spot->path)
+        return wfs_fail_memory(error);
+    spot->mirror = wfs_location_in_view(location->path, "aligned");
+    if (!spot->mirror && result == 0)
         return wfs_fail(error, errno, "%s: %m", path);
-    struct stat status;
-    wfs_scope scope = {.only = lstat(path, &status) == 0 ? name : NULL, .is_head = is_head};
-    WFS_AUTO(wfs_catalog) catalog = {0};
-    WFS_TRY(wfs_catalog_read(&catalog, real, &scope, error));
-    return take_fileset(location, &catalog, wfs_catalog_owner(&catalog, name, error), error);
+    return result;
 }
 
-int wfs_location_look_at_files(wfs_location *location, const char *path, wfs_error *error)
+static int look_anywhere(wfs_spot *spot, wfs_store *store, const char *path, wfs_error *error)
 {
+    WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
+    return look(&location, spot, store, path, error);
+}
+
+int wfs_location_find_in(wfs_location *location, wfs_store *store, const char *path,
+                         wfs_error *error)
+{
+    WFS_AUTO(wfs_spot) spot = {0};
+    WFS_TRY(look(location, &spot, store, path, error));
+    if (wfs_location_is_checkpoint(location))
+        return 0;
+    int result = wfs_search(&spot, store, path, look_anywhere, error);
     wfs_location_clear(location);
-    struct stat status;
-    if (!*path)
-        return wfs_fail(error, ENOENT, "the path is empty");
-    if (stat(path, &status) < 0)
-        return errno == ENOENT ? look_at_file(location, path, false, error)
-                               : wfs_fail(error, errno, "%s: %m", path);
-    if (S_ISDIR(status.st_mode))
-        return look_at_directory(location, path, error);
-    if (!S_ISREG(status.st_mode))
-        return wfs_fail(error, EINVAL, "%s: neither a regular file nor a directory", path);
-    return look_at_file(location, path, false, error);
+    if (result == 0 && spot.fileset) {
+        location->path = WFS_STEAL(spot.path);
+        location->fileset = WFS_STEAL(spot.fileset);
+        return 0;
+    }
+    /* A broken checkpoint in a mount is still described under meta/. */
+    if (result == -EIO && !store && spot.path) {
+        wfs_error again;
+        wfs_location_in_mount(location, spot.path, &again);
+    }
+    WFS_TRY(result);
+    WFS_TRY(wfs_location_in_mount(location, spot.path, error));
+    if (!wfs_location_is_checkpoint(location))
+        return wfs_fail(error, ESTALE, "%s: changed while it was searched; open it again", path);
+    return 0;
 }
 
-int wfs_location_look_at_head(wfs_location *location, const char *path, wfs_error *error)
+int wfs_location_store(const char *path, wfs_store **store, char **inside, wfs_error *error)
 {
-    wfs_location_clear(location);
-    return look_at_file(location, path, true, error);
+    *store = NULL;
+    *inside = strdup(path);
+    return *inside ? 0 : wfs_fail_memory(error);
 }
 
-int wfs_location_look(wfs_location *location, const char *path, wfs_error *error)
+int wfs_location_find(wfs_location *location, const char *path, wfs_error *error)
 {
-    int result = wfs_location_in_mount(location, path, error);
-    return result == -ENOTTY ? wfs_location_look_at_files(location, path, error) : result;
+    WFS_AUTOPTR(wfs_store) store = NULL;
+    WFS_AUTOFREE char *inside = NULL;
+    WFS_TRY(wfs_location_store(path, &store, &inside, error));
+    int result = wfs_location_find_in(location, store, inside, error);
+    WFS_AUTOFREE char *cached = result == -ENOENT && !store ? wfs_hub_find(path) : NULL;
+    return cached ? wfs_location_find_in(location, NULL, cached, error) : result;
 }
 
 char *wfs_location_in_view(const char *real, const char *view)
@@ -138,11 +154,4 @@ char *wfs_location_in_view(const char *real, const char *view)
         *slash = '/';
     }
     return wfs_format("%s/%s%s", top, view, slash ? strchrnul(slash + 1, '/') : "");
-}
-
-bool wfs_is_worth_entering(const wfs_catalog *catalog, const wfs_dirent *entry)
-{
-    return !entry->error && S_ISDIR(entry->mode) &&
-           !wfs_is_hub_blobs(&catalog->listing, entry->name) && !wfs_is_hub_absences(entry->name) &&
-           wfs_catalog_find(catalog, entry->name) < 0;
 }

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "os/threads.h"
+#include "source/interrupt.h"
 
 /* Enough reads in flight to hide a slow source's latency, even on few processors. */
 #define WAITING_READERS 8
@@ -33,8 +34,9 @@
 /* The threads that map windows and fill slots. The sender writes the atomics, except `ranks`. */
 typedef struct readers {
     wfs_thread_group threads;
-    atomic_size_t ranks;   /* each reader takes the next */
-    atomic_size_t working; /* readers of a later rank take no job */
+    atomic_bool are_interrupted; /* a read that waits for a slow source is to give up */
+    atomic_size_t ranks;         /* each reader takes the next */
+    atomic_size_t working;       /* readers of a later rank take no job */
     atomic_bool spin;
     atomic_bool are_done;
     bool may_spin; /* a spinning thread would use up no quota */
@@ -91,6 +93,7 @@ static void read_jobs(void *context)
 {
     upload *u = context;
     WFS_AUTO(wfs_reading) reading = {.io = u->state.io};
+    WFS_INTERRUPTIBLE(wfs_is_flag_set, &u->readers.are_interrupted);
     size_t rank = u->readers.ranks++;
     for (double since = wfs_now(); !u->readers.are_done && !u->state.readers.failed;) {
         if (rank < u->readers.working &&
@@ -255,6 +258,7 @@ static int send_all(upload *u, wfs_error *error)
             continue;
         uint64_t arrived = transfer->done + link->sent - link->queue->backlog;
         u->is_cancelled = wfs_progress_stops(u->options.progress, arrived, transfer->layout.length);
+        u->readers.are_interrupted = u->is_cancelled;
         report_at = wfs_now() + WFS_PROGRESS_PERIOD;
     }
     return 0;
@@ -266,6 +270,7 @@ static int finish(upload *u, wfs_error *error)
     wfs_uploader *uploader = u->uploader;
     wfs_link *link = &u->state.link;
     u->readers.are_done = true;
+    u->readers.are_interrupted = true;
     int result = wfs_queue_wait(link->queue, error);
     wfs_thread_group_clear(&u->readers.threads);
     while (wfs_queue_depth(link->queue))
@@ -384,7 +389,7 @@ int wfs_upload(wfs_uploader *uploader, wfs_transfer *transfer, wfs_upload_option
     if (transfer->done == transfer->layout.length)
         return 0;
     double began = wfs_now();
-    WFS_TRY(wfs_layout_hold(&transfer->layout, error));
+    WFS_TRY(wfs_transfer_begin(transfer, error));
     upload u = {.uploader = uploader, .options = options};
     begin(&u, transfer);
     wfs_link *link = &u.state.link;

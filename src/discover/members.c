@@ -1,7 +1,6 @@
-#include "format/derived/members.h"
+#include "discover/members.h"
 
 #include "base/path.h"
-#include "discover/grouping.h"
 #include "format/derived/config.h"
 #include "format/derived/steps.h"
 #include "format/files/file_name.h"
@@ -37,6 +36,7 @@ struct wfs_trail {
     const char *path;
     size_t depth;
     findings *findings;
+    wfs_catalog_reader *read_catalog;
     bool dequantizes; /* so the models' configurations count among the files */
     bool is_shared;   /* other users will see the result */
 };
@@ -157,7 +157,7 @@ static int find_directory(target *t, const char *path, const wfs_scope *scope, w
 /* The directory's primary model, or else its only other one. */
 static ptrdiff_t choose(const wfs_catalog *catalog, wfs_error *error)
 {
-    ptrdiff_t usual = wfs_catalog_find(catalog, "model.onnx");
+    ptrdiff_t usual = wfs_catalog_find(catalog, WFS_USUAL_SECONDARY);
     if (wfs_catalog_has_primary(catalog) || !catalog->count)
         return wfs_catalog_choose(catalog, error);
     if (catalog->count == 1 || usual >= 0)
@@ -171,7 +171,7 @@ static wfs_fileset *find_in(target *t, const char *only, const char *name, wfs_e
 {
     WFS_AUTO(wfs_catalog) catalog = {0};
     t->scope.only = only;
-    if (wfs_catalog_read(&catalog, t->real, &t->scope, error) < 0)
+    if (t->scope.trail->read_catalog(&catalog, t->real, &t->scope, error) < 0)
         return NULL;
     ptrdiff_t found = name ? wfs_catalog_owner(&catalog, name, error) : choose(&catalog, error);
     return found < 0 ? NULL : wfs_fileset_ref(catalog.filesets[found]);
@@ -336,7 +336,8 @@ static int add_path(wfs_index *index, const char *directory, const char *path,
     return add_member(index, &t, cached, scope, error);
 }
 
-int wfs_derived_list(wfs_source *source, const wfs_scope *scope, wfs_index *index, wfs_error *error)
+int wfs_members_list(wfs_catalog_reader *read_catalog, wfs_source *source, const wfs_scope *scope,
+                     wfs_index *index, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     const struct wfs_trail *up = scope->trail;
@@ -345,6 +346,7 @@ int wfs_derived_list(wfs_source *source, const wfs_scope *scope, wfs_index *inde
                               path,
                               up ? up->depth + 1 : 1,
                               up ? up->findings : &found,
+                              read_catalog,
                               up && up->dequantizes,
                               up ? up->is_shared : scope->top && scope->shared};
     for (const struct wfs_trail *above = up; above; above = above->up)
