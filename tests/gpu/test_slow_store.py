@@ -56,7 +56,7 @@ def write_onnx(path, values):
     weights = [onnx.numpy_helper.from_array(values, "w")]
     model = onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [], weights))
     path.parent.mkdir()
-    onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+    onnx.save(model, path, save_as_external_data=True, location="w.data", size_threshold=0)
 
 
 @pytest.fixture(scope="module")
