@@ -59,8 +59,12 @@ static const struct secondary_extension *secondary_extension_of(const char *name
 static bool has_manifests(const char *directory)
 {
     size_t length = strlen(directory);
-    for (int up = 0; up < 3 && length; up++)
-        length = (size_t)((const char *)memrchr(directory, '/', length) - directory);
+    for (int up = 0; up < 3; up++) {
+        const char *slash = memrchr(directory, '/', length);
+        if (!slash)
+            return false;
+        length = (size_t)(slash - directory);
+    }
     return wfs_slice_ends((wfs_slice){directory, length}, "/manifests");
 }
 
