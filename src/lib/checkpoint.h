@@ -34,11 +34,6 @@ static inline bool wfs_checkpoint_is_mounted(const wfs_checkpoint *checkpoint)
     return checkpoint->location.fd >= 0;
 }
 
-static inline bool wfs_checkpoint_uses_daemon(wfs_checkpoint *checkpoint)
-{
-    return false;
-}
-
 /* The same tensors, with sources that this process can read: the checkpoint's files if it can reach
  * them, else the mount's tensor files. Owned by the checkpoint. */
 const wfs_manifest *wfs_checkpoint_readable(wfs_checkpoint *checkpoint, wfs_error *error);

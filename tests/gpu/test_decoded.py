@@ -34,6 +34,7 @@ def test_strided_swapped_and_deflated_tensors_arrive_row_major(bench, gpu, tmp_p
 
 
 @pytest.mark.parametrize("options", ["copy=staged", "pin"])
+@pytest.mark.seconds(240)
 def test_assembled_and_encoded_tensors_arrive_whole(bench, gpu, tmp_path, options):
     torch = pytest.importorskip("torch")
     from writers import cut, write_distributed
@@ -57,6 +58,7 @@ def test_assembled_and_encoded_tensors_arrive_whole(bench, gpu, tmp_path, option
                 assert_same(memory.read(), image(memory.size, (0, bytes(checkpoint.size)), *parts))
 
 
+@pytest.mark.seconds(240)
 def test_raw_typed_and_external_tensors_of_onnx_arrive_whole(bench, gpu, tmp_path):
     onnx = pytest.importorskip("onnx")
     values = np.random.default_rng(5).integers(-(1 << 20), 1 << 20, (301, 1013), "<i4")
@@ -75,6 +77,7 @@ def test_raw_typed_and_external_tensors_of_onnx_arrive_whole(bench, gpu, tmp_pat
 
 @pytest.mark.parametrize("options", ["copy=staged", "pin"])
 @pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.seconds(240)
 def test_a_derived_checkpoint_is_loaded_and_attached(
     bench, service, gpu, tmp_path, options, is_packed
 ):

@@ -155,11 +155,6 @@ static double median(const bench *self, double *figures)
     return (runs[(count - 1) / 2] + runs[count / 2]) / 2;
 }
 
-static bool by_daemon(const bench *self)
-{
-    return !self->host && wfs_checkpoint_uses_daemon(self->checkpoint);
-}
-
 static void add_json_figures(wfs_json *json, bench *self)
 {
     wfs_json_rounded(json, "cached", self->cached, 3);
@@ -188,7 +183,7 @@ static void add_json(wfs_text *out, bench *self)
     wfs_json_string(&json, "gpu", self->host ? NULL : self->gpu_name);
     wfs_json_number(&json, "size", self->size);
     wfs_json_number(&json, "tensors", wfs_checkpoint_count(self->checkpoint));
-    wfs_json_string(&json, "copied_by", by_daemon(self) ? "daemon" : "process");
+    wfs_json_string(&json, "copied_by", "process");
     wfs_json_bool(&json, "verified", true);
     if (!self->untimed)
         add_json_figures(&json, self);
@@ -214,8 +209,7 @@ static void add_text(wfs_text *out, bench *self)
     wfs_text_printf(out, ": %s to %s%s", WFS_SIZE(self->size), self->device,
                     self->host ? "" : ", ");
     wfs_text_safe(out, self->gpu_name);
-    wfs_text_printf(out, ", copied by %s\nverified every byte of the first load and the last\n",
-                    by_daemon(self) ? "the daemon" : "this process");
+    wfs_text_puts(out, "\nverified every byte of the first load and the last\n");
     if (self->untimed)
         wfs_text_puts(out, "no figures: this GPU has no clock to measure its link by\n");
     else

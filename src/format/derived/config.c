@@ -52,9 +52,8 @@ int wfs_config_parse(wfs_slice text, const char *place, json_t **object, wfs_err
     quote_constants(&strict, text);
     if (strict.failed)
         return wfs_fail_memory(error);
-    *object = json_loadb(strict.data, strict.length, JSON_DECODE_INT_AS_REAL, &problem);
-    if (!*object && json_error_code(&problem) == json_error_out_of_memory)
-        return wfs_fail_memory(error);
+    WFS_TRY(wfs_json_load((wfs_slice){strict.data, strict.length}, JSON_DECODE_INT_AS_REAL, object,
+                          &problem, error));
     if (!*object)
         return wfs_fail(error, EIO, "%s: it is not valid JSON in UTF-8: line %d: %s", place,
                         problem.line, problem.text);
@@ -149,7 +148,8 @@ static int parse_metadatum(const wfs_metadatum *datum, json_t **object, wfs_erro
     wfs_slice text = wfs_slice_of(datum->json);
     wfs_scanner scanner = wfs_scan(text.bytes, text.length);
     if (*datum->json == '"' && !wfs_scan_string(&scanner, &text, &scratch))
-        return wfs_fail(error, EIO, "%s: %s", datum->key, scanner.problem);
+        return wfs_fail(error, scanner.lacks_memory ? ENOMEM : EIO, "%s: %s", datum->key,
+                        scanner.problem);
     return wfs_config_parse(text, datum->key, object, error);
 }
 
@@ -179,9 +179,13 @@ static int read_metadatum(wfs_config *config, const wfs_metadatum *datum, wfs_er
         (wfs_slice_is(key, "quantization") && strchr(datum->json, '{'))) {
         WFS_TRY(parse_metadatum(datum, &object, error));
     } else if (wfs_slice_is(key, "quant_method")) {
-        object = json_pack("{s:o}", datum->key, json_loads(datum->json, JSON_DECODE_ANY, NULL));
-        if (!object)
+        json_t *method;
+        WFS_TRY(wfs_json_load(wfs_slice_of(datum->json), JSON_DECODE_ANY, &method, NULL, error));
+        if (!method)
             return wfs_fail(error, EIO, "the quant_method in the metadata cannot be read");
+        object = json_pack("{s:o}", datum->key, method);
+        if (!object)
+            return wfs_fail_memory(error);
     } else if (is_unknown_setting(key, datum->json)) {
         return wfs_fail(error, EIO, "the metadata have %s: %.100s, which weightfs does not know",
                         datum->key, datum->json);

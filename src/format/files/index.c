@@ -124,6 +124,8 @@ static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, visit
     }
     if (wfs_scan_peek(scanner))
         scanner->problem = "there is more text after the end";
+    if (scanner->lacks_memory)
+        return wfs_fail_memory(error);
     if (scanner->problem)
         return wfs_fail(error, EIO, "%s: the index is %s: %s at byte %td", path,
                         scanner->at == scanner->end ? "truncated" : "not valid", scanner->problem,
@@ -161,7 +163,8 @@ int wfs_json_file_load(wfs_source *source, const char *what, uint64_t limit, siz
     wfs_slice content;
     json_error_t problem;
     WFS_TRY(wfs_json_file_read(source, what, limit, &text, &content, error));
-    if ((*root = json_loadb(content.bytes, content.length, flags, &problem)))
+    WFS_TRY(wfs_json_load(content, flags, root, &problem, error));
+    if (*root)
         return 0;
     return wfs_fail(error, EIO, "%s: it is not valid JSON in UTF-8: line %d, column %d: %s",
                     wfs_source_path(source), problem.line, problem.column, problem.text);
