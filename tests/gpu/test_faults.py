@@ -125,7 +125,7 @@ def test_a_load_goes_on_after_eintr(bench, gpu, source):
         request = ioctls.Attach(node.header(), device_of(gpu), slice_ms=1)
         with mount.fault("transfer", delay=-1), refused(errno.EINTR):
             node.send(request)
-        eventually(lambda: mount.status()["resident"][0]["state"] == "ready")
+        eventually(lambda: [copy["state"] for copy in mount.status()["resident"]] == ["ready"])
         assert node.send(request).done == request.total == node.info().size
     assert growth.loads == 1
 

@@ -13,7 +13,7 @@ import pytest
 from rig import cuda, library, paths, stock
 from rig.checks import refused
 from rig.models import Model, assert_same, cached_fraction, drop_cache
-from rig.mount import Fault
+from rig.mount import Fault, eventually
 from rig.paths import MIB
 from sanitizers import PYTHON_PRELOAD
 
@@ -576,5 +576,7 @@ def test_what_follows_a_tensor_that_was_not_cached_is_read_ahead_as_far_as_io_al
     with cuda.Memory(8 * MIB) as memory:
         library.call("copy_from_mapping", engine, memory.address, address, 8 * MIB, None)
         assert_same(memory.read(), model.tensors["w"][: 8 * MIB])
+    # The engine's end would stop the reading.
+    eventually(lambda: least < cached_fraction(model.path))
     library.load().wfs_engine_unref(engine)
-    assert least < cached_fraction(model.path) < most
+    assert cached_fraction(model.path) < most
