@@ -1,5 +1,6 @@
 # These link only with clang's libFuzzer; `run` builds them in a directory of their own.
-fuzzing = declare_dependency(sources: 'fuzz.c', link_args: '-fsanitize=fuzzer', dependencies: jansson)
+shared = static_library('fuzz', 'fuzz.c', build_by_default: false, dependencies: [includes, jansson])
+fuzzing = declare_dependency(link_whole: shared, link_args: '-fsanitize=fuzzer', dependencies: jansson)
 
 foreach target, file : {
   'derived': 'edit.gguf.derive.json',
