@@ -56,7 +56,7 @@ def program(script, path, options="", tuning="side", wrapper=(), env=None):
         capture_output=True,
         text=True,
         check=False,
-        timeout=30,
+        timeout=150,
     )
     assert result.returncode == 0, result.stderr
     return result.stderr

@@ -27,6 +27,8 @@ FAKE_DRIVER = WITH_CUDA and not REAL
 FAKE_MODULE_VERSION = paths.TOP / "tests/gpu/fake_driver/version"
 FAKE_MACHINE = os.urandom(8).hex()
 SECONDS_A_TEST = 45
+# Without a GPU the processors do its work, often under a sanitizer and beside other suites.
+SLOWNESS = 1 if REAL else 4
 COMPLAINT = re.compile("fake libcuda:|Sanitizer|runtime error:")
 
 
@@ -187,7 +189,7 @@ class Bench:
 def bench(request, control, source, shared_mounts):
     bench = Bench(source, shared_mounts)
     marker = request.node.get_closest_marker("seconds")
-    seconds = marker.args[0] if marker else SECONDS_A_TEST
+    seconds = SLOWNESS * (marker.args[0] if marker else SECONDS_A_TEST)
     signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"still running after {seconds} s"))
     watchdog = threading.Timer(seconds, bench.abort)
     watchdog.start()
