@@ -184,14 +184,6 @@ void wfs_text_json(wfs_text *text, const char *bytes, size_t length)
     wfs_text_add(text, "\"", 1);
 }
 
-void wfs_text_json_string(wfs_text *text, const char *string)
-{
-    if (string)
-        wfs_text_json(text, string, strlen(string));
-    else
-        wfs_text_puts(text, "null");
-}
-
 void wfs_text_real(wfs_text *text, double value, bool single)
 {
     if (isnan(value)) {

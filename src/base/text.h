@@ -33,8 +33,6 @@ void wfs_text_number(wfs_text *text, uint64_t number);
 void wfs_text_shape(wfs_text *text, const uint64_t *shape, size_t rank);
 /* A quoted JSON string; bytes that are not UTF-8 become U+FFFD. */
 void wfs_text_json(wfs_text *text, const char *bytes, size_t length);
-/* The same for a C string, or null. */
-void wfs_text_json_string(wfs_text *text, const char *string);
 /* A JSON number that reads back exactly, as a float if SINGLE; NaN and infinities are strings. */
 void wfs_text_real(wfs_text *text, double value, bool single);
 /* For a terminal: whatever is not printable becomes \xNN. */

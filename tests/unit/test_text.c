@@ -6,6 +6,7 @@
 
 #include "base/cleanup.h"
 #include "base/error.h"
+#include "base/json.h"
 #include "base/text.h"
 
 static void assert_printable(const char *text)
@@ -66,7 +67,7 @@ static void numbers_shapes_and_sizes_read_well(void **state)
     WFS_AUTO(wfs_text) text = {0};
     wfs_text_shape(&text, NULL, 0);
     wfs_text_shape(&text, (uint64_t[]){0, UINT64_MAX}, 2);
-    wfs_text_json_string(&text, NULL);
+    wfs_json_string(&(wfs_json){&text}, NULL, NULL);
     assert_string_equal(text.data, "[][0,18446744073709551615]null");
     assert_string_equal(WFS_SIZE(1023), "1023 B");
     assert_string_equal(WFS_SIZE(1536 << 20), "1.5 GiB");
