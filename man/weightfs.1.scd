@@ -52,8 +52,9 @@ CUDA_VISIBLE_DEVICES is set for it. *-o keep=600* asks for that and changes noth
 
 # OPTIONS FOR COPYING
 
-These steer how a checkpoint is copied into GPU or host memory. *weightfsctl -o*, *options=* in
-Python and *wfs_engine_new* in C take them too, as well as *host_limit=*.
+These steer how resident copies are loaded, and how a mount's ioctl copies to a GPU. A program that
+loads into its own memory follows its own options instead, even in a mount. For that, *weightfsctl -o*,
+*options=* in Python and *wfs_engine_new* in C take the same ones, as well as *host_limit=*.
 
 *copy=auto*|*staged*|*mapped*
 	Choose the way to the GPU. *staged* has threads read into pinned buffers. *mapped* sends cached

@@ -230,8 +230,8 @@ No block is longer than 65,568 bytes. One whose sums, head or length are wrong i
 # IOCTLS
 
 _<weightfs/ioctl.h>_ declares the requests, documents every field, and needs no library. Most programs
-should call libweightfs instead, which resumes after signals, and copies in the calling process where
-that is faster or the daemon cannot. Below, a tensor is a file under _tensors_, and a checkpoint is the
+should call libweightfs instead, which resumes after signals, and copies in the calling process, into any
+kind of GPU memory. Below, a tensor is a file under _tensors_, and a checkpoint is the
 directory that holds it.
 
 *WFS_IOC_INFO* (on a tensor or a checkpoint)
@@ -240,7 +240,7 @@ directory that holds it.
 
 *WFS_IOC_GPU_COPY* (on a tensor or a checkpoint)
 	Copies up to 256 pieces into up to 64 of the caller's GPU allocations, which it names by CUDA IPC
-	handles.
+	handles. Memory from cudaMallocAsync or PyTorch's expandable segments has no such handle.
 
 *WFS_IOC_ATTACH* (on a checkpoint)
 	Makes it resident on a device, and gives a token for a lease.

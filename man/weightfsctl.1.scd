@@ -252,7 +252,7 @@ The JSON has these members:
 
 *counters*
 	Totals since the start. *reads* and *read_bytes* count reads of mounted files. *gpu_copies* counts
-	the copies made for clients. *staged_bytes* went through pinned buffers, and *direct_bytes* of those
+	the copies made by WFS_IOC_GPU_COPY. *staged_bytes* went through pinned buffers, and *direct_bytes* of those
 	were read with O_DIRECT. *mapped_bytes* went straight from the page cache, and *kernel_bytes* of
 	those by the copy kernel. *loads* and *evictions* count resident copies, and *errors* the reads and
 	ioctls that failed.
@@ -285,7 +285,7 @@ was. The link is measured last, by copies from pinned memory.
 	Drop the files from the page cache before each load, and fail if more than 1% stays there.
 
 In the JSON, *path*, *device*, *gpu*, *size*, *tensors* and *verified* say what was loaded and where.
-*copied_by* is daemon or process. *first_seconds* is the first load, and *seconds* lists the later
+*copied_by* is always process. *first_seconds* is the first load, and *seconds* lists the later
 ones, of which *median_seconds* and *bytes_per_second* give the median. *cached* is the least share of
 the files that was in the page cache before a later load. On a GPU, *link_bytes_per_second* is the
 link's speed, and *ratio* is the median's share of it.
