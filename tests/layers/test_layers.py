@@ -1,11 +1,14 @@
-"""Includes point one way, and each dependency stays in its room."""
+"""Includes point one way, each dependency stays in its room, and no folder is crowded."""
 
+import collections
 import graphlib
 import re
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[2] / "src"
+# Each room, and those that it may include, with all that they may.
 BELOW = {
+    "include": [],
     "base": [],
     "os": ["base"],
     "source": ["os"],
@@ -19,54 +22,59 @@ BELOW = {
     "lib": ["discover", "backend"],
     "preload": ["lib"],
     "ctl": ["preload"],
-    "python": ["lib"],
-    "include": [],
+    "python": [],  # it has only the public headers
+    "launcher": [],
 }
 # What a client needs to talk to a service.
-PROTOCOL = ("service/protocol/", "service/client/")
-# Includes that still point upwards, from a room to headers.
-UPWARDS = {"format": "discover/", "source": "decode/cache.h"}
-# Rooms whose files are the parts of one thing, which they share a struct of.
-WHOLES = ("fs/", "decode/")
+CLIENT = ("service/protocol/", "service/client/")
 CONFINED = {"fuse": "fs/", "cuda": "backend/cuda/", "zlib": ("decode/", "format/io/")}
+MOST_FILES = 20
 
 
 def includes(quotes):
     pattern = re.compile(rf"^#include {quotes[0]}(.+){quotes[1]}", re.MULTILINE)
     return {
         str(path.relative_to(SOURCE)): pattern.findall(path.read_text())
-        for path in SOURCE.rglob("*.[ch]")
+        for path in SOURCE.rglob("*")
+        if path.suffix in (".c", ".h", ".cu")
     }
 
 
-def reachable(layer):
-    return {layer}.union(*map(reachable, BELOW[layer]))
+def own_includes():
+    """Each header by its path from src/, also where it is named from beside it."""
+    return {
+        path: [h if "/" in h else str(Path(path).with_name(h)) for h in headers]
+        for path, headers in includes('""').items()
+    }
 
 
-def layer_of(path):
+def reachable(room):
+    return {room}.union(*map(reachable, BELOW[room]))
+
+
+def room_of(path):
     return path.split("/")[0]
 
 
-def test_a_layer_includes_only_those_below_it():
+def test_a_room_includes_only_those_below_it():
+    assert {path.name for path in SOURCE.iterdir() if path.is_dir()} == set(BELOW)
     wrong = [
         (path, header)
-        for path, headers in includes('""').items()
+        for path, headers in own_includes().items()
         for header in headers
-        if "/" in header
-        and layer_of(header) not in reachable(layer_of(path))
-        and not (layer_of(path) == "lib" and header.startswith(PROTOCOL))
-        and not header.startswith(UPWARDS.get(layer_of(path), ()))
+        if room_of(header) not in reachable(room_of(path))
+        and not (room_of(path) == "lib" and header.startswith(CLIENT))
     ]
     assert wrong == []
 
 
 def test_modules_form_no_circle():
     """A module is a header with its source."""
-    graph = {}
-    for path, headers in includes('""').items():
-        if not path.startswith(WHOLES):
-            graph.setdefault(path[:-2], set()).update({h[:-2] for h in headers} - {path[:-2]})
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 80
+    graph = collections.defaultdict(set)
+    for path, headers in own_includes().items():
+        module = Path(path).with_suffix("")
+        graph[module] |= {Path(header).with_suffix("") for header in headers} - {module}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 200
 
 
 def test_libraries_stay_in_their_rooms():
@@ -78,3 +86,10 @@ def test_libraries_stay_in_their_rooms():
         if Path(header).name.startswith(name) and not path.startswith(rooms)
     ]
     assert wrong == []
+
+
+def test_no_folder_is_crowded():
+    counts = collections.Counter(
+        path.parent for path in SOURCE.rglob("*") if path.suffix in (".c", ".cu", ".py")
+    )
+    assert counts and {folder: n for folder, n in counts.items() if n > MOST_FILES} == {}
