@@ -38,4 +38,5 @@ def test_a_sound_file_is_not_blamed(make, tmp_path, build, weightfsctl):
             assert json.loads(result.stdout) == expected, number
         else:
             assert "memory" in result.stderr.replace(str(path), ""), (number, result.stderr)
+            assert "damaged" not in result.stderr, (number, result.stderr)
     assert number > 20

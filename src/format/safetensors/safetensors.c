@@ -57,6 +57,8 @@ static bool recognises(const wfs_head *head)
 
 static int fail_syntax(const parsing *p, const wfs_slice *tensor, wfs_error *error)
 {
+    if (p->scanner.lacks_memory)
+        return wfs_fail_memory(error);
     size_t at = WFS_SAFETENSORS_LENGTH_FIELD + (size_t)(p->scanner.at - p->scanner.start);
     if (tensor)
         return wfs_builder_fail(p->builder, error, "tensor %.*s: %s at byte %zu of the header",
@@ -65,16 +67,20 @@ static int fail_syntax(const parsing *p, const wfs_slice *tensor, wfs_error *err
                             p->scanner.problem, at);
 }
 
+/* What jansson cannot hold becomes a string. */
 static void add_structured(wfs_text *json, wfs_slice raw)
 {
-    json_t *value = raw.length <= MAX_STRUCTURED_VALUE
-                        ? json_loadb(raw.bytes, raw.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL)
-                        : NULL;
+    WFS_AUTOPTR(json_t) value = NULL;
+    if (raw.length <= MAX_STRUCTURED_VALUE &&
+        wfs_json_load(raw, JSON_DECODE_ANY | JSON_ALLOW_NUL, &value, NULL, NULL) < 0)
+        json->failed = true;
+    if (!value) {
+        wfs_text_json(json, raw.bytes, raw.length);
+        return;
+    }
     WFS_AUTOFREE char *dumped =
         json_dumps(value, JSON_ENCODE_ANY | JSON_COMPACT | JSON_ENSURE_ASCII);
-    json_decref(value);
-    if (!dumped)
-        wfs_text_json(json, raw.bytes, raw.length);
+    json->failed |= !dumped;
     wfs_json_add_dumped(json, dumped);
 }
 
