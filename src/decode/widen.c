@@ -56,7 +56,9 @@ INLINE float value_F8_E5M2FNUZ(uint32_t byte)
 
 INLINE float value_F8_E8M0(uint32_t byte)
 {
-    return byte == 0xff ? NAN : byte == 0 ? 0x1p-127F : from_bits(byte << 23);
+    if (byte == 0xff)
+        return NAN;
+    return byte == 0 ? 0x1p-127F : from_bits(byte << 23);
 }
 
 /* clang-format off */

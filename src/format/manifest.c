@@ -57,7 +57,9 @@ int wfs_manifest_check_paths(const wfs_manifest *manifest, wfs_error *error)
 {
     for (size_t i = 0; i < manifest->source_count; i++)
         WFS_TRY(wfs_source_check_path(manifest->sources[i], error));
-    return manifest->index ? wfs_source_check_path(manifest->index, error) : 0;
+    if (manifest->index)
+        return wfs_source_check_path(manifest->index, error);
+    return 0;
 }
 
 static bool adopt_decoder(const wfs_manifest *manifest, const wfs_data *part, wfs_layout *layout,

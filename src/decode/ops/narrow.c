@@ -85,6 +85,19 @@ INLINE double to_F64(uint32_t bits)
     X(F8_E4M3FNUZ, uint8_t) X(F8_E5M2FNUZ, uint8_t) X(F32, uint32_t) X(F64, double)
 /* clang-format on */
 
+/* Returns how many elements it has converted, which is none for most dtypes. */
+VECTOR_TARGET INLINE size_t narrow_by_hand(wfs_dtype dtype, const wfs_float *restrict from,
+                                           uint8_t *restrict to, size_t count)
+{
+    if (dtype == WFS_DTYPE_F16)
+        return narrow_to_halves(from, to, count);
+    if (dtype == WFS_DTYPE_BF16)
+        return narrow_to_bf16(from, to, count);
+    if (dtype == WFS_DTYPE_F8_E4M3)
+        return narrow_to_e4m3(from, to, count);
+    return 0;
+}
+
 #define DEFINE(target, function, name, type, done)                                                 \
     target static void function(const wfs_float *restrict from, uint8_t *restrict to, size_t n)    \
     {                                                                                              \
@@ -95,11 +108,7 @@ INLINE double to_F64(uint32_t bits)
     }
 #define COMPILE_TWICE(name, type)                                                                  \
     DEFINE(, baseline_##name, name, type, 0)                                                       \
-    DEFINE(VECTOR_TARGET, vector_##name, name, type,                                               \
-           WFS_DTYPE_##name == WFS_DTYPE_F16       ? narrow_to_halves(from, to, n)                 \
-           : WFS_DTYPE_##name == WFS_DTYPE_BF16    ? narrow_to_bf16(from, to, n)                   \
-           : WFS_DTYPE_##name == WFS_DTYPE_F8_E4M3 ? narrow_to_e4m3(from, to, n)                   \
-                                                   : 0)
+    DEFINE(VECTOR_TARGET, vector_##name, name, type, narrow_by_hand(WFS_DTYPE_##name, from, to, n))
 ALL_TYPES(COMPILE_TWICE)
 
 #define LIST(name, type) [WFS_DTYPE_##name] = {baseline_##name, vector_##name},

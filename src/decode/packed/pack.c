@@ -124,10 +124,11 @@ size_t wfs_block_pack(const uint8_t *bytes, size_t length, wfs_block_kind kind, 
     wfs_block_head head = {.kind = kind};
     wfs_block_parts parts = wfs_block_parts_of(kind, length);
     size_t limit = sizeof(head) + length * MAX_SHARE / 20;
-    size_t end = !parts.groups ? 0
-                 : HAS_VECTOR_TARGET
-                     ? encode_in_vectors(&head, bytes + kind.lead, parts, limit, block)
-                     : encode(&head, bytes + kind.lead, parts, limit, kind.spare, block);
+    size_t end = 0;
+    if (parts.groups && HAS_VECTOR_TARGET)
+        end = encode_in_vectors(&head, bytes + kind.lead, parts, limit, block);
+    else if (parts.groups)
+        end = encode(&head, bytes + kind.lead, parts, limit, kind.spare, block);
     if (!end) {
         head = (wfs_block_head){0};
         parts = wfs_block_parts_of(head.kind, length);

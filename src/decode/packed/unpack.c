@@ -243,13 +243,16 @@ INLINE void unpack_block(const uint8_t *block, size_t length, size_t offset, uin
     size_t lead = u.head.kind.lead;
     size_t grouped = u.parts.groups * WFS_GROUP * u.head.kind.width;
     for (size_t n; count; offset += n, to += n, count -= n) {
-        n = offset >= lead + grouped
-                ? count
-                : wfs_min((offset < lead ? lead : lead + grouped) - offset, count);
-        if (offset < lead || offset >= lead + grouped)
-            memcpy(to, block + u.parts.loose + offset - (offset < lead ? 0 : grouped), n);
-        else
+        if (offset < lead) {
+            n = wfs_min(lead - offset, count);
+            memcpy(to, block + u.parts.loose + offset, n);
+        } else if (offset < lead + grouped) {
+            n = wfs_min(lead + grouped - offset, count);
             unpack_groups(&u, offset - lead, to, n, has_vectors);
+        } else {
+            n = count;
+            memcpy(to, block + u.parts.loose + offset - grouped, n);
+        }
     }
 }
 
@@ -267,6 +270,8 @@ VECTOR_TARGET static void unpack_in_vectors(const uint8_t *block, size_t length,
 
 void wfs_block_unpack(const uint8_t *block, size_t length, size_t offset, uint8_t *to, size_t count)
 {
-    (HAS_VECTOR_TARGET ? unpack_in_vectors : wfs_block_unpack_baseline)(block, length, offset, to,
-                                                                        count);
+    if (HAS_VECTOR_TARGET)
+        unpack_in_vectors(block, length, offset, to, count);
+    else
+        wfs_block_unpack_baseline(block, length, offset, to, count);
 }

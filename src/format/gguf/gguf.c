@@ -106,7 +106,9 @@ static int read_entry(wfs_gguf *gguf, table *t, wfs_error *error)
     WFS_TRY(measure(gguf, &e, error));
     if (!wfs_within(e.offset, e.size, INT64_MAX / 2))
         return fail_entry(gguf, &e, error, "its offset overflows");
-    return WFS_APPEND(t->entries, t->count, e) ? 0 : wfs_fail_memory(error);
+    if (!WFS_APPEND(t->entries, t->count, e))
+        return wfs_fail_memory(error);
+    return 0;
 }
 
 static bool is_empty(const entry *e)
@@ -153,17 +155,21 @@ static int add_entry(wfs_gguf *gguf, const table *t, const entry *e, wfs_dtype d
 {
     char type_name[32] = "";
     uint64_t room = room_of(gguf, t, e);
-    uint64_t size = dtype ? e->size : is_empty(e) ? 0 : room;
+    uint64_t size = e->size;
+    if (!dtype)
+        size = is_empty(e) ? 0 : room;
     bool last = e + 1 == t->entries + t->count;
     if (!dtype)
         snprintf(type_name, sizeof(type_name), WFS_GGUF_UNKNOWN_TYPE "%u", e->type);
-    if (!is_empty(e) && (size > room || !size))
-        return last ? wfs_builder_truncated(gguf->builder,
-                                            t->data_start + e->offset + wfs_max(size, 1), error)
-                    : fail_entry(gguf, e, error,
-                                 "it overlaps tensor %.*s: its type and shape need %ju bytes, but "
-                                 "it has %ju",
-                                 WFS_SLICE_ARGS(e[1].name), (uintmax_t)size, (uintmax_t)room);
+    bool lacks_room = !is_empty(e) && (size > room || !size);
+    if (lacks_room && last)
+        return wfs_builder_truncated(gguf->builder, t->data_start + e->offset + wfs_max(size, 1),
+                                     error);
+    if (lacks_room)
+        return fail_entry(
+            gguf, e, error,
+            "it overlaps tensor %.*s: its type and shape need %ju bytes, but it has %ju",
+            WFS_SLICE_ARGS(e[1].name), (uintmax_t)size, (uintmax_t)room);
     if (room > wfs_round_up(size, gguf->alignment))
         wfs_builder_warn(gguf->builder, "tensor %.*s is followed by %ju %s",
                          WFS_SLICE_ARGS(e->name), (uintmax_t)(room - size),

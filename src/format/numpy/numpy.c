@@ -39,17 +39,19 @@ static int require(const array *a, uint64_t size, wfs_error *error)
 {
     if (size <= a->extent.size)
         return 0;
-    return a->is_member ? fail_array(a, error, "truncated: %ju bytes expected, but it has %ju",
-                                     (uintmax_t)size, (uintmax_t)a->extent.size)
-                        : wfs_builder_truncated(a->builder, size, error);
+    if (a->is_member)
+        return fail_array(a, error, "truncated: %ju bytes expected, but it has %ju",
+                          (uintmax_t)size, (uintmax_t)a->extent.size);
+    return wfs_builder_truncated(a->builder, size, error);
 }
 
 static int read_start(const array *a, wfs_text *text, size_t length, wfs_error *error)
 {
     wfs_text_reset(text);
     char *bytes = wfs_text_extend(text, length);
-    return bytes ? wfs_extent_read_start(&a->extent, a->builder->source, bytes, length, error)
-                 : wfs_fail_memory(error);
+    if (bytes)
+        return wfs_extent_read_start(&a->extent, a->builder->source, bytes, length, error);
+    return wfs_fail_memory(error);
 }
 
 static int read_header(array *a, wfs_text *text, wfs_error *error)
@@ -180,7 +182,9 @@ static int read_file(wfs_builder *builder, wfs_error *error)
                wfs_slice_of("tensor"),
                {.size = wfs_source_size(builder->source)},
                .cost = &(wfs_walk_cost){{0}}};
-    return is_npy(&head) ? read_array(&a, error) : read_archive(builder, error);
+    if (is_npy(&head))
+        return read_array(&a, error);
+    return read_archive(builder, error);
 }
 
 const wfs_reader wfs_numpy_reader = {"numpy", recognises, read_file};

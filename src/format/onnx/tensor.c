@@ -127,7 +127,9 @@ static int read_external(wfs_onnx *onnx, const wfs_field *pair, tensor *t)
         t->has_bad_number |= errno || *end || end == onnx->value.data || number < 0;
         *(*key == 'o' ? &t->offset : &t->length) = (uint64_t)number;
     }
-    return onnx->location.failed ? wfs_fail_memory(onnx->file.error) : 0;
+    if (onnx->location.failed)
+        return wfs_fail_memory(onnx->file.error);
+    return 0;
 }
 
 static int read_fields(wfs_onnx *onnx, const wfs_field *message, tensor *t)
@@ -178,6 +180,23 @@ static int fail_size(wfs_onnx *onnx, const wfs_tensor_spec *spec, uint64_t store
                        (uintmax_t)spec->size, (uintmax_t)stored);
 }
 
+/* Whether RUN, which CODING describes, can hold SIZE bytes of values. */
+static bool run_fits(const wfs_onnx_run *run, const wfs_coding *coding, uint64_t size)
+{
+    const wfs_field *first = &run->first;
+    bool is_varint = coding->encoding == WFS_ENCODING_VARINTS;
+    uint64_t count = size / coding->width;
+    if (first->type == WFS_WIRE_BYTES && is_varint)
+        return count <= coding->length && coding->length / WFS_MAX_ENCODED <= count;
+    if (first->type == WFS_WIRE_BYTES)
+        return coding->length == size;
+    if (run->count != count)
+        return false;
+    if (is_varint)
+        return first->type == WFS_WIRE_VARINT;
+    return first->type != WFS_WIRE_VARINT && first->end - first->start == coding->width;
+}
+
 /* Each value of RUN gives WIDTH bytes of the tensor. */
 static int add_run(wfs_onnx *onnx, const wfs_tensor_spec *spec, const wfs_onnx_run *run,
                    bool is_varint, uint16_t width)
@@ -190,14 +209,7 @@ static int add_run(wfs_onnx *onnx, const wfs_tensor_spec *spec, const wfs_onnx_r
                          .tag = is_packed ? 0 : (uint16_t)(first->number << 3 | first->type),
                          .offset = is_packed ? first->start : first->tag_at};
     coding.length = run->end - coding.offset;
-    uint64_t count = spec->size / width;
-    bool fits = !is_packed
-                    ? run->count == count && (is_varint ? first->type == WFS_WIRE_VARINT
-                                                        : first->end - first->start == width &&
-                                                              first->type != WFS_WIRE_VARINT)
-                : is_varint ? count <= coding.length && coding.length / WFS_MAX_ENCODED <= count
-                            : coding.length == spec->size;
-    if (!fits)
+    if (!run_fits(run, &coding, spec->size))
         return fail_size(onnx, spec, coding.length);
     wfs_extent file = wfs_region_of_file(onnx->file.builder->source).extent;
     wfs_decoder decoder =
@@ -263,11 +275,11 @@ static int add_data(wfs_onnx *onnx, const tensor *t, const onnx_type *type, wfs_
         return wfs_onnx_leave_out(onnx, "it holds no data");
     if (t->values.first.number != type->field)
         return wfs_onnx_leave_out(onnx, "its values are not stored as its type's are");
-    bool is_varint = type->field != FLOAT_DATA && type->field != DOUBLE_DATA;
-    uint16_t width = is_varint                   ? (uint16_t)wfs_divide_up(type->bits, 8)
-                     : type->field == FLOAT_DATA ? 4
-                                                 : 8;
-    return add_run(onnx, spec, &t->values, is_varint, width);
+    if (type->field == FLOAT_DATA)
+        return add_run(onnx, spec, &t->values, false, sizeof(float));
+    if (type->field == DOUBLE_DATA)
+        return add_run(onnx, spec, &t->values, false, sizeof(double));
+    return add_run(onnx, spec, &t->values, true, (uint16_t)wfs_divide_up(type->bits, 8));
 }
 
 int wfs_onnx_add_tensor(wfs_onnx *onnx, const wfs_field *message)
@@ -277,17 +289,19 @@ int wfs_onnx_add_tensor(wfs_onnx *onnx, const wfs_field *message)
     WFS_TRY(read_fields(onnx, message, &t));
     if (t.is_external && !onnx->location.length)
         return fail_tensor(onnx, "its external data has no location");
+    if (onnx->companions && t.is_external)
+        return wfs_index_add(
+            onnx->companions, (wfs_slice){onnx->location.data, onnx->location.length},
+            wfs_source_path(onnx->file.builder->source), &ignored, onnx->file.error);
     if (onnx->companions)
-        return t.is_external
-                   ? wfs_index_add(
-                         onnx->companions, (wfs_slice){onnx->location.data, onnx->location.length},
-                         wfs_source_path(onnx->file.builder->source), &ignored, onnx->file.error)
-                   : 0;
+        return 0;
     const onnx_type *type = &types[t.type < WFS_COUNT(types) ? t.type : 0];
-    if (!type->bits || t.is_segment)
-        return wfs_onnx_leave_out(onnx, t.type == STRING_TYPE ? WFS_ONNX_STRINGS
-                                        : t.is_segment        ? "it is cut into segments"
-                                                              : "its type is unknown");
+    if (t.type == STRING_TYPE)
+        return wfs_onnx_leave_out(onnx, WFS_ONNX_STRINGS);
+    if (t.is_segment)
+        return wfs_onnx_leave_out(onnx, "it is cut into segments");
+    if (!type->bits)
+        return wfs_onnx_leave_out(onnx, "its type is unknown");
     wfs_tensor_spec spec;
     WFS_TRY(describe(onnx, &spec));
     spec.shape = t.shape;

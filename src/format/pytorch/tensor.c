@@ -176,7 +176,9 @@ static int add_array_part(wfs_walk *w, const wfs_pickled_array *array, wfs_array
     WFS_TRY(wfs_walk_count(w, &spec));
     spec.naming = WFS_NAME_INNER;
     WFS_TRY(wfs_walk_take_steps(w, 8));
-    return w->counting ? 0 : wfs_pickled_array_add(w->torch, array, part, spec, w->error);
+    if (w->counting)
+        return 0;
+    return wfs_pickled_array_add(w->torch, array, part, spec, w->error);
 }
 
 static int add_array(wfs_walk *w, const call *c, const wfs_pickled_array *array)
@@ -214,13 +216,15 @@ static int add_fact(wfs_walk *w, const char *segment, wfs_value value)
         wfs_text_number(&json, counts[0]);
     else if (rank >= 0 && rank <= WFS_MAX_RANK)
         wfs_text_shape(&json, counts, (size_t)rank);
+    if (json.failed)
+        return wfs_fail_memory(w->error);
     if (w->counting || !json.length)
-        return json.failed ? wfs_fail_memory(w->error) : 0;
+        return 0;
     wfs_walk_mark mark = wfs_walk_push(w, segment);
-    WFS_TRY(w->name.failed || json.failed
-                ? wfs_fail_memory(w->error)
-                : wfs_builder_metadata(w->torch->builder, (wfs_slice){w->name.data, w->name.length},
-                                       json.data, w->error));
+    if (w->name.failed)
+        return wfs_fail_memory(w->error);
+    wfs_slice key = {w->name.data, w->name.length};
+    WFS_TRY(wfs_builder_metadata(w->torch->builder, key, json.data, w->error));
     wfs_walk_pop(w, mark);
     return 0;
 }
@@ -244,7 +248,8 @@ static int add_parameter(wfs_walk *w, const call *c, const char *segment, wfs_va
         bits = is_float ? wfs_py_node(w->pickle, value)->integer : bits;
         wfs_decoder decoder =
             wfs_decoder_new(wfs_extent_constant((uint64_t)bits, sizeof(bits)), spec.dtype);
-        WFS_TRY(w->counting ? 0 : wfs_builder_decoded(w->torch->builder, spec, &decoder, w->error));
+        if (!w->counting)
+            WFS_TRY(wfs_builder_decoded(w->torch->builder, spec, &decoder, w->error));
     } else {
         WFS_TRY(leave_out(w, c, "it is stored as a list of numbers", (wfs_slice){"", 0}));
     }
@@ -288,11 +293,12 @@ static int add_sparse(wfs_walk *w, const wfs_value *given)
     wfs_py_arguments(w->pickle, given[0], &name, 1);
     wfs_slice layout = name ? wfs_py_string(w->pickle, name) : wfs_py_name(w->pickle, given[0]);
     bool is_listed = wfs_slice_ends(layout, "coo");
-    WFS_TRY(add_parts(w, WFS_WHOLE_SPARSE,
-                      is_listed                     ? listed
-                      : wfs_slice_ends(layout, "c") ? by_columns
-                                                    : by_rows,
-                      parts));
+    const char *const *names = by_rows;
+    if (is_listed)
+        names = listed;
+    else if (wfs_slice_ends(layout, "c"))
+        names = by_columns;
+    WFS_TRY(add_parts(w, WFS_WHOLE_SPARSE, names, parts));
     return add_fact(w, "shape", parts[is_listed ? 2 : 3]);
 }
 

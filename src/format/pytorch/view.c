@@ -90,9 +90,11 @@ static int add(wfs_builder *builder, wfs_torch_view *v, wfs_tensor_spec *spec,
                const wfs_decoder *decoder, wfs_error *error)
 {
     /* torch counts a pair of F4 as one element; safetensors, whose names we use, as two. */
-    if (spec->dtype == WFS_DTYPE_F4) {
-        v->shape[v->rank ? v->rank - 1 : 0] = v->rank ? v->shape[v->rank - 1] * 2 : 2;
-        spec->rank += !v->rank;
+    if (spec->dtype == WFS_DTYPE_F4 && v->rank) {
+        v->shape[v->rank - 1] *= 2;
+    } else if (spec->dtype == WFS_DTYPE_F4) {
+        v->shape[0] = 2;
+        spec->rank = 1;
     }
     warn_of_conversion(builder, spec);
     return wfs_builder_decoded(builder, *spec, decoder, error);

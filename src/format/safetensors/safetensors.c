@@ -98,8 +98,9 @@ static int read_metadatum(parsing *p, wfs_slice key, wfs_error *error)
         warn_irregular(p->builder, "some metadata values are not strings");
         add_structured(&json, value);
     }
-    return json.failed ? wfs_fail_memory(error)
-                       : wfs_builder_metadata(p->builder, key, json.data, error);
+    if (json.failed)
+        return wfs_fail_memory(error);
+    return wfs_builder_metadata(p->builder, key, json.data, error);
 }
 
 static int read_metadata(parsing *p, wfs_error *error)
@@ -134,10 +135,9 @@ static int read_entry(parsing *p, wfs_slice name, entry *e, wfs_error *error)
     wfs_slice key;
     wfs_scan_open(&p->scanner, '{');
     while (wfs_scan_member(&p->scanner, &key, &p->key)) {
-        size_t field = wfs_slice_is(key, fields[0])   ? 0
-                       : wfs_slice_is(key, fields[1]) ? 1
-                       : wfs_slice_is(key, fields[2]) ? 2
-                                                      : WFS_COUNT(fields);
+        size_t field = 0;
+        while (field < WFS_COUNT(fields) && !wfs_slice_is(key, fields[field]))
+            field++;
         if (field == WFS_COUNT(fields)) {
             wfs_scan_skip(&p->scanner, NULL);
             continue;
@@ -207,7 +207,9 @@ static int read_tensor(parsing *p, wfs_slice name, uint64_t *end, wfs_error *err
             wfs_decoder_new(wfs_extent_part(p->file, spec.source_offset, spec.size), spec.dtype);
         spec.decoder = &decoder;
     }
-    return *end > p->file.size ? 0 : wfs_builder_tensor(p->builder, &spec, error);
+    if (*end > p->file.size)
+        return 0;
+    return wfs_builder_tensor(p->builder, &spec, error);
 }
 
 static int read_header(parsing *p, wfs_error *error)
@@ -215,9 +217,12 @@ static int read_header(parsing *p, wfs_error *error)
     uint64_t end = p->data_start;
     wfs_slice name;
     wfs_scan_open(&p->scanner, '{');
-    while (wfs_scan_member(&p->scanner, &name, &p->name))
-        WFS_TRY(wfs_slice_is(name, "__metadata__") ? read_metadata(p, error)
-                                                   : read_tensor(p, name, &end, error));
+    while (wfs_scan_member(&p->scanner, &name, &p->name)) {
+        if (wfs_slice_is(name, "__metadata__"))
+            WFS_TRY(read_metadata(p, error));
+        else
+            WFS_TRY(read_tensor(p, name, &end, error));
+    }
     while (!p->scanner.problem && p->scanner.at < p->scanner.end) {
         if (wfs_scan_peek(&p->scanner)) {
             p->scanner.problem = "there is more text after the end";
@@ -229,7 +234,9 @@ static int read_header(parsing *p, wfs_error *error)
     }
     if (p->scanner.problem)
         return fail_syntax(p, NULL, error);
-    return end > p->file.size ? wfs_builder_truncated(p->builder, end, error) : 0;
+    if (end > p->file.size)
+        return wfs_builder_truncated(p->builder, end, error);
+    return 0;
 }
 
 static int check_extents(const parsing *p, size_t first, wfs_error *error)

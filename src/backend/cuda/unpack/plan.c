@@ -133,30 +133,44 @@ static int add_step(planner *p, const wfs_range *piece, uint64_t to, wfs_error *
     return (int)job->count;
 }
 
+/* Plans the zeros from the cursor to END, which lie in TARGET. */
+static int plan_gap(planner *p, uint64_t end, const wfs_target *target, wfs_error *error)
+{
+    uint64_t length = end - p->at;
+    uint64_t to = target->address + (p->at - target->offset);
+    wfs_unpack_step *last = last_step(p);
+    bool follows_step =
+        last && last->offset + last->job.count == p->at && last->job.to + last->job.count == to;
+    p->at = end;
+    if (!follows_step || length > MAX_BETWEEN)
+        return carry(p, NULL, length, target->buffer, to, error);
+    last->job.zeros = (uint32_t)length;
+    return 0;
+}
+
 /* Plans some of what lies at the cursor, up to the end of RANGE or of the gap before it. */
 static int plan_piece(planner *p, const wfs_range *range, const wfs_target *target,
                       wfs_error *error)
 {
     const wfs_layout *layout = &p->given->layout;
-    bool is_gap = !range || range->offset > p->at;
-    uint64_t end = !range ? layout->length : range->offset + (is_gap ? 0 : range->length);
-    uint64_t length = wfs_min(end, target->offset + target->length) - p->at;
+    uint64_t target_end = target->offset + target->length;
+    if (!range)
+        return plan_gap(p, wfs_min(layout->length, target_end), target, error);
+    if (range->offset > p->at)
+        return plan_gap(p, wfs_min(range->offset, target_end), target, error);
+    uint64_t length = wfs_min(range->offset + range->length, target_end) - p->at;
     uint64_t to = target->address + (p->at - target->offset);
-    wfs_unpack_step *last = last_step(p);
-    if (is_gap && length <= MAX_BETWEEN && last && last->offset + last->job.count == p->at &&
-        last->job.to + last->job.count == to) {
-        last->job.zeros = (uint32_t)length;
-        p->at += length;
-        return 0;
+    wfs_range piece = {p->at, length, range->from + (p->at - range->offset), range->source,
+                       range->decoder};
+    if (wfs_range_only_unpacks(layout, range)) {
+        int count = add_step(p, &piece, to, error);
+        WFS_TRY(count);
+        p->at += (uint64_t)count;
+        if (count)
+            return 0;
     }
-    wfs_range piece = is_gap ? (wfs_range){0}
-                             : (wfs_range){p->at, length, range->from + (p->at - range->offset),
-                                           range->source, range->decoder};
-    int count =
-        !is_gap && wfs_range_only_unpacks(layout, range) ? add_step(p, &piece, to, error) : 0;
-    WFS_TRY(count);
-    p->at += count ? (uint64_t)count : length;
-    return count ? 0 : carry(p, is_gap ? NULL : &piece, length, target->buffer, to, error);
+    p->at += length;
+    return carry(p, &piece, length, target->buffer, to, error);
 }
 
 /* A step ends with its block, its range or its target. */

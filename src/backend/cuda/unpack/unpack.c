@@ -98,7 +98,9 @@ static int decode_rest(unpacking *u, wfs_error *error)
                  MemcpyDtoHAsync(&damaged, u->ring + WFS_UNPACK_RING, sizeof(damaged),
                                  wfs_queue_stream(u->queue)));
     WFS_TRY(wfs_queue_wait(u->queue, error));
-    return damaged == WFS_NO_DAMAGE ? 0 : fail_damaged(u, damaged, error);
+    if (damaged == WFS_NO_DAMAGE)
+        return 0;
+    return fail_damaged(u, damaged, error);
 }
 
 static int open_queue(unpacking *u, wfs_error *error)

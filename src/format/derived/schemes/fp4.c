@@ -73,7 +73,9 @@ static int plan_pairs(wfs_plan *plan, wfs_item *factor, wfs_adjustment adjustmen
     plan->scaling.adjustment = adjustment;
     WFS_TRY(wfs_plan_add(plan, plan->values, WFS_DTYPE_F4));
     WFS_TRY(wfs_plan_add(plan, scales, wfs_scales_dtype(scales)));
-    return factor ? wfs_plan_add(plan, factor, factor->stored.dtype) : 0;
+    if (factor)
+        return wfs_plan_add(plan, factor, factor->stored.dtype);
+    return 0;
 }
 
 int wfs_plan_mxfp4(wfs_plan *plan)

@@ -179,8 +179,10 @@ int wfs_layer_holds_only(const wfs_layer *layer, const wfs_manifest_tensor *tens
     *holds = tensor->info.size && (widens || tensor->dtype == WFS_DTYPE_F32 || number == 0);
     if (!*holds)
         return 0;
-    WFS_TRY(widens ? wfs_manifest_place_widened(manifest, tensor, &layout, error)
-                   : wfs_manifest_place(manifest, tensor, 0, tensor->info.size, &layout, 0, error));
+    if (widens)
+        WFS_TRY(wfs_manifest_place_widened(manifest, tensor, &layout, error));
+    else
+        WFS_TRY(wfs_manifest_place(manifest, tensor, 0, tensor->info.size, &layout, 0, error));
     uint32_t bits;
     memcpy(&bits, &number, sizeof(bits));
     for (uint64_t at = 0; *holds && at < layout.length; at += WINDOW * sizeof(float)) {

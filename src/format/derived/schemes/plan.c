@@ -59,7 +59,9 @@ int wfs_plan_start(wfs_plan *plan, wfs_item *item)
     wfs_text_reset(&plan->name);
     wfs_text_add(&plan->name, plan->layer.stem.bytes, plan->layer.stem.length);
     wfs_text_puts(&plan->name, plan->layer.is_bare ? "" : "weight");
-    return plan->name.failed ? wfs_fail_memory(plan->error) : 0;
+    if (plan->name.failed)
+        return wfs_fail_memory(plan->error);
+    return 0;
 }
 
 int wfs_plan_checked(const wfs_plan *plan, int result)
@@ -76,7 +78,9 @@ int wfs_plan_read_config(wfs_plan *plan)
         wfs_config_read(&home->config, home->names.manifest, plan->fileset, plan->error) < 0)
         home->config_error = *plan->error;
     home->has_config = true;
-    return home->config_error.code ? wfs_fail_with(plan->error, &home->config_error) : 0;
+    if (home->config_error.code)
+        return wfs_fail_with(plan->error, &home->config_error);
+    return 0;
 }
 
 wfs_item *wfs_plan_part(const wfs_plan *plan, const char *word)

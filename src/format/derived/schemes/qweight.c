@@ -216,5 +216,7 @@ int wfs_plan_gptq(wfs_plan *plan)
     plan->scaling.packing = WFS_PACKED_ALONG;
     plan->scaling.adjustment = is_less_one ? WFS_ADJUST_SUBTRACT_NEXT : WFS_ADJUST_SUBTRACT;
     plan->scaling.has_groups = index != NULL;
-    return index ? wfs_plan_add(plan, index, WFS_DTYPE_UNKNOWN) : check_order(plan, &p);
+    if (index)
+        return wfs_plan_add(plan, index, WFS_DTYPE_UNKNOWN);
+    return check_order(plan, &p);
 }

@@ -125,7 +125,10 @@ static int make(wfs_plan *plan)
         WFS_TRY(wfs_config_check_metadata(plan->home->names.manifest, plan->error));
     plan->home->has_plain_metadata = true;
     /* A GGUF describes itself: a configuration beside it is that of the model it was made from. */
-    WFS_TRY(wfs_is_ggml(plan) ? wfs_plan_ggml(plan) : plan_separate_scales(plan));
+    if (wfs_is_ggml(plan))
+        WFS_TRY(wfs_plan_ggml(plan));
+    else
+        WFS_TRY(plan_separate_scales(plan));
     return wfs_plan_check_neighbours(plan);
 }
 
