@@ -169,7 +169,7 @@ def test_a_daemon_that_is_too_old_to_publish_is_named(build, release, models, mo
         print(ctypes.c_int.from_buffer(error).value, error.raw[4:].rstrip(bytes(1)).decode())"""
     path = mount(models, build=release) / "tensors/model"
     said = run(sys.executable, "-c", script, library_of(build), path)
-    assert said.startswith(f"{errno.EPROTO} {path}: the mount's daemon is too old")
+    assert said.startswith(f"{errno.EPROTO} {path}") and "the mount's daemon is too old" in said
 
 
 def test_a_mount_does_without_a_service_of_another_protocol(build, release, models, mount):

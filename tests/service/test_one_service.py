@@ -3,6 +3,8 @@
 import errno
 import os
 import signal
+import socket
+import struct
 import subprocess
 
 import pytest
@@ -13,6 +15,9 @@ from rig.library import Checkpoint
 from rig.models import Model, assert_same
 from rig.mount import PLAIN, eventually, has_ended
 from rig.paths import MIB
+from rig.service import CLAIM, STATUS, request
+
+WITH_TICKET, AS_MOUNT, ATTACH_TICKET = 0x200, 0x400, 0x80000000
 
 
 @pytest.fixture
@@ -85,6 +90,31 @@ def test_the_ioctls_token_is_traded_at_the_users_service(service, plain, source)
                 node.evict()
         with refused(errno.ENOKEY):
             RawLease(grant)
+
+
+def test_a_ticket_is_no_token_and_a_mounts_counters_are_checked(service, plain, source):
+    def outcome(packet, *fds):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.connect(str(service.socket))
+            connection.send(packet)
+            assert connection.recv(256)[:4] == bytes(4)
+            if fds:
+                socket.send_fds(connection, [b"\0"], fds)
+            return struct.unpack_from("<32xi", connection.recv(2048))[0]
+
+    with plain.open(source.mixed) as node:
+        ticket, token = node.attach(ioctls.CPU, ATTACH_TICKET), node.attach(ioctls.CPU)
+    with refused(errno.ENOKEY):
+        RawLease(ticket)
+    for grant, expected in (token, errno.ENOKEY), (ticket, 0), (ticket, errno.ENOKEY):
+        name = b"/raw".ljust(4320, b"\0") + bytes(grant.token)
+        assert outcome(request(CLAIM, flags=WITH_TICKET, name=name, key=b"key")) == expected
+
+    packet = bytearray(request(STATUS, flags=AS_MOUNT))
+    struct.pack_into("<Q", packet, 48, 2)  # a mount's volume
+    with os.fdopen(os.memfd_create("unsealed"), "wb") as counters:
+        counters.truncate(48)
+        assert outcome(packet, counters.fileno()) == errno.EINVAL
 
 
 def test_status_and_evict_all_concern_the_mounts_copies_alone(service, plain, source):
