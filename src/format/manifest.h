@@ -13,9 +13,6 @@
 #include "decode/dtype.h"
 #include "layout/transfer.h"
 
-/* What cudaMalloc promises, so that kernels treat a tensor in a layout like any other. */
-#define WFS_LAYOUT_ALIGNMENT 256
-
 #define WFS_MAX_DTYPE_NAME 63
 
 /* Where two tensors of a file meet in one name, the later kind gives way. */
