@@ -25,9 +25,10 @@ path, options = sys.argv[1:]
 checkpoint = library.Checkpoint(path, options)
 memory = cuda.Memory(checkpoint.size)
 
-def copy_repeatedly(size):
+def copy_repeatedly(size, progress=None):
     length = min(checkpoint.size, 16 * MIB)
-    checkpoint.copy([library.Piece(library.LAYOUT, 0, length, memory.address)] * (size // length))
+    piece = library.Piece(library.LAYOUT, 0, length, memory.address)
+    checkpoint.copy([piece] * (size // length), progress)
 
 def verify():
     import ctypes
@@ -154,17 +155,28 @@ def test_by_default_a_small_load_makes_no_context(control, gpu, cached, packed, 
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-def test_by_default_a_large_load_begins_without_it_and_changes_over(gpu, cached, packed, is_packed):
+def test_by_default_a_large_load_begins_without_it_and_changes_over(
+    control, gpu, cached, packed, is_packed
+):
     script = """
     whole = library.Piece(library.LAYOUT, 0, checkpoint.size, memory.address)
-    copy_repeatedly(int(os.environ["SIZE"]))
+    def progress(done, _):
+        if done and os.path.exists(os.environ["STALL"]):
+            os.unlink(os.environ["STALL"])
+        return False
+    copy_repeatedly(int(os.environ["SIZE"]), progress)
     checkpoint.copy([whole])
     verify()
     """
     # A real context takes as long to make as several GiB take to stage.
     size = (16 if cuda.has_real_gpu() else 1) * 1024 * MIB
     path = packed if is_packed else cached.large.path
-    log = program(script, path, "threads=2", "", env={"SIZE": str(size)})
+    # A fake one would be made at once, so it stalls until the first bytes have arrived.
+    stall = Fault(control, "cuCtxCreate_v2", delay=Fault.UNTIL_REMOVED).path
+    try:
+        log = program(script, path, "threads=2", "", env={"SIZE": str(size), "STALL": str(stall)})
+    finally:
+        stall.unlink(missing_ok=True)
     assert "was not there yet" in log
     assert ("decoded on the GPU" if is_packed else "  mapped ") in log
 
