@@ -59,7 +59,11 @@ library_dependencies = [
   threads,
   jansson,
   cc.find_library('dl', required: false),
+  dependency('expat'),
+  # Only its headers: the library is loaded when the first URL is.
+  dependency('libcurl', version: '>=7.66').partial_dependency(compile_args: true, includes: true),
   dependency('minizip'),
+  dependency('nettle'),
   dependency('numa'),
   dependency('zlib'),
 ]

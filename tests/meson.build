@@ -8,6 +8,7 @@ if not get_option('tests').disabled()
   subdir('faulty')
   subdir('fuzz')
   subdir('numa')
+  subdir('remote')
   if with_cuda
     subdir('gpu/fake_driver')
   endif

@@ -1,0 +1,1 @@
+executable('reader', 'reader.c', dependencies: internals)
