@@ -105,6 +105,8 @@ static int obey(char *line, wfs_text *answer, wfs_error *error)
         return open_source(rest, answer, error);
     if (strcmp(command, "list") == 0)
         return list(answer, error);
+    if (!source)
+        return wfs_fail(error, EBADF, "no file is open");
     if (strcmp(command, "read") == 0)
         return read_range(first, length, answer, error);
     if (strcmp(command, "check") == 0)
