@@ -152,7 +152,8 @@ class Server(http.server.ThreadingHTTPServer):
 
     @property
     def bytes_asked(self):
-        return sum(read.range[1] - read.range[0] for read in self.reads)
+        ranges = (read.range for read in self.reads if "/resolve/" not in read.path)
+        return sum(end - first for first, end in ranges)
 
     def fail_reads(self, count, change):
         """Calls change(reply) for each of the next `count` reads."""

@@ -8,6 +8,7 @@ void wfs_http_response_clear(wfs_http_response *response)
 {
     wfs_text_clear(&response->headers);
     wfs_text_clear(&response->body);
+    free(response->url);
     free(response->location);
     *response = (wfs_http_response){0};
 }

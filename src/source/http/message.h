@@ -50,6 +50,7 @@ typedef struct wfs_http_response {
     long status;
     wfs_text headers; /* "Name", NUL, "value", NUL, and so on */
     wfs_text body;
+    char *url;      /* that gave it, after any redirects; may be NULL for a range */
     char *location; /* of a redirect, as an absolute URL */
 } wfs_http_response;
 

@@ -171,6 +171,7 @@ static int on_transport_failure(struct call *call, wfs_exchange *exchange, CURLc
 static int answer_with(struct call *call, wfs_exchange *exchange)
 {
     *call->response = exchange->response;
+    call->response->url = WFS_STEAL(exchange->url);
     exchange->response = (wfs_http_response){0};
     call->is_done = true;
     return 0;

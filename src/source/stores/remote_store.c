@@ -157,8 +157,13 @@ static int list(void *self, const char *below, wfs_text *names, wfs_error *error
     WFS_AUTOFREE char *name = name_of(site->root, below);
     if (!name)
         return wfs_fail_memory(error);
-    if (site->protocol->look && !site->protocol->list)
+    if (site->protocol->look && !site->protocol->list) {
+        /* A name that no file has is sought in its directory, but the user's mistake is the name.
+         */
+        wfs_remote_file file;
+        WFS_TRY(find(site, site->below, &file, error));
         return wfs_fail_unlistable(error, name);
+    }
     if (site->protocol->list && !has_fresh_listing(site, below))
         WFS_TRY(ask_for_listing(site, below, name, error));
     WFS_LOCK(&lock);

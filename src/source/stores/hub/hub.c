@@ -43,8 +43,13 @@ static int ask_for_address(wfs_repository *repository, wfs_remote_version *versi
             return wfs_fail(error, ESTALE, "%s: the server offers it from another commit",
                             version->name);
     }
+    char **last = &url;
+    if (response.location)
+        last = &response.location;
+    else if (response.url)
+        last = &response.url;
     WFS_AUTOFREE char *expired = version->address;
-    version->address = response.location ? WFS_STEAL(response.location) : WFS_STEAL(url);
+    version->address = WFS_STEAL(*last);
     return 0;
 }
 
