@@ -51,7 +51,7 @@ int wfs_read_token(const char *value, const char *path, char **token, wfs_error 
         wfs_text_puts(&text, value);
     else
         WFS_TRY(wfs_read_small_file(path, &text, error));
-    if (text.failed)
+    if (text.failed || !text.data)
         return wfs_fail_memory(error);
     const char *trimmed = wfs_trim(text.data);
     if (!wfs_is_header_value(trimmed))
