@@ -162,6 +162,7 @@ def test_emptying_the_cache_during_a_load_leaves_no_false_copy(reader, url, larg
     second.close()
     first.expect(large)
     first.close()
+    assert [path.suffix for path in copies(cache)] == [".partial"]
     reader(url).load(large)
 
 
