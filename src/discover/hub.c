@@ -1,12 +1,9 @@
 #include "discover/hub.h"
 
-#include <pwd.h>
-
 #include "base/size.h"
 #include "base/slice.h"
 #include "base/text.h"
-
-#define WORD_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+#include "source/stores/hub/home.h"
 
 bool wfs_is_hub_blobs(const wfs_listing *listing, const char *name)
 {
@@ -36,89 +33,6 @@ bool wfs_hub_read_revision(wfs_store *store, const char *path, char revision[WFS
     revision[length] = '\0';
     revision[strcspn(revision, "\r\n")] = '\0';
     return revision[0] != '\0';
-}
-
-/* Appends the home that "~" or "~user" stands for, and returns the rest of PATH. */
-static const char *expand_home(wfs_text *out, const char *path)
-{
-    if (path[0] != '~')
-        return path;
-    const char *rest = strchrnul(path, '/');
-    WFS_AUTOFREE char *user = strndup(path + 1, (size_t)(rest - path - 1));
-    out->failed |= !user;
-    const char *home = user && !*user ? getenv("HOME") : NULL;
-    struct passwd entry;
-    struct passwd *found = NULL;
-    char strings[4096];
-    if (user && *user)
-        getpwnam_r(user, &entry, strings, sizeof(strings), &found);
-    else if (!home)
-        getpwuid_r(getuid(), &entry, strings, sizeof(strings), &found);
-    if (found)
-        home = found->pw_dir;
-    if (!home)
-        return path;
-    wfs_text_puts(out, home);
-    return rest;
-}
-
-/* Appends what "$NAME" or "${NAME}" at the start of TEXT stands for, and returns the rest. One that
- * is not set stays as it is. */
-static const char *expand_variable(wfs_text *out, const char *text)
-{
-    const char *brace = text[1] == '{' ? strchr(text, '}') : NULL;
-    const char *start = text + (brace ? 2 : 1);
-    size_t length = brace ? (size_t)(brace - start) : strspn(start, WORD_CHARACTERS);
-    const char *rest = brace ? brace + 1 : start + length;
-    WFS_AUTOFREE char *name = strndup(start, length);
-    out->failed |= !name;
-    const char *value = name ? getenv(name) : NULL;
-    if (value)
-        wfs_text_puts(out, value);
-    else
-        wfs_text_add(out, text, (size_t)(rest - text));
-    return rest;
-}
-
-/* As Python's expanduser and expandvars do; wordexp would also split words and remove quotes. */
-static char *expand(const char *path, const char *suffix)
-{
-    WFS_AUTO(wfs_text) out = {0};
-    for (const char *at = expand_home(&out, path); *at;) {
-        if (*at == '$')
-            at = expand_variable(&out, at);
-        else
-            wfs_text_add(&out, at++, 1);
-    }
-    wfs_text_puts(&out, suffix);
-    return wfs_text_take(&out);
-}
-
-/* NULL if it is empty too. */
-static const char *setting(const char *name)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
-static char *home_cache(void)
-{
-    if (setting("HF_HOME"))
-        return expand(setting("HF_HOME"), "/hub");
-    if (setting("XDG_CACHE_HOME"))
-        return expand(setting("XDG_CACHE_HOME"), "/huggingface/hub");
-    return expand("~", "/.cache/huggingface/hub");
-}
-
-/* As huggingface_hub finds it, which expands the default a second time. */
-char *wfs_hub_cache(void)
-{
-    if (setting("HF_HUB_CACHE"))
-        return expand(setting("HF_HUB_CACHE"), "");
-    if (setting("HUGGINGFACE_HUB_CACHE"))
-        return expand(setting("HUGGINGFACE_HUB_CACHE"), "");
-    WFS_AUTOFREE char *cache = home_cache();
-    return cache ? expand(cache, "") : NULL;
 }
 
 /* A repository that was only ever fetched by commit has no main, and its snapshots are searched. */
@@ -163,7 +77,7 @@ static bool may_be_id(const char *id)
 
 char *wfs_hub_find(const char *id)
 {
-    WFS_AUTOFREE char *cache = may_be_id(id) ? wfs_hub_cache() : NULL;
+    WFS_AUTOFREE char *cache = may_be_id(id) ? wfs_hub_cache_path() : NULL;
     return cache ? find(cache, id, true) : NULL;
 }
 

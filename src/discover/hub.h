@@ -21,5 +21,3 @@ bool wfs_hub_read_revision(wfs_store *store, const char *path, char revision[WFS
 char *wfs_hub_find(const char *id);
 /* The same in CACHE, whatever the working directory holds. */
 char *wfs_hub_find_in(const char *cache, const char *id);
-/* The cache's directory, which need not exist. The caller frees it. */
-char *wfs_hub_cache(void);

@@ -4,6 +4,7 @@
 #include "format/derived/config.h"
 #include "format/derived/steps.h"
 #include "format/files/file_name.h"
+#include "source/stores/hub/home.h"
 
 #define MAX_DEPTH 8
 /* In a derivation and all that it leads to. */
@@ -273,7 +274,7 @@ static int add_member(wfs_index *index, target *t, const char *path, const wfs_s
  * that must lie in SOURCE: they would otherwise learn what the mounting user has downloaded. */
 static bool find_cache(const wfs_scope *scope, char real[PATH_MAX])
 {
-    WFS_AUTOFREE char *cache = wfs_hub_cache();
+    WFS_AUTOFREE char *cache = wfs_hub_cache_path();
     WFS_AUTOFREE char *start = cache && *cache != '/' ? getcwd(NULL, 0) : strdup("/");
     if (!cache || !start || !S_ISDIR(wfs_dirent_look(start, cache, scope, real).mode))
         return false;

@@ -5,6 +5,7 @@
 
 #include "base/path.h"
 #include "lib/mount.h"
+#include "source/stores/remote_store.h"
 
 /* What every daemon has that this library can work with. */
 #define NEEDED_FEATURES (WFS_FEATURE_OMISSIONS | WFS_FEATURE_EXTENTS | WFS_FEATURE_PUBLISHING)
@@ -125,6 +126,11 @@ int wfs_location_find_in(wfs_location *location, wfs_store *store, const char *p
 int wfs_location_store(const char *path, wfs_store **store, char **inside, wfs_error *error)
 {
     *store = NULL;
+    char real[PATH_MAX];
+    if (wfs_is_url(path)) {
+        WFS_TRY(wfs_remote_store_open(path, store, real, error));
+        path = real;
+    }
     *inside = strdup(path);
     return *inside ? 0 : wfs_fail_memory(error);
 }
