@@ -56,6 +56,7 @@ int wfs_command_check(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_export(const wfs_arguments *arguments, wfs_error *error);
+int wfs_command_fetch(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);
 int wfs_command_pack(const wfs_arguments *arguments, wfs_error *error);

@@ -18,6 +18,7 @@ static const char usage[] =
     "  stats PATH [GLOB]  show each tensor's range, mean, deviation, zeros, NaN and histogram\n"
     "  check PATH         read every byte of every checkpoint at or below PATH\n"
     "  diff PATH PATH     compare two checkpoints by value, worst tensor first\n"
+    "  fetch URL          bring a model into a local directory, and print that\n"
     "  export PATH OUT    write a checkpoint as a .safetensors or .gguf file\n"
     "  pack PATH OUT      write a model's directory again, with its safetensors packed\n"
     "  unpack PATH OUT    give back the original files\n"
@@ -83,6 +84,7 @@ static const command commands[] = {
     {"diff", wfs_command_diff, 2, 2, "two paths", "jRs"},
     {"evict", wfs_command_evict, 1, 1, "one path", "adj"},
     {"export", wfs_command_export, 2, 2, "a path and a file to write", "FjS"},
+    {"fetch", wfs_command_fetch, 1, 1, "one URL", "j"},
     {"load", wfs_command_load, 1, 1, "one path", "dj"},
     {"ls", wfs_command_ls, 1, 1, "one path", "jt"},
     {"pack", wfs_command_pack, 2, 2, "a path and a directory to write", "j"},

@@ -6,6 +6,7 @@ executable(
   'commands/diff.c',
   'commands/evict.c',
   'commands/export.c',
+  'commands/fetch.c',
   'commands/hashes.c',
   'commands/load.c',
   'commands/ls.c',

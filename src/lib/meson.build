@@ -5,6 +5,8 @@ library_sources += files(
   'destination.c',
   'engine.c',
   'extents.c',
+  'fetch/choice.c',
+  'fetch/fetch.c',
   'file.c',
   'lease.c',
   'locate/location.c',

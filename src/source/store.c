@@ -41,6 +41,11 @@ void wfs_store_unref(wfs_store *store)
     free(store);
 }
 
+void *wfs_store_self(const wfs_store *store, const wfs_store_kind *kind)
+{
+    return store && store->kind == kind ? store->self : NULL;
+}
+
 /* Sets REAL to PATH without ".", ".." and doubled slashes. Such a store has no links, so the text
  * decides. */
 static int make_real(const wfs_store *store, const char *path, char real[PATH_MAX],

@@ -36,6 +36,8 @@ wfs_store *wfs_store_new(const wfs_store_kind *kind, void *self, const char *roo
 wfs_store *wfs_store_ref(wfs_store *store);
 void wfs_store_unref(wfs_store *store);
 WFS_DEFINE_AUTOPTR(wfs_store, wfs_store_unref)
+/* Its SELF, if STORE is of that KIND; else NULL. */
+void *wfs_store_self(const wfs_store *store, const wfs_store_kind *kind);
 
 /* Appends the names in the real path DIRECTORY to NAMES, each ended by a NUL. */
 int wfs_store_list(wfs_store *store, const char *directory, wfs_text *names, wfs_error *error);

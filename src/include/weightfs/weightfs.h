@@ -4,6 +4,7 @@
 
 #include <weightfs/checkpoint.h>
 #include <weightfs/error.h>
+#include <weightfs/fetch.h>
 #include <weightfs/file.h>
 #include <weightfs/resident.h>
 #include <weightfs/slab.h>

@@ -5,7 +5,7 @@
 
 #include "source/http/environment.h"
 #include "source/http/request_lock.h"
-#include "source/stores/files.h"
+#include "source/stores/fetched/folder.h"
 
 /* One version of a file that is being read. */
 typedef struct wfs_remote_version {
@@ -29,8 +29,6 @@ typedef struct wfs_protocol {
     int (*fetch)(void *self, wfs_remote_version *version, wfs_http_range *range, wfs_error *error);
     /* Appends what, with a file's version and size, stands for its content and no other. */
     void (*identify)(void *self, const char *below, wfs_text *identity);
-    /* A new descriptor of a whole copy that another program keeps, or -1. May be NULL. */
-    int (*find_copy)(void *self, const wfs_remote_version *version);
     void (*free)(void *self);
 } wfs_protocol;
 
@@ -43,6 +41,7 @@ typedef struct wfs_site {
     wfs_remote_files files;
     wfs_remote_settings settings; /* set before the protocol is asked */
     char *local_root;             /* if not NULL, a directory that stands for the root */
+    wfs_folder folder;            /* which only the Hub sets */
 } wfs_site;
 
 static inline void wfs_site_clear(wfs_site *site)
@@ -52,6 +51,7 @@ static inline void wfs_site_clear(wfs_site *site)
     free(site->root);
     free(site->below);
     free(site->local_root);
+    wfs_folder_clear(&site->folder);
     wfs_remote_files_clear(&site->files);
 }
 

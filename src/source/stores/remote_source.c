@@ -10,34 +10,29 @@ typedef struct remote_source {
     wfs_site *site;
     wfs_remote_check check;
     wfs_remote_version version;
+    wfs_digest identity;
     wfs_object *object;
-    /* While it is open, either another program's copy is, or the object. */
+    /* While it is open, either the copy in the site's folder is, or the object. */
     int copy;
 } remote_source;
 
-static int identify(const wfs_site *site, const char *below, const wfs_remote_file *file,
-                    wfs_digest *digest, wfs_error *error)
+int wfs_remote_entry_identify(wfs_remote_entry *entry, wfs_error *error)
 {
+    const wfs_site *site = entry->site;
+    const wfs_remote_file *file = &entry->file;
     WFS_AUTO(wfs_text) identity = {0};
     wfs_text_printf(&identity, "%d\n%s\n%" PRIu64 "\n", file->version_kind, file->version,
                     file->size);
-    site->protocol->identify(site->self, below, &identity);
+    site->protocol->identify(site->self, entry->below, &identity);
     if (identity.failed)
         return wfs_fail_memory(error);
-    *digest = wfs_digest_of(identity.data, identity.length);
-    return 0;
-}
-
-int wfs_remote_stamp(const wfs_site *site, const char *below, const wfs_remote_file *file,
-                     wfs_stamp *stamp, wfs_error *error)
-{
-    wfs_digest digest;
-    WFS_TRY(identify(site, below, file, &digest, error));
-    *stamp = (wfs_stamp){.device = WFS_NO_DEVICE,
-                         .inode = wfs_hash_string(wfs_hash_string(0, site->root), below),
-                         .size = file->size,
-                         .seconds = file->modified,
-                         .changed = wfs_hash_string(0, digest.text) | 1};
+    entry->identity = wfs_digest_of(identity.data, identity.length);
+    entry->stamp =
+        (wfs_stamp){.device = WFS_NO_DEVICE,
+                    .inode = wfs_hash_string(wfs_hash_string(0, site->root), entry->below),
+                    .size = file->size,
+                    .seconds = file->modified,
+                    .changed = wfs_hash_string(0, entry->identity.text) | 1};
     return 0;
 }
 
@@ -50,10 +45,8 @@ static int fetch(void *context, wfs_http_range *range, wfs_error *error)
 static int open_source(void *context, wfs_error *error)
 {
     remote_source *self = context;
-    const wfs_site *site = self->site;
-    self->copy = -1;
-    if (site->protocol->find_copy)
-        self->copy = site->protocol->find_copy(site->self, &self->version);
+    self->copy = wfs_folder_open_copy(&self->site->folder, self->version.below, &self->version.file,
+                                      &self->identity);
     return self->copy >= 0 ? 0 : wfs_object_open(self->object, error);
 }
 
@@ -72,8 +65,7 @@ static int read_source(void *context, uint64_t offset, struct iovec *vectors, si
     remote_source *self = context;
     /* It is read through find_whole's descriptor, unless there was no room for that. */
     if (self->copy >= 0)
-        return wfs_fail(error, EIO, "%s: its copy in the Hub's cache cannot be opened",
-                        self->version.name);
+        return wfs_fail(error, EIO, "%s: its fetched copy cannot be opened", self->version.name);
     for (size_t i = 0; i < count; offset += vectors[i++].iov_len)
         WFS_TRY(
             wfs_object_read(self->object, offset, vectors[i].iov_base, vectors[i].iov_len, error));
@@ -130,27 +122,31 @@ static const wfs_source_kind kind = {.has_high_latency = true,
                                      .find_whole = find_whole,
                                      .fetch_whole = fetch_whole};
 
-wfs_source *wfs_remote_source_new(wfs_site *site, const char *below, const char *name,
-                                  const wfs_remote_file *file, const wfs_stamp *stamp,
-                                  wfs_remote_check check, wfs_error *error)
+wfs_source *wfs_remote_source_new(const wfs_remote_entry *entry, bool is_cached, wfs_error *error)
 {
     WFS_AUTOPTR(remote_source) self = malloc(sizeof(*self));
     if (!self)
         return wfs_fail_memory_null(error);
-    *self =
-        (remote_source){.site = site,
-                        .check = check,
-                        .version = {.name = strdup(name), .below = strdup(below), .file = *file},
-                        .copy = -1};
+    *self = (remote_source){.site = entry->site,
+                            .check = entry->check,
+                            .version = {.name = strdup(entry->name),
+                                        .below = strdup(entry->below),
+                                        .file = entry->file},
+                            .identity = entry->identity,
+                            .copy = -1};
     if (!self->version.name || !self->version.below)
         return wfs_fail_memory_null(error);
-    wfs_object_origin origin = {
-        .name = self->version.name, .size = file->size, .fetch = fetch, .context = self};
-    if (identify(site, below, file, &origin.identity, error) < 0)
-        return NULL;
-    self->object = wfs_object_new(&origin, &site->settings, error);
+    wfs_object_origin origin = {.name = self->version.name,
+                                .identity = entry->identity,
+                                .size = entry->file.size,
+                                .fetch = fetch,
+                                .context = self};
+    wfs_remote_settings settings = entry->site->settings;
+    if (!is_cached)
+        settings.cache_limit = 0;
+    self->object = wfs_object_new(&origin, &settings, error);
     if (!self->object)
         return NULL;
-    wfs_source *source = wfs_source_of_kind(&kind, WFS_STEAL(self), name, stamp);
+    wfs_source *source = wfs_source_of_kind(&kind, WFS_STEAL(self), entry->name, &entry->stamp);
     return source ? source : wfs_fail_memory_null(error);
 }

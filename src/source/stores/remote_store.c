@@ -6,7 +6,6 @@
 #include "base/fork.h"
 #include "base/path.h"
 #include "base/size.h"
-#include "source/stores/remote_source.h"
 
 /* One load lists a directory several times, and a mount's refresh is slower than this. */
 #define LISTING_SECONDS 1.0
@@ -138,10 +137,12 @@ static int find(wfs_site *site, const char *below, wfs_remote_file *file, wfs_er
 
 static int look(void *self, const char *below, wfs_file_status *entry, wfs_error *error)
 {
-    wfs_remote_file file;
-    WFS_TRY(find(self, below, &file, error));
-    entry->mode = file.type == WFS_REMOTE_FILE ? S_IFREG | 0400 : S_IFDIR | 0500;
-    return wfs_remote_stamp(self, below, &file, &entry->stamp, error);
+    wfs_remote_entry found = {.site = self, .below = below};
+    WFS_TRY(find(self, below, &found.file, error));
+    WFS_TRY(wfs_remote_entry_identify(&found, error));
+    entry->mode = found.file.type == WFS_REMOTE_FILE ? S_IFREG | 0400 : S_IFDIR | 0500;
+    entry->stamp = found.stamp;
+    return 0;
 }
 
 static bool has_fresh_listing(const wfs_site *site, const char *below)
@@ -191,19 +192,27 @@ static int check(wfs_site *site, const wfs_remote_version *version, wfs_error *e
     return wfs_fail_replaced(error, version->name);
 }
 
+static int find_entry(wfs_site *site, const char *path, const wfs_stamp *stamp,
+                      wfs_remote_entry *entry, wfs_error *error)
+{
+    const char *below = path + strlen(site->root);
+    *entry = (wfs_remote_entry){
+        .site = site, .check = check, .name = path, .below = below + (*below == '/')};
+    WFS_TRY(find(site, entry->below, &entry->file, error));
+    WFS_TRY(wfs_remote_entry_identify(entry, error));
+    if (entry->file.type != WFS_REMOTE_FILE || entry->stamp.changed != stamp->changed)
+        return wfs_fail_replaced(error, path);
+    entry->stamp = *stamp;
+    return 0;
+}
+
 static wfs_source *source(void *self, const char *below, const char *path, const wfs_stamp *stamp,
                           wfs_error *error)
 {
-    wfs_remote_file file;
-    wfs_stamp present;
-    if (find(self, below, &file, error) < 0 ||
-        wfs_remote_stamp(self, below, &file, &present, error) < 0)
+    wfs_remote_entry entry;
+    if (find_entry(self, path, stamp, &entry, error) < 0)
         return NULL;
-    if (file.type != WFS_REMOTE_FILE || present.changed != stamp->changed) {
-        (void)wfs_fail_replaced(error, path);
-        return NULL;
-    }
-    return wfs_remote_source_new(self, below, path, &file, stamp, check, error);
+    return wfs_remote_source_new(&entry, true, error);
 }
 
 static void free_site(void *self)
@@ -216,6 +225,17 @@ WFS_DEFINE_AUTOPTR(wfs_site, free_site)
 
 static const wfs_store_kind kind = {
     .list = list, .look = look, .source = source, .free = free_site};
+
+const wfs_site *wfs_remote_store_site(const wfs_store *store)
+{
+    return wfs_store_self(store, &kind);
+}
+
+int wfs_remote_store_entry(wfs_store *store, const char *path, const wfs_stamp *stamp,
+                           wfs_remote_entry *entry, wfs_error *error)
+{
+    return find_entry(wfs_store_self(store, &kind), path, stamp, entry, error);
+}
 
 int wfs_remote_store_open(const char *url, wfs_store **store, char real[PATH_MAX], wfs_error *error)
 {
@@ -235,6 +255,8 @@ int wfs_remote_store_open(const char *url, wfs_store **store, char real[PATH_MAX
         return wfs_fail(error, ENAMETOOLONG, "%s: the URL is too long", path);
     if (site->local_root)
         return 0;
+    if (!site->folder.path)
+        WFS_TRY(wfs_folder_init(&site->folder, root, error));
     WFS_TRY(remember(site, "", &(wfs_remote_file){.type = WFS_REMOTE_DIRECTORY}, error));
     *store = wfs_store_new(&kind, WFS_STEAL(site), root);
     return *store ? 0 : wfs_fail_memory(error);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "source/store.h"
+#include "source/stores/remote_source.h"
 
 /* Whether PATH starts with one of those schemes, in either case. */
 bool wfs_is_url(const char *path);
@@ -14,3 +15,9 @@ bool wfs_is_url(const char *path);
  * own cache may stand for a repository: then *STORE is NULL and REAL a local path. */
 int wfs_remote_store_open(const char *url, wfs_store **store, char real[PATH_MAX],
                           wfs_error *error);
+
+/* Borrowed. NULL for a store of another kind. */
+const wfs_site *wfs_remote_store_site(const wfs_store *store);
+/* The version STAMP of the real PATH, which ENTRY borrows, in a store that has a site. */
+int wfs_remote_store_entry(wfs_store *store, const char *path, const wfs_stamp *stamp,
+                           wfs_remote_entry *entry, wfs_error *error);

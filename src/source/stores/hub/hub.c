@@ -2,11 +2,10 @@
  *
  * A large file lies at a signed address on another host. That is asked for once, without a Range,
  * to which the Hub would bind the signature, and again when it has expired. */
-#include <fcntl.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "base/cleanup.h"
+#include "base/path.h"
 #include "source/http/request.h"
 #include "source/http/url.h"
 #include "source/stores/hub/tree.h"
@@ -94,26 +93,6 @@ static void identify(void *self, const char *below, wfs_text *identity)
                     below);
 }
 
-/* huggingface_hub gives a blob its name only once it is whole. Where a file system has no links, it
- * moves the blob into the snapshot instead. */
-static int find_copy(void *self, const wfs_remote_version *version)
-{
-    const wfs_repository *repository = self;
-    WFS_AUTOFREE char *blob =
-        wfs_format("%s/blobs/%s", repository->directory, version->file.version);
-    WFS_AUTOFREE char *in_snapshot =
-        wfs_format("%s/snapshots/%s/%s", repository->directory, repository->commit, version->below);
-    const char *paths[] = {blob, in_snapshot};
-    for (size_t i = 0; i < 2 && paths[i]; i++) {
-        WFS_AUTOCLOSE int fd = open(paths[i], O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-        struct stat status;
-        if (fd >= 0 && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
-            (uint64_t)status.st_size == version->file.size)
-            return wfs_steal_fd(&fd);
-    }
-    return -1;
-}
-
 static void free_repository(void *self)
 {
     wfs_repository_clear(self);
@@ -121,7 +100,7 @@ static void free_repository(void *self)
 }
 
 static const wfs_protocol protocol = {
-    .fetch = fetch, .identify = identify, .find_copy = find_copy, .free = free_repository};
+    .fetch = fetch, .identify = identify, .free = free_repository};
 
 /* Offline, a commit that only huggingface_hub has seen is what its snapshot holds. */
 static int use_snapshot(const wfs_repository *repository, wfs_site *site, wfs_error *error)
@@ -151,5 +130,12 @@ int wfs_hub_open(const char *url, wfs_site *site, wfs_error *error)
     wfs_repository_add_id(repository, &root);
     wfs_text_printf(&root, "@%s", repository->commit);
     site->root = wfs_text_take(&root);
-    return site->root ? 0 : wfs_fail_memory(error);
+    const char *name = wfs_path_name(repository->directory);
+    int cache = (int)(name - repository->directory);
+    site->folder =
+        (wfs_folder){.path = strdup(repository->directory),
+                     .locks = wfs_format("%.*s.locks/%s", cache, repository->directory, name),
+                     .commit = repository->commit,
+                     .revision = repository->revision};
+    return site->root && site->folder.path && site->folder.locks ? 0 : wfs_fail_memory(error);
 }
