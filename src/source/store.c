@@ -87,6 +87,12 @@ static int look_at_path(wfs_store *store, const char *path, wfs_file_status *ent
     return store->kind->look(store->self, below_root(store, real), entry, error);
 }
 
+void wfs_store_forget(wfs_store *store)
+{
+    if (store && store->kind->forget)
+        store->kind->forget(store->self);
+}
+
 int wfs_store_list(wfs_store *store, const char *directory, wfs_text *names, wfs_error *error)
 {
     if (store) {

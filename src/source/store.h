@@ -27,6 +27,8 @@ typedef struct wfs_store_kind {
     wfs_source *(*source)(void *self, const char *below, const char *path, const wfs_stamp *stamp,
                           wfs_error *error);
     void (*free)(void *self);
+    /* For wfs_store_forget. May be NULL. */
+    void (*forget)(void *self);
 } wfs_store_kind;
 
 /* ROOT is "SCHEME://NAME" with no slash at its end, and must hold no password, token or signature.
@@ -39,6 +41,8 @@ WFS_DEFINE_AUTOPTR(wfs_store, wfs_store_unref)
 /* Its SELF, if STORE is of that KIND; else NULL. */
 void *wfs_store_self(const wfs_store *store, const wfs_store_kind *kind);
 
+/* Makes the next look at each file ask anew, in a store that remembers its answers. */
+void wfs_store_forget(wfs_store *store);
 /* Appends the names in the real path DIRECTORY to NAMES, each ended by a NUL. */
 int wfs_store_list(wfs_store *store, const char *directory, wfs_text *names, wfs_error *error);
 /* Looks at the relative path NAME below the real path DIRECTORY. REAL receives the target's real

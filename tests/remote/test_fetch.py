@@ -11,6 +11,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download, scan_cache_dir
 from safetensors.numpy import save
 from stores import COMMIT, Reply
 
@@ -122,8 +123,6 @@ def test_damage_in_the_cache_is_fetched_again(fetch, weightfsctl, model, cache):
 
 
 def test_huggingface_hub_finds_it_and_would_write_the_same(server, fetch, model, folder):
-    from huggingface_hub import hf_hub_download, scan_cache_dir
-
     directory = fetch(URL)
     assert directory == folder / "snapshots" / COMMIT
     for name in model:

@@ -51,6 +51,7 @@ int wfs_remote_files_set(wfs_remote_files *files, const char *path, const wfs_re
     if (!named)
         return wfs_fail_memory(error);
     named->file = *file;
+    named->is_forgotten = false;
     return 0;
 }
 

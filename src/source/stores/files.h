@@ -36,6 +36,7 @@ typedef struct wfs_remote_files {
         char *path;
         wfs_remote_file file;
         double listed; /* when a directory's names were asked for, or 0 */
+        bool is_forgotten;
     } * items;
     size_t count;
     wfs_table by_path;

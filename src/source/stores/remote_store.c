@@ -62,7 +62,7 @@ static bool recall(const wfs_site *site, const char *below, wfs_remote_file *fil
     WFS_LOCK(&lock);
     const struct wfs_named_file *known = wfs_remote_files_find(&site->files, below, strlen(below));
     *file = known ? known->file : (wfs_remote_file){.type = WFS_REMOTE_ABSENT};
-    if (known || !site->protocol->look)
+    if (!site->protocol->look || (known && !known->is_forgotten))
         return true;
     const struct wfs_named_file *parent =
         wfs_remote_files_find(&site->files, below, parent_length(below));
@@ -215,6 +215,16 @@ static wfs_source *source(void *self, const char *below, const char *path, const
     return wfs_remote_source_new(&entry, true, error);
 }
 
+static void forget(void *self)
+{
+    wfs_remote_files *files = &((wfs_site *)self)->files;
+    WFS_LOCK(&lock);
+    for (size_t i = 0; i < files->count; i++) {
+        files->items[i].is_forgotten = files->items[i].file.type != WFS_REMOTE_DIRECTORY;
+        files->items[i].listed = 0;
+    }
+}
+
 static void free_site(void *self)
 {
     wfs_site_clear(self);
@@ -224,7 +234,7 @@ static void free_site(void *self)
 WFS_DEFINE_AUTOPTR(wfs_site, free_site)
 
 static const wfs_store_kind kind = {
-    .list = list, .look = look, .source = source, .free = free_site};
+    .list = list, .look = look, .source = source, .free = free_site, .forget = forget};
 
 const wfs_site *wfs_remote_store_site(const wfs_store *store)
 {
