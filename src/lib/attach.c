@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/size.h"
 #include "lib/lease.h"
 #include "lib/mount.h"
+#include "lib/waiting.h"
 #include "os/socket.h"
 
 /* A token is void if the copy is evicted before it is traded, which rarely happens twice. */
@@ -24,14 +26,52 @@ typedef struct asking {
     wfs_error claim_outcome; /* once a service has taken the ticket; its code is 0 for success */
 } asking;
 
+typedef struct held_sources {
+    wfs_source **items;
+    size_t count;
+} held_sources;
+
+static void held_sources_clear(held_sources *held)
+{
+    for (size_t i = 0; i < held->count; i++)
+        wfs_source_release(held->items[i]);
+    free(held->items);
+}
+
+/* The service is sent descriptors, and would not wait for as long as fetching them may take. Local
+ * files are not held, since there may be more of them than descriptors. */
+static int fetch_sources(const asking *a, const wfs_manifest *manifest, const wfs_layout *layout,
+                         held_sources *held, wfs_error *error)
+{
+    WFS_WAITING(waiting, a->progress);
+    WFS_TRY(wfs_manifest_check_paths(manifest, error));
+    for (size_t i = 0; i < layout->source_count; i++) {
+        wfs_source *source = layout->sources[i];
+        if (wfs_source_is_local(source))
+            continue;
+        WFS_TRY(wfs_source_hold(source, error));
+        if (!WFS_APPEND(held->items, held->count, source)) {
+            wfs_source_release(source);
+            return wfs_fail_memory(error);
+        }
+        wfs_source_announce(source, 0, wfs_source_size(source));
+        if (wfs_source_descriptor(source) < 0)
+            waiting.total += wfs_source_size(source);
+    }
+    for (size_t i = 0; i < held->count; i++)
+        WFS_TRY(wfs_source_fetch(held->items[i], error));
+    return 0;
+}
+
 static int ask_users_service(const asking *a, wfs_error *error)
 {
     const wfs_manifest *manifest = wfs_checkpoint_readable(a->checkpoint, error);
     if (!manifest)
         return wfs_fail_with(error, error);
     WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(wfs_manifest_check_paths(manifest, error));
     WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
+    WFS_AUTO(held_sources) held = {0};
+    WFS_TRY(fetch_sources(a, manifest, &layout, &held, error));
     return wfs_service_ask(&(wfs_question){a->request, &layout, a->progress}, a->answer, error);
 }
 
@@ -152,7 +192,7 @@ int wfs_ask_for_copy(wfs_checkpoint *checkpoint, wfs_service_request *request,
     request->node = (uint32_t)wfs_numa_current_node();
     request->version = checkpoint->manifest->version;
     WFS_TRY(wfs_request_set_path(request, checkpoint->location.path, error));
-    if (!wfs_checkpoint_is_mounted(checkpoint))
+    if (!checkpoint->location.in_mount)
         return ask_users_service(&a, error);
     if (request->ask == WFS_ASK_KEEP)
         return ask_mount(&a, WFS_IOC_ATTACH_KEEP, error);

@@ -4,10 +4,15 @@
 #include "format/builder.h"
 #include "format/describe.h"
 #include "lib/mount.h"
+#include "lib/waiting.h"
 
-static int describe(wfs_checkpoint *checkpoint, uint32_t subject, wfs_text *out, wfs_error *error)
+static void *fail_stopped(wfs_error *error)
 {
-    const wfs_location *location = &checkpoint->location;
+    return wfs_fail_null(error, ECANCELED, "opening the checkpoint was stopped");
+}
+
+static int describe(const wfs_location *location, uint32_t subject, wfs_text *out, wfs_error *error)
+{
     return wfs_mount_describe(location->fd, location->path, subject, location->info.header.version,
                               out, error);
 }
@@ -16,12 +21,12 @@ static wfs_manifest *manifest_from_mount(wfs_checkpoint *checkpoint, wfs_error *
 {
     const struct wfs_ioc_info *info = &checkpoint->location.info;
     WFS_AUTO(wfs_text) records = {0};
-    if (describe(checkpoint, WFS_DESCRIBE_TENSORS, &records, error) < 0)
+    if (describe(&checkpoint->location, WFS_DESCRIBE_TENSORS, &records, error) < 0)
         return NULL;
     WFS_AUTOPTR(wfs_manifest) manifest = wfs_manifest_from_records(
         records.data, records.length, info->header.version, info->size, error);
     WFS_AUTO(wfs_text) omissions = {0};
-    if (!manifest || describe(checkpoint, WFS_DESCRIBE_OMISSIONS, &omissions, error) < 0)
+    if (!manifest || describe(&checkpoint->location, WFS_DESCRIBE_OMISSIONS, &omissions, error) < 0)
         return NULL;
     for (size_t at = 0; at < omissions.length; at += strlen(omissions.data + at) + 1)
         if (wfs_manifest_omit(manifest, error, "%s", omissions.data + at) < 0)
@@ -30,14 +35,14 @@ static wfs_manifest *manifest_from_mount(wfs_checkpoint *checkpoint, wfs_error *
 }
 
 /* Those of a mounted checkpoint. NULL if the daemon's path leads nowhere from here, or to something
- * else. */
+ * else. A URL is never followed: whoever made the mount would choose where our credentials go. */
 static wfs_fileset *find_source(wfs_checkpoint *checkpoint)
 {
     WFS_AUTO(wfs_text) path = {0};
     WFS_AUTO(wfs_spot) spot = {0};
     wfs_error ignored;
-    if (describe(checkpoint, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 || path.data[0] != '/' ||
-        wfs_spot_look_at_head(&spot, NULL, path.data, &ignored) < 0 ||
+    if (describe(&checkpoint->location, WFS_DESCRIBE_SOURCE, &path, &ignored) < 0 ||
+        path.data[0] != '/' || wfs_spot_look_at_head(&spot, NULL, path.data, &ignored) < 0 ||
         spot.fileset->version != checkpoint->location.info.header.version)
         return NULL;
     return WFS_STEAL(spot.fileset);
@@ -67,16 +72,26 @@ typedef struct purpose {
     size_t count;
 } purpose;
 
-/* WANTED may be NULL. */
-static wfs_manifest *list_tensors(wfs_checkpoint *checkpoint, const purpose *wanted,
-                                  wfs_error *error)
+/* For this and the next, WANTED may be NULL. */
+static wfs_manifest *list_files(wfs_checkpoint *checkpoint, const purpose *wanted, wfs_error *error)
 {
     const wfs_fileset *fileset = checkpoint->location.fileset;
-    if (fileset) {
-        wfs_manifest *part =
-            wanted ? wfs_fileset_parse_for(fileset, wanted->names, wanted->count) : NULL;
-        return part ? part : wfs_fileset_parse(fileset, error);
-    }
+    if (wanted)
+        checkpoint->readable = wfs_fileset_parse_for(fileset, wanted->names, wanted->count);
+    if (!checkpoint->readable)
+        checkpoint->readable = wfs_fileset_parse(fileset, error);
+    checkpoint->has_looked = true;
+    return checkpoint->readable ? wfs_manifest_ref(checkpoint->readable) : NULL;
+}
+
+static wfs_manifest *list_mounted(wfs_checkpoint *checkpoint, const purpose *wanted,
+                                  wfs_error *error)
+{
+    if (checkpoint->engine->devices.settings.verbose &&
+        !(checkpoint->location.info.features & WFS_FEATURE_PLAIN_COPIES))
+        wfs_log("%s: the mount's options for copies apply to its resident copies and its ioctl; "
+                "this process copies with its own",
+                checkpoint->location.path);
     if (wanted)
         look_at_source(checkpoint, wanted->names, wanted->count);
     return checkpoint->readable ? wfs_manifest_ref(checkpoint->readable)
@@ -95,23 +110,25 @@ static wfs_checkpoint *open_at(wfs_engine *engine, wfs_location *location, const
     checkpoint->engine = engine ? wfs_engine_ref(engine) : wfs_engine_new(NULL, error);
     if (!checkpoint->engine)
         return NULL;
-    const struct wfs_ioc_info *info = &checkpoint->location.info;
-    if (checkpoint->engine->devices.settings.verbose && wfs_checkpoint_is_mounted(checkpoint) &&
-        !(info->features & WFS_FEATURE_PLAIN_COPIES))
-        wfs_log("%s: the mount's options for copies apply to its resident copies and its ioctl; "
-                "this process copies with its own",
-                checkpoint->location.path);
-    checkpoint->manifest = list_tensors(checkpoint, wanted, error);
+    if (checkpoint->location.in_mount)
+        checkpoint->manifest = list_mounted(checkpoint, wanted, error);
+    else
+        checkpoint->manifest = list_files(checkpoint, wanted, error);
     return checkpoint->manifest ? WFS_STEAL(checkpoint) : NULL;
 }
 
+/* A look that was stopped can pass for a file that is missing, so no result counts after one. */
 static wfs_checkpoint *open_path(wfs_engine *engine, const char *path, const purpose *wanted,
                                  wfs_error *error)
 {
+    wfs_error unwanted;
+    error = error ? error : &unwanted;
+    WFS_WAITING(waiting, NULL);
     WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
-    return wfs_location_find(&location, path, error) < 0
-               ? NULL
-               : open_at(engine, &location, wanted, error);
+    WFS_AUTOPTR(wfs_checkpoint) checkpoint = NULL;
+    if (wfs_location_find(&location, path, error) == 0)
+        checkpoint = open_at(engine, &location, wanted, error);
+    return waiting.is_stopped ? fail_stopped(error) : WFS_STEAL(checkpoint);
 }
 
 wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wfs_error *error)
@@ -121,14 +138,18 @@ wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wf
 
 wfs_checkpoint *wfs_checkpoint_open(wfs_engine *engine, const char *path, wfs_error *error)
 {
-    wfs_error unwanted;
-    return open_path(engine, path, NULL, error ? error : &unwanted);
+    return open_path(engine, path, NULL, error);
 }
 
-wfs_checkpoint *wfs_checkpoint_open_for(wfs_engine *engine, const char *path,
-                                        const wfs_slice *names, size_t count, wfs_error *error)
+wfs_checkpoint *wfs_checkpoint_open_to_copy(wfs_engine *engine, const char *path,
+                                            const wfs_name *names, size_t count, wfs_error *error)
 {
-    return open_path(engine, path, &(purpose){names, count}, error);
+    WFS_AUTOFREE wfs_slice *slices = calloc(count + 1, sizeof(*slices));
+    if (!slices)
+        return wfs_fail_memory_null(error);
+    for (size_t i = 0; i < count; i++)
+        slices[i] = (wfs_slice){names[i].bytes, names[i].length};
+    return open_path(engine, path, &(purpose){slices, count}, error);
 }
 
 void wfs_checkpoint_close(wfs_checkpoint *checkpoint)
@@ -171,16 +192,33 @@ const char *wfs_checkpoint_omission(const wfs_checkpoint *checkpoint, size_t ind
                                                         : NULL;
 }
 
-char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error)
+const char *wfs_checkpoint_path(const wfs_checkpoint *checkpoint)
+{
+    return checkpoint->location.path;
+}
+
+bool wfs_checkpoint_in_mount(const wfs_checkpoint *checkpoint)
+{
+    return checkpoint->location.in_mount;
+}
+
+/* A mount makes the document itself. Files come with their MANIFEST, or else with their PROBLEM. */
+static char *json_of(const wfs_location *location, const wfs_manifest *manifest,
+                     const char *problem, wfs_error *error)
 {
     WFS_AUTO(wfs_text) json = {0};
-    WFS_LOCK(&checkpoint->lock);
-    if (!wfs_checkpoint_is_mounted(checkpoint))
-        wfs_describe_json(&json, checkpoint->location.fileset, checkpoint->manifest, NULL);
-    else if (describe(checkpoint, WFS_DESCRIBE_META, &json, error) < 0)
+    if (location->fileset)
+        wfs_describe_json(&json, location->fileset, manifest, problem);
+    else if (describe(location, WFS_DESCRIBE_META, &json, error) < 0)
         return NULL;
     char *taken = wfs_text_take(&json);
     return taken ? taken : wfs_fail_memory_null(error);
+}
+
+char *wfs_checkpoint_json(wfs_checkpoint *checkpoint, wfs_error *error)
+{
+    WFS_LOCK(&checkpoint->lock);
+    return json_of(&checkpoint->location, checkpoint->manifest, NULL, error);
 }
 
 /* A checkpoint that cannot be read has no directory to ask. ERROR stays if this fails too. */
@@ -195,24 +233,25 @@ static char *read_meta(const wfs_location *location)
                : NULL;
 }
 
-char *wfs_describe_path(const char *path, wfs_error *error)
+static char *describe_path(const char *path, wfs_error *error)
 {
     WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
-    WFS_AUTO(wfs_text) json = {0};
     int result = wfs_location_find(&location, path, error);
     if (result < 0)
         return result == -EIO && location.in_mount ? read_meta(&location) : NULL;
-    if (location.fileset) {
-        WFS_AUTOPTR(wfs_manifest) manifest = wfs_fileset_parse(location.fileset, error);
-        if (!manifest && error->code != EIO)
-            return NULL;
-        wfs_describe_json(&json, location.fileset, manifest, manifest ? NULL : error->message);
-    } else if (wfs_mount_describe(location.fd, location.path, WFS_DESCRIBE_META,
-                                  location.info.header.version, &json, error) < 0) {
+    WFS_AUTOPTR(wfs_manifest) manifest = NULL;
+    if (location.fileset && !(manifest = wfs_fileset_parse(location.fileset, error)) &&
+        error->code != EIO)
         return NULL;
-    }
-    char *taken = wfs_text_take(&json);
-    return taken ? taken : wfs_fail_memory_null(error);
+    return json_of(&location, manifest, manifest ? NULL : error->message, error);
+}
+
+char *wfs_path_json(const char *path, wfs_error *error)
+{
+    wfs_error unwanted;
+    WFS_WAITING(waiting, NULL);
+    WFS_AUTOFREE char *json = describe_path(path, error ? error : &unwanted);
+    return waiting.is_stopped ? fail_stopped(error) : WFS_STEAL(json);
 }
 
 /* Through the descriptor, which stays with this version of the checkpoint. */
@@ -234,8 +273,6 @@ static wfs_manifest *manifest_from_tensor_files(wfs_checkpoint *checkpoint, wfs_
 
 const wfs_manifest *wfs_checkpoint_readable(wfs_checkpoint *checkpoint, wfs_error *error)
 {
-    if (!wfs_checkpoint_is_mounted(checkpoint))
-        return checkpoint->manifest;
     WFS_LOCK(&checkpoint->lock);
     look_at_source(checkpoint, NULL, 0);
     if (!checkpoint->readable)

@@ -20,20 +20,6 @@ WFS_DEFINE_AUTOPTR(wfs_checkpoint, wfs_checkpoint_close)
 /* Takes over the contents of LOCATION. */
 wfs_checkpoint *wfs_checkpoint_at(wfs_engine *engine, wfs_location *location, wfs_error *error);
 
-/* Opens PATH for a caller that is about to copy from it, which can save listing it twice. If COUNT
- * is not 0, the result may lack any tensor but NAMES, and is good for nothing but copying. */
-wfs_checkpoint *wfs_checkpoint_open_for(wfs_engine *engine, const char *path,
-                                        const wfs_slice *names, size_t count, wfs_error *error);
-
-/* The document under meta/ for the checkpoint at PATH, even if that cannot be read. The caller
- * frees it. */
-char *wfs_describe_path(const char *path, wfs_error *error);
-
-static inline bool wfs_checkpoint_is_mounted(const wfs_checkpoint *checkpoint)
-{
-    return checkpoint->location.fd >= 0;
-}
-
 /* The same tensors, with sources that this process can read: the checkpoint's files if it can reach
  * them, else the mount's tensor files. Owned by the checkpoint. */
 const wfs_manifest *wfs_checkpoint_readable(wfs_checkpoint *checkpoint, wfs_error *error);

@@ -122,6 +122,11 @@ void *wfs_lease_data(const wfs_lease *lease)
     return lease->mapping ? lease->mapping : wfs_pointer(lease->block.address);
 }
 
+uint64_t wfs_lease_size(const wfs_lease *lease)
+{
+    return lease->size;
+}
+
 void wfs_lease_release(wfs_lease *lease)
 {
     if (!lease)

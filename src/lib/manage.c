@@ -11,13 +11,16 @@
 #include "format/files/file_name.h"
 #include "lib/checkpoint.h"
 #include "lib/mount.h"
+#include "lib/waiting.h"
 #include "service/client/client.h"
+#include "source/http/url.h"
+#include "source/stores/remote_store.h"
 
 /* Any descriptor of the mount will do for a request that concerns all of it. */
 static int open_anywhere(const char *path, wfs_error *error)
 {
     struct stat status;
-    if (!path)
+    if (!path || wfs_is_url(path))
         return -ENOTTY;
     WFS_AUTOFREE char *cached = wfs_hub_find(path);
     path = cached ? cached : path;
@@ -48,20 +51,6 @@ static int evict_all(const char *path, struct wfs_ioc_evict *evict, wfs_error *e
     return result == -ENOTTY ? evict_from_service(evict, "", NULL, error) : result;
 }
 
-/* Whether it can be sent to the service without fetching anything. */
-static bool is_local(const wfs_layout *layout)
-{
-    for (size_t i = 0; i < layout->source_count; i++) {
-        if (wfs_source_hold(layout->sources[i], NULL) < 0)
-            return false;
-        bool has_descriptor = wfs_source_descriptor(layout->sources[i]) >= 0;
-        wfs_source_release(layout->sources[i]);
-        if (!has_descriptor)
-            return false;
-    }
-    return true;
-}
-
 static int evict_checkpoint(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
 {
     WFS_AUTO(wfs_location) location = WFS_NO_LOCATION;
@@ -70,15 +59,17 @@ static int evict_checkpoint(const char *path, struct wfs_ioc_evict *evict, wfs_e
         evict->header.version = location.info.header.version;
         return wfs_mount_ask(location.fd, path, WFS_IOC_EVICT, &evict->header, error);
     }
+    /* A layout could not be sent without fetching its files. */
+    if (location.path[0] != '/') {
+        int result = evict_from_service(evict, location.path, NULL, error);
+        return result == -ENOENT ? 0 : result;
+    }
     WFS_AUTOPTR(wfs_manifest) manifest = wfs_fileset_parse(location.fileset, error);
     if (!manifest)
         return -error->code;
     WFS_AUTO(wfs_layout) layout = {0};
     WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
-    if (is_local(&layout))
-        return evict_from_service(evict, location.path, &layout, error);
-    int result = evict_from_service(evict, location.path, NULL, error);
-    return result == -ENOENT ? 0 : result;
+    return evict_from_service(evict, location.path, &layout, error);
 }
 
 /* A damaged checkpoint in a mount is a directory that cannot be opened. */
@@ -119,6 +110,17 @@ static char *split_at_existing(const char *path, char rest[PATH_MAX])
     return NULL;
 }
 
+static int evict_by_url(const char *url, struct wfs_ioc_evict *evict, wfs_error *error)
+{
+    WFS_AUTOFREE char *name = wfs_url_public(url);
+    if (!name)
+        return wfs_fail_memory(error);
+    if (wfs_has_suffix(name, "/"))
+        name[strlen(name) - 1] = '\0';
+    name_the_whole(basename(name));
+    return evict_from_service(evict, name, NULL, error);
+}
+
 static int evict_by_name(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
 {
     struct wfs_ioc_evict_name named = {
@@ -137,15 +139,19 @@ static int evict_by_name(const char *path, struct wfs_ioc_evict *evict, wfs_erro
     return name ? evict_from_service(evict, name, NULL, error) : wfs_fail_memory(error);
 }
 
-/* A checkpoint that is gone or damaged may have left copies. If it has not, its fault is the news.
- */
+/* A checkpoint that is gone, damaged or out of reach may have left copies. If it has not, its fault
+ * is the news. */
 static int evict_at(const char *path, struct wfs_ioc_evict *evict, wfs_error *error)
 {
     int result = evict_checkpoint(path, evict, error);
-    if (result != -ENOENT && result != -EIO && result != -ESTALE)
+    bool is_lost = result == -ENOENT || result == -EIO || result == -ESTALE;
+    if (wfs_is_url(path))
+        is_lost = result < 0 && result != -EBUSY && result != -ECANCELED;
+    if (!is_lost)
         return result;
     wfs_error second;
-    int again = evict_by_name(path, evict, &second);
+    int again =
+        wfs_is_url(path) ? evict_by_url(path, evict, &second) : evict_by_name(path, evict, &second);
     if (again == -EBUSY)
         return wfs_fail_with(error, &second);
     return again == 0 ? 0 : result;
@@ -160,6 +166,7 @@ int wfs_evict(const char *path, const char *device, unsigned flags, uint64_t *fr
         return wfs_fail(error, EINVAL, "wfs_evict: unknown flags %#x", flags);
     if (!path && !(flags & WFS_EVICT_ALL))
         return wfs_fail(error, EINVAL, "give the path of a checkpoint to evict, or ask for all");
+    WFS_WAITING(waiting, NULL);
     struct wfs_ioc_evict evict = {
         .header.flags = (flags & WFS_EVICT_ALL ? WFS_IOC_EVICT_ALL : 0) |
                         (flags & WFS_EVICT_SPARE_KEPT ? WFS_IOC_EVICT_SPARE_KEPT : 0)};

@@ -15,9 +15,9 @@ library_sources += files(
   'mount.c',
   'open_files.c',
   'pointer.c',
-  'properties.c',
   'publish.c',
   'slab.c',
+  'waiting.c',
 )
 
 # The whole library as an archive, which unit tests and fuzzers link.

@@ -6,6 +6,7 @@
 
 #include "lib/attach.h"
 #include "lib/lease.h"
+#include "lib/waiting.h"
 
 /* Random, since ids repeat across containers. A forked child's thread is another than its parent's.
  */
@@ -118,6 +119,7 @@ int wfs_lease_grow(wfs_lease *lease, uint64_t size, uint64_t total, wfs_error *e
 
 static int publish(wfs_lease *lease, const void *note, size_t size, wfs_error *error)
 {
+    WFS_WAITING(waiting, NULL);
     /* The builder has read the files by itself, perhaps in a later version than the key's. */
     for (size_t i = 0; i < lease->source.source_count; i++)
         WFS_TRY(wfs_source_check_path(lease->source.sources[i], error));

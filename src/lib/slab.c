@@ -6,6 +6,7 @@
 
 #include "backend/cuda/gpu.h"
 #include "lib/checkpoint.h"
+#include "lib/waiting.h"
 #include "os/pages.h"
 
 /* At most one of the three is set. */
@@ -62,6 +63,7 @@ static int map(wfs_slab *slab, wfs_source *source, wfs_error *error)
     slab->size = wfs_source_size(source);
     if (!slab->size)
         return 0;
+    WFS_WAITING(waiting, NULL);
     WFS_TRY(wfs_source_hold(source, error));
     int fd = wfs_source_fetch(source, error);
     if (fd < 0) {

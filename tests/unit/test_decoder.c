@@ -290,14 +290,14 @@ static void a_source_that_changes_fails_the_read(void **state)
 static void assert_each_bit_counts(const wfs_layout *layout, void *item, size_t size)
 {
     WFS_AUTO(wfs_identity) original = {0};
-    assert_int_equal(wfs_identity_of(&original, layout, NULL), 0);
+    assert_int_equal(wfs_identity_of(&original, layout, NULL, NULL), 0);
     for (size_t bit = 0; bit <= size * 8; bit++) {
         bool is_control = bit == size * 8;
         uint8_t *byte = (uint8_t *)item + bit / 8 % size;
         uint8_t mask = is_control ? 0 : 1U << bit % 8;
         WFS_AUTO(wfs_identity) changed = {0};
         *byte ^= mask;
-        assert_int_equal(wfs_identity_of(&changed, layout, NULL), 0);
+        assert_int_equal(wfs_identity_of(&changed, layout, NULL, NULL), 0);
         *byte ^= mask;
         assert_int_equal(wfs_identity_equal(&original, &changed), is_control);
     }

@@ -30,7 +30,8 @@ WFS_API void wfs_engine_unref(wfs_engine *engine);
 WFS_API uint64_t wfs_engine_headroom(wfs_engine *engine, const char *device);
 
 /* Opens PATH: a checkpoint file, one of its shards, its index, a directory that holds one model, or
- * any of those inside a mount. ENGINE may be NULL for one of its own with the default options. */
+ * any of those inside a mount or at a URL. ENGINE may be NULL for one of its own with the default
+ * options. */
 WFS_API wfs_checkpoint *wfs_checkpoint_open(wfs_engine *engine, const char *path, wfs_error *error);
 WFS_API void wfs_checkpoint_close(wfs_checkpoint *checkpoint);
 
@@ -98,6 +99,10 @@ typedef struct wfs_piece {
 /* Called on the calling thread about once a second, or more often. A result other than 0 stops the
  * work, which then fails with ECANCELED. */
 typedef int (*wfs_progress)(void *context, uint64_t done, uint64_t total);
+
+/* Sets the calling thread's callback for the functions that take none, such as opening. They call
+ * it only while they wait for a URL, with a TOTAL of 0. PROGRESS may be NULL, as it is at first. */
+WFS_API void wfs_when_waiting(wfs_progress progress, void *context);
 
 /* Both return once every byte has arrived; PROGRESS may be NULL. After a failure the destinations
  * hold unspecified bytes, and nothing else was written. */

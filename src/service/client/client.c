@@ -226,38 +226,6 @@ int wfs_request_set_path(wfs_service_request *request, const char *path, wfs_err
     return 0;
 }
 
-typedef struct held_sources {
-    wfs_source **items;
-    size_t count;
-} held_sources;
-
-static void held_sources_clear(held_sources *held)
-{
-    for (size_t i = 0; i < held->count; i++)
-        wfs_source_release(held->items[i]);
-    free(held->items);
-}
-
-/* Fetching may take longer than a service waits for the rest of a request, so it comes first. What
- * was fetched stays held; a file is let go, since there may be more than descriptors. */
-static int fetch_sources(const wfs_layout *layout, held_sources *held, wfs_error *error)
-{
-    for (size_t i = 0; layout && i < layout->source_count; i++) {
-        wfs_source *source = layout->sources[i];
-        WFS_TRY(wfs_source_hold(source, error));
-        if (wfs_source_descriptor(source) >= 0) {
-            wfs_source_release(source);
-            continue;
-        }
-        if (!WFS_APPEND(held->items, held->count, source)) {
-            wfs_source_release(source);
-            return wfs_fail_memory(error);
-        }
-        WFS_TRY(wfs_source_fetch(source, error));
-    }
-    return 0;
-}
-
 int wfs_service_ask(const wfs_question *question, wfs_answer *answer, wfs_error *error)
 {
     question->request->protocol = WFS_PROTOCOL;
@@ -267,8 +235,6 @@ int wfs_service_ask(const wfs_question *question, wfs_answer *answer, wfs_error 
         answer->is_unavailable = result < 0;
         WFS_TRY(result);
     }
-    WFS_AUTO(held_sources) held = {0};
-    WFS_TRY(fetch_sources(question->layout, &held, error));
     call c = {*question, answer, is_users && wfs_asks_for_copy(question->request)};
     for (int attempt = 1;; attempt++) {
         int result = ask_once(&c, error);

@@ -87,7 +87,7 @@ int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint
     WFS_AUTO(wfs_identity) identity = {0};
     *freed = 0;
     if (eviction->layout)
-        WFS_TRY(wfs_identity_of(&identity, eviction->layout, error));
+        WFS_TRY(wfs_identity_of(&identity, eviction->layout, NULL, error));
     WFS_LOCK(&table->lock);
     bool is_known = !eviction->name || eviction->layout;
     double deadline = wfs_now() + MAX_STOPPING;

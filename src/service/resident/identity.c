@@ -1,5 +1,7 @@
 #include "service/resident/identity.h"
 
+#include <fcntl.h>
+#include <nettle/sha2.h>
 #include <string.h>
 
 #include "base/size.h"
@@ -8,6 +10,9 @@
  * A layout's own members are listed by hand, here and in layout/wire.c. */
 _Static_assert(sizeof(wfs_layout) == 14 * sizeof(uint64_t) + sizeof(wfs_table),
                "a new member that decides a layout's bytes must go into its identity");
+
+/* Bytes between two reports of progress. */
+#define HASH_STEP (4 * WFS_MIB)
 
 static void add_array(wfs_text *key, const void *items, uint64_t count, size_t item_size)
 {
@@ -24,7 +29,49 @@ static int add_age(wfs_identity *identity, wfs_source_age age, wfs_error *error)
     return 0;
 }
 
-int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, wfs_error *error)
+/* A client's copy of a remote file, which it has named by the URL. */
+static bool is_fetched(const wfs_source *source)
+{
+    return wfs_source_is_local(source) && wfs_source_path(source)[0] != '/';
+}
+
+/* A client sends in sealed memory what its cache has no room for. Which files those are differs
+ * from client to client, so one of them decides for all. */
+static bool is_known_by_content(const wfs_layout *layout)
+{
+    for (size_t i = 0; i < layout->source_count; i++) {
+        const wfs_source *source = layout->sources[i];
+        int seals = is_fetched(source) ? fcntl(wfs_source_descriptor(source), F_GET_SEALS) : -1;
+        if (seals >= 0 && seals & F_SEAL_WRITE)
+            return true;
+    }
+    return false;
+}
+
+static int add_content(wfs_text *key, wfs_source *source, const wfs_progress_hook *progress,
+                       wfs_error *error)
+{
+    WFS_AUTOFREE uint8_t *buffer = malloc(HASH_STEP);
+    if (!buffer)
+        return wfs_fail_memory(error);
+    struct sha256_ctx hash;
+    sha256_init(&hash);
+    for (uint64_t at = 0, size = wfs_source_size(source); at < size; at += HASH_STEP) {
+        if (wfs_progress_stops(progress, 0, 0))
+            return wfs_fail_stopped(error);
+        size_t length = wfs_min(size - at, HASH_STEP);
+        WFS_TRY(wfs_source_read(source, at, buffer, length, error));
+        sha256_update(&hash, length, buffer);
+    }
+    sha256_digest(&hash, SHA256_DIGEST_SIZE, buffer);
+    /* This takes the room of a stamp, and none starts so. */
+    wfs_text_add(key, (uint64_t[]){WFS_NO_DEVICE, 0}, sizeof(wfs_stamp) - SHA256_DIGEST_SIZE);
+    wfs_text_add(key, buffer, SHA256_DIGEST_SIZE);
+    return 0;
+}
+
+int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout,
+                    const wfs_progress_hook *progress, wfs_error *error)
 {
     wfs_text *key = &identity->key;
     wfs_text_add(key, &layout->length, sizeof(layout->length));
@@ -32,9 +79,17 @@ int wfs_identity_of(wfs_identity *identity, const wfs_layout *layout, wfs_error 
     add_array(key, layout->ranges, layout->range_count, sizeof(wfs_range));
     add_array(key, layout->decoders, layout->decoder_count, sizeof(wfs_decoder));
     add_array(key, layout->operands, layout->operand_count, sizeof(wfs_operand));
+    bool by_content = is_known_by_content(layout);
     for (size_t i = 0; i < layout->source_count; i++) {
-        wfs_stamp stamp = *wfs_source_stamp(layout->sources[i]);
-        wfs_source_age age = {stamp.changed, wfs_source_watch(layout->sources[i])};
+        wfs_source *source = layout->sources[i];
+        if (by_content && is_fetched(source)) {
+            WFS_TRY(add_age(identity, (wfs_source_age){0}, error));
+            WFS_TRY(add_content(key, source, progress, error));
+            continue;
+        }
+        wfs_stamp stamp = *wfs_source_stamp(source);
+        /* A watch would take it for a write when those who fetched the file close it. */
+        wfs_source_age age = {stamp.changed, is_fetched(source) ? NULL : wfs_source_watch(source)};
         WFS_TRY(add_age(identity, age, error));
         stamp.changed = 0;
         wfs_text_add(key, &stamp, sizeof(stamp));

@@ -7,6 +7,7 @@
 #include "os/threads.h"
 #include "service/resident/deadlock.h"
 #include "service/resident/reservation.h"
+#include "source/interrupt.h"
 
 void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
 {
@@ -22,9 +23,17 @@ static int note_progress(void *context, uint64_t done, uint64_t total)
     return copy->state == WFS_RESIDENT_STOPPING;
 }
 
+static bool is_stopping(void *context)
+{
+    wfs_resident *copy = context;
+    WFS_LOCK(&copy->table->lock);
+    return copy->state == WFS_RESIDENT_STOPPING;
+}
+
 static void *load(void *argument)
 {
     wfs_resident *copy = argument;
+    WFS_INTERRUPTIBLE(is_stopping, copy);
     wfs_transfer *transfer = &copy->transfer;
     wfs_progress_hook progress = {note_progress, copy};
     uint64_t size = copy->as_file ? transfer->layout.length : copy->size;
@@ -228,7 +237,7 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
                          const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_AUTO(wfs_identity) identity = {0};
-    WFS_TRY(wfs_identity_of(&identity, attachment->layout, error));
+    WFS_TRY(wfs_identity_of(&identity, attachment->layout, progress, error));
     /* The building may take long, and needs none of its descriptors. */
     if (attachment->key)
         wfs_layout_clear(attachment->layout);
