@@ -21,6 +21,7 @@ fs_library = static_library(
   'options.c',
   'paths.c',
   'tree/ahead.c',
+  'tree/announce.c',
   'tree/attributes.c',
   'tree/backing.c',
   'tree/directory.c',

@@ -64,8 +64,8 @@ static int read_top(wfs_mount *mount, wfs_error *error)
     }
     if (top->catalog.count || mount->file[0])
         return wfs_fail(error, EIO, "%s: no checkpoint there can be read, so nothing was mounted",
-                        mount->options->source);
-    wfs_log("%s holds no checkpoint yet", mount->options->source);
+                        mount->source);
+    wfs_log("%s holds no checkpoint yet", mount->source);
     return 0;
 }
 
@@ -152,6 +152,7 @@ void wfs_mount_clear(wfs_mount *mount)
     wfs_set_each(&mount->handles, wfs_handle_destroy, NULL);
     wfs_set_each(&mount->nodes, wfs_node_destroy, NULL);
     wfs_service_clear(&mount->service);
+    wfs_store_unref(mount->top.store);
     wfs_buffer_pool_clear(&mount->buffers);
     wfs_set *sets[] = {&mount->handles, &mount->nodes, &mount->folders, &mount->parsed,
                        &mount->documents};

@@ -6,6 +6,8 @@
 
 #include "base/size.h"
 #include "discover/hub.h"
+#include "source/http/url.h"
+#include "source/stores/remote_store.h"
 
 #define DEFAULT_REFRESH 1
 
@@ -14,7 +16,8 @@ static const char usage[] =
     "       weightfs --serve [-o OPTION,...]\n"
     "\n"
     "Mounts a directory of model weights, or one checkpoint, read-only, with each\n"
-    "tensor as a file. `fusermount3 -u MOUNTPOINT` or `umount` ends it.\n"
+    "tensor as a file. SOURCE may be an hf://, s3:// or http(s):// URL.\n"
+    "`fusermount3 -u MOUNTPOINT` or `umount` ends the mount.\n"
     "\n"
     "  --serve             mount nothing, and keep this user's resident copies, in the\n"
     "                      foreground; without it, such a service starts on demand\n"
@@ -135,6 +138,18 @@ static int parse_flags(wfs_options *options, int argc, char **argv, wfs_error *e
     return 0;
 }
 
+/* Any user can read a process's arguments for as long as it runs. */
+static int hide_secrets(char *argument, wfs_error *error)
+{
+    if (!wfs_is_url(argument))
+        return 0;
+    WFS_AUTOFREE char *shown = wfs_url_public(argument);
+    if (!shown)
+        return wfs_fail_memory(error);
+    strncpy(argument, shown, strlen(argument));
+    return 0;
+}
+
 int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *error)
 {
     *options = (wfs_options){.refresh = DEFAULT_REFRESH};
@@ -142,6 +157,12 @@ int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *er
     int result = parse_flags(options, argc, argv, error);
     if (result)
         return result;
+    if (argc > optind) {
+        char *cached = wfs_hub_find(argv[optind]);
+        options->source = cached ? cached : strdup(argv[optind]);
+    }
+    for (int i = optind; i < argc; i++)
+        WFS_TRY(hide_secrets(argv[i], error));
     if (options->serves && argc > optind)
         return wfs_fail(error, EINVAL, "%s: --serve mounts nothing, and takes no path",
                         argv[optind]);
@@ -157,8 +178,8 @@ int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *er
         return wfs_fail(error, EINVAL,
                         "give a SOURCE and a MOUNTPOINT, as in `weightfs ./model /mnt/model`; see "
                         "`weightfs --help`");
-    char *cached = wfs_hub_find(argv[optind]);
-    options->source = cached ? cached : strdup(argv[optind]);
+    /* The user's service could load nothing before all of it had been fetched. */
+    options->has_own_service |= wfs_is_url(argv[optind]);
     options->mountpoint = strdup(argv[optind + 1]);
     return options->source && options->mountpoint ? 0 : wfs_fail_memory(error);
 }

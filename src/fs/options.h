@@ -7,7 +7,7 @@
 
 /* Owns its strings. */
 typedef struct wfs_options {
-    char *source;
+    char *source; /* a URL may hold secrets, so it is never shown */
     char *mountpoint;
     char *socket;        /* or NULL */
     char *mount_options; /* those that libfuse and the kernel are to see */

@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "base/path.h"
 #include "service/protocol/address.h"
+#include "source/stores/remote_store.h"
 
 bool wfs_is_descriptor_mountpoint(const char *mountpoint)
 {
@@ -29,9 +30,29 @@ static int resolve_file(const char *path, char directory[PATH_MAX], char name[NA
     return 0;
 }
 
+static int resolve_in_store(wfs_mount *mount, wfs_error *error)
+{
+    int mode = wfs_store_resolve(mount->top.store, mount->source, mount->directory, error);
+    WFS_TRY(mode);
+    if (S_ISDIR(mode))
+        return 0;
+    char *slash = strrchr(mount->directory, '/');
+    if (snprintf(mount->file, sizeof(mount->file), "%s", slash + 1) > NAME_MAX)
+        return wfs_fail(error, ENAMETOOLONG, "%s: the file's name is too long", mount->source);
+    *slash = '\0';
+    return 0;
+}
+
 static int resolve_source(wfs_mount *mount, wfs_error *error)
 {
-    const char *source = mount->options->source;
+    const char *given = mount->options->source;
+    if (wfs_is_url(given))
+        WFS_TRY(wfs_remote_store_open(given, &mount->top.store, mount->source, error));
+    else if (snprintf(mount->source, sizeof(mount->source), "%s", given) >= PATH_MAX)
+        return wfs_fail(error, ENAMETOOLONG, "the path of SOURCE is too long");
+    if (mount->top.store)
+        return resolve_in_store(mount, error);
+    const char *source = mount->source;
     struct stat status;
     if (stat(source, &status) < 0)
         return wfs_fail(error, errno,
@@ -48,7 +69,12 @@ static int resolve_source(wfs_mount *mount, wfs_error *error)
  * then, and a path that passes through the mountpoint could no longer be followed. */
 static int choose_top(wfs_mount *mount, wfs_error *error)
 {
-    const char *source = mount->options->source;
+    mount->top.is_shared = mount->options->shared;
+    if (mount->top.store) {
+        memcpy(mount->top.path, mount->directory, PATH_MAX);
+        return 0;
+    }
+    const char *source = mount->source;
     WFS_AUTOFREE char *here = source[0] == '/' ? NULL : getcwd(NULL, 0);
     WFS_AUTOFREE char *path = here ? wfs_path_join(here, source) : strdup(source);
     if (!path)
@@ -58,7 +84,6 @@ static int choose_top(wfs_mount *mount, wfs_error *error)
     bool follows = found.is_link && !found.error && !wfs_path_within(given, "/proc") &&
                    !wfs_path_within(given, "/dev/fd");
     snprintf(mount->top.path, sizeof(mount->top.path), "%s", follows ? given : mount->directory);
-    mount->top.is_shared = mount->options->shared;
     return 0;
 }
 

@@ -30,6 +30,7 @@ typedef struct wfs_walks {
 
 typedef struct wfs_mount {
     const wfs_options *options; /* borrowed */
+    char source[PATH_MAX];      /* for messages: as given, or for a URL its path in the store */
     char directory[PATH_MAX];   /* the real path of `top` at the time of mounting */
     char file[NAME_MAX + 1];    /* its name there, if SOURCE is a file */
     char mountpoint[PATH_MAX];

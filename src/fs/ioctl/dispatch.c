@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "fs/ioctl/call.h"
 #include "os/threads.h"
+#include "source/interrupt.h"
 
 typedef struct wfs_command {
     unsigned number; /* as this release defines it */
@@ -149,6 +150,7 @@ static void *run_apart(void *argument)
     wfs_call *call = argument;
     wfs_mount *mount = call->mount;
     wfs_error error;
+    WFS_INTERRUPTIBLE(wfs_request_is_unwanted, &call->request);
     finish(call, call->command->run(call, &error), &error);
     count_request(mount, false);
     return NULL;

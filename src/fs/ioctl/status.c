@@ -47,7 +47,7 @@ void wfs_status_describe(wfs_mount *mount, bool with_names, wfs_text *out)
         wfs_error_set(&delegated.problem, ETIMEDOUT, "it does not answer");
     WFS_AUTO(wfs_text) read_path = {0};
     wfs_passthrough_describe(&mount->passthrough, mount->options->preload, &read_path);
-    if (mount->fetchers.most)
+    if (mount->fetchers.most && !mount->top.store)
         wfs_text_puts(&read_path, "; idle processors fetch ahead of readers");
     out->failed |= read_path.failed;
     wfs_top_state top = wfs_top_look(&mount->top);

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "fs/tree/ahead.h"
 #include "fs/tree/attributes.h"
+#include "source/interrupt.h"
 
 /* As many as the kernel allows. Stalled reads that take them all would block every healthy file. */
 #define BACKGROUND_REQUESTS 65535
@@ -193,6 +194,8 @@ static ssize_t read_into(wfs_buffer *buffer, wfs_handle *handle, uint64_t offset
     wfs_error error;
     ssize_t result =
         buffer ? wfs_handle_read(handle, offset, buffer, size, &error) : wfs_fail_memory(&error);
+    if (result == -ECANCELED)
+        return -EIO;
     if (result < 0) {
         if (!atomic_exchange(&handle->has_logged, true))
             wfs_log("%s", error.message);
@@ -214,6 +217,7 @@ static void read_file(fuse_req_t kernel, fuse_ino_t id, size_t size, off_t offse
     ssize_t result = wfs_request_begin(&request, kernel);
     WFS_AUTOPTR(wfs_buffer) buffer = wfs_buffer_take(&request.mount->buffers, size);
     if (result == 0) {
+        WFS_INTERRUPTIBLE(wfs_request_is_unwanted, &request);
         wfs_ahead_reading(handle, (uint64_t)offset, size);
         result = read_into(buffer, handle, (uint64_t)offset, size);
     }

@@ -76,8 +76,9 @@ void wfs_request_leave(wfs_request *request)
     requests->given_up -= request->is_given_up;
 }
 
-bool wfs_request_is_unwanted(const wfs_request *request)
+bool wfs_request_is_unwanted(void *context)
 {
+    const wfs_request *request = context;
     WFS_LOCK(&request->list->lock);
     return request->is_given_up || *request->list->is_stopping;
 }

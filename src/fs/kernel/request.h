@@ -53,8 +53,9 @@ int wfs_request_enter(wfs_request *request, wfs_requests *requests, fuse_req_t k
 fuse_req_t wfs_request_claim(wfs_request *request);
 void wfs_request_leave(wfs_request *request);
 
-/* Whether nobody waits for the result any more, or the daemon is ending. */
-bool wfs_request_is_unwanted(const wfs_request *request);
+/* Whether nobody waits for the result any more, or the daemon is ending. It is an interrupt hook.
+ */
+bool wfs_request_is_unwanted(void *context);
 /* The same, or any signal has reached the caller. */
 bool wfs_request_is_interrupted(const wfs_request *request);
 

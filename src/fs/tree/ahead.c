@@ -184,8 +184,8 @@ void wfs_ahead_opened(wfs_handle *handle, int flags)
 {
     wfs_mount *mount = mount_of(handle);
     wfs_pass *pass = &handle->pass;
-    pass->is_watched = mount->fetchers.most && handle->backing && !handle->backing->id &&
-                       handle->backing->layout.length >= MIN_WALKED &&
+    pass->is_watched = mount->fetchers.most && !mount->top.store && handle->backing &&
+                       !handle->backing->id && handle->backing->layout.length >= MIN_WALKED &&
                        !(flags & (O_DIRECT | WFS_FETCHER_FLAG));
     if (!pass->is_watched || !handle->manifest)
         return;
@@ -209,6 +209,9 @@ static void finish(const wfs_handle *handle)
 
 void wfs_ahead_reading(wfs_handle *handle, uint64_t offset, uint64_t size)
 {
+    if (mount_of(handle)->top.store)
+        wfs_announce_ahead(&handle->announcer, &handle->backing->layout,
+                           handle->node->kind == WFS_NODE_TENSOR, offset, size);
     wfs_pass *pass = &handle->pass;
     if (!pass->is_watched)
         return;

@@ -31,7 +31,10 @@ static wfs_dirent combine(const wfs_mount *mount, const wfs_fileset *fileset)
         all.guarded |= file->guarded;
         if (is_newer(&file->stamp, &all.stamp))
             all.stamp = file->stamp;
-        changed = wfs_max(changed, file->stamp.changed);
+        if (mount->top.store)
+            changed = wfs_hash_number(changed, file->stamp.changed);
+        else
+            changed = wfs_max(changed, file->stamp.changed);
     }
     all.stamp.changed = changed;
     all.guarded |= wfs_fileset_is_guarded(fileset);
@@ -54,6 +57,9 @@ static struct stat attributes_of(const wfs_node *node)
     const wfs_mount *mount = node->folder->mount;
     wfs_dirent origin = origin_of(node);
     bool is_file = node->content.ops != NULL;
+    /* A store knows no local users, so whoever shares its mount shares all of it. */
+    if (mount->top.store && mount->options->shared)
+        origin.mode |= S_ISDIR(origin.mode) ? 0555 : 0444;
     mode_t mode = origin.mode & (is_file && !node->view->mirrors ? 0666 : 0777);
     if (node->kind == WFS_NODE_CHECKPOINT)
         mode = (mode & 0666) | (mode & 0444) >> 2;
@@ -67,6 +73,9 @@ static struct stat attributes_of(const wfs_node *node)
     /* By this, a program that reads the mount as plain files tells two versions apart too. */
     struct timespec changed = {(time_t)(origin.stamp.changed / 1000000000),
                                (long)(origin.stamp.changed % 1000000000)};
+    /* There, `changed` is a hash and no time. */
+    if (mount->top.store)
+        changed.tv_sec = time.tv_sec;
     off_t size = is_file ? node->size : 0;
     /* For a directory, one link means that the count of subdirectories is not known. */
     return (struct stat){.st_ino = node->link.hash,

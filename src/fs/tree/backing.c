@@ -6,7 +6,8 @@
 static bool is_unchanged(const wfs_node *node, const wfs_layout *layout)
 {
     return node->view->mirrors && !layout->header && layout->source_count == 1 &&
-           !layout->decoder_count && layout->length == wfs_source_size(layout->sources[0]);
+           wfs_source_is_local(layout->sources[0]) && !layout->decoder_count &&
+           layout->length == wfs_source_size(layout->sources[0]);
 }
 
 static bool is_preloaded(const wfs_node *node, const wfs_layout *layout)
@@ -63,10 +64,12 @@ int wfs_backing_open(wfs_request *request, wfs_backing **backing, wfs_error *err
     if (!(*backing = join(request->node)))
         return wfs_fail_memory(error);
     WFS_TRY(build(*backing, request, error));
-    /* Another open may be holding a version that has been replaced, which this one must not get. */
+    /* Another open may be holding a version that has been replaced, which this one must not get.
+     * Asking a store would take a round trip, so a remote file is trusted until the next scan. */
     const wfs_layout *layout = &(*backing)->layout;
     for (size_t i = 0; i < layout->source_count; i++)
-        WFS_TRY(wfs_source_check_path(layout->sources[i], error));
+        if (wfs_source_is_local(layout->sources[i]))
+            WFS_TRY(wfs_source_check_path(layout->sources[i], error));
     return 0;
 }
 

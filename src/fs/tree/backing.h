@@ -14,7 +14,7 @@ typedef struct wfs_backing {
     pthread_mutex_t lock; /* held while the first open fills in the rest, which then stays */
     bool is_built;
     wfs_layout layout;            /* holds its sources, so a rename over them changes nothing */
-    _Atomic(wfs_source *) source; /* the layout's, if aligned/ leaves that file unchanged */
+    _Atomic(wfs_source *) source; /* the layout's, if aligned/ leaves that local file unchanged */
     int source_fd;
     int id;                  /* for passthrough; 0 if the daemon serves the reads */
     wfs_lease_record *lease; /* on a preloaded copy */

@@ -50,7 +50,8 @@ static bool is_subdirectory(const wfs_folder *folder, const wfs_listing *listing
 
 static wfs_scope scope_of(const wfs_mount *mount, const char *top_real)
 {
-    return (wfs_scope){.fence = mount->top.fence,
+    return (wfs_scope){.store = mount->top.store,
+                       .fence = mount->top.fence,
                        .top = top_real,
                        .only = mount->file[0] ? mount->file : NULL,
                        .shared = mount->options->shared ? top_real : NULL};
@@ -96,6 +97,9 @@ static int scan(wfs_folder *folder, wfs_error *error)
     wfs_scope scope = scope_of(folder->mount, folder->parent ? folder->top_real : top);
     scope.prober = &folder->prober;
     scope.folder = folder->path;
+    /* Only a listing brings a store up to date, and one file may be all that it lets us see. */
+    if (scope.only && folder->snapshot)
+        wfs_store_forget(scope.store);
     wfs_prober_begin(scope.prober);
     WFS_TRY(wfs_listing_read(&listing, folder->parent ? folder->real : top, &scope, error));
     /* Below the top, another directory in this one's place is another folder, with its own mode. */

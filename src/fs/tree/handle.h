@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fs/ioctl/document.h"
+#include "fs/tree/announce.h"
 #include "fs/tree/backing.h"
 #include "fs/tree/directory.h"
 
@@ -21,6 +22,7 @@ typedef struct wfs_handle {
     wfs_manifest *manifest; /* of a tensor or a checkpoint, which thus keeps its version */
     wfs_backing *backing;   /* of a file */
     atomic_bool has_logged;
+    wfs_announcer announcer;
 
     pthread_mutex_t lock; /* guards the rest */
     wfs_directory directory;

@@ -7,6 +7,10 @@
 
 int wfs_top_resolve(const wfs_top *top, char real[PATH_MAX], wfs_error *error)
 {
+    if (top->store) {
+        memcpy(real, top->path, PATH_MAX);
+        return 0;
+    }
     errno = wfs_dirent_look("/", top->path, &(wfs_scope){.fence = top->fence}, real).error;
     return errno ? wfs_fail(error, errno, "%s: %m", top->path) : 0;
 }
@@ -16,9 +20,11 @@ static void look(void *item)
     wfs_top *top = item;
     wfs_top_state now = {.self.error = ENOENT, .space.f_frsize = 4096};
     if (wfs_top_resolve(top, now.real, NULL) == 0) {
-        wfs_scope scope = {.fence = top->fence, .shared = top->is_shared ? now.real : NULL};
+        wfs_scope scope = {
+            .store = top->store, .fence = top->fence, .shared = top->is_shared ? now.real : NULL};
         now.self = wfs_dirent_look(now.real, ".", &scope, NULL);
-        statvfs(now.real, &now.space);
+        if (!top->store)
+            statvfs(now.real, &now.space);
     } else {
         memcpy(now.real, top->path, sizeof(now.real));
     }

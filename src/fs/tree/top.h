@@ -15,7 +15,9 @@ typedef struct wfs_top_state {
 } wfs_top_state;
 
 typedef struct wfs_top {
-    char path[PATH_MAX]; /* absolute; of the directory that SOURCE lies in, if that is a file */
+    char path[PATH_MAX]; /* absolute, or in `store`; of the directory that SOURCE lies in, if that
+                            is a file */
+    wfs_store *store;    /* a reference; NULL unless SOURCE is a URL */
     const char *fence;
     bool is_shared;
     pthread_mutex_t lock; /* guards the rest */

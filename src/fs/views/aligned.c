@@ -107,20 +107,31 @@ static bool is_shown(const wfs_dir_scan *scan, const wfs_entries *entries, const
             (catalog->count && wfs_fileset_has_file(catalog->filesets[0], file->name)));
 }
 
+static int list_file(const wfs_dir_scan *scan, const wfs_dirent *file, wfs_entries *entries,
+                     wfs_error *error)
+{
+    if (!is_shown(scan, entries, file))
+        return 0;
+    WFS_AUTOPTR(wfs_fileset) alone = wfs_fileset_single(scan->catalog->listing.directory, file);
+    WFS_AUTOPTR(wfs_parsed) parsed = alone ? wfs_parsed_get(scan->mount, alone) : NULL;
+    if (!parsed)
+        return wfs_fail_memory(error);
+    bool may_be_safetensors = wfs_checkpoint_extension(file->name) || scan->mount->file[0];
+    const wfs_file_ops *ops = may_be_safetensors ? &realigned : &unchanged;
+    return wfs_entries_add(entries, file->name, "", (wfs_content){ops, parsed}, error);
+}
+
 static int list(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error)
 {
-    const wfs_listing *listing = &scan->catalog->listing;
-    for (size_t i = 0; i < listing->count; i++) {
-        const wfs_dirent *file = &listing->entries[i];
-        if (!is_shown(scan, entries, file))
-            continue;
-        WFS_AUTOPTR(wfs_fileset) alone = wfs_fileset_single(listing->directory, file);
-        WFS_AUTOPTR(wfs_parsed) parsed = alone ? wfs_parsed_get(scan->mount, alone) : NULL;
-        if (!parsed)
-            return wfs_fail_memory(error);
-        bool may_be_safetensors = wfs_checkpoint_extension(file->name) || scan->mount->file[0];
-        const wfs_file_ops *ops = may_be_safetensors ? &realigned : &unchanged;
-        WFS_TRY(wfs_entries_add(entries, file->name, "", (wfs_content){ops, parsed}, error));
+    const wfs_catalog *catalog = scan->catalog;
+    for (size_t i = 0; i < catalog->listing.count; i++)
+        WFS_TRY(list_file(scan, &catalog->listing.entries[i], entries, error));
+    /* Where a directory cannot be listed, only the index tells of its shards. */
+    const wfs_fileset *only = scan->mount->file[0] && catalog->count ? catalog->filesets[0] : NULL;
+    for (size_t i = 0; only && i < only->shard_count; i++) {
+        const wfs_dirent *shard = &only->files[i];
+        if (!strchr(shard->name, '/') && !wfs_listing_find(&catalog->listing, shard->name))
+            WFS_TRY(list_file(scan, shard, entries, error));
     }
     WFS_TRY(list_derived(scan, entries, error));
     return wfs_list_converted(scan, entries, error);
