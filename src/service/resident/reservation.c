@@ -39,7 +39,7 @@ static bool admit_file(wfs_residents *table)
     getrlimit(RLIMIT_NOFILE, &files);
     size_t count = 0;
     for (const wfs_resident *copy = table->copies; copy; copy = copy->next)
-        count += copy->as_file;
+        count += copy->as_file && copy->size;
     if (count < wfs_min(MAX_FILES, files.rlim_cur / DESCRIPTOR_SHARE))
         return true;
     wfs_resident *oldest = longest_idle(table, true);
@@ -120,10 +120,11 @@ static void charge(const wfs_resident *copy, uint64_t bytes)
         copy->table->devices->host_budget->active += bytes;
 }
 
-int wfs_reservation_take(wfs_resident *copy, const wfs_memory *memory, bool may_unpin,
-                         wfs_error *error)
+int wfs_reservation_take(wfs_resident *copy, uint64_t size, const wfs_memory *memory,
+                         bool may_unpin, wfs_error *error)
 {
-    WFS_TRY(admit(copy, wfs_resident_bytes(copy), memory, may_unpin, error));
+    WFS_TRY(admit(copy, size * copy->replicas, memory, may_unpin, error));
+    copy->size = size;
     charge(copy, wfs_resident_bytes(copy));
     return 0;
 }

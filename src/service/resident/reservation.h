@@ -3,9 +3,10 @@
 
 #include "service/resident/resident.h"
 
-/* The caller has the table's lock. EAGAIN if MAY_UNPIN, and unpinning could make the room. */
-int wfs_reservation_take(wfs_resident *copy, const wfs_memory *memory, bool may_unpin,
-                         wfs_error *error);
+/* Gives each replica SIZE. The caller has the table's lock. EAGAIN if MAY_UNPIN, and unpinning
+ * could make the room. */
+int wfs_reservation_take(wfs_resident *copy, uint64_t size, const wfs_memory *memory,
+                         bool may_unpin, wfs_error *error);
 
 /* Drops idle copies until the process can open COUNT descriptors and a few more, unless that would
  * not be enough. Takes the table's lock. */

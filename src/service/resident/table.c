@@ -30,20 +30,80 @@ static bool is_stopping(void *context)
     return copy->state == WFS_RESIDENT_STOPPING;
 }
 
-static void *load(void *argument)
+static void choose_replicas(wfs_resident *copy, const wfs_attachment *a)
 {
-    wfs_resident *copy = argument;
+    bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file && !a->key &&
+                  copy->table->devices->settings.numa.strategy == WFS_NUMA_MIRROR;
+    copy->replicas = mirror ? wfs_numa_nodes(copy->nodes) : 1;
+    if (copy->replicas == 1)
+        copy->nodes[0] = -1;
+    for (size_t i = 0; i < copy->replicas; i++)
+        copy->fds[i] = -1;
+}
+
+/* Lets go of the lock, since a worker may have to start. */
+static int reach_device(wfs_resident *copy, bool unpin, const wfs_progress_hook *progress,
+                        wfs_memory *memory, wfs_error *error)
+{
+    wfs_residents *table = copy->table;
+    pthread_mutex_unlock(&table->lock);
+    if (unpin)
+        wfs_reservation_unpin(table->devices, progress);
+    int result = wfs_devices_get(table->devices, &copy->device, progress, &copy->backend, error);
+    if (result == 0)
+        result = copy->backend->memory(copy->backend, memory, progress, error);
+    pthread_mutex_lock(&table->lock);
+    if (result == 0 && !memory->granule)
+        return wfs_fail(error, ENOTSUP,
+                        "%s cannot be shared on %s, whose driver lacks the virtual-memory calls; "
+                        "load it instead",
+                        wfs_resident_name(copy), wfs_device_name(&copy->device).text);
+    return result;
+}
+
+/* The copy is listed already, with a size of 0 until this has made room for it. */
+static int reserve(wfs_resident *copy, const wfs_progress_hook *progress, wfs_error *error)
+{
+    WFS_LOCK(&copy->table->lock);
+    uint64_t length = copy->transfer.layout.length;
+    copy->total = length * copy->replicas;
+    for (bool unpin = false;; unpin = true) {
+        wfs_memory memory;
+        WFS_TRY(reach_device(copy, unpin, progress, &memory, error));
+        uint64_t size = wfs_round_up(wfs_max(length, 1), memory.granule);
+        int64_t all;
+        if (__builtin_mul_overflow(size, copy->replicas, &all))
+            return wfs_fail(error, ENOMEM, "%s is too large for any memory",
+                            wfs_resident_name(copy));
+        int result = wfs_reservation_take(copy, size, &memory, !unpin, error);
+        if (result != -EAGAIN || unpin)
+            return result;
+    }
+}
+
+static int load(wfs_resident *copy, wfs_error *error)
+{
     WFS_INTERRUPTIBLE(is_stopping, copy);
     wfs_transfer *transfer = &copy->transfer;
     wfs_progress_hook progress = {note_progress, copy};
+    WFS_TRY(reserve(copy, &progress, error));
     uint64_t size = copy->as_file ? transfer->layout.length : copy->size;
-    int fd = 0;
-    for (; fd >= 0 && copy->replica < copy->replicas; copy->replica++) {
+    for (; copy->replica < copy->replicas; copy->replica++) {
         transfer->done = transfer->target_count = 0;
-        fd = copy->backend->load(copy->backend, transfer, size, copy->nodes[copy->replica],
-                                 &progress, &copy->error);
-        copy->fds[copy->replica] = fd;
+        copy->fds[copy->replica] = copy->backend->load(
+            copy->backend, transfer, size, copy->nodes[copy->replica], &progress, error);
+        WFS_TRY(copy->fds[copy->replica]);
     }
+    return 0;
+}
+
+/* All that may take long happens here, so it goes on when those who asked for it are interrupted.
+ */
+static void *run_loader(void *argument)
+{
+    wfs_resident *copy = argument;
+    wfs_transfer *transfer = &copy->transfer;
+    int result = load(copy, &copy->error);
     wfs_traffic traffic = {0};
     if (copy->device.type == WFS_DEVICE_CUDA)
         traffic = transfer->traffic;
@@ -57,7 +117,7 @@ static void *load(void *argument)
                                            .mapped = traffic.mapped,
                                            .kernel = traffic.kernel,
                                            .direct = traffic.direct});
-    if (fd < 0 || copy->state == WFS_RESIDENT_STOPPING)
+    if (result < 0 || copy->state == WFS_RESIDENT_STOPPING)
         wfs_resident_set_ended(copy);
     else
         wfs_resident_set_ready(copy);
@@ -93,55 +153,27 @@ static void supersede(wfs_residents *table, const wfs_attachment *a, const wfs_i
     }
 }
 
-/* Everything that may block, so the lock is not held. */
-static int plan(wfs_resident *copy, const wfs_attachment *a, bool unpin,
-                const wfs_progress_hook *progress, wfs_memory *memory, wfs_error *error)
+static int start_loader(wfs_resident *copy, const wfs_attachment *a, wfs_error *error)
 {
-    wfs_devices *devices = copy->table->devices;
-    if (unpin)
-        wfs_reservation_unpin(devices, progress);
-    WFS_TRY(wfs_devices_get(devices, &a->device, progress, &copy->backend, error));
-    WFS_TRY(copy->backend->memory(copy->backend, memory, progress, error));
-    if (!memory->granule)
-        return wfs_fail(error, ENOTSUP,
-                        "%s cannot be shared on %s, whose driver lacks the virtual-memory calls; "
-                        "load it instead",
-                        a->name, wfs_device_name(&a->device).text);
-
-    bool mirror = a->device.type == WFS_DEVICE_CPU && !a->as_file && !a->key &&
-                  devices->settings.numa.strategy == WFS_NUMA_MIRROR;
-    copy->replicas = mirror ? wfs_numa_nodes(copy->nodes) : 1;
-    if (copy->replicas == 1)
-        copy->nodes[0] = -1;
-    for (size_t i = 0; i < copy->replicas; i++)
-        copy->fds[i] = -1;
-    if (a->key)
-        return (copy->key = strdup(a->key)) ? 0 : wfs_fail_memory(error);
-    copy->transfer.wants_huge_pages = a->as_file;
-    copy->size = wfs_round_up(wfs_max(a->layout->length, 1), memory->granule);
-    copy->total = a->layout->length * copy->replicas;
-    int64_t all;
-    if (__builtin_mul_overflow(copy->size, copy->replicas, &all))
-        return wfs_fail(error, ENOMEM, "%s is too large for any memory", a->name);
-    return 0;
-}
-
-static int start_loader(wfs_resident *copy, const wfs_attachment *a, const wfs_memory *memory,
-                        bool may_unpin, wfs_error *error)
-{
-    WFS_TRY(wfs_reservation_take(copy, memory, may_unpin, error));
     copy->transfer.layout = *a->layout;
     *a->layout = (wfs_layout){0};
+    copy->transfer.wants_huge_pages = a->as_file;
     copy->waiters = 1;
-    int result = wfs_thread_start(NULL, load, copy, error);
-    if (result < 0)
-        wfs_resident_discharge(copy);
-    return result;
+    return wfs_thread_start(NULL, run_loader, copy, error);
+}
+
+static int prepare_building(wfs_resident *copy, const wfs_attachment *a,
+                            const wfs_progress_hook *progress, wfs_error *error)
+{
+    if (!(copy->key = strdup(a->key)))
+        return wfs_fail_memory(error);
+    wfs_memory memory;
+    return reach_device(copy, false, progress, &memory, error);
 }
 
 /* Starts a load, or a building, unless another caller did while the lock was let go. */
 static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identity *identity,
-                      bool unpin, const wfs_progress_hook *progress, wfs_error *error)
+                      const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_resident) copy = malloc(sizeof(*copy));
     if (!copy)
@@ -154,15 +186,15 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
     WFS_TRY(wfs_identity_copy(&copy->identity, identity, error));
     if (!wfs_labels_add(&copy->labels, a->name, a->volume, a->version))
         return wfs_fail_memory(error);
-    wfs_memory memory;
-    pthread_mutex_unlock(&table->lock);
-    int result = plan(copy, a, unpin, progress, &memory, error);
-    pthread_mutex_lock(&table->lock);
-    if (result < 0 || find(table, a, identity))
-        return result;
-    a->builds = a->key != NULL;
-    if (!a->builds)
-        WFS_TRY(start_loader(copy, a, &memory, !unpin, error));
+    choose_replicas(copy, a);
+    if (a->key) {
+        WFS_TRY(prepare_building(copy, a, progress, error));
+        if (find(table, a, identity))
+            return 0;
+        a->builds = true;
+    } else {
+        WFS_TRY(start_loader(copy, a, error));
+    }
     copy->next = table->copies;
     table->copies = WFS_STEAL(copy);
     return 0;
@@ -196,11 +228,8 @@ static int attach_once(wfs_residents *table, wfs_attachment *attachment,
     WFS_LOCK(&table->lock);
     supersede(table, attachment, identity);
     wfs_resident *copy;
-    for (bool unpin = false; !(copy = find(table, attachment, identity)); unpin = true) {
-        int result = start_load(table, attachment, identity, unpin, progress, error);
-        if (result < 0 && (result != -EAGAIN || unpin))
-            return result;
-    }
+    while (!(copy = find(table, attachment, identity)))
+        WFS_TRY(start_load(table, attachment, identity, progress, error));
     if (attachment->builds) {
         int result = grant(copy, attachment, error);
         if (result < 0)
