@@ -5,7 +5,6 @@ import signal
 import subprocess
 
 import numpy as np
-import package
 import pytest
 from safetensors.numpy import save
 
@@ -90,12 +89,3 @@ def test_ctrl_c_ends_a_stalled_command(server, build, model, eventually):
         eventually(lambda: server.reads)
         process.send_signal(signal.SIGINT)
         assert process.wait(10) == -signal.SIGINT
-
-
-def test_load(server, url, tensors):
-
-    loaded = package.built().load(url, device="cpu", framework="numpy")
-    assert {name: value.tobytes() for name, value in loaded.items()} == {
-        name: value.tobytes() for name, value in tensors.items()
-    }
-    assert server.bytes_asked == sum(map(len, server.files.values()))

@@ -13,6 +13,7 @@ import torch
 import transformers
 import weightfs
 from safetensors.torch import load_file, save_file
+from urls import store  # noqa: F401
 
 SIZES = {
     "vocab_size": 1024,
@@ -56,6 +57,7 @@ def models(tmp_path_factory):
         tuned=save(top / "tuned", "llama", seed=1, shard="3MB"),
         tied=save(top / "tied", "llama", tie_word_embeddings=True),
         experts=save(top / "experts", "mixtral", num_local_experts=4),
+        wide=save(top / "wide", "llama", vocab_size=32768, shard="1GB"),
         fp8=save_fp8(top / "fp8"),
     )
 

@@ -141,7 +141,9 @@ def sglang(arguments, rank, ranks, store):
     initialize_dp_attention(server)
     config = ModelConfig.from_server_args(server)
     loader = get_model_loader(LoadConfig(load_format=server.load_format, tp_rank=rank), config)
-    return lambda: (loader.load_model(model_config=config, device_config=DeviceConfig("cpu")), 0)
+    figures = {"served": runtime_context.get_serving().served_model_name}
+    device = DeviceConfig("cpu")
+    return lambda: (loader.load_model(model_config=config, device_config=device), figures)
 
 
 def vllm(arguments, rank, ranks, store):
@@ -164,10 +166,11 @@ def vllm(arguments, rank, ranks, store):
             vars(functools.reduce(getattr, sections, config))[name] = value
         loader = get_model_loader(config.load_config)
         counted = getattr(loader, "get_external_weight_memory", lambda _: 0)(config)
+    figures = {"counted": counted, "served": config.model_config.served_model_name}
 
     def load_model():
         with set_current_vllm_config(config):
-            return loader.load_model(config, config.model_config), counted
+            return loader.load_model(config, config.model_config), figures
 
     return load_model
 
@@ -203,12 +206,12 @@ def main(server, rank, ranks, directory):
             log.addHandler(handler)
             log.setLevel(logging.INFO)
             before = bytes_read()
-            model, counted = prepared()
+            model, figures = prepared()
         except ValueError as error:
             traceback.print_exc()
             outcomes.append({"error": str(error)})
             continue
-        figures = {"read": bytes_read() - before, "counted": counted, "shared": shared_bytes(model)}
+        figures |= {"read": bytes_read() - before, "shared": shared_bytes(model)}
         figures["size"] = sum(parameter.nbytes for parameter in model.parameters())
         outcomes.append(figures | {"state": describe(model), "log": "\n".join(messages)})
     Path(directory, rank).write_text(json.dumps(outcomes))

@@ -1,6 +1,7 @@
 """--load-format weightfs beside SGLang's default loader."""
 
 from loading import load, moved
+from urls import BUCKET, HUB
 
 OURS = {"load_format": "weightfs"}
 
@@ -21,3 +22,13 @@ def test_a_rank_moves_only_its_own_part(models):
     for default, ours in first, second:
         assert ours["state"] == default["state"] and 0.5 <= moved(ours) < 0.502
     assert first[1]["state"] != second[1]["state"]
+
+
+def test_a_url_loads_as_its_files_do(models, store):
+    store.show(models.dense)
+    index = f"{store.url}/web/model.safetensors.index.json"
+    urls = [{"model_path": url} | OURS for url in (HUB, BUCKET, index)]
+    ((default, *remote),) = load("sglang", {"model_path": models.dense}, *urls)
+    for ours in remote:
+        assert ours["state"] == default["state"] and moved(ours) == 1
+    assert remote[0]["served"] == "org/model"

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import pytest
 import weightfs
 from loading import ENVIRONMENT, load, moved
+from urls import BUCKET, HUB
 
 OURS = {"load_format": "weightfs"}
 SHARED = OURS | {"model_loader_extra_config": {"shared": True}}
@@ -52,6 +53,30 @@ def test_a_rank_moves_only_its_own_part(models):
             assert 1 <= ours["read"] / ours["size"] < 1.05, "as the kernel counts"
     assert ranks[0][1]["state"] != ranks[1][1]["state"]
     assert len(weightfs.status()["resident"]) == 4
+
+
+def test_a_url_loads_as_its_files_do(models, store):
+    store.show(models.dense)
+    index = f"{store.url}/web/model.safetensors.index.json"
+    urls = [{"model": HUB, "revision": "a/b"}, {"model": BUCKET}, {"model": index}]
+    more = [SHARED | urls[1], SHARED | urls[1], OURS | urls[1] | {"download_dir": "elsewhere"}]
+    ((default, *remote, built, attached, refused),) = load(
+        "vllm", {"model": models.dense}, *(url | OURS for url in urls), *more
+    )
+    for url, ours in zip(urls, remote, strict=True):
+        assert ours["state"] == default["state"] and moved(ours) == 1
+        assert ours["served"] == url["model"]
+    assert built["state"] == attached["state"] == as_shared(default)
+    assert "copied none" in attached["log"]
+    assert "--download-dir does not work with a URL" in refused["error"]
+
+
+def test_a_rank_fetches_only_its_own_rows(models, store, monkeypatch):
+    monkeypatch.setenv("WEIGHTFS_CACHE_LIMIT", "0")
+    store.show(models.wide)
+    for default, ours in load("vllm", {"model": models.wide}, {"model": BUCKET} | OURS, ranks=2):
+        assert ours["state"] == default["state"]
+    assert store.size < store.bytes_asked < 1.35 * store.size
 
 
 def test_a_later_server_copies_nothing_and_counts_what_it_shares(models):

@@ -68,6 +68,37 @@ static PyObject *evict(PyObject *module, PyObject *arguments)
     return PyLong_FromUnsignedLongLong(freed);
 }
 
+static int is_set(void *flag, uint64_t done, uint64_t total)
+{
+    return *(volatile char *)flag;
+}
+
+/* The flag is a bytearray that outlives the thread's calls. Reading it needs no GIL, which a thread
+ * that has been left behind could not take while Python ends. */
+static PyObject *stop_when(PyObject *module, PyObject *arguments)
+{
+    PyObject *flag;
+    if (!PyArg_ParseTuple(arguments, "Y", &flag))
+        return NULL;
+    wfs_when_waiting(is_set, PyByteArray_AsString(flag));
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *fetch_small_files(PyObject *module, PyObject *arguments)
+{
+    const char *url;
+    PyObject *flag;
+    if (!PyArg_ParseTuple(arguments, "yY", &url, &flag))
+        return NULL;
+    char *stops = PyByteArray_AsString(flag);
+    WFS_PY_FREED char *directory = NULL;
+    WFS_PY_FREED char *pinned = NULL;
+    wfs_error error;
+    int result = WFS_UNLOCKED(
+        wfs_fetch(url, WFS_FETCH_SMALL_FILES, is_set, stops, &directory, &pinned, &error));
+    return result < 0 ? wfs_py_raise(&error) : Py_BuildValue("yy", directory, pinned);
+}
+
 static const PyMethodDef functions[] = {
     {"allocate", wfs_py_allocate, METH_VARARGS},
     {"attach", wfs_py_attach, METH_VARARGS},
@@ -78,6 +109,7 @@ static const PyMethodDef functions[] = {
     {"evict", evict, METH_VARARGS},
     {"exchange", wfs_py_exchange, METH_VARARGS},
     {"export", (PyCFunction)(void (*)(void))wfs_py_export, METH_FASTCALL},
+    {"fetch_small_files", fetch_small_files, METH_VARARGS},
     {"find", wfs_py_find, METH_VARARGS},
     {"grow", wfs_py_grow, METH_VARARGS},
     {"map", wfs_py_map, METH_VARARGS},
@@ -91,6 +123,7 @@ static const PyMethodDef functions[] = {
     {"start", wfs_py_start, METH_VARARGS},
     {"status", status, METH_VARARGS},
     {"stop", wfs_py_stop, METH_VARARGS},
+    {"stop_when", stop_when, METH_VARARGS},
     {"wait", wfs_py_wait, METH_VARARGS},
     {0},
 };

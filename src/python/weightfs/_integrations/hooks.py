@@ -74,7 +74,9 @@ def _load_state_dict(supply: Supply, original: Any, file: Any, *rest: Any, **nam
     file = os.fspath(file)
     try:
         is_empty = supply.stands_in(file) and not os.path.islink(file)
-        tensors = supply.read(file) if is_empty else original(file, *rest, **named)
+        # diffusers may make parameters of the tensors themselves.
+        may_wait = original.__module__.startswith("transformers")
+        tensors = supply.read(file, may_wait) if is_empty else original(file, *rest, **named)
     except pickle.UnpicklingError:  # it holds objects too, which weightfs passes over unrun
         tensors = supply.read(file)
     supply.offer(file, tensors)

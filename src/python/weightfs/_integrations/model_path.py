@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,8 +33,9 @@ DIFFUSERS = Names("diffusion_pytorch_model.safetensors", "diffusion_pytorch_mode
 
 class ModelPath(NamedTuple):
     given: str  # to the library
-    # Of a stand-in: the checkpoint that it shows, and the name that the model should remember.
-    checkpoint: Checkpoint | None = None
+    # Of a stand-in: the checkpoint that each of its directories shows, and the name that the model
+    # should remember.
+    checkpoints: Mapping[str, Checkpoint] = {}
     name: str = ""
 
 
@@ -48,13 +49,14 @@ def _in_mirror(path: Path) -> Path:
     return path if parts[:1] == ("aligned",) else top.joinpath("aligned", *parts[1:])
 
 
-def _explicit_weights(directory: Path) -> str | None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # the library will say why
-        name: str | None = json.loads((directory / "config.json").read_bytes()).get(
-            "transformers_weights"
-        )
-        return name
-    return None
+def config_of(directory: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):  # the library will say why
+        return dict(json.loads((directory / "config.json").read_bytes()))
+    return {}
+
+
+def _explicit_weights(directory: Path) -> bool:
+    return bool(config_of(directory).get("transformers_weights"))
 
 
 def _has(directory: Path, name: str) -> bool:
@@ -120,6 +122,20 @@ def _is_weights(name: str) -> bool:
     return name == ADAPTER_CONFIG or any(part in name for part in (".safetensors", ".bin"))
 
 
+def show_small_files(home: Path | None, directory: Path, config: Any = None) -> None:
+    """Links what DIRECTORY lacks of HOME, but for weights. CONFIG is for want of a config.json."""
+    for file in home.iterdir() if home else ():
+        if not _is_weights(file.name) and not (directory / file.name).exists():
+            (directory / file.name).symlink_to(file.absolute())
+    shown = directory / "config.json"
+    if not shown.exists() and hasattr(config, "to_json_file"):
+        config.to_json_file(shown)
+    stored = config_of(directory)
+    if stored.pop("transformers_weights", None):
+        shown.unlink()
+        shown.write_text(json.dumps(stored))
+
+
 @contextlib.contextmanager
 def _stand_in(
     checkpoint: Checkpoint, near: Path, names: Names, arguments: dict[str, Any]
@@ -140,21 +156,12 @@ def _stand_in(
     arguments["use_safetensors"] = is_linked
     with tempfile.TemporaryDirectory(prefix="weightfs-") as temporary:
         directory = Path(temporary)
-        for file in home.iterdir() if home else ():
-            if not _is_weights(file.name):
-                (directory / file.name).symlink_to(file.absolute())
-        if not home and hasattr(arguments["config"], "to_json_file"):
-            arguments["config"].to_json_file(directory / "config.json")
-        if home and _explicit_weights(home):
-            config = json.loads((home / "config.json").read_bytes())
-            del config["transformers_weights"]
-            (directory / "config.json").unlink()
-            (directory / "config.json").write_text(json.dumps(config))
+        show_small_files(home, directory, arguments.get("config"))
         if is_linked:
             _link_weights(meta, near, directory, names.safetensors)
         else:
             (directory / names.pickle).touch()
-        yield ModelPath(temporary, checkpoint, str(home or checkpoint.location))
+        yield ModelPath(temporary, {temporary: checkpoint}, str(home or checkpoint.location))
 
 
 def _open(path: Path) -> Checkpoint | None:

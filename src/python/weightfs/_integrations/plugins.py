@@ -3,6 +3,7 @@
 They import nothing that the server has not imported, so one that does not use them pays nothing.
 """
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .._load.paths import scheme_of
 from .fit import NAME, Misfit, fitting
 
 
@@ -73,6 +75,30 @@ def _teach_worker(workers: Any) -> None:
     workers.Worker.init_device = init_and_account
 
 
+def _teach_arguments(module: Any) -> None:
+    """vLLM would take a URL for a Hub id, or hand it to Run:ai's streamer."""
+
+    def localising(create: Any) -> Any:
+        @functools.wraps(create)
+        def localise_and_create(arguments: Any, *given: Any, **named: Any) -> Any:
+            if str(arguments.load_format).lower() == NAME:
+                from .remote_serving import localise_vllm
+
+                localise_vllm(arguments)
+            return create(arguments, *given, **named)
+
+        return localise_and_create
+
+    for name in ("create_engine_config", "create_model_config"):
+        setattr(module.EngineArgs, name, localising(getattr(module.EngineArgs, name)))
+    look_offline = module.get_model_path
+
+    def look_unless_url(model: Any, *rest: Any) -> Any:
+        return model if scheme_of(str(model)) else look_offline(model, *rest)
+
+    module.get_model_path = look_unless_url
+
+
 def _unless_changed(act: Callable[[Any], None]) -> Callable[[Any], None]:
     """No change to a server may break it for those who do not use the plug-in."""
 
@@ -86,6 +112,7 @@ def _unless_changed(act: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def vllm() -> None:
+    _after_import("vllm.engine.arg_utils", _unless_changed(_teach_arguments))
     _after_import("vllm.model_executor.model_loader", _unless_changed(_register_with_vllm))
     _after_import("vllm.v1.worker.gpu_worker", _unless_changed(_teach_worker))
 
@@ -97,11 +124,25 @@ def _name_the_class(load_config: Any) -> None:
         load_config.load_format = Loader
 
 
+def _localise_for_sglang(server_args: Any, usual: Callable[[Any], None]) -> None:
+    """SGLang would replace the load format of a URL."""
+    if str(server_args.load_format).lower() == NAME:
+        with fitting("sglang"):
+            from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+        from .remote_serving import sglang_changes
+
+        if changes := sglang_changes(resolving_view(server_args)):
+            declare_resolution(server_args, NAME, **changes)
+    usual(server_args)
+
+
 def sglang() -> None:
     with fitting("sglang"):
         from sglang.srt.arg_groups.choices import add_load_format_choices
+        from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
         add_load_format_choices([NAME])
         target = "sglang.srt.configs.load_config.LoadConfig._verify_load_format"
         HookRegistry.register(target, _name_the_class, HookType.BEFORE)
+        register_resolution_hook("handle_model_source_paths")(_localise_for_sglang)

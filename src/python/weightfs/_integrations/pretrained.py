@@ -7,15 +7,21 @@ from typing import Any
 
 from .._load.checkpoint import Path
 from .._load.frameworks import choose, device_name
+from .._load.paths import path_text, scheme_of, without_secrets
 from .._share.publishing import Unshareable
 from .hooks import supplying
-from .model_path import DIFFUSERS, TRANSFORMERS, ModelPath, model_path
+from .model_path import DIFFUSERS, TRANSFORMERS, model_path
+from .remote_model import remote_model_path, small_files
 from .sharing import MAX_COPIED
 from .supply import Publish, Supply
 
 
 def _is_from(cls: Any, library: str) -> bool:
     return any(base.__module__.partition(".")[0] == library for base in cls.__mro__)
+
+
+def _is_pipeline(cls: Any) -> bool:
+    return _is_from(cls, "diffusers") and "Pipeline" in str(cls.__mro__)
 
 
 def _model(result: Any) -> Any:
@@ -41,8 +47,7 @@ def _place(cls: Any, device: object, arguments: dict[str, Any]) -> Any:
     if arguments.get("device_map") is not None:
         raise ValueError("give device= or device_map=, not both")
     target = choose("torch", device)
-    is_pipeline = _is_from(cls, "diffusers") and "Pipeline" in str(cls.__mro__)
-    arguments["device_map"] = "cuda" if is_pipeline else {"": target.device}
+    arguments["device_map"] = "cuda" if _is_pipeline(cls) else {"": target.device}
     return torch.cuda.device(target.ordinal)
 
 
@@ -55,7 +60,10 @@ def _read_config(cls: Any, arguments: dict[str, Any]) -> None:
 
     trust = arguments.get("trust_remote_code")
     reader = getattr(cls, "config_class", None) or transformers.AutoConfig
-    config = reader.from_pretrained(arguments["config"], trust_remote_code=trust)
+    path = path_text(arguments["config"])
+    if scheme_of(path):
+        path = str(small_files(path)[0])
+    config = reader.from_pretrained(path, trust_remote_code=trust)
     for name in [name for name in arguments if hasattr(config, name)]:
         if name not in ("dtype", "torch_dtype", "quantization_config"):
             setattr(config, name, arguments.pop(name))
@@ -81,17 +89,17 @@ def _inside(tensor: Any) -> list[Any]:
     return [t for name in tensor.__tensor_flatten__()[0] for t in _inside(getattr(tensor, name))]
 
 
-def _leave_stand_in(model: Any, path: ModelPath) -> None:
+def _leave_stand_in(model: Any, name: str) -> None:
     if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
-        raise ValueError(f"{path.name}: to offload to disk, give a directory with the usual names")
+        raise ValueError(f"{name}: to offload to disk, give a local directory with the usual names")
     if hasattr(model, "register_to_config"):
-        model.register_to_config(_name_or_path=path.name)
+        model.register_to_config(_name_or_path=name)
     else:
-        model.name_or_path = model.config.name_or_path = path.name
+        model.name_or_path = model.config.name_or_path = name
 
 
 def _share(
-    load: Callable[[Publish], tuple[Any, Supply]], given: str, arguments: dict[str, Any]
+    load: Callable[[Publish], tuple[Any, Supply]], name: str, arguments: dict[str, Any]
 ) -> Any:
     """The library's result, with its parameters in the raw copy or in published ones."""
     result, supply = load("if need be")
@@ -103,7 +111,7 @@ def _share(
         copied = _copied_share(_modules(result, arguments), supply)
     if copied > MAX_COPIED:
         raise Unshareable(
-            f"{given}: {copied:.0%} of the model would be this process's own copy, because its "
+            f"{name}: {copied:.0%} of the model would be this process's own copy, because its "
             "library initialises that much, spreads it over devices, or reads the files by itself"
         )
     return result
@@ -129,26 +137,36 @@ def from_pretrained(
         allow_copy: With `shared`, publish nothing: what the library converts is a private copy.
         progress: Whether to draw a bar on stderr.
     """
-    given = os.fsdecode(path)
+    given = path_text(path)
     names = DIFFUSERS if _is_from(cls, "diffusers") else TRANSFORMERS
     _read_config(cls, arguments)
     may_map = not arguments.get("disable_mmap")
 
     def load(publish: Publish) -> tuple[Any, Supply]:
         passed = dict(arguments)
+        if scheme_of(given):
+            finding = remote_model_path(given, names, _is_pipeline(cls), passed)
+        else:
+            finding = model_path(given, names, passed)
         with (
             _place(cls, device, passed),
-            model_path(given, names, passed) as found,
+            finding as found,
             Supply(found, shared, publish, progress, may_map) as supply,
             supplying(supply),
         ):
             result = cls.from_pretrained(found.given, **passed)
-        if found.checkpoint:
-            _leave_stand_in(_model(result), found)
+        if found.checkpoints:
+            _leave_stand_in(_model(result), found.name)
+        for part in map(os.path.basename, found.checkpoints.keys() - {found.given}):
+            if getattr(result, part, None) is not None:
+                _leave_stand_in(getattr(result, part), f"{found.name}/{part}")
         return result, supply
 
     try:
-        result = _share(load, given, arguments) if shared and not allow_copy else load("never")[0]
+        if shared and not allow_copy:
+            result = _share(load, without_secrets(given), arguments)
+        else:
+            result = load("never")[0]
     except Unshareable as error:
         raise ValueError(f"{error}. allow_copy=True accepts a private copy") from error
     for module in _modules(result, arguments) if shared else ():

@@ -3,7 +3,8 @@
 The server's own iterator gives views of mapped files, and its own code narrows them to the rank.
 Only the final `copy_` is ours. So just that part moves, straight into its place, and anything that
 is not understood happens as it would have. Copies are gathered and run behind the server's code,
-until it does something else to a parameter that is waiting for one.
+until it does something else to a parameter that is waiting for one. For a model at a URL, the
+tensors are those of remote_tensor.py.
 """
 
 import bisect
@@ -11,7 +12,7 @@ import contextlib
 import errno
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,7 +21,9 @@ from .. import _native
 from .._load.checkpoint import Checkpoint, Checkpoints, Entry
 from .._load.plan import LAYOUT, PERIOD, Piece
 from .._share.pickling import bytes_of, is_wrapper
+from .remote_tensor import RemoteTensor, all_filled, filled, unfilled
 from .supply import is_same
+from .views import ORIGIN, Origin, extent, is_basic, is_harmless
 
 # Bytes that are gathered before an idle link is given them.
 MIN_BATCH = 32 << 20
@@ -28,24 +31,6 @@ MIN_BATCH = 32 << 20
 MIN_ROW = 256
 # Bytes of a tensor that are on a GPU at once, on their way to another dtype.
 MAX_CAST = 128 << 20
-
-# What neither reads nor writes a tensor's elements, nor tells where they are.
-_GETTERS = "data shape device dtype ndim T mT is_cuda is_cpu is_meta requires_grad nbytes itemsize"
-_METHODS = """size dim numel nelement stride element_size is_contiguous is_floating_point __len__
-    __hash__ detach narrow select view view_as t transpose permute squeeze unsqueeze chunk split
-    unbind"""
-HARMLESS = {getattr(torch.Tensor, name) for name in _METHODS.split()} | {
-    getattr(torch.Tensor, name).__get__ for name in _GETTERS.split()
-}
-HARMLESS_IF_CONTIGUOUS = {torch.Tensor.reshape, torch.Tensor.contiguous, torch.Tensor.flatten}
-
-# On a storage whose bytes are still those of its file.
-ORIGIN = "_weightfs_origin"
-
-
-class _Origin(NamedTuple):
-    checkpoint: Checkpoint
-    entry: Entry
 
 
 class _Batch:
@@ -72,7 +57,7 @@ class _Batch:
         # An offloaded parameter may claim to be on the GPU.
         self.size = 0
         for to, source in self.copies:
-            to.copy_(source)
+            to.copy_(filled(source))
         return True
 
     def stop(self) -> None:
@@ -80,21 +65,9 @@ class _Batch:
             _native.stop(self._copy)
 
 
-def _is_basic(index: Any) -> bool:
-    """Whether indexing with it gives a view."""
-    parts = index if type(index) is tuple else (index,)
-    return all(part is None or part is ... or type(part) in (int, slice) for part in parts)
-
-
 def _storage(tensor: Any) -> torch.UntypedStorage | None:
     is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     return tensor.untyped_storage() if is_plain else None
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((count - 1) * step for count, step in steps)
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _pieces(to: torch.Tensor, source: torch.Tensor, entry: Entry) -> list[Piece]:
@@ -113,12 +86,12 @@ def _pieces(to: torch.Tensor, source: torch.Tensor, entry: Entry) -> list[Piece]
     return [(LAYOUT, offset, row * width, address) for offset, address in places]
 
 
-def _origins(files: list[str]) -> dict[str, _Origin]:
+def _origins(files: list[str]) -> dict[str, Origin]:
     """Leaves out every tensor whose name could mean another."""
     checkpoints = set(map(Checkpoints().of, files))
     if any(checkpoint.omissions for checkpoint in checkpoints):
         return {}
-    found = [_Origin(c, entry) for c in checkpoints for entry in c.select()]
+    found = [Origin(c, entry) for c in checkpoints for entry in c.select()]
     found.sort(key=lambda origin: origin.entry.name)
     groups = (list(same) for _, same in itertools.groupby(found, lambda o: o.entry.name))
     return {origin.entry.name: origin for origin, *others in groups if not others}
@@ -148,7 +121,7 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
                     storage = tensor.untyped_storage()
                     if storage.nbytes() == origin.entry.size:
                         setattr(storage, ORIGIN, origin)
-                self.offered += tensor.nbytes
+                self.offered += unfilled(tensor).nbytes
             yield name, tensor
         with torch._C.DisableTorchFunction():
             self._finish()
@@ -185,7 +158,7 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
 
     def _clear(self, to: torch.Tensor) -> tuple[list[int], int]:
         """Waits if a copy is on its way into TO. Returns its storage's bounds, and its place."""
-        start, end = _extent(to)
+        start, end = extent(to)
         bounds = self._awaited.get(id(to.untyped_storage()), [])
         place = bisect.bisect_right(bounds, start)
         if place % 2 or (place < len(bounds) and bounds[place] < end):
@@ -199,10 +172,11 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
             arrived = torch.empty(here.shape, dtype=here.dtype, device=to.device)
             is_ours = self._take(arrived, here)
             self._finish()
-            there.copy_(arrived if is_ours else here)
+            there.copy_(arrived if is_ours else filled(here))
 
     def _take(self, to: Any, source: Any) -> bool:
         """Sees to it that TO gets SOURCE, unless that is left to torch."""
+        source = unfilled(source)
         origin = getattr(_storage(source), ORIGIN, None)
         if not origin or _storage(to) is None or to.shape != source.shape or not to.numel():
             return False
@@ -220,7 +194,7 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
         if batch and (batch.checkpoint, batch.device) != (origin.checkpoint, to.device):
             self._finish()
         bounds, place = self._clear(to)
-        bounds[place:place] = _extent(to)
+        bounds[place:place] = extent(to)
         self._awaited[id(to.untyped_storage())] = bounds
         batch = self._gathering = self._gathering or _Batch(origin.checkpoint, to.device)
         batch.pieces += pieces
@@ -237,7 +211,7 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
         for value in values:
             if isinstance(value, list | tuple):
                 self._expose(value)
-            elif (storage := _storage(value)) is not None:
+            elif not isinstance(value, RemoteTensor) and (storage := _storage(value)) is not None:
                 if id(storage) in self._awaited:
                     self._finish()
                 vars(storage).pop(ORIGIN, None)
@@ -245,7 +219,7 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, given: Any = (), named: dict[str, Any] | None = None
     ) -> Any:
-        if function in HARMLESS or (function is torch.Tensor.__getitem__ and _is_basic(given[1])):
+        if is_harmless(function, given):
             return function(*given, **named or {})
         views_bytes = function is torch.asarray and (named or {}).get("dtype") is torch.uint8
         if views_bytes and given and isinstance(given[0], torch.UntypedStorage):
@@ -257,14 +231,17 @@ class Redirection(TorchFunctionMode):  # type: ignore[misc]
                     return given[0]
                 if not given[0].is_meta:
                     self._expose(given)
-            elif function is torch.Tensor.__setitem__ and _is_basic(given[1]):
-                if self._take(given[0][given[1]], given[2]):
+            elif function is torch.Tensor.__setitem__ and is_basic(given[1]):
+                if not is_wrapper(given[0]) and self._take(given[0][given[1]], given[2]):
                     return None
                 self._expose(given)
             elif function is torch.Tensor.fill_ and id(_storage(given[0])) in self._awaited:
                 if given[0].numel():  # padding, beside what has just been asked for
                     self._clear(given[0])
                 self._expose(given[1:])
-            elif not (function in HARMLESS_IF_CONTIGUOUS and given[0].is_contiguous()):
+            else:
                 self._expose([given, *(named or {}).values()])
+        # `parameter.data = tensor` would not ask the tensor's class.
+        if function == torch.Tensor.data.__set__:
+            given = all_filled(given)
         return function(*given, **named or {})

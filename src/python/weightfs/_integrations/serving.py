@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .redirection import Redirection
+from .remote_model import refuse
+from .remote_serving import is_served, served_checkpoint
+from .remote_tensor import remote_tensors
 
 
 class Redirecting:
@@ -33,9 +36,20 @@ class Redirecting:
         self._files = list(files) if is_safetensors else []
         return prepared
 
+    def _remote_weights(self, source: Any) -> Iterator[tuple[str, Any]]:
+        checkpoint = served_checkpoint(source.model_or_path)
+        if any(getattr(source, name, None) for name in ("subfolder", "allow_patterns_overrides")):
+            instead = "serve the directory that `weightfsctl fetch` prints"
+            raise refuse(checkpoint.location, "a model that picks its own files", instead)
+        checkpoint.warn()
+        return ((source.prefix + name, tensor) for name, tensor in remote_tensors(checkpoint))
+
     def _get_weights_iterator(self, source: Any, *rest: Any, **named: Any) -> Any:
         self._files = []
-        weights = super()._get_weights_iterator(source, *rest, **named)  # type: ignore[misc]
+        if is_served(source.model_or_path):
+            weights = self._remote_weights(source)
+        else:
+            weights = super()._get_weights_iterator(source, *rest, **named)  # type: ignore[misc]
         if not self._redirection:
             return weights
         return self._redirection.mark(weights, self._files, source.prefix)

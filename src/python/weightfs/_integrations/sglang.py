@@ -1,6 +1,7 @@
 """--load-format weightfs for SGLang."""
 
 import copy
+import dataclasses
 import logging
 from typing import Any
 
@@ -33,6 +34,12 @@ class Loader(Redirecting, DefaultModelLoader):  # type: ignore[misc]
         if usual is not DefaultModelLoader:
             raise ValueError(f"this model needs {usual.__name__}; leave out --load-format {NAME}")
         return super().load_model(model_config=model_config, **named)
+
+    def _remote_weights(self, source: Any) -> Any:
+        if self.load_config.draft_model_idx is None:
+            return super()._remote_weights(source)
+        weights = super()._remote_weights(dataclasses.replace(source, prefix=""))
+        return self._filter_mtp_weights(weights, source.prefix, self.load_config.draft_model_idx)
 
     def load_weights_and_postprocess(self, model: Any, weights: Any, target_device: Any) -> None:
         if self.load_config.draft_model_idx is not None:  # its iterator renames the tensors

@@ -29,7 +29,7 @@ class _Offer(NamedTuple):
 
 
 class _Stream:
-    """Tensors on their way to one GPU, in the order in which they were asked for.
+    """Tensors on their way to one device, in the order in which they were asked for.
 
     They are ordinary tensors, and come a batch at a time, so that a cast or a quantisation never
     needs room for the whole checkpoint.
@@ -83,8 +83,11 @@ class _Stream:
 def is_same(stored: Any, entry: Entry) -> bool:
     import torch
 
+    from .remote_tensor import unfilled
+
     if entry.dtype not in DTYPES:
         return False
+    stored = unfilled(stored)
     if not isinstance(stored, torch.Tensor):  # a slice of safetensors
         return (stored.get_dtype(), tuple(stored.get_shape())) == (entry.dtype, entry.shape)
     return (
@@ -157,15 +160,18 @@ class Supply:
             self.is_building, self.in_place = False, before
 
     def stands_in(self, file: str) -> bool:
-        return self._path.checkpoint is not None and os.path.dirname(file) == self._path.given
+        return os.path.dirname(file) in self._path.checkpoints
 
     def open(self, file: str) -> Checkpoint:
-        if self._path.checkpoint and self.stands_in(file):
-            return self._path.checkpoint
-        return self._checkpoints.of(file)
+        return self._path.checkpoints.get(os.path.dirname(file)) or self._checkpoints.of(file)
 
-    def read(self, file: str) -> dict[str, Any]:
-        """All tensors of a file that the library cannot read."""
+    def read(self, file: str, may_wait: bool = False) -> dict[str, Any]:
+        """All tensors of a file that the library cannot read.
+
+        If they MAY_WAIT, remote ones are fetched only when they are used.
+        """
+        from .remote_tensor import remote_tensors
+
         checkpoint = self.open(file)
         checkpoint.warn()
         for tensor in checkpoint.meta()["tensors"]:
@@ -174,6 +180,8 @@ class Supply:
                     f"{checkpoint.location}: {tensor['name']} is only a part of a "
                     f"{tensor['part_of']} tensor; give the file its library's usual name"
                 )
+        if checkpoint.is_remote and may_wait:
+            return dict(remote_tensors(checkpoint))
         loader = Loader(checkpoint, choose("torch", "cpu"), Alone())
         if self._may_map:
             return loader.map(checkpoint.select(), False)
@@ -225,15 +233,20 @@ class Supply:
 
         Ask for all before calling the first, so that they travel together.
         """
+        from .remote_tensor import RemoteTensor, all_filled
+
         offer = self._offers.get(id(stored))
         target = self._target(device) if offer else None
         if not offer or not target:
-            return lambda: stored
-        is_view = not (self.shared or target.on_gpu)
+            return lambda: all_filled(stored)
+        has_arrived = offer.checkpoint.is_remote and not isinstance(stored, RemoteTensor)
+        if has_arrived and not self.shared:
+            return lambda: stored  # without a cache, it would be fetched again
+        is_view = not (self.shared or target.on_gpu or offer.checkpoint.is_remote)
         if is_view and (not self._may_map or _is_read(stored)):
             return lambda: stored  # where the library's would outlive its file, a view would not
         name = offer.entry.name
-        if self.shared or not target.on_gpu:
+        if self.shared or is_view:
             tensors = self._in_place(offer.checkpoint, target)
             return lambda: tensors.get(name, stored)
         key = offer.checkpoint, target.device
@@ -242,4 +255,4 @@ class Supply:
             self._streams[key] = _Stream(loader, self._progress, self.is_building)
         stream = self._streams[key]
         stream.want(offer.entry, dtype)
-        return lambda: stored if (tensor := stream.take(name)) is None else tensor
+        return lambda: all_filled(stored) if (tensor := stream.take(name)) is None else tensor

@@ -13,6 +13,7 @@ from .._share.changes import replay
 from .._share.keys import libraries, spell, versions_of
 from .._share.publishing import Claim, Unshareable
 from .fit import TESTED, fitting
+from .remote_serving import is_served, served_checkpoint
 
 # Other kernels may keep addresses, or state outside the model, that another process could not use.
 QUANTIZATIONS = (None, "fp8")
@@ -93,7 +94,8 @@ def claim_for(config: Any, files: list[str], is_for_loading: bool) -> Claim:
         device = torch.device(config.load_config.device or config.device_config.device)
         model = config.model_config
     key = settings + spell([libraries(), rank, versions_of(files)])
-    return Claim(Checkpoint(files[0]), f"vLLM {model.architecture}, rank {rank}", key, device)
+    checkpoint = served_checkpoint(model.model) if is_served(model.model) else Checkpoint(files[0])
+    return Claim(checkpoint, f"vLLM {model.architecture}, rank {rank}", key, device)
 
 
 @contextlib.contextmanager

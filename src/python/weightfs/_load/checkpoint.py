@@ -12,9 +12,10 @@ from typing import Any
 from .. import _native
 from .._native import Entry as Entry
 from .dtypes import DTYPES, byte_shape
+from .paths import Path as Path
+from .paths import path_bytes, scheme_of
 from .waiting import interruptibly
 
-Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Slice = tuple[int, int, int]
 
 # An engine keeps its pinned buffers from one load to the next, but does not survive a fork.
@@ -39,7 +40,7 @@ def describe(path: Path) -> dict[str, Any]:
 
     If the checkpoint is damaged, the member "error" says how.
     """
-    encoded = os.fsencode(path)
+    encoded = path_bytes(path)
     document: dict[str, Any] = json.loads(interruptibly(lambda: _native.describe_path(encoded)))
     return document
 
@@ -52,12 +53,13 @@ class Checkpoint:
 
         Other tensors may then be missing, and the checkpoint is not for attaching.
         """
-        engine, encoded = _engine(options), os.fsencode(path)
+        engine, encoded = _engine(options), path_bytes(path)
         names = None if to_copy is None else tuple(_encode(to_copy))
         self.handle, location, self.mounted = interruptibly(
             lambda: _native.open(engine, encoded, names)
         )
         self.location = os.fsdecode(location)
+        self.is_remote = scheme_of(self.location) is not None
         self.omissions = _native.omissions(self.handle)
 
     def warn(self) -> None:

@@ -3,14 +3,15 @@
 import contextlib
 import ctypes
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _native
-from .checkpoint import Checkpoint, Entry
+from .checkpoint import Checkpoint, Entry, Path
 from .frameworks import Framework, Slab, Torch
-from .plan import ALIGNMENT, LAYOUT, PERIOD
+from .paths import scheme_of
+from .plan import ALIGNMENT, LAYOUT, read_to_host
 
 # Ranks compare this many bytes of this many tensors. That tells a model from its fine-tune, which
 # has the same shapes, and on a cold disk it takes few seeks.
@@ -27,13 +28,14 @@ def _samples(checkpoint: Checkpoint, entries: list[Entry]) -> bytes:
         if size := min(entry.size, SAMPLE_SIZE):
             address = ctypes.addressof(memory) + index * SAMPLE_SIZE
             pieces.append((LAYOUT, entry.offset + (entry.size - size) // 2, size, address))
-    copy = _native.start(checkpoint.handle, sorted(pieces), False, [memory])
-    try:
-        while _native.wait(copy, PERIOD) is not None:
-            pass
-    finally:
-        _native.stop(copy)
+    read_to_host(checkpoint, sorted(pieces), memory)
     return memory.raw
+
+
+def _remote_version(checkpoint: Checkpoint) -> str | None:
+    if scheme_of(checkpoint.location) == "hf":
+        return checkpoint.location  # it holds the commit
+    return checkpoint.meta()["version"] if checkpoint.is_remote else None
 
 
 class Alone:
@@ -49,6 +51,10 @@ class Alone:
     def together(self) -> Iterator[None]:
         """Fails on every rank if the block fails on one, so that none waits for ever."""
         yield
+
+    def pin(self, path: Path, checkpoint: Checkpoint) -> str:
+        """What to open in place of CHECKPOINT, so that all who gave PATH have one version."""
+        return checkpoint.location
 
     def agree(self, checkpoint: Checkpoint, entries: list[Entry]) -> None:
         """Fails unless every rank is about to load the same."""
@@ -75,8 +81,8 @@ class Group(Alone):
         each = -(-size // (self.size * ALIGNMENT)) * ALIGNMENT
         return self._rank * each, (self._rank + 1) * each, self.size * each
 
-    def _exchange(self, value: str | None) -> list[str | None]:
-        values: list[str | None] = [None] * self.size
+    def _exchange(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
         with contextlib.ExitStack() as stack:
             if self._framework.on_gpu:  # NCCL sends objects from the current device
                 stack.enter_context(self._torch.cuda.device(self._framework.ordinal))
@@ -94,6 +100,19 @@ class Group(Alone):
             if failure:
                 raise RuntimeError(f"rank {rank} could not load its part: {failure}")
 
+    def pin(self, path: Path, checkpoint: Checkpoint) -> str:
+        if not checkpoint.is_remote:
+            self._exchange((None, None))
+            return checkpoint.location
+        url = hashlib.sha256(os.fsencode(path)).digest()  # it may hold a password
+        found = self._exchange((url, _remote_version(checkpoint)))
+        versions = [version for given, version in found if given == url]
+        if scheme_of(checkpoint.location) == "hf":
+            return str(versions[0])
+        if len(set(versions)) > 1:
+            raise ValueError(f"{checkpoint.location}: it was replaced while the ranks opened it")
+        return checkpoint.location
+
     def agree(self, checkpoint: Checkpoint, entries: list[Entry]) -> None:
         parts = [(e.name, e.dtype, e.shape, e.size, e.skipped, e.cut) for e in entries]
         digest = hashlib.sha256(ascii((self._framework.cast_name, parts)).encode()).hexdigest()
@@ -101,6 +120,9 @@ class Group(Alone):
             raise ValueError(
                 "with group=, every rank must name the same checkpoint, tensors, slices and dtype"
             )
+        versions = set(self._exchange(_remote_version(checkpoint)))
+        if len(versions) == 1 and checkpoint.is_remote:
+            return  # and no sample has to travel to every rank
         with self.together():
             samples = _samples(checkpoint, entries) if self.size > 1 else b""
         if len(set(self._exchange(hashlib.sha256(samples).hexdigest()))) > 1:

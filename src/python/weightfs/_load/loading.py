@@ -66,7 +66,8 @@ class Loader:
     def _evict(self) -> int:
         if self.framework.on_gpu:
             with contextlib.suppress(OSError):
-                path = os.fsencode(self.checkpoint.location)
+                is_local = not self.checkpoint.is_remote
+                path = os.fsencode(self.checkpoint.location) if is_local else None
                 return _native.evict(path, self.framework.device, True, True)
         return 0
 
@@ -239,7 +240,7 @@ def load(
     """Loads a checkpoint's tensors, which are the caller's own and writable.
 
     Args:
-        path: A checkpoint file, an index, or a directory with one model, in a mount or not.
+        path: A checkpoint file, an index, or a directory with one model: a local one or a URL.
         device: "cpu", "cuda", "cuda:N", a GPU's number, or a torch.device.
         framework: "torch", "numpy", or "dlpack" for objects that any from_dlpack takes.
         names: Only these tensors, each of which must exist.
@@ -260,7 +261,12 @@ def load(
         raise ValueError('mmap=True needs device="cpu", and no group or own_storage')
     ranks = Alone() if group is None else Group(group, target)
     with ranks.together():
+        names = name_set(names)
         checkpoint, entries = _open(path, options, names, prefix, slices)
+    with ranks.together():
+        pinned = ranks.pin(path, checkpoint)
+        if pinned != checkpoint.location:
+            checkpoint, entries = _open(pinned, options, names, prefix, slices)
         checkpoint.warn()
     ranks.agree(checkpoint, entries)
     loader = Loader(checkpoint, target, ranks, own_storage)

@@ -5,6 +5,7 @@ modules = [
   'frameworks.py',
   'group.py',
   'loading.py',
+  'paths.py',
   'plan.py',
   'progress.py',
   'waiting.py',

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .. import _native
-from .checkpoint import Entry
+from .checkpoint import Checkpoint, Entry
 
 # Few enough allocations to cost nothing, small enough that one kept tensor keeps little else.
 SLAB_SIZE = 256 << 20
@@ -29,6 +29,16 @@ class Batch(NamedTuple):
         """The pieces that fill bytes LOW to HIGH of a slab at ADDRESS."""
         spans = ((p, max(p[3], low), min(p[3] + p[2], high)) for p in self.pieces)
         return [(p[0], p[1] + a - p[3], b - a, address + a) for p, a, b in spans if a < b]
+
+
+def read_to_host(checkpoint: Checkpoint, pieces: list[Piece], owner: object) -> None:
+    """Returns when PIECES have arrived in OWNER's memory."""
+    copy = _native.start(checkpoint.handle, pieces, False, owner)
+    try:
+        while _native.wait(copy, PERIOD) is not None:
+            pass
+    finally:
+        _native.stop(copy)
 
 
 def plan(entries: list[Entry], cut_by_rows: bool, limit: int = SLAB_SIZE) -> list[Batch]:

@@ -1,13 +1,13 @@
 """attach, status and evict: the copies that a service keeps, and processes share."""
 
 import json
-import os
 from collections.abc import Iterable
 from typing import Any
 
 from .. import _native
 from .._load.checkpoint import Checkpoint, Entry, Path
 from .._load.frameworks import Framework, FrameworkName, Slab, choose, device_name, uncollected
+from .._load.paths import path_bytes
 from .._load.progress import Bar
 from .._load.waiting import interruptibly
 
@@ -51,7 +51,7 @@ def attach(
 
 def status(path: Path | None = None) -> dict[str, Any]:
     """The state of PATH's mount, or else of the user's service, as `weightfsctl status --json`."""
-    encoded = None if path is None else os.fsencode(path)
+    encoded = None if path is None else path_bytes(path)
     state: dict[str, Any] = json.loads(interruptibly(lambda: _native.status(encoded)))
     return state
 
@@ -62,6 +62,6 @@ def evict(path: Path | None = None, device: object = None, *, all: bool = False)
     A copy that a process holds gives EBUSY. With `all`, drops every copy that no process holds, in
     PATH's mount or else in the user's service.
     """
-    encoded = None if path is None else os.fsencode(path)
+    encoded = None if path is None else path_bytes(path)
     name = None if device is None else device_name(device)
     return interruptibly(lambda: _native.evict(encoded, name, all, False))
