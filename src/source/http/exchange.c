@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/cleanup.h"
 #include "base/clock.h"
@@ -194,12 +195,33 @@ static curl_socket_t open_socket(void *context, curlsocktype purpose, struct cur
 
 #define SET(option, value) (wfs_curl.easy_setopt(easy, CURLOPT_##option, (value)) == CURLE_OK)
 
+/* NULL if libcurl knows where it is. The wheel's was built for no system in particular. */
+static const char *system_bundle(void)
+{
+#ifdef WFS_BUNDLED_CURL
+    static const char *const places[] = {
+        "/etc/ssl/certs/ca-certificates.crt", /* Debian, Ubuntu, Arch */
+        "/etc/pki/tls/certs/ca-bundle.crt",   /* Red Hat, Amazon Linux */
+        "/etc/ssl/ca-bundle.pem",             /* SUSE */
+        "/etc/ssl/cert.pem",
+    };
+    for (size_t i = 0; i < sizeof(places) / sizeof(*places); i++)
+        if (access(places[i], R_OK) == 0)
+            return places[i];
+    return places[0]; /* for the message */
+#else
+    return NULL;
+#endif
+}
+
 /* libcurl reads the proxy variables itself, but none of these. */
 static bool set_trust(CURL *easy, const char *bundle)
 {
     const char *directory = wfs_getenv("SSL_CERT_DIR");
     if (!bundle)
         bundle = wfs_getenv("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE");
+    if (!bundle)
+        bundle = system_bundle();
     if (bundle)
         return SET(CAINFO, bundle) && SET(CAPATH, directory) && SET(PROXY_CAINFO, bundle);
     return !directory || SET(CAPATH, directory);

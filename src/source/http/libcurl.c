@@ -6,7 +6,11 @@
 #include "base/fork.h"
 #include "base/size.h"
 
+#ifdef WFS_BUNDLED_CURL
+#define LIBRARY "$ORIGIN/libweightfs-curl.so"
+#else
 #define LIBRARY "libcurl.so.4"
+#endif
 /* Enough for a store, the host that it redirects to, and a second try at each. */
 #define CONNECTIONS_PER_MULTI 4L
 
