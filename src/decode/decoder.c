@@ -24,8 +24,7 @@ static bool is_elementwise(const wfs_decoder *decoder)
     return wfs_decoder_has_operands(decoder) && kinds[decoder->kind].rules->is_elementwise;
 }
 
-/* The bytes that an element, or a block, has after the stages. */
-static size_t final_unit(const wfs_decoder *decoder)
+size_t wfs_decoder_final_unit(const wfs_decoder *decoder)
 {
     if (wfs_decoder_widens(decoder))
         return wfs_dtype_describe(decoder->dtype)->block_elements * sizeof(float);
@@ -129,7 +128,7 @@ bool wfs_decoder_is_sound(const wfs_decoder *decoder, const wfs_inputs *inputs, 
         return false;
     }
     if (wfs_decoder_widens(decoder) &&
-        __builtin_mul_overflow(size / decoder->unit, final_unit(decoder), &size))
+        __builtin_mul_overflow(size / decoder->unit, wfs_decoder_final_unit(decoder), &size))
         return false;
     return wfs_within(from, length, size);
 }
@@ -193,7 +192,7 @@ static int read_by_elements(decoding d, uint64_t offset, uint8_t *to, size_t len
                             wfs_error *error)
 {
     const wfs_decoder *decoder = d.decoder;
-    size_t unit = final_unit(decoder);
+    size_t unit = wfs_decoder_final_unit(decoder);
     size_t most = BATCH / decoder->unit;
     if (is_elementwise(decoder) && !wfs_decoder_widens(decoder))
         most = length; /* it makes batches of its own */

@@ -23,6 +23,9 @@ bool wfs_decoder_is_sound(const wfs_decoder *decoder, const wfs_inputs *inputs, 
                           uint64_t from, uint64_t length);
 bool wfs_operands_are_sound(const wfs_inputs *inputs);
 
+/* The bytes that an element, or a block, has after the stages. */
+size_t wfs_decoder_final_unit(const wfs_decoder *decoder);
+
 /* Fills TO with LENGTH bytes from OFFSET in the decoder's output. INPUTS may be NULL for a
  * decoder without operands. */
 int wfs_decoder_read(const wfs_decoder *decoder, const wfs_inputs *inputs, wfs_source *source,

@@ -1,4 +1,5 @@
 library_sources += files(
+  'announce.c',
   'decoder.c',
   'decoder_type.c',
   'dtype.c',

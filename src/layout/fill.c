@@ -77,7 +77,7 @@ static void clear_reading(void *scratch)
 int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool zeroed,
                       const wfs_progress_hook *progress, wfs_error *error)
 {
-    WFS_TRY(wfs_transfer_begin(transfer, error));
+    WFS_TRY(wfs_transfer_prepare(transfer, settings, progress, error));
     filling f = {
         transfer, progress, settings->io, zeroed, CHUNK, pthread_self(), .filled = transfer->done};
     uint64_t left = transfer->layout.length - transfer->done;

@@ -1,12 +1,16 @@
 #include "layout/layout.h"
 
 #include "base/size.h"
+#include "decode/announce.h"
+#include <sys/resource.h>
 
 /* Sources that are searched one by one. Most layouts have no more, and so need no table. */
 #define FEW_SOURCES 8
 
 /* Sources past this many are opened for each read instead, to stay within `ulimit -n 256`. */
 #define MAX_HELD 64
+/* Of the limit: a remote source takes up to three, and most are left to the program. */
+#define DESCRIPTORS_PER_REMOTE 6
 
 void wfs_layout_clear(wfs_layout *layout)
 {
@@ -95,10 +99,46 @@ int wfs_layout_add(wfs_layout *layout, uint64_t offset, wfs_source *source,
     return 0;
 }
 
+/* A remote source fetches ahead only while it is held, which is worth more descriptors. */
+static bool may_hold_next(const wfs_layout *layout)
+{
+    struct rlimit files;
+    if (layout->held_count < MAX_HELD)
+        return true;
+    return wfs_source_has_high_latency(layout->sources[layout->held_count]) &&
+           getrlimit(RLIMIT_NOFILE, &files) == 0 &&
+           layout->held_count < files.rlim_cur / DESCRIPTORS_PER_REMOTE;
+}
+
 int wfs_layout_hold(wfs_layout *layout, wfs_error *error)
 {
-    for (; layout->held_count < wfs_min(layout->source_count, MAX_HELD); layout->held_count++)
+    for (; layout->held_count < layout->source_count && may_hold_next(layout); layout->held_count++)
         WFS_TRY(wfs_source_hold(layout->sources[layout->held_count], error));
+    return 0;
+}
+
+int wfs_layout_announce(const wfs_layout *layout, uint64_t offset, uint64_t length,
+                        wfs_error *error)
+{
+    WFS_AUTO(wfs_announcer) announcer = {0};
+    wfs_inputs held = wfs_layout_inputs(layout);
+    held.source_count = layout->held_count;
+    for (size_t i = wfs_layout_seek(layout, offset); i < layout->range_count; i++) {
+        const wfs_range *range = &layout->ranges[i];
+        uint64_t start = wfs_max(offset, range->offset);
+        uint64_t end = wfs_min(offset + length, range->offset + range->length);
+        if (start >= end)
+            break;
+        if (range->source >= held.source_count)
+            continue;
+        wfs_source *source = layout->sources[range->source];
+        uint64_t from = range->from + (start - range->offset);
+        if (range->decoder == WFS_PLAIN)
+            wfs_announce_bytes(&announcer, source, from, end - start);
+        else
+            WFS_TRY(wfs_announce_decoded(&announcer, &layout->decoders[range->decoder], &held,
+                                         source, from, end - start, error));
+    }
     return 0;
 }
 

@@ -69,6 +69,10 @@ wfs_inputs wfs_layout_inputs(const wfs_layout *layout);
 
 /* Keeps the sources open until the layout is cleared, as far as descriptors can be spared. */
 int wfs_layout_hold(wfs_layout *layout, wfs_error *error);
+/* Tells the held sources what a read of these bytes will need. It may read a packed file's table.
+ */
+int wfs_layout_announce(const wfs_layout *layout, uint64_t offset, uint64_t length,
+                        wfs_error *error);
 /* The first range that ends after OFFSET, or range_count. */
 size_t wfs_layout_seek(const wfs_layout *layout, uint64_t offset);
 

@@ -1,6 +1,7 @@
 #include "layout/transfer.h"
 
 #include "base/size.h"
+#include "source/interrupt.h"
 
 void wfs_transfer_clear(wfs_transfer *transfer)
 {
@@ -31,21 +32,37 @@ size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset)
                        1);
 }
 
-/* What a decoder reads is not known here, so such ranges are fetched as they are read. */
-int wfs_transfer_begin(wfs_transfer *transfer, wfs_error *error)
+struct preparing {
+    const wfs_transfer *transfer;
+    const wfs_progress_hook *progress;
+};
+
+static bool is_stopped(void *context)
+{
+    const struct preparing *p = context;
+    return wfs_progress_stops(p->progress, p->transfer->done, p->transfer->layout.length);
+}
+
+int wfs_transfer_prepare(wfs_transfer *transfer, const wfs_settings *settings,
+                         const wfs_progress_hook *progress, wfs_error *error)
 {
     wfs_layout *layout = &transfer->layout;
     WFS_TRY(wfs_layout_hold(layout, error));
+    /* The others want the file in the page cache, where streams do not put it. */
+    bool may_stream = settings->io == WFS_IO_AUTO && settings->copy != WFS_PATH_MAPPED &&
+                      !settings->pin && !transfer->series;
+    for (size_t i = 0; may_stream && i < layout->held_count; i++)
+        WFS_TRY(wfs_source_stream(layout->sources[i], (unsigned)settings->threads, error));
     if (!wfs_transfer_has_high_latency(transfer))
         return 0;
-    for (size_t i = wfs_layout_seek(layout, transfer->done); i < layout->range_count; i++) {
-        const wfs_range *range = &layout->ranges[i];
-        uint64_t skipped = wfs_sub_sat(transfer->done, range->offset);
-        if (range->decoder == WFS_PLAIN && range->source < layout->held_count)
-            wfs_source_announce(layout->sources[range->source], range->from + skipped,
-                                range->length - skipped);
-    }
-    return 0;
+    struct preparing preparing = {transfer, progress};
+    WFS_INTERRUPTIBLE(is_stopped, &preparing);
+    return wfs_layout_announce(layout, transfer->done, layout->length - transfer->done, error);
+}
+
+int wfs_transfer_begin(wfs_transfer *transfer, wfs_error *error)
+{
+    return wfs_transfer_prepare(transfer, &(wfs_settings){0}, NULL, error);
 }
 
 bool wfs_transfer_has_high_latency(const wfs_transfer *transfer)

@@ -60,6 +60,9 @@ int wfs_transfer_add_target(wfs_transfer *transfer, uint64_t buffer, uint64_t ad
 /* The target that holds OFFSET, which lies inside the layout. */
 size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset);
 /* Before a transfer runs: holds its sources, and announces to them what is left of it. */
+int wfs_transfer_prepare(wfs_transfer *transfer, const wfs_settings *settings,
+                         const wfs_progress_hook *progress, wfs_error *error);
+/* The same, with the default settings. */
 int wfs_transfer_begin(wfs_transfer *transfer, wfs_error *error);
 bool wfs_transfer_has_high_latency(const wfs_transfer *transfer);
 void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more);

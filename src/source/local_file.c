@@ -324,3 +324,16 @@ bool wfs_local_file_is_cached(wfs_local_file *file, uint64_t offset, uint64_t le
     }
     return true;
 }
+
+/* A kernel that does not tell says that even a page far past the end is cached. */
+bool wfs_local_file_is_surely_cached(wfs_local_file *file)
+{
+    off_t past = (off_t)(wfs_round_up(file->stamp.size, WFS_GIB) + WFS_GIB);
+    void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, file->fd, past);
+    if (page == MAP_FAILED)
+        return false;
+    unsigned char state;
+    bool tells = mincore(page, 1, &state) == 0 && !(state & 1);
+    munmap(page, 1);
+    return tells && wfs_local_file_is_cached(file, 0, file->stamp.size);
+}

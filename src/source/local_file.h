@@ -39,3 +39,5 @@ int wfs_local_file_read(wfs_local_file *file, uint64_t offset, struct iovec *vec
 int wfs_local_file_read_direct(wfs_local_file *file, uint64_t offset, void *to, size_t length,
                                wfs_error *error);
 bool wfs_local_file_is_cached(wfs_local_file *file, uint64_t offset, uint64_t length);
+/* Whether a sample of the whole file is in the page cache, and the kernel does tell. */
+bool wfs_local_file_is_surely_cached(wfs_local_file *file);

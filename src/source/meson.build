@@ -5,6 +5,7 @@ library_sources += files(
   'cache/fetchers.c',
   'cache/handover.c',
   'cache/object.c',
+  'cache/storing.c',
   'http/environment.c',
   'http/exchange.c',
   'http/libcurl.c',
@@ -36,4 +37,5 @@ library_sources += files(
   'stores/s3/xml.c',
   'stores/secret.c',
   'stores/web.c',
+  'streams.c',
 )

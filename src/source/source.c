@@ -1,6 +1,7 @@
 #include "source/source.h"
 
 #include <assert.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -9,9 +10,12 @@
 #include "base/text.h"
 #include "os/memory_cache.h"
 #include "source/interrupt.h"
+#include "source/streams.h"
 
 /* Bytes that are read at a time into a copy in memory. */
 #define COPY_STEP (8 * WFS_MIB)
+/* A smaller file takes only a few reads anyway. */
+#define LEAST_STREAMED (8 * WFS_MIB)
 
 struct wfs_source {
     wfs_refs refs;
@@ -23,6 +27,13 @@ struct wfs_source {
     /* What has the descriptor. For a local source that is SELF. Any other owns it, and has it from
      * when its content is whole until the last release. */
     _Atomic(wfs_local_file *) file;
+    /* Of a local source, from wfs_source_stream until the last release. */
+    _Atomic(wfs_streams *) streams;
+    _Atomic enum {
+        NOT_ASKED,
+        SEEKS_WELL,
+        NEEDS_STREAMS
+    } file_system;
     void *owner;
     void (*release_owner)(void *owner);
     char path[];
@@ -131,6 +142,7 @@ wfs_source *wfs_source_ref(wfs_source *source)
 
 static void close_source(wfs_source *source)
 {
+    wfs_streams_free(atomic_exchange(&source->streams, NULL));
     if (!wfs_source_is_local(source))
         wfs_local_file_free(atomic_exchange(&source->file, NULL));
     if (source->kind->close)
@@ -185,7 +197,7 @@ uint64_t wfs_source_size(const wfs_source *source)
 
 bool wfs_source_has_high_latency(const wfs_source *source)
 {
-    return source->kind->has_high_latency && !source->file;
+    return source->streams || (source->kind->has_high_latency && !source->file);
 }
 
 bool wfs_source_is_local(const wfs_source *source)
@@ -264,11 +276,43 @@ int wfs_source_verify(wfs_source *source, wfs_error *error)
     return file ? wfs_local_file_verify(file, error) : 0;
 }
 
+int wfs_source_stream(wfs_source *source, unsigned count, wfs_error *error)
+{
+    assert(source->holds > 0);
+    uint64_t size = source->stamp.size;
+    if (!wfs_source_is_local(source) || size < LEAST_STREAMED || size > WFS_MAX_OBJECT_SIZE)
+        return 0;
+    int fd = wfs_source_descriptor(source);
+    if (source->file_system == NOT_ASKED)
+        source->file_system =
+            wfs_streams_suit(fd, source->stamp.device) ? NEEDS_STREAMS : SEEKS_WELL;
+    if (source->file_system == SEEKS_WELL || source->streams ||
+        wfs_local_file_is_surely_cached(source->file))
+        return 0;
+    WFS_LOCK(&source->lock);
+    if (!source->streams)
+        source->streams = wfs_streams_new(fd, source->path, size, count, error);
+    return source->streams ? 0 : -ENOMEM;
+}
+
+/* A change of the file is the better explanation of a read that has failed. */
+static int read_streamed(wfs_source *source, uint64_t offset, const struct iovec *vectors,
+                         size_t count, wfs_error *error)
+{
+    wfs_streams *streams = source->streams;
+    int result = 0;
+    for (size_t i = 0; result == 0 && i < count; offset += vectors[i++].iov_len)
+        result = wfs_object_read(streams->object, offset, vectors[i].iov_base, vectors[i].iov_len,
+                                 error);
+    WFS_TRY(wfs_source_verify(source, error));
+    return result;
+}
+
 static int read_held(wfs_source *source, uint64_t offset, struct iovec *vectors, size_t count,
                      wfs_error *error)
 {
     wfs_local_file *file = source->file;
-    if (file)
+    if (file && !source->streams)
         return wfs_local_file_read(file, offset, vectors, count, error);
     uint64_t length = 0;
     for (size_t i = 0; i < count; i++)
@@ -278,6 +322,8 @@ static int read_held(wfs_source *source, uint64_t offset, struct iovec *vectors,
     if (!wfs_within(offset, length, source->stamp.size))
         return wfs_fail(error, EIO, "%s: truncated: there is nothing to read at byte %ju",
                         source->path, (uintmax_t)wfs_max(offset, source->stamp.size));
+    if (file)
+        return read_streamed(source, offset, vectors, count, error);
     return source->kind->read(source->self, offset, vectors, count, error);
 }
 
@@ -298,7 +344,10 @@ int wfs_source_read(wfs_source *source, uint64_t offset, void *to, size_t length
 
 void wfs_source_announce(wfs_source *source, uint64_t offset, uint64_t length)
 {
-    if (source->kind->announce && length && !source->file)
+    wfs_streams *streams = source->streams;
+    if (streams)
+        wfs_object_announce(streams->object, offset, length);
+    else if (source->kind->announce && length && !source->file)
         source->kind->announce(source->self, offset, length);
 }
 
@@ -315,7 +364,7 @@ static int copy_into_memory(wfs_source *source, wfs_error *error)
     WFS_AUTOFREE char *buffer = malloc(wfs_min(size, COPY_STEP) + 1);
     if (!buffer)
         return wfs_fail_memory(error);
-    WFS_AUTOCLOSE int fd = memfd_create("weightfs-source", MFD_CLOEXEC);
+    WFS_AUTOCLOSE int fd = memfd_create("weightfs-source", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0)
         return wfs_fail(error, errno, "%s: cannot be kept in memory: %m", source->path);
     wfs_source_announce(source, 0, size);
@@ -329,6 +378,9 @@ static int copy_into_memory(wfs_source *source, wfs_error *error)
             return wfs_fail(error, errno, "%s: cannot be kept in memory: %m", source->path);
         at += (uint64_t)written;
     }
+    /* A service knows a sealed file by its content, so that two such copies count as one. */
+    if (fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW) < 0)
+        return wfs_fail(error, errno, "%s: cannot be kept in memory: %m", source->path);
     return wfs_steal_fd(&fd);
 }
 
@@ -362,11 +414,13 @@ int wfs_source_read_direct(wfs_source *source, uint64_t offset, void *to, size_t
                            wfs_error *error)
 {
     wfs_local_file *file = source->file;
-    return file ? wfs_local_file_read_direct(file, offset, to, length, error) : -ENOTSUP;
+    if (!file || source->streams)
+        return -ENOTSUP;
+    return wfs_local_file_read_direct(file, offset, to, length, error);
 }
 
 bool wfs_source_is_cached(wfs_source *source, uint64_t offset, uint64_t length)
 {
     wfs_local_file *file = source->file;
-    return file && wfs_local_file_is_cached(file, offset, length);
+    return file && !source->streams && wfs_local_file_is_cached(file, offset, length);
 }

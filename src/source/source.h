@@ -97,6 +97,10 @@ void wfs_source_announce(wfs_source *source, uint64_t offset, uint64_t length);
 
 /* The rest is for a source that the caller holds. */
 
+/* If it is a file on a mount that is slow to seek, and is not in the page cache, it is read in
+ * COUNT streams (streams.h) until the last release. It has high latency then, and takes
+ * announcements. */
+int wfs_source_stream(wfs_source *source, unsigned count, wfs_error *error);
 /* A descriptor with the whole content, borrowed until the release; or -1, which is no error. */
 int wfs_source_descriptor(const wfs_source *source);
 /* The same for a caller that cannot do without: the content is fetched if need be. Returns the

@@ -3,7 +3,7 @@
  * It refuses O_DIRECT and shared mappings. What else a read of NAME suffers depends on which files
  * lie beside it: NAME.fail (EIO), NAME.short (a part of the bytes), NAME.slow (20 ms), NAME.stall
  * (no answer until that is removed, or the reader is signalled). While they wait, reads write "+"
- * and then "-" to that file. */
+ * and then "-" to that file. In NAME.log, a read leaves its handle, its offset and its length. */
 #define FUSE_USE_VERSION 312
 
 #include <dirent.h>
@@ -67,6 +67,8 @@ static int on_readdir(const char *path, void *buffer, fuse_fill_dir_t fill, off_
 
 static int on_open(const char *path, struct fuse_file_info *file)
 {
+    static _Atomic uint64_t handles;
+    file->fh = ++handles;
     file->direct_io = 1;
     return file->flags & O_DIRECT ? -EINVAL : 0;
 }
@@ -74,6 +76,9 @@ static int on_open(const char *path, struct fuse_file_info *file)
 static int on_read(const char *path, char *to, size_t length, off_t offset,
                    struct fuse_file_info *file)
 {
+    WFS_AUTOCLOSE int log = open_switch(path, "log");
+    if (log >= 0)
+        dprintf(log, "%llu %lld %zu\n", (unsigned long long)file->fh, (long long)offset, length);
     wait_if_on(path, "stall", true);
     if (is_on(path, "stall"))
         return -EINTR;

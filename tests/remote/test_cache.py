@@ -107,12 +107,34 @@ def test_a_lost_fetchers_blocks_pass_on(server, reader, url, large, eventually, 
         first.process.wait()
 
 
-def test_a_block_is_recorded_only_after_it_is_flushed(reader, url, large, tmp_path):
-    """The order of the calls is all that a power cut can see."""
+def tracing(log):
     if subprocess.run(["sh", "-c", "strace true"], capture_output=True, check=False).returncode:
         pytest.skip("strace is missing, or may not trace")
+    return ["strace", "-f", "-s0", "-o", log, "-e", "trace=pwrite64,fdatasync"]
+
+
+@pytest.mark.parametrize(("call", "size"), [("fdatasync", 17 * MIB), ("pwrite64", 160 * MIB)])
+def test_a_reader_does_not_wait_for_the_caches_disk(server, reader, tmp_path, call, size):
+    """The call never returns. The larger file is more than may wait in memory to be written."""
+    server.files["zeros"] = zeros = bytes(size)
+    server.sha256 = lambda name: "1"
     log = tmp_path / "calls"
-    strace = ["strace", "-f", "-s0", "-o", log, "-e", "trace=pwrite64,fdatasync"]
+    stuck = [*tracing(log), "--seccomp-bpf", "-e", f"inject={call}:delay_enter=60s"]
+    started = reader(f"{server.url}/web/zeros", before=stuck, WEIGHTFS_CONNECTIONS="1")
+    pid = started.process.pid
+    try:
+        started.load(zeros)
+        assert log.read_text().count(call) == 1
+    finally:
+        os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGKILL)
+        started.process.kill()
+        started.process.wait()
+
+
+def test_a_block_is_recorded_only_after_it_is_flushed(reader, url, large, tmp_path):
+    """The order of the calls is all that a power cut can see."""
+    log = tmp_path / "calls"
+    strace = tracing(log)
     started = reader(url, before=strace, WEIGHTFS_CONNECTIONS="1", ASAN_OPTIONS="detect_leaks=0")
     started.load(large).close()
     count = -(-len(large) // BLOCK)
@@ -125,7 +147,7 @@ def test_a_block_is_recorded_only_after_it_is_flushed(reader, url, large, tmp_pa
             if offset < len(large):
                 written |= set(range(offset // BLOCK, -(-(offset + length) // BLOCK)))
             else:
-                recorded.add(offset - count * BLOCK)
+                recorded |= set(range(offset - count * BLOCK, offset - count * BLOCK + length))
                 assert recorded <= safe
     assert len(recorded) == count
 

@@ -101,6 +101,17 @@ int wfs_packed_open_damaged(wfs_source *source, wfs_extent *original, wfs_error 
     return 0;
 }
 
+/* Reads the table's last entry, at LAST. A remote source fetches the whole table in that request.
+ */
+static int read_end(wfs_source *source, uint64_t last, uint64_t *end, wfs_error *error)
+{
+    WFS_TRY(wfs_source_hold(source, error));
+    wfs_source_announce(source, 0, last + sizeof(*end));
+    int result = wfs_source_read(source, last, end, sizeof(*end), error);
+    wfs_source_release(source);
+    return result;
+}
+
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
@@ -116,7 +127,7 @@ int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
     uint64_t last = wfs_packed_entry(&all, wfs_packed_blocks(head.size));
     if (!wfs_within(last, sizeof(end), wfs_source_size(source)))
         return fail_truncated(source, error);
-    WFS_TRY(wfs_source_read(source, last, &end, sizeof(end), error));
+    WFS_TRY(read_end(source, last, &end, error));
     if (end > wfs_source_size(source))
         return fail_truncated(source, error);
     if (end < wfs_source_size(source))

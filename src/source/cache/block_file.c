@@ -148,12 +148,15 @@ bool wfs_block_file_flush(const wfs_block_file *file)
 }
 
 /* A mark that cannot be written only costs a second fetch. */
-void wfs_block_file_record(const wfs_block_file *file, size_t block)
+void wfs_block_file_record(const wfs_block_file *file, size_t first, size_t count)
 {
-    char mark = RECORDED;
-    ssize_t written = pwrite(file->writer, &mark, 1, record_offset(file, block));
-    (void)written;
-    wfs_block_file_unclaim(file, block, 1);
+    char marks[256];
+    memset(marks, RECORDED, sizeof(marks));
+    for (size_t done = 0; done < count; done += sizeof(marks)) {
+        size_t length = wfs_min(sizeof(marks), count - done);
+        if (pwrite(file->writer, marks, length, record_offset(file, first + done)) < 0)
+            return;
+    }
 }
 
 static bool is_all_recorded(const wfs_block_file *file)

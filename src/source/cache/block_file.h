@@ -46,8 +46,8 @@ void wfs_block_file_unclaim(const wfs_block_file *file, size_t first, size_t cou
 bool wfs_block_file_write(const wfs_block_file *file, size_t first, const void *bytes,
                           size_t length);
 bool wfs_block_file_flush(const wfs_block_file *file);
-/* Records a claimed block that was written before a flush that succeeded, and unclaims it. */
-void wfs_block_file_record(const wfs_block_file *file, size_t block);
+/* Records claimed blocks that were written before a flush that succeeded. */
+void wfs_block_file_record(const wfs_block_file *file, size_t first, size_t count);
 /* Makes it an ordinary copy, if every block is recorded. */
 void wfs_block_file_finish(const wfs_block_file *file);
 

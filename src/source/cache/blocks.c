@@ -1,13 +1,11 @@
 #include "source/cache/blocks.h"
 
 #include <assert.h>
-#include <sys/mman.h>
 
 #include "base/cleanup.h"
 #include "base/clock.h"
+#include "os/pages.h"
 
-/* What S3's own clients ask for at a time. A shorter run spends more of its time on latency. */
-#define LONGEST_RUN (8 * WFS_MIB)
 /* Announced runs start only while less than this is on its way or unread. */
 #define READ_AHEAD_MEMORY (256 * WFS_MIB)
 /* The rest holds runs that have been touched, whose readers may come back for their last bytes. */
@@ -22,9 +20,46 @@ struct wfs_announcement {
 
 struct wfs_blocks wfs_blocks = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
+/* Buffers of one size, kept for the next runs: fresh pages cost more than filling them does. */
+static struct {
+    void *buffers[64];
+    size_t count;
+    uint64_t size;
+} spares;
+
+void wfs_blocks_free_spares(void)
+{
+    while (spares.count)
+        wfs_pages_free(spares.buffers[--spares.count], spares.size);
+}
+
+/* A buffer is mapped, since malloc would keep what each thread frees, beyond the bound. */
+static char *take_buffer(uint64_t length)
+{
+    if (spares.count && spares.size == wfs_copy_size(length))
+        return spares.buffers[--spares.count];
+    while (spares.count && wfs_blocks.memory + length + spares.count * spares.size > MOST_MEMORY)
+        wfs_pages_free(spares.buffers[--spares.count], spares.size);
+    return wfs_pages_new(length);
+}
+
+/* The longest runs are the commonest, so theirs are the buffers to keep. */
+static void give_back_buffer(char *buffer, uint64_t length)
+{
+    uint64_t size = wfs_copy_size(length);
+    if (size > spares.size)
+        wfs_blocks_free_spares();
+    if (!spares.count)
+        spares.size = size;
+    if (size == spares.size && spares.count < WFS_COUNT(spares.buffers))
+        spares.buffers[spares.count++] = buffer;
+    else
+        wfs_pages_free(buffer, length);
+}
+
 void wfs_blocks_init(void)
 {
-    wfs_cond_init(&wfs_blocks.arrived);
+    wfs_cond_init(&wfs_blocks.ended);
     wfs_cond_init(&wfs_blocks.work);
     TAILQ_INIT(&wfs_blocks.runs);
     TAILQ_INIT(&wfs_blocks.announcements);
@@ -44,15 +79,17 @@ void wfs_blocks_start_afresh(void)
         wfs_cleanup_close(&at->file.writer);
         at->file.writer = -1;
         at->fetchers = at->requests = 0;
-        at->has_unflushed = at->is_flushing = false;
+        at->has_unflushed = false;
         forget_blocks_in_file(at);
         wfs_blocks_withdraw_announcements(at);
     }
     for (wfs_run *run; (run = TAILQ_FIRST(&wfs_blocks.runs));) {
         run->readers = 0;
+        wfs_cond_init(&run->grown);
         run->is_claimed = false;
         wfs_run_drop(run, 0);
     }
+    wfs_blocks_free_spares();
     wfs_blocks.memory = 0;
     wfs_blocks_init();
 }
@@ -61,7 +98,8 @@ static void free_if_unused(wfs_run *run)
 {
     if (run->state != WFS_RUN_DROPPED || run->readers)
         return;
-    munmap(run->range.to, run->range.length);
+    give_back_buffer(run->range.to, run->range.length);
+    pthread_cond_destroy(&run->grown);
     wfs_blocks.memory -= run->range.length;
     free(run);
 }
@@ -76,6 +114,8 @@ void wfs_run_drop(wfs_run *run, size_t written)
         wfs_block_file_unclaim(&object->file, run->first + written, run->count - written);
     TAILQ_REMOVE(&wfs_blocks.runs, run, link);
     run->state = WFS_RUN_DROPPED;
+    run->unread = 0;
+    pthread_cond_broadcast(&run->grown);
     free_if_unused(run);
 }
 
@@ -117,7 +157,8 @@ static wfs_claim claim_block(struct wfs_object *object, size_t block)
 /* How many blocks from FIRST on, which has the claim CLAIM, go into one run. */
 static size_t claim_following(struct wfs_object *object, size_t first, size_t end, wfs_claim claim)
 {
-    uint64_t longest = wfs_min(LONGEST_RUN, READ_AHEAD_MEMORY / object->settings.connections);
+    uint64_t longest =
+        wfs_min(object->longest_run, READ_AHEAD_MEMORY / object->settings.connections);
     size_t limit = wfs_min(object->block_count, first + longest / WFS_BLOCK_SIZE);
     size_t block = first + 1;
     for (; block < limit; block++) {
@@ -134,7 +175,6 @@ static size_t claim_following(struct wfs_object *object, size_t first, size_t en
     return block - first;
 }
 
-/* The buffer is mapped, since malloc would keep what each thread frees, beyond the bound. */
 static wfs_run *new_run(struct wfs_object *object, size_t first, size_t count)
 {
     uint64_t offset = first * WFS_BLOCK_SIZE;
@@ -144,22 +184,21 @@ static wfs_run *new_run(struct wfs_object *object, size_t first, size_t count)
     WFS_AUTOFREE wfs_run *run = malloc(sizeof(*run));
     if (!run)
         return NULL;
-    char *buffer = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (buffer == MAP_FAILED)
+    char *buffer = take_buffer(length);
+    if (!buffer)
         return NULL;
-    madvise(buffer, length, MADV_HUGEPAGE);
     wfs_blocks.memory += length;
     *run = (wfs_run){
         .object = object,
         .first = first,
         .count = count,
         .range = {.offset = offset, .length = length, .object_size = object->size, .to = buffer}};
+    wfs_cond_init(&run->grown);
     return WFS_STEAL(run);
 }
 
 int wfs_run_queue(struct wfs_object *object, size_t first, size_t end, wfs_claim *claim)
 {
-    static_assert(LONGEST_RUN / WFS_BLOCK_SIZE <= 64, "`unread` has a bit for each block");
     *claim = claim_block(object, first);
     if (*claim == WFS_CLAIM_NEEDLESS || *claim == WFS_CLAIM_TAKEN)
         return 0;
@@ -172,8 +211,9 @@ int wfs_run_queue(struct wfs_object *object, size_t first, size_t end, wfs_claim
     }
     run->is_claimed = *claim == WFS_CLAIM_GRANTED;
     for (size_t i = 0; i < count; i++) {
-        run->unread |= (uint64_t)object->blocks[first + i].is_announced << i;
-        object->blocks[first + i] = (wfs_block){.state = WFS_BLOCK_IN_RUN};
+        wfs_block *block = &object->blocks[first + i];
+        *block = (wfs_block){.state = WFS_BLOCK_IN_RUN, .is_unread = block->is_announced};
+        run->unread += block->is_unread;
     }
     TAILQ_INSERT_TAIL(&wfs_blocks.runs, run, link);
     return 0;
@@ -263,7 +303,7 @@ void wfs_blocks_settle(struct wfs_object *object)
     assert(!object->has_unflushed);
     wfs_block_file_close(&object->file);
     forget_blocks_in_file(object);
-    object->lacks_room = object->ignores_claims = false;
+    object->lacks_room = object->ignores_claims = object->must_be_whole = false;
     if (!object->is_abandoned)
         return;
     for (wfs_run *run = TAILQ_FIRST(&wfs_blocks.runs), *next; run; run = next) {
@@ -274,4 +314,6 @@ void wfs_blocks_settle(struct wfs_object *object)
     LIST_REMOVE(object, link);
     free(object->blocks);
     free(object);
+    if (TAILQ_EMPTY(&wfs_blocks.runs))
+        wfs_blocks_free_spares();
 }

@@ -1,5 +1,5 @@
 /* The blocks of the open objects and the runs that fetch them: the state that readers (object.c)
- * and fetching threads (fetchers.c) share.
+ * and fetching threads (fetchers.c, storing.c) share.
  *
  * wfs_blocks.lock guards every field here, and is held for every function. It is not held across a
  * request, or a read, write or flush of an object's bytes. Claims are made under it, and never
@@ -25,6 +25,7 @@ typedef enum wfs_block_state {
 typedef struct wfs_block {
     uint8_t state : 3;
     uint8_t is_announced : 1;
+    uint8_t is_unread : 1; /* it was announced, is in a run, and no read has touched it */
 } wfs_block;
 
 struct wfs_object {
@@ -32,6 +33,7 @@ struct wfs_object {
     const char *name;
     wfs_digest identity;
     uint64_t size;
+    uint64_t longest_run;
     int (*fetch)(void *context, wfs_http_range *range, wfs_error *error);
     void *context;
     wfs_remote_settings settings;
@@ -42,10 +44,10 @@ struct wfs_object {
     wfs_block_file file;
     bool is_open;
     bool is_abandoned; /* by its owner, so the last fetcher frees it */
-    unsigned fetchers; /* that work for it */
+    unsigned fetchers; /* its runs that are being fetched or stored, and its flush */
     unsigned requests; /* those of them that use `name` and `context` */
     bool has_unflushed;
-    bool is_flushing;
+    bool must_be_whole;   /* so its runs wait for the disk, however slow that is */
     bool file_has_failed; /* so it is neither read nor written any more */
     bool lacks_room;      /* a run could not be cached */
     bool ignores_claims;  /* another process has kept one for too long */
@@ -60,6 +62,7 @@ typedef struct wfs_run {
     enum {
         WFS_RUN_QUEUED,
         WFS_RUN_ACTIVE,  /* a fetcher has it */
+        WFS_RUN_FETCHED, /* it is being written, or is in line for that */
         WFS_RUN_KEPT,    /* whole, and in memory alone */
         WFS_RUN_DROPPED, /* out of the list; its last reader frees it */
     } state;
@@ -67,20 +70,31 @@ typedef struct wfs_run {
     atomic_bool is_cancelled;
     wfs_http_range range; /* the fetcher's, but for `to` and `length`, which do not change */
     size_t arrived;       /* blocks in the buffer, which readers copy without the lock */
-    uint64_t unread;      /* a bit for each announced block that no read has touched */
+    size_t unread;        /* its blocks that are */
+    pthread_cond_t grown; /* wakes its readers */
     unsigned readers;
     wfs_error failure; /* of a dropped run, if its code is not 0 */
 } wfs_run;
 
 extern struct wfs_blocks {
     pthread_mutex_t lock;
-    pthread_cond_t arrived; /* wakes readers */
-    pthread_cond_t work;    /* wakes fetchers */
+    pthread_cond_t ended; /* a request, a write, a flush or a thread has */
+    pthread_cond_t work;  /* wakes fetchers */
     LIST_HEAD(, wfs_object) objects;
     TAILQ_HEAD(, wfs_run) runs; /* the least recently used first */
     TAILQ_HEAD(wfs_announcements, wfs_announcement) announcements;
     uint64_t memory; /* of all runs */
 } wfs_blocks;
+
+static inline void wfs_blocks_lock_again(const int *unused)
+{
+    pthread_mutex_lock(&wfs_blocks.lock);
+}
+
+/* Releases the lock until the end of the scope. */
+#define WFS_BLOCKS_UNLOCKED                                                                        \
+    __attribute__((cleanup(wfs_blocks_lock_again), unused)) int unlocked_ =                        \
+        pthread_mutex_unlock(&wfs_blocks.lock)
 
 void wfs_blocks_init(void);
 /* Forgets the parent's runs and claims. */
@@ -98,6 +112,8 @@ wfs_run *wfs_run_next(void);
 void wfs_run_drop(wfs_run *run, size_t written);
 /* Ends a reader's use. */
 void wfs_run_leave(wfs_run *run);
+/* Gives the buffers that wait for another run back to the system. */
+void wfs_blocks_free_spares(void);
 
 void wfs_blocks_announce(struct wfs_object *object, size_t first, size_t end);
 void wfs_blocks_withdraw_announcements(struct wfs_object *object);

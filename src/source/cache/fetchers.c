@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "os/threads.h"
 #include "source/cache/blocks.h"
+#include "source/cache/storing.h"
 #include "source/interrupt.h"
 
 #define IDLE_SECONDS 5.0
@@ -15,16 +16,9 @@ _Atomic uint64_t wfs_fetched_runs;
 
 static unsigned thread_count;
 static unsigned idle_count;
+static unsigned connections_used;
+static unsigned connection_limit;
 static atomic_bool is_exiting;
-
-/* Releases the lock until the end of the scope. */
-static void lock_again(const int *unused)
-{
-    pthread_mutex_lock(&wfs_blocks.lock);
-}
-#define UNLOCKED                                                                                   \
-    __attribute__((cleanup(lock_again), unused)) int unlocked_ =                                   \
-        pthread_mutex_unlock(&wfs_blocks.lock)
 
 static void on_progress(wfs_http_range *range)
 {
@@ -36,8 +30,7 @@ static void on_progress(wfs_http_range *range)
         wfs_min(arrived * WFS_BLOCK_SIZE, range->length) - run->arrived * WFS_BLOCK_SIZE;
     WFS_LOCK(&wfs_blocks.lock);
     run->arrived = arrived;
-    if (run->readers)
-        pthread_cond_broadcast(&wfs_blocks.arrived);
+    pthread_cond_broadcast(&run->grown);
 }
 
 static bool is_cancelled(void *context)
@@ -48,72 +41,11 @@ static bool is_cancelled(void *context)
 
 static int request(wfs_run *run, wfs_error *error)
 {
-    UNLOCKED;
+    WFS_BLOCKS_UNLOCKED;
     WFS_INTERRUPTIBLE(is_cancelled, run);
     wfs_fetched_runs++;
     run->range.on_progress = on_progress;
     return run->object->fetch(run->object->context, &run->range, error);
-}
-
-static bool write_arrived(const wfs_run *run)
-{
-    UNLOCKED;
-    const struct wfs_object *object = run->object;
-    uint64_t length = wfs_min(run->arrived * WFS_BLOCK_SIZE, run->range.length);
-    return wfs_cache_reserve(object->settings.cache_limit, length) &&
-           wfs_block_file_write(&object->file, run->first, run->range.to, length);
-}
-
-static bool flush_file(const struct wfs_object *object)
-{
-    UNLOCKED;
-    return wfs_block_file_flush(&object->file);
-}
-
-static void record_block(const struct wfs_object *object, size_t block)
-{
-    UNLOCKED;
-    wfs_block_file_record(&object->file, block);
-}
-
-static void finish_file(const struct wfs_object *object)
-{
-    UNLOCKED;
-    wfs_block_file_finish(&object->file);
-}
-
-/* The kernel reports a failed write once, and perhaps to the flush before its own. So after one
- * failure nothing more is recorded. */
-static void flush_written(struct wfs_object *object)
-{
-    for (size_t i = 0; i < object->block_count; i++)
-        if (object->blocks[i].state == WFS_BLOCK_WRITTEN)
-            object->blocks[i].state = WFS_BLOCK_FLUSHING;
-    if (!flush_file(object))
-        object->file_has_failed = true;
-    for (size_t i = 0; i < object->block_count; i++) {
-        if (object->blocks[i].state != WFS_BLOCK_FLUSHING)
-            continue;
-        if (object->file_has_failed)
-            wfs_block_file_unclaim(&object->file, i, 1);
-        else
-            record_block(object, i);
-        object->blocks[i].state = WFS_BLOCK_STORED;
-    }
-    finish_file(object);
-}
-
-/* One fetcher flushes for all, so the others go back to the network. */
-static void flush(struct wfs_object *object)
-{
-    if (object->is_flushing)
-        return;
-    object->is_flushing = true;
-    while (object->has_unflushed) {
-        object->has_unflushed = false;
-        flush_written(object);
-    }
-    object->is_flushing = false;
 }
 
 static void fetch(wfs_run *run)
@@ -123,7 +55,7 @@ static void fetch(wfs_run *run)
     object->requests++;
     bool has_failed = error.code || request(run, &error) < 0;
     object->requests--;
-    pthread_cond_broadcast(&wfs_blocks.arrived);
+    pthread_cond_broadcast(&wfs_blocks.ended);
     /* Whoever has opened the object again since it was cancelled asks anew. */
     if (!has_failed || run->is_cancelled)
         return;
@@ -133,36 +65,21 @@ static void fetch(wfs_run *run)
         object->replaced = error;
 }
 
-static void store(wfs_run *run)
-{
-    struct wfs_object *object = run->object;
-    if (run->is_claimed && run->arrived && !object->file_has_failed && write_arrived(run)) {
-        object->has_unflushed = true;
-        wfs_run_drop(run, run->arrived);
-    } else if (run->arrived < run->count) {
-        wfs_run_drop(run, 0);
-    } else {
-        if (run->is_claimed)
-            wfs_block_file_unclaim(&object->file, run->first, run->count);
-        run->is_claimed = false;
-        run->state = WFS_RUN_KEPT;
-        object->lacks_room = true;
-    }
-    pthread_cond_broadcast(&wfs_blocks.arrived);
-}
-
 static void serve(wfs_run *run)
 {
-    struct wfs_object *object = run->object;
+    unsigned connections = run->object->settings.connections;
     run->state = WFS_RUN_ACTIVE;
-    object->fetchers++;
+    run->object->fetchers++;
+    connections_used++;
     /* There may be more, so each fetcher that finds work wakes the next. */
-    wfs_fetchers_wake(object->settings.connections, NULL);
+    wfs_fetchers_wake(connections, NULL);
     fetch(run);
-    store(run);
-    flush(object);
-    object->fetchers--;
-    wfs_blocks_settle(object);
+    wfs_storing_add(run);
+    connections_used--;
+    while (wfs_storing_is_due()) {
+        wfs_fetchers_wake(connections, NULL);
+        wfs_storing_work();
+    }
 }
 
 static void *run_fetcher(void *unused)
@@ -170,7 +87,7 @@ static void *run_fetcher(void *unused)
     WFS_LOCK(&wfs_blocks.lock);
     double idle_until = wfs_now() + IDLE_SECONDS;
     while (!is_exiting) {
-        wfs_run *run = wfs_run_next();
+        wfs_run *run = connections_used < connection_limit ? wfs_run_next() : NULL;
         if (run) {
             idle_count--;
             serve(run);
@@ -184,7 +101,8 @@ static void *run_fetcher(void *unused)
     }
     idle_count--;
     thread_count--;
-    pthread_cond_broadcast(&wfs_blocks.arrived);
+    wfs_blocks_free_spares();
+    pthread_cond_broadcast(&wfs_blocks.ended);
     return NULL;
 }
 
@@ -196,7 +114,7 @@ static void finish_at_exit(void)
     is_exiting = true;
     pthread_cond_broadcast(&wfs_blocks.work);
     while (thread_count)
-        pthread_cond_wait(&wfs_blocks.arrived, &wfs_blocks.lock);
+        pthread_cond_wait(&wfs_blocks.ended, &wfs_blocks.lock);
 }
 
 int wfs_fetchers_wake(unsigned connections, wfs_error *error)
@@ -204,7 +122,10 @@ int wfs_fetchers_wake(unsigned connections, wfs_error *error)
     static bool finishes_at_exit;
     if (is_exiting)
         return wfs_fail(error, ECANCELED, "the process is ending");
-    if (idle_count || thread_count >= connections) {
+    connection_limit = connections;
+    if (connections_used >= connections)
+        return 0;
+    if (idle_count) {
         pthread_cond_signal(&wfs_blocks.work);
         return 0;
     }
@@ -220,5 +141,5 @@ int wfs_fetchers_wake(unsigned connections, wfs_error *error)
 
 void wfs_fetchers_forget(void)
 {
-    thread_count = idle_count = 0;
+    thread_count = idle_count = connections_used = 0;
 }

@@ -9,14 +9,18 @@
 #include "base/fork.h"
 #include "source/cache/blocks.h"
 #include "source/cache/fetchers.h"
+#include "source/cache/storing.h"
 #include "source/interrupt.h"
 
 /* Seconds between two looks at a block that another process is fetching. */
 #define CLAIM_POLL 0.004
+/* What S3's own clients ask for at a time. A shorter run spends more of its time on latency. */
+#define LONGEST_RUN (8 * WFS_MIB)
 
 static void start_afresh(void)
 {
     wfs_fetchers_forget();
+    wfs_storing_forget();
     wfs_blocks_start_afresh();
 }
 
@@ -36,6 +40,7 @@ wfs_object *wfs_object_new(const wfs_object_origin *origin, const wfs_remote_set
     *object = (wfs_object){.name = origin->name,
                            .identity = origin->identity,
                            .size = origin->size,
+                           .longest_run = origin->longest_run ? origin->longest_run : LONGEST_RUN,
                            .fetch = origin->fetch,
                            .context = origin->context,
                            .settings = *settings,
@@ -50,7 +55,7 @@ void wfs_object_free(wfs_object *object)
     WFS_LOCK(&wfs_blocks.lock);
     assert(!object->is_open);
     while (object->requests)
-        pthread_cond_wait(&wfs_blocks.arrived, &wfs_blocks.lock);
+        pthread_cond_wait(&wfs_blocks.ended, &wfs_blocks.lock);
     object->is_abandoned = true;
     wfs_blocks_settle(object);
 }
@@ -181,9 +186,11 @@ static void copy_arrived(struct reading *reading, wfs_run *run)
     size_t end = wfs_min(end_block(reading), run->first + run->arrived);
     uint64_t length = length_before(reading, end);
     bool was_unread = run->unread;
-    for (size_t block = first_block(reading); block < end; block++)
-        run->unread &= ~((uint64_t)1 << (block - run->first));
-    if (was_unread && !run->unread && run->state == WFS_RUN_KEPT)
+    for (size_t block = first_block(reading); run->unread && block < end; block++) {
+        run->unread -= reading->object->blocks[block].is_unread;
+        reading->object->blocks[block].is_unread = false;
+    }
+    if (was_unread && !run->unread && run->state != WFS_RUN_ACTIVE)
         wfs_fetchers_wake(reading->object->settings.connections, NULL);
     pthread_mutex_unlock(&wfs_blocks.lock);
     if (reading->to)
@@ -201,7 +208,7 @@ static int wait_and_copy(struct reading *reading, wfs_run *run, wfs_error *error
             return run->failure.code ? wfs_fail_with(error, &run->failure) : 0;
         if (run->state == WFS_RUN_QUEUED)
             WFS_TRY(wfs_fetchers_wake(reading->object->settings.connections, error));
-        wfs_wait_until(&wfs_blocks.arrived, &wfs_blocks.lock, wfs_now() + WFS_INTERRUPT_PERIOD);
+        wfs_wait_until(&run->grown, &wfs_blocks.lock, wfs_now() + WFS_INTERRUPT_PERIOD);
         WFS_TRY(check_interrupt(reading, error));
     }
     copy_arrived(reading, run);
@@ -262,7 +269,7 @@ int wfs_object_read(wfs_object *object, uint64_t offset, void *to, size_t length
 {
     assert(wfs_within(offset, length, object->size));
     /* A long read is spread over several connections. */
-    if (length > 8 * WFS_MIB)
+    if (length > object->longest_run)
         wfs_object_announce(object, offset, length);
     struct reading reading = {.object = object, .offset = offset, .end = offset + length, .to = to};
     WFS_LOCK(&wfs_blocks.lock);
@@ -282,6 +289,7 @@ static int fetch_and_store(wfs_object *object, wfs_error *error)
 {
     struct reading reading = {.object = object, .end = object->size};
     WFS_LOCK(&wfs_blocks.lock);
+    object->must_be_whole = true;
     while (reading.offset < reading.end || object->fetchers) {
         if (object->lacks_room || object->file_has_failed)
             return -ENOTSUP;
@@ -289,7 +297,7 @@ static int fetch_and_store(wfs_object *object, wfs_error *error)
             WFS_TRY(read_some(&reading, error));
             continue;
         }
-        wfs_wait_until(&wfs_blocks.arrived, &wfs_blocks.lock, wfs_now() + CLAIM_POLL);
+        wfs_wait_until(&wfs_blocks.ended, &wfs_blocks.lock, wfs_now() + CLAIM_POLL);
         WFS_TRY(check_interrupt(&reading, error));
     }
     return 0;

@@ -1,8 +1,8 @@
 /* One version of a remote object, read through the cache by a pool of fetching threads.
  *
- * Missing blocks are fetched in runs of up to 8 MiB, one request each. A run's bytes arrive in a
+ * Missing blocks are fetched in runs, one request each. A run's bytes arrive in a
  * buffer, from which readers copy each block as soon as it is there. Only then do they go to the
- * cache's file, so no reader waits for the disk. A run that cannot be cached stays in memory until
+ * cache's file (storing.h). A run that cannot be cached stays in memory until
  * its room is needed. Runs that a reader waits for come first, and then announced ones, in order.
  *
  * All functions are safe to call from any thread, and in a forked child, which adds nothing to the
@@ -23,6 +23,7 @@ typedef struct wfs_object_origin {
     const char *name;
     wfs_digest identity; /* equal only for equal content */
     uint64_t size;
+    uint64_t longest_run; /* 0 for what suits HTTP */
     /* Fills RANGE, on a fetching thread. -ESTALE fails every later fetch of the object too. */
     int (*fetch)(void *context, wfs_http_range *range, wfs_error *error);
     void *context;

@@ -1,0 +1,128 @@
+#include "decode/announce.h"
+
+#include "decode/packed/packed.h"
+
+/* No source fetches less at a time, so a shorter gap travels anyway. */
+#define LEAST_GAP (256 * WFS_KIB)
+
+void wfs_announcer_clear(wfs_announcer *announcer)
+{
+    if (announcer->source)
+        wfs_source_announce(announcer->source, announcer->start, announcer->end - announcer->start);
+    *announcer = (wfs_announcer){0};
+}
+
+void wfs_announce_bytes(wfs_announcer *announcer, wfs_source *source, uint64_t offset,
+                        uint64_t length)
+{
+    if (source != announcer->source || offset < announcer->start ||
+        offset >= announcer->end + LEAST_GAP) {
+        wfs_announcer_clear(announcer);
+        *announcer = (wfs_announcer){source, offset, offset};
+    }
+    announcer->end = wfs_max(announcer->end, offset + length);
+}
+
+/* A table that is damaged is for the read to report. */
+static int announce_packed(wfs_announcer *announcer, const wfs_extent *extent, wfs_source *source,
+                           uint64_t offset, uint64_t length, wfs_error *error)
+{
+    uint64_t original = extent->coding.offset + offset;
+    uint64_t first = wfs_packed_entry(extent, original / WFS_BLOCK);
+    uint64_t last = wfs_packed_entry(extent, wfs_packed_blocks(original + length));
+    uint64_t start;
+    uint64_t end;
+    WFS_TRY(wfs_source_read(source, first, &start, sizeof(start), error));
+    WFS_TRY(wfs_source_read(source, last, &end, sizeof(end), error));
+    if (start < end && end <= wfs_source_size(source))
+        wfs_announce_bytes(announcer, source, start, end - start);
+    return 0;
+}
+
+static int announce_extent(wfs_announcer *announcer, const wfs_extent *extent, wfs_source *source,
+                           uint64_t offset, uint64_t length, wfs_error *error)
+{
+    const wfs_coding *coding = &extent->coding;
+    if (!length || !wfs_within(offset, length, extent->size) ||
+        coding->encoding == WFS_ENCODING_INLINE)
+        return 0;
+    if (coding->encoding == WFS_ENCODING_PACKED)
+        return announce_packed(announcer, extent, source, offset, length, error);
+    if (wfs_extent_is_plain(extent))
+        wfs_announce_bytes(announcer, source, extent->file_offset + offset, length);
+    else if (length == extent->size && !coding->encoding)
+        wfs_announce_bytes(announcer, source, extent->file_offset, extent->deflated_size);
+    else if (length == extent->size && !extent->deflated_size)
+        wfs_announce_bytes(announcer, source, extent->file_offset + coding->offset, coding->length);
+    return 0;
+}
+
+/* The bytes from the first element to the end of the last, over DIMENSION and those after it. */
+static uint64_t span_from(const wfs_decoder *decoder, size_t dimension)
+{
+    const wfs_strides *strides = &decoder->stored.strides;
+    uint64_t elements = 1;
+    for (size_t i = dimension; i < strides->rank; i++)
+        elements += (strides->counts[i] - 1) * strides->steps[i];
+    return elements * decoder->unit;
+}
+
+static int announce_strided(wfs_announcer *announcer, const wfs_decoder *decoder,
+                            wfs_source *source, size_t dimension, uint64_t start, wfs_error *error)
+{
+    const wfs_strides *strides = &decoder->stored.strides;
+    uint64_t step = dimension < strides->rank ? strides->steps[dimension] * decoder->unit : 0;
+    if (step < span_from(decoder, dimension + 1) + LEAST_GAP)
+        return announce_extent(announcer, &decoder->stored.extent, source, start,
+                               span_from(decoder, dimension), error);
+    for (uint64_t i = 0; i < strides->counts[dimension]; i++)
+        WFS_TRY(
+            announce_strided(announcer, decoder, source, dimension + 1, start + i * step, error));
+    return 0;
+}
+
+/* The bytes that the stages start from, where the decoder gathers or computes them. */
+static uint64_t arranged_size(const wfs_decoder *decoder)
+{
+    if (wfs_decoder_has_operands(decoder))
+        return decoder->operation.size;
+    uint64_t size = decoder->unit;
+    for (size_t i = 0; i < decoder->stored.strides.rank; i++)
+        size *= decoder->stored.strides.counts[i];
+    return size;
+}
+
+static int announce_operand(wfs_announcer *announcer, const wfs_operand *operand,
+                            const wfs_inputs *inputs, uint64_t offset, uint64_t length,
+                            wfs_error *error)
+{
+    if (operand->source >= inputs->source_count)
+        return 0;
+    return wfs_announce_decoded(announcer, &operand->decoder, inputs,
+                                inputs->sources[operand->source], offset, length, error);
+}
+
+int wfs_announce_decoded(wfs_announcer *announcer, const wfs_decoder *decoder,
+                         const wfs_inputs *inputs, wfs_source *source, uint64_t offset,
+                         uint64_t length, wfs_error *error)
+{
+    const wfs_stored *stored = &decoder->stored;
+    uint64_t first = offset / wfs_decoder_final_unit(decoder);
+    uint64_t count = wfs_divide_up(offset + length, wfs_decoder_final_unit(decoder)) - first;
+    if (decoder->kind == WFS_STORED && !stored->strides.rank)
+        return announce_extent(announcer, &stored->extent, source,
+                               stored->start + first * decoder->unit, count * decoder->unit, error);
+    if (decoder->kind == WFS_OP_CAST) {
+        uint64_t width = wfs_dtype_describe(decoder->operation.cast.from)->block_bytes;
+        return announce_operand(announcer, &inputs->operands[decoder->operation.first_operand],
+                                inputs, first * width, count * width, error);
+    }
+    if (count * decoder->unit < arranged_size(decoder))
+        return 0;
+    if (decoder->kind == WFS_STORED)
+        return announce_strided(announcer, decoder, source, 0, stored->start, error);
+    const wfs_operand *operands = &inputs->operands[decoder->operation.first_operand];
+    for (size_t i = 0; i < decoder->operation.operand_count; i++)
+        WFS_TRY(announce_operand(announcer, &operands[i], inputs, 0, operands[i].size, error));
+    return 0;
+}

@@ -1,0 +1,196 @@
+#include "source/cache/storing.h"
+
+#include <sys/resource.h>
+
+#include "base/clock.h"
+
+/* With what is read ahead, this keeps a load's buffers within 400 MiB. */
+#define LONGEST_LINE (128 * WFS_MIB)
+/* Seconds for which the disk may hold up a line. Less would take a journal's commit for a slow
+ * disk. */
+#define DISK_PATIENCE 2.0
+#define ROOM_POLL 0.1
+
+static struct storing {
+    uint64_t line;      /* bytes */
+    double write_began; /* 0 if no thread is writing */
+    double disk_waited; /* by the writer, since the line was last empty */
+    bool is_flushing;
+} storing;
+
+void wfs_storing_forget(void)
+{
+    storing = (struct storing){0};
+}
+
+static void end_work(struct wfs_object *object)
+{
+    object->fetchers--;
+    wfs_blocks_settle(object);
+    pthread_cond_broadcast(&wfs_blocks.ended);
+}
+
+static void leave_uncached(wfs_run *run)
+{
+    struct wfs_object *object = run->object;
+    if (run->arrived < run->count) {
+        wfs_run_drop(run, 0);
+    } else {
+        if (run->is_claimed)
+            wfs_block_file_unclaim(&object->file, run->first, run->count);
+        run->is_claimed = false;
+        run->state = WFS_RUN_KEPT;
+        object->lacks_room = true;
+    }
+    end_work(object);
+}
+
+static bool is_disk_behind(void)
+{
+    double writing = storing.write_began ? wfs_now() - storing.write_began : 0;
+    return storing.disk_waited + writing > DISK_PATIENCE;
+}
+
+static bool wait_for_room(const struct wfs_object *object)
+{
+    while (storing.line >= LONGEST_LINE) {
+        if (is_disk_behind() && !object->must_be_whole)
+            return false;
+        wfs_wait_until(&wfs_blocks.ended, &wfs_blocks.lock, wfs_now() + ROOM_POLL);
+    }
+    return true;
+}
+
+void wfs_storing_add(wfs_run *run)
+{
+    if (!run->is_claimed || !run->arrived || !wait_for_room(run->object)) {
+        leave_uncached(run);
+        return;
+    }
+    run->state = WFS_RUN_FETCHED;
+    storing.line += run->range.length;
+}
+
+static long count_sleeps(void)
+{
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
+}
+
+/* A write that never slept has waited only for a processor, which does not count in *WAITED. */
+static bool write_arrived(const wfs_run *run, double *waited)
+{
+    WFS_BLOCKS_UNLOCKED;
+    const struct wfs_object *object = run->object;
+    uint64_t length = wfs_min(run->arrived * WFS_BLOCK_SIZE, run->range.length);
+    if (!wfs_cache_reserve(object->settings.cache_limit, length))
+        return false;
+    long sleeps = count_sleeps();
+    double idle = wfs_now() - wfs_clock(CLOCK_THREAD_CPUTIME_ID);
+    bool is_written = wfs_block_file_write(&object->file, run->first, run->range.to, length);
+    if (count_sleeps() > sleeps)
+        *waited = wfs_now() - wfs_clock(CLOCK_THREAD_CPUTIME_ID) - idle;
+    return is_written;
+}
+
+static void write_run(wfs_run *run)
+{
+    struct wfs_object *object = run->object;
+    storing.write_began = wfs_now();
+    double waited = 0;
+    bool is_written = !object->file_has_failed && write_arrived(run, &waited);
+    storing.write_began = 0;
+    storing.line -= run->range.length;
+    storing.disk_waited = storing.line ? storing.disk_waited + waited : 0;
+    if (!is_written) {
+        leave_uncached(run);
+        return;
+    }
+    wfs_run_drop(run, run->arrived);
+    /* The first run that awaits a flush passes its count on to that. */
+    if (object->has_unflushed)
+        object->fetchers--;
+    object->has_unflushed = true;
+    pthread_cond_broadcast(&wfs_blocks.ended);
+}
+
+static bool flush_file(const struct wfs_object *object)
+{
+    WFS_BLOCKS_UNLOCKED;
+    return wfs_block_file_flush(&object->file);
+}
+
+static void record_blocks(const struct wfs_object *object, size_t first, size_t count)
+{
+    WFS_BLOCKS_UNLOCKED;
+    wfs_block_file_record(&object->file, first, count);
+}
+
+static void finish_file(const struct wfs_object *object)
+{
+    WFS_BLOCKS_UNLOCKED;
+    wfs_block_file_finish(&object->file);
+}
+
+/* The kernel reports a failed write once, and perhaps to the flush before its own. So after one
+ * failure nothing more is recorded. */
+static void flush_written(struct wfs_object *object)
+{
+    wfs_block *blocks = object->blocks;
+    storing.is_flushing = true;
+    object->has_unflushed = false;
+    for (size_t i = 0; i < object->block_count; i++)
+        if (blocks[i].state == WFS_BLOCK_WRITTEN)
+            blocks[i].state = WFS_BLOCK_FLUSHING;
+    if (!flush_file(object))
+        object->file_has_failed = true;
+    for (size_t first = 0, end = 0; first < object->block_count; first = ++end) {
+        while (end < object->block_count && blocks[end].state == WFS_BLOCK_FLUSHING)
+            end++;
+        if (end > first && !object->file_has_failed)
+            record_blocks(object, first, end - first);
+        wfs_block_file_unclaim(&object->file, first, end - first);
+        for (size_t i = first; i < end; i++)
+            blocks[i].state = WFS_BLOCK_STORED;
+    }
+    finish_file(object);
+    storing.is_flushing = false;
+    /* Other files come first, or one that keeps growing would keep their claims waiting. */
+    LIST_REMOVE(object, link);
+    LIST_INSERT_HEAD(&wfs_blocks.objects, object, link);
+    end_work(object);
+}
+
+static wfs_run *next_to_write(void)
+{
+    if (storing.write_began || !storing.line)
+        return NULL;
+    wfs_run *run = TAILQ_FIRST(&wfs_blocks.runs);
+    while (run->state != WFS_RUN_FETCHED)
+        run = TAILQ_NEXT(run, link);
+    return run;
+}
+
+static struct wfs_object *next_to_flush(void)
+{
+    struct wfs_object *last = NULL;
+    for (struct wfs_object *at = LIST_FIRST(&wfs_blocks.objects); at; at = LIST_NEXT(at, link))
+        if (at->has_unflushed)
+            last = at;
+    return storing.is_flushing ? NULL : last;
+}
+
+bool wfs_storing_is_due(void)
+{
+    return next_to_write() || next_to_flush();
+}
+
+void wfs_storing_work(void)
+{
+    wfs_run *run = next_to_write();
+    if (run)
+        write_run(run);
+    else
+        flush_written(next_to_flush());
+}
