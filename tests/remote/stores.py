@@ -1,6 +1,6 @@
 """A small server on loopback that is a web server, a Hub and an S3 store, and has faults on demand.
 
-Run alone, it serves a directory as the benchmark's store: `stores.py DIRECTORY [STALL_EVERY]`.
+tests/bench/remote_store.py makes the benchmark's store of it.
 """
 
 import contextlib
@@ -9,12 +9,9 @@ import hashlib
 import http.server
 import itertools
 import json
-import mmap
 import re
-import sys
 import threading
 import time
-from pathlib import Path
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 from xml.sax.saxutils import escape
 
@@ -263,27 +260,3 @@ class Server(http.server.ThreadingHTTPServer):
 def s3_error(code, **more):
     members = "".join(f"<{name}>{escape(text)}</{name}>" for name, text in more.items())
     return f"<Error><Code>{code}</Code>{members}</Error>".encode()
-
-
-def main(directory, stall_every="0"):
-    server = Server()
-    server.shape = Shape()
-    for path in Path(directory).rglob("*"):
-        if path.is_file() and path.stat().st_size:
-            name = str(path.relative_to(directory))
-            with path.open("rb") as file:
-                server.files[name] = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-            server.sha256(name)
-    counter = itertools.count(1)
-
-    def fault(request, reply):
-        reply.stalls = request.is_read and next(counter) % int(stall_every) == 0
-
-    if int(stall_every):
-        server.fault = fault
-    print(server.url, flush=True)
-    threading.Event().wait()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
