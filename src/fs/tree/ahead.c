@@ -210,7 +210,7 @@ static void finish(const wfs_handle *handle)
 void wfs_ahead_reading(wfs_handle *handle, uint64_t offset, uint64_t size)
 {
     if (mount_of(handle)->top.store)
-        wfs_announce_ahead(&handle->announcer, &handle->backing->layout,
+        wfs_announce_ahead(&handle->sequences, &handle->backing->layout,
                            handle->node->kind == WFS_NODE_TENSOR, offset, size);
     wfs_pass *pass = &handle->pass;
     if (!pass->is_watched)

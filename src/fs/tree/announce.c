@@ -15,14 +15,14 @@
 /* Less than this at a time would make the requests short. */
 #define STEP (8 * WFS_MIB)
 
-static struct wfs_sequence *sequence_at(wfs_announcer *announcer, uint64_t offset)
+static struct wfs_sequence *sequence_at(wfs_sequences *sequences, uint64_t offset)
 {
-    for (size_t i = 0; i < wfs_min(announcer->count, WFS_COUNT(announcer->each)); i++) {
-        struct wfs_sequence *sequence = &announcer->each[i];
+    for (size_t i = 0; i < wfs_min(sequences->count, WFS_COUNT(sequences->each)); i++) {
+        struct wfs_sequence *sequence = &sequences->each[i];
         if (offset + NEAR >= sequence->reached && offset <= sequence->reached + NEAR)
             return sequence;
     }
-    struct wfs_sequence *fresh = &announcer->each[announcer->count++ % WFS_COUNT(announcer->each)];
+    struct wfs_sequence *fresh = &sequences->each[sequences->count++ % WFS_COUNT(sequences->each)];
     *fresh = (struct wfs_sequence){.start = offset, .reached = offset};
     return fresh;
 }
@@ -37,31 +37,33 @@ static uint64_t lead_of(const struct wfs_sequence *sequence, bool is_tensor)
     return wfs_min(bytes * bytes / EVEN_SEQUENCE, MAX_LEAD);
 }
 
-static void announce(const wfs_layout *layout, uint64_t from, uint64_t to)
-{
-    for (size_t i = wfs_layout_seek(layout, from);
-         i < layout->range_count && layout->ranges[i].offset < to; i++) {
-        const wfs_range *range = &layout->ranges[i];
-        uint64_t skipped = wfs_sub_sat(from, range->offset);
-        if (range->decoder == WFS_PLAIN && range->source < layout->held_count)
-            wfs_source_announce(layout->sources[range->source], range->from + skipped,
-                                wfs_min(range->length, to - range->offset) - skipped);
-    }
-}
+typedef struct window {
+    uint64_t from;
+    uint64_t to;
+} window;
 
-void wfs_announce_ahead(wfs_announcer *announcer, const wfs_layout *layout, bool is_tensor,
-                        uint64_t offset, uint64_t size)
+/* What is to be announced after this read, which may be nothing. */
+static window follow(wfs_sequences *sequences, bool is_tensor, uint64_t offset, uint64_t size)
 {
-    WFS_LOCK(&announcer->lock);
-    struct wfs_sequence *sequence = sequence_at(announcer, offset);
+    WFS_LOCK(&sequences->lock);
+    struct wfs_sequence *sequence = sequence_at(sequences, offset);
     sequence->start = wfs_min(sequence->start, offset);
     sequence->reached = wfs_max(sequence->reached, offset + size);
     sequence->bytes += size;
     uint64_t lead = lead_of(sequence, is_tensor);
-    uint64_t from = wfs_max(sequence->announced, offset);
-    uint64_t to = sequence->reached + lead;
-    if (!lead || from >= layout->length || to < from + wfs_min(lead / 2, STEP))
-        return;
-    sequence->announced = to;
-    announce(layout, from, wfs_min(to, layout->length));
+    window ahead = {wfs_max(sequence->announced, offset), sequence->reached + lead};
+    if (!lead || ahead.to < ahead.from + wfs_min(lead / 2, STEP))
+        return (window){0};
+    sequence->announced = ahead.to;
+    return ahead;
+}
+
+/* A read meets any fault again. */
+void wfs_announce_ahead(wfs_sequences *sequences, const wfs_layout *layout, bool is_tensor,
+                        uint64_t offset, uint64_t size)
+{
+    window ahead = follow(sequences, is_tensor, offset, size);
+    wfs_error ignored;
+    if (ahead.to)
+        wfs_layout_announce(layout, ahead.from, ahead.to - ahead.from, &ignored);
 }

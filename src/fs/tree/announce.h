@@ -8,7 +8,7 @@
 #include "layout/layout.h"
 
 /* Zero, with the lock initialised, has seen no read. */
-typedef struct wfs_announcer {
+typedef struct wfs_sequences {
     pthread_mutex_t lock;
     struct wfs_sequence {
         uint64_t start;
@@ -17,8 +17,8 @@ typedef struct wfs_announcer {
         uint64_t announced; /* everything before this */
     } each[16];
     size_t count;
-} wfs_announcer;
+} wfs_sequences;
 
 /* Before each read of LAYOUT, which is held. */
-void wfs_announce_ahead(wfs_announcer *announcer, const wfs_layout *layout, bool is_tensor,
+void wfs_announce_ahead(wfs_sequences *sequences, const wfs_layout *layout, bool is_tensor,
                         uint64_t offset, uint64_t size);

@@ -37,7 +37,7 @@ int wfs_handle_open(wfs_request *request, wfs_handle **handle, wfs_error *error)
         return wfs_fail_memory(error);
     *h = (wfs_handle){.link.hash = wfs_hash_number(0, (uintptr_t)h),
                       .node = wfs_node_ref(node),
-                      .announcer.lock = PTHREAD_MUTEX_INITIALIZER,
+                      .sequences.lock = PTHREAD_MUTEX_INITIALIZER,
                       .lock = PTHREAD_MUTEX_INITIALIZER};
     int result = prepare(h, request, error);
     if (result == 0 && !wfs_set_intern(&node->folder->mount->handles, &h->link, NULL))

@@ -22,7 +22,7 @@ typedef struct wfs_handle {
     wfs_manifest *manifest; /* of a tensor or a checkpoint, which thus keeps its version */
     wfs_backing *backing;   /* of a file */
     atomic_bool has_logged;
-    wfs_announcer announcer;
+    wfs_sequences sequences;
 
     pthread_mutex_t lock; /* guards the rest */
     wfs_directory directory;
