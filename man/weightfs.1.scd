@@ -16,6 +16,10 @@ weightfs - mount model weights with every tensor as a file, or keep them in memo
 safetensors, GGUF, PyTorch, ONNX or NumPy checkpoints, one checkpoint, a Hugging Face cache, or the
 id of a model in that cache. *weightfs*(5) describes the mounted tree.
 
+_SOURCE_ may also be an *hf://*, *s3://* or *http(s)://* URL of a directory or a file, though a plain
+web server's directories cannot be listed. Only what is read is fetched, with the credentials and
+into the cache that *weightfsctl*(1) describes. A mount of the Hub stays at one commit.
+
 The command returns when the mount answers. *fusermount3 -u* _MOUNTPOINT_ or *umount*(8) ends the
 mount.
 
@@ -27,8 +31,8 @@ system log.
 
 A plain mount leaves its resident copies to the user's service, which it starts on demand, so that a
 file is resident once however it is reached. A mount has a service of its own if it is given any
-option for copying or for resident copies, or *preload*, *allow_other* or *allow_root*, or if
-CUDA_VISIBLE_DEVICES is set for it. *-o keep=600* asks for that and changes nothing else.
+option for copying or for resident copies, or *preload*, *allow_other* or *allow_root*, if
+CUDA_VISIBLE_DEVICES is set for it, or if _SOURCE_ is a URL. *-o keep=600* asks for that and changes nothing else.
 
 # OPTIONS
 
@@ -113,10 +117,12 @@ loads into its own memory follows its own options instead, even in a mount. For 
 # OPTIONS FOR A MOUNT
 
 *refresh=*_SECONDS_
-	Show a change in _SOURCE_ within this time. The default is 1.
+	Show a change in _SOURCE_ within this time. The default is 1. For S3 or a web server, each look
+	costs requests, so raise it if the objects do not change.
 
 *allow_other*, *allow_root*
-	Let all other users, or just root, read whatever they could read in _SOURCE_.
+	Let all other users, or just root, read whatever they could read in _SOURCE_. If that is a URL,
+	they can read all of it, with your credentials.
 
 *gpu_other*
 	Accept GPU requests from every user who can open the checkpoint, and not only from the mounting

@@ -52,8 +52,8 @@ A file under _tensors_ has these:
 	Its shape, as in [4096,128].
 
 *user.weightfs.source*, *user.weightfs.source_offset*
-	The absolute path of the file that holds it, and its offset there. The offset is absent unless the
-	bytes are stored exactly as they are served.
+	The absolute path or the URL of the file that holds it, and its offset there. The offset is absent
+	unless the bytes are stored exactly as they are served.
 
 A checkpoint's directory has *user.weightfs.format* if it can be read, and otherwise
 *user.weightfs.error*, which says why not.
@@ -240,7 +240,8 @@ directory that holds it.
 
 *WFS_IOC_GPU_COPY* (on a tensor or a checkpoint)
 	Copies up to 256 pieces into up to 64 of the caller's GPU allocations, which it names by CUDA IPC
-	handles. Memory from cudaMallocAsync or PyTorch's expandable segments has no such handle.
+	handles. Memory from cudaMallocAsync or PyTorch's expandable segments has no such handle. In a
+	mount of a URL, the files that hold the pieces are first fetched whole.
 
 *WFS_IOC_ATTACH* (on a checkpoint)
 	Makes it resident on a device, and gives a token for a lease.
@@ -253,7 +254,8 @@ directory that holds it.
 
 *WFS_IOC_EXTENT* (on any regular file)
 	Gives the run of bytes around an offset, and the source file, version and place that store it. With
-	*WFS_IOC_EXTENT_PACKED*, it also gives a packed file and the place in its original.
+	*WFS_IOC_EXTENT_PACKED*, it also gives a packed file and the place in its original. In a mount
+	of a URL it names no source.
 
 *WFS_IOC_STATS* (on anything)
 	Gives the counters, the memory in use and the headroom.
