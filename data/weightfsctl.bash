@@ -3,7 +3,7 @@
 _weightfsctl() {
     local choices=
     if ((COMP_CWORD == 1)); then
-        choices="bench cat check diff evict export load ls pack run stats status unpack --help --version"
+        choices="bench cat check diff evict export fetch load ls pack run stats status unpack --help --version"
     elif [[ ${COMP_WORDS[1]} == run ]]; then
         ((COMP_CWORD > 2)) || choices="--verbose -o"
     elif [[ $3 == --device ]]; then

@@ -2,7 +2,7 @@ weightfsctl(1)
 
 # NAME
 
-weightfsctl - list, check, compare, export, pack and load checkpoints, and speed up programs that load them
+weightfsctl - list, check, compare, fetch, export, pack and load checkpoints, and speed up programs that load them
 
 # SYNOPSIS
 
@@ -16,6 +16,10 @@ A _PATH_ is a checkpoint file, an index, or a directory that holds one model, in
 mount or outside. Unless a file has that name, it may also be the id of a model in the Hugging Face
 cache. Among several checkpoints _model.safetensors_ is chosen, as transformers would choose it. If
 there is no such favourite, the command fails and lists them.
+
+A _PATH_ may also be a URL: *hf://*_ORG_/_NAME_[@_REVISION_][/_PATH_], *s3://*_BUCKET_/_PREFIX_, or
+*http://* or *https://* and the address of a checkpoint's file or index. Each command fetches only the
+bytes that it needs, and keeps them in a cache. An id without *hf://* never uses the network.
 
 No command needs a mount, and only *run*, *bench* and *load* use a GPU. Commands that read tensors
 draw a progress bar if standard error is a terminal.
@@ -139,12 +143,34 @@ each with *path* and *reason*.
 *--hashes*
 	Also compare each blob of a Hugging Face cache or an Ollama store with the SHA-256 that it is named
 	after, and fail if _PATH_ has no such blob. Each is read once, however many links lead to it. The
-	cache's small files are named after another hash, and are not compared. In a mount only the
+	cache's small files are named after another hash, and are not compared. For an *hf://* URL the
+	hashes are those that the Hub lists, and other URLs are refused. In a mount only the
 	checkpoints' own files are compared, which needs access to them. In JSON each checkpoint gains
 	*hashed*, the number of its files that were compared. The other blobs are in *files*, each with
 	*path* and *error*.
 
 # WRITING FILES
+
+## fetch URL
+
+Bring the checkpoint that _URL_ stands for, and the small files beside it, into a local directory, and
+print that directory. The JSON has *directory*. Small files are those of up to 64 MiB whose names do
+not suggest weights, so a repository's other formats stay behind. For a directory with a
+_model_index.json_ or a _modules.json_, the same is done for each component that it lists. A web
+server's directory cannot be listed, so there the usual names of a configuration and a tokenizer are
+tried.
+
+From the Hub, the files go into huggingface_hub's cache, under its locks, so that *from_pretrained*
+finds the id without the network. A file enters only once its hash matches. One that does not match
+is dropped, and the status is 1.
+
+Other files go below _$XDG_CACHE_HOME/weightfs/fetched_, where each set of versions has its own
+directory of read-only links. They are pinned to their ETags, but such stores give no hash to compare
+with. They do not count towards the cache's limit, and stay until you delete them.
+
+The files appear once all of them are on the disk. After a failure, a signal or a power cut, the same
+command goes on from about a second before it. A later load of the URL reads these files, and the
+cache keeps no second copy.
 
 ## export PATH OUT
 
@@ -175,8 +201,8 @@ _.weightfs-PID-N.old_ and _.tmp_.
 
 Write a model again into the new or empty directory _OUT_, with each .safetensors or .sft file _X_
 compressed as _X.packed_, and the other files copied. _PATH_ is a directory, one file, the id of a
-cached model, which stands for its whole snapshot, or _org/name/subfolder_. Links are followed. The
-same original always packs to the same bytes.
+cached model, which stands for its whole snapshot, _org/name/subfolder_, or a URL. Links are followed.
+The same original always packs to the same bytes.
 
 Each file is read back from the disk and compared with the original. _OUT_ fills only once everything
 is written, and success means that it is on the disk. Nothing is written if a file in _PATH_ was
@@ -198,7 +224,7 @@ is damaged.
 *--keep-going*
 	Save every sound file and block, say which bytes and tensors are lost, and exit with 1. A file that
 	lacks any byte is named _X.damaged_. So is one that no checksum can vouch for: a damaged file of
-	version 1, or an unfinished download that is not packed.
+	version 1, or an unfinished download that is not packed. A URL is refused, so *fetch* it first.
 
 	A truncated file gives the blocks that are there. Damage to the table of offsets alone loses
 	nothing. Nothing is recovered if the version, the size or the salt in the file's head is lost.
@@ -230,7 +256,8 @@ processes, while any holds a copy. The JSON has *freed*, in bytes.
 ## status [PATH]
 
 Show the service's counters, its memory on each device, and each resident copy with its holders.
-If _PATH_ lies in a mount, show that mount's process, socket, counters and copies.
+If _PATH_ lies in a mount, show that mount's process, socket, counters and copies. The size of your
+cache of remote files is shown too, even if no service is running.
 
 *--check*
 	Exit with 1 if no service answers. This suits a health probe.
@@ -269,6 +296,10 @@ The JSON has these members:
 	*device*, *size*, *state* (loading or ready), *loaded*, *kept*, *idle* (seconds, or null) and
 	*holders*, each with a *pid* and a *uid*.
 
+*cache*
+	Your cache of remote files: its *path*, its *size* and *limit* in bytes, and the number of *files*.
+	The default limit is null until the cache has been used.
+
 # MEASURING
 
 ## bench PATH
@@ -282,7 +313,9 @@ was. The link is measured last, by copies from pinned memory.
 	Time _N_ loads after the first, from 1 to 1000. The default is 5.
 
 *--cold*
-	Drop the files from the page cache before each load, and fail if more than 1% stays there.
+	Drop the files from the page cache before each load, and fail if more than 1% stays there. A URL is
+	refused: its first load comes from the network, and with *WEIGHTFS_CACHE_LIMIT=0* so do the others,
+	but for up to 320 MiB that stay in memory.
 
 In the JSON, *path*, *device*, *gpu*, *size*, *tensors* and *verified* say what was loaded and where.
 *copied_by* is always process. *first_seconds* is the first load, and *seconds* lists the later
@@ -302,6 +335,17 @@ These apply to every program that uses weightfs.
 
 *HF_HUB_CACHE*, *HF_HOME*, *XDG_CACHE_HOME*
 	These locate the Hugging Face cache as they do for huggingface_hub, with ~ and $VARIABLES expanded.
+
+*WEIGHTFS_CACHE_LIMIT*
+	The most that the cache of remote files may hold, such as 200G, or 0 for no cache. The default is
+	half of the space that its disk has free for it. It lies in _$XDG_CACHE_HOME/weightfs/remote_, and
+	drops the files that were used least recently.
+
+*WEIGHTFS_CONNECTIONS*
+	How many requests a process makes at once, from 1 to 256. The default is 32.
+
+*WEIGHTFS_NETWORK_TIMEOUT*
+	The seconds after which a request that gains nothing is given up. The default is 120.
 
 *WEIGHTFS_VERBOSE*
 	Unless this is empty or 0, it sets the option *verbose* of *weightfs*(1).

@@ -6,6 +6,7 @@
 #include <weightfs/weightfs.h>
 
 #include "lib/checkpoint.h"
+#include "source/stores/remote_store.h"
 
 enum {
     WFS_EXIT_FINE = 0,
@@ -13,9 +14,10 @@ enum {
     WFS_EXIT_USAGE = 2,
 };
 
-/* The strings are borrowed from the command line. */
+/* Most strings are borrowed from the command line. */
 typedef struct wfs_arguments {
     const char *paths[2];  /* the words after the command, of which the second may be a name */
+    char *shown;           /* the first path as messages name it, or NULL; owned */
     const char *device;    /* NULL if not given */
     const char **prefixes; /* ends with NULL */
     const char *options;   /* every -o, each followed by a comma; NULL if not given */

@@ -23,13 +23,14 @@ static const char usage[] =
     "  pack PATH OUT      write a model's directory again, with its safetensors packed\n"
     "  unpack PATH OUT    give back the original files\n"
     "  bench PATH         load a checkpoint, verify it, and print its speed beside the link's\n"
-    "  status [PATH]      show a service's counters, memory and resident copies\n"
+    "  status [PATH]      show a service's counters, memory and resident copies, and the cache\n"
     "  load PATH          make a checkpoint resident, and keep it until it is evicted\n"
     "  evict PATH         drop a checkpoint's resident copies\n"
     "\n"
     "PATH is a checkpoint file, an index, or a directory that holds one model, inside a mount or\n"
-    "outside; or the id of a model in the Hugging Face cache. A mount keeps its own resident\n"
-    "copies; any other path, or none, means your own service, which starts on demand.\n"
+    "outside; the id of a model in the Hugging Face cache; or a URL: hf://ORG/NAME[@REV][/PATH],\n"
+    "s3://BUCKET/PREFIX or http(s)://HOST/FILE. A mount keeps its own resident copies; any other\n"
+    "path, or none, means your own service, which starts on demand.\n"
     "\n"
     "  --json           print JSON\n"
     "  --tree           ls: as a tree, with repeated layers folded\n"
@@ -107,6 +108,7 @@ static void invocation_clear(invocation *self)
     wfs_engine_unref(self->arguments.engine);
     wfs_text_clear(&self->options);
     free(self->arguments.prefixes);
+    free(self->arguments.shown);
 }
 
 static int parse_runs(const char *text, unsigned *runs, wfs_error *error)
@@ -246,6 +248,8 @@ static int parse_command(invocation *self, int count, char **words, wfs_error *e
         return 0;
     for (int i = 1; i < count; i++)
         self->arguments.paths[i - 1] = words[i];
+    if (count > 1 && !(self->arguments.shown = wfs_path_to_show(words[1])))
+        return wfs_fail_memory(error);
     self->arguments.engine = wfs_engine_new(self->arguments.options, error);
     return self->arguments.engine ? 0 : -EINVAL;
 }

@@ -1,5 +1,6 @@
 executable(
   'weightfsctl',
+  'ahead.c',
   'commands/bench.c',
   'commands/cat.c',
   'commands/check.c',

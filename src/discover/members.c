@@ -5,6 +5,7 @@
 #include "format/derived/steps.h"
 #include "format/files/file_name.h"
 #include "source/stores/hub/home.h"
+#include "source/stores/remote_store.h"
 
 #define MAX_DEPTH 8
 /* In a derivation and all that it leads to. */
@@ -314,6 +315,10 @@ static int add_path(wfs_index *index, const char *directory, const char *path,
                     const wfs_scope *scope, const wfs_scope *inner, wfs_error *error)
 {
     const struct wfs_trail *trail = inner->trail;
+    if (wfs_is_url(path))
+        return wfs_fail(error, EIO,
+                        "an edit cannot name a URL; put the edit beside the files, or add the "
+                        "directory that `weightfsctl fetch` prints");
     trail->findings->adds++;
     WFS_TRY(check_adds(trail, error));
     WFS_AUTO(target) local = {directory, *inner};

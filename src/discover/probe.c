@@ -8,10 +8,14 @@
 #include "discover/ollama.h"
 #include "format/files/file_name.h"
 #include "os/background_call.h"
+#include "os/parallel.h"
+#include "source/interrupt.h"
 
 /* A late answer is used for a second, and for this many times as long as it took. It has to outlast
  * the looks at the other files of its checkpoint, or a slow one would never be whole. */
 #define ANSWER_LIFE 4
+/* Looks at a remote store at once. Each may be a request. */
+#define REMOTE_LOOKS 32
 
 /* Immutable once `is_done` is set. */
 struct wfs_probe {
@@ -191,9 +195,52 @@ static void start(wfs_prober *prober, wfs_probe *const *probes, size_t count)
             prober->overdue[prober->count++] = probe_ref(probes[i]);
 }
 
+typedef struct looking {
+    const char *directory;
+    wfs_dirent *entries;
+    const wfs_scope *scope;
+    atomic_bool is_stopped;
+} looking;
+
+static int look_at_entry(void *context, uint64_t number, void *scratch, wfs_error *error)
+{
+    looking *self = context;
+    WFS_INTERRUPTIBLE(wfs_is_flag_set, &self->is_stopped);
+    wfs_dirent *entry = &self->entries[number];
+    *entry = wfs_dirent_look(self->directory, entry->name, self->scope, NULL);
+    return 0;
+}
+
+static bool pass_on_interrupt(void *context)
+{
+    looking *self = context;
+    self->is_stopped = wfs_is_interrupted();
+    return self->is_stopped;
+}
+
+static int look_in_parallel(const char *directory, wfs_dirent *entries, size_t count,
+                            const wfs_scope *scope, wfs_error *error)
+{
+    looking self = {directory, entries, scope};
+    wfs_loop loop = {.step = look_at_entry,
+                     .context = &self,
+                     .count = count,
+                     .threads = REMOTE_LOOKS,
+                     .watch = pass_on_interrupt,
+                     .period = WFS_INTERRUPT_PERIOD};
+    uint64_t started;
+    WFS_TRY(wfs_loop_run(&loop, &started, error));
+    for (; started < count; started++)
+        entries[started] =
+            (wfs_dirent){.name = entries[started].name, .store = scope->store, .error = ECANCELED};
+    return 0;
+}
+
 int wfs_probe_entries(const char *directory, wfs_dirent *entries, size_t count,
                       const wfs_scope *scope, wfs_error *error)
 {
+    if (!scope->prober && scope->store && count > 1)
+        return look_in_parallel(directory, entries, count, scope, error);
     if (!scope->prober) {
         for (size_t i = 0; i < count; i++)
             entries[i] = wfs_dirent_look(directory, entries[i].name, scope, NULL);

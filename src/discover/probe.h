@@ -3,8 +3,8 @@
  * A link or a mountpoint may lead to a file system that does not answer. So if the scope has a
  * prober, each look runs as a background call, and a file whose look is overdue is pending: its
  * error is WFS_PENDING. The prober remembers that background call, so a later scan starts no second
- * one, and has its answer once there is one. Without a prober, the calling thread looks and waits.
- */
+ * one, and has its answer once there is one. Without a prober, the calling thread waits for
+ * every look, and those at a remote store are made in parallel. */
 #pragma once
 
 #include "format/files/dirent.h"

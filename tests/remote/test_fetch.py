@@ -2,7 +2,9 @@
 
 import errno
 import hashlib
+import itertools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -244,12 +246,32 @@ def test_what_cannot_be_fetched_is_named(server, weightfsctl, folder):
     assert not folder.exists()
 
 
+def test_a_model_of_the_real_hub(weightfsctl, hub_model, outer_environment, monkeypatch, tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    with monkeypatch.context() as outside:
+        outside.setattr("os.environ", outer_environment)
+        theirs = hub_model(name)
+    env = outer_environment | {
+        "HF_ENDPOINT": outer_environment.get("HF_ENDPOINT", ""),
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+    }
+    ours = Path(weightfsctl("fetch", f"hf://{name}", env=env).stdout.rstrip("\n"))
+    assert (ours / "1_Pooling/config.json").is_file()
+    assert not list(ours.rglob("*.onnx")) + list(ours.rglob("*.bin"))
+    for file in WEIGHTS, "config.json":
+        found = hf_hub_download(name, file, cache_dir=tmp_path / "hub", local_files_only=True)
+        assert Path(found).readlink() == (theirs / file).readlink()
+        assert Path(found).read_bytes() == (theirs / file).read_bytes()
+
+
 CALL = """
 import ctypes as c, sys
 directory, pinned = c.c_char_p(), c.c_char_p()
 stop = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_uint64, c.c_uint64)(lambda *_: len(sys.argv) > 3)
 arguments = sys.argv[2].encode(), 1, stop, None, c.byref(directory), c.byref(pinned), None
-print(c.CDLL(sys.argv[1]).wfs_fetch(*arguments), *(x.value.decode() for x in [directory, pinned] if x))
+result = c.CDLL(sys.argv[1]).wfs_fetch(*arguments)
+print(result, *(x.value.decode() for x in [directory, pinned] if x))
 """
 
 
@@ -276,3 +298,24 @@ def test_the_small_files_alone(server, small_files, url, folder):
 def test_progress_stops_it_while_the_url_is_opened(small_files, fault):
     fault(lambda _, reply: setattr(reply, "stalls", True))
     assert small_files(URL, "stop") == [str(-errno.ECANCELED)]
+
+
+def test_a_failed_allocation_gives_no_wrong_directory(server, build, weightfsctl, tmp_path):
+    if b"san.so" in (build / "src/ctl/weightfsctl").read_bytes():
+        pytest.skip("a sanitizer has its own allocator")
+    index = json.dumps({"unet": ["d", "U"]}).encode()
+    server.files = {"model_index.json": index, f"unet/{WEIGHTS}": TINY, "unet/config.json": b"{}"}
+    first = int(os.environ.get("WEIGHTFS_FIRST_ALLOCATION", "1"))
+    for number in itertools.count(first, int(os.environ.get("WEIGHTFS_ALLOCATION_STRIDE", "307"))):
+        env = {
+            "LD_PRELOAD": str(build / "tests/faulty/libfailmalloc.so"),
+            "FAIL_ALLOCATION": str(number),
+            "XDG_CACHE_HOME": str(tmp_path / str(number)),
+        }
+        result = weightfsctl("fetch", URL, status=None, env=env)
+        assert result.returncode in (0, 1, 2), (number, result)
+        if result.returncode == 0:
+            assert contents(Path(result.stdout.rstrip("\n"))) == server.files, number
+        if "failmalloc: now" not in result.stderr:
+            assert result.returncode == 0
+            break

@@ -48,7 +48,9 @@ static int open_checkpoints(bench *self, wfs_error *error)
         !(self->reference = wfs_checkpoint_open(buffered, path, error)))
         return -EIO;
     self->size = wfs_checkpoint_layout_size(self->checkpoint);
-    return self->size ? 0 : wfs_fail(error, EINVAL, "%s: it holds no bytes to load", path);
+    return self->size
+               ? 0
+               : wfs_fail(error, EINVAL, "%s: it holds no bytes to load", self->arguments->shown);
 }
 
 static int allocate(bench *self, wfs_error *error)
@@ -219,6 +221,11 @@ static void add_text(wfs_text *out, bench *self)
 int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTO(bench) self = {arguments, arguments->device ? arguments->device : WFS_DEFAULT_DEVICE};
+    if (arguments->cold && wfs_is_url(arguments->paths[0]))
+        return wfs_fail(
+            error, ENOTSUP,
+            "%s: --cold is for local files; set WEIGHTFS_CACHE_LIMIT=0 to time the network",
+            arguments->shown);
     WFS_TRY(open_checkpoints(&self, error));
     WFS_TRY(allocate(&self, error));
     for (unsigned run = 0; run <= arguments->runs; run++)

@@ -1,4 +1,5 @@
 /* weightfsctl cat: one tensor, as bytes, as an .npy file, or as values. */
+#include "ctl/ahead.h"
 #include "ctl/command.h"
 #include "ctl/numeric/array_text.h"
 #include "ctl/output.h"
@@ -19,7 +20,7 @@ static int print_layout(wfs_layout *layout, wfs_error *error)
     WFS_AUTOFREE char *bytes = aligned_alloc(WFS_KIB, WINDOW);
     if (!bytes)
         return wfs_fail_memory(error);
-    WFS_TRY(wfs_layout_hold(layout, error));
+    WFS_TRY(wfs_ahead_start(layout, error));
     for (uint64_t at = 0; at < layout->length; at += WINDOW) {
         size_t length = wfs_min(layout->length - at, WINDOW);
         WFS_TRY(wfs_read_ranges(layout, at, bytes, length, NULL, error));
@@ -57,6 +58,7 @@ static int print_json(wfs_values *values, const wfs_manifest_tensor *stored, wfs
     if (wfs_dtype_is_complex(stored->dtype))
         shape[rank++] = 2;
 
+    WFS_TRY(wfs_ahead_start(&values->layout, error));
     wfs_json json = {&out};
     wfs_json_tensor(&json, &stored->info);
     wfs_json_key(&json, "values", strlen("values"));

@@ -3,6 +3,7 @@
 
 #include "base/path.h"
 #include "base/size.h"
+#include "ctl/ahead.h"
 #include "ctl/command.h"
 #include "ctl/commands/hashes.h"
 #include "ctl/numeric/finite.h"
@@ -85,12 +86,13 @@ static int read_description(wfs_checkpoint *checkpoint, finding *found, wfs_erro
     return 0;
 }
 
-static int check_hashes(checking *self, finding *found, wfs_error *error)
+static int check_hashes(checking *self, wfs_store *store, finding *found, wfs_error *error)
 {
     for (size_t i = 0; i < json_array_size(found->files); i++) {
         wfs_hashed hashed;
-        int result = wfs_hashes_check(
-            &self->hashes, json_string_value(json_array_get(found->files, i)), &hashed, error);
+        int result =
+            wfs_hashes_check(&self->hashes, store,
+                             json_string_value(json_array_get(found->files, i)), &hashed, error);
         found->hashed += hashed != WFS_HAS_NO_HASH;
         self->hashed += hashed != WFS_HAS_NO_HASH;
         WFS_TRY(result);
@@ -150,6 +152,12 @@ static int read_bytes(const checking *self, wfs_checkpoint *checkpoint, wfs_erro
 {
     WFS_AUTO(wfs_bar) bar = {0};
     uint64_t size = wfs_checkpoint_layout_size(checkpoint);
+    WFS_AUTO(wfs_layout) ahead = {0};
+    const wfs_manifest *manifest = checkpoint->manifest;
+    for (size_t i = 0; i < manifest->tensor_count; i++)
+        WFS_TRY(wfs_ahead_add(&ahead, manifest, &manifest->tensors[i], 0,
+                              manifest->tensors[i].info.size, error));
+    WFS_TRY(wfs_ahead_start(&ahead, error));
     for (uint64_t at = 0; at < size; at += WINDOW) {
         wfs_piece piece = {WFS_LAYOUT, at, wfs_min(WINDOW, size - at), self->window};
         wfs_bar_draw(&bar, at, size);
@@ -180,9 +188,12 @@ static int examine(checking *self, wfs_location *location, finding *found, wfs_e
     for (size_t i = 0; i < found->tensors; i++)
         found->size += wfs_checkpoint_tensor(checkpoint, i)->size;
     WFS_TRY(read_description(checkpoint, found, error));
-    WFS_TRY(report_holes(found, error));
+    const wfs_fileset *fileset = checkpoint->location.fileset;
+    wfs_store *store = fileset ? fileset->store : NULL;
+    if (!store)
+        WFS_TRY(report_holes(found, error));
     if (self->arguments->hashes)
-        WFS_TRY(check_hashes(self, found, error));
+        WFS_TRY(check_hashes(self, store, found, error));
     if (may_have_crcs(found))
         WFS_TRY(check_crcs(checkpoint, found, error));
     return self->arguments->values ? read_values(checkpoint, &found->survey, error)
@@ -243,6 +254,8 @@ static void visit(void *context, const char *path, wfs_location *location, const
     checking *self = context;
     WFS_AUTO(finding) found = {.problem = problem ? problem->message : NULL};
     wfs_error error;
+    if (path == self->arguments->paths[0])
+        path = self->arguments->shown;
     if (location && examine(self, location, &found, &error) < 0)
         found.problem = error.message;
     if (self->arguments->json) {
@@ -287,13 +300,13 @@ static void mention_unread(void *context, const char *name, const char *message)
 }
 
 /* A tokenizer or a template is a blob too. */
-static void hash_other_file(checking *self, const char *name)
+static void hash_other_file(checking *self, wfs_store *store, const char *name)
 {
     wfs_error error;
     wfs_hashed hashed;
     WFS_AUTOFREE char *path = wfs_path_join(self->directory, name);
     self->out.failed |= !path;
-    bool is_bad = path && wfs_hashes_check(&self->hashes, path, &hashed, &error) < 0;
+    bool is_bad = path && wfs_hashes_check(&self->hashes, store, path, &hashed, &error) < 0;
     if (!path || hashed != WFS_HASHED_NOW)
         return;
     self->hashed++;
@@ -312,10 +325,9 @@ static void visit_directory(void *context, wfs_store *store, const char *path)
     WFS_AUTO(wfs_text) names = {0};
     self->directory = path;
     wfs_unread_list(store, path, !self->count, mention_unread, self);
-    /* A hash is known from the name of a local file. */
-    if (self->arguments->hashes && !store && wfs_store_list(NULL, path, &names, NULL) == 0)
+    if (self->arguments->hashes && wfs_store_list(store, path, &names, NULL) == 0)
         for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
-            hash_other_file(self, names.data + at);
+            hash_other_file(self, store, names.data + at);
     wfs_print(&self->out, NULL);
 }
 
@@ -331,10 +343,15 @@ int wfs_command_check(const wfs_arguments *arguments, wfs_error *error)
     WFS_AUTO(checking) self = {arguments, malloc(WINDOW)};
     if (!self.window)
         return wfs_fail_memory(error);
-    const char *path = arguments->paths[0];
+    const char *path = arguments->shown;
+    if (arguments->hashes && wfs_is_url(path) && strncasecmp(path, "hf:", strlen("hf:")) != 0)
+        return wfs_fail(error, ENOTSUP,
+                        "%s: --hashes needs a SHA-256 to compare with, and of the remote stores "
+                        "only the Hub gives one",
+                        path);
     start_list(&self.unread);
     start_list(&self.files);
-    wfs_location_walk(path, &(wfs_visitor){visit, visit_directory, &self});
+    wfs_location_walk(arguments->paths[0], &(wfs_visitor){visit, visit_directory, &self});
     if (arguments->json && (self.count || self.unread.count || self.files.count)) {
         if (!self.count)
             start_json(&self);

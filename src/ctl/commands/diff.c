@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "ctl/ahead.h"
 #include "ctl/numeric/compare.h"
 #include "ctl/numeric/input.h"
 #include "ctl/output.h"
@@ -109,6 +110,13 @@ static int compare_files(wfs_source *const files[2], bool *same, wfs_error *erro
     if (!bytes)
         return wfs_fail_memory(error);
     *same = size == wfs_source_size(files[1]);
+    WFS_AUTO(wfs_layout) ahead = {0};
+    for (uint64_t at = 0; *same && at < size; at += WFS_TURN)
+        for (size_t side = 0; side < 2; side++)
+            if (wfs_source_has_high_latency(files[side]))
+                WFS_TRY(wfs_layout_add(&ahead, ahead.length, files[side], NULL, at,
+                                       wfs_min(WFS_TURN, size - at), error));
+    WFS_TRY(wfs_ahead_start(&ahead, error));
     for (uint64_t at = 0; *same && at < size; at += WFS_MIB) {
         size_t length = wfs_min(size - at, WFS_MIB);
         WFS_TRY(wfs_source_read(files[0], at, bytes, length, error));

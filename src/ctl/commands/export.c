@@ -2,6 +2,7 @@
 #include <limits.h>
 
 #include "base/path.h"
+#include "ctl/ahead.h"
 #include "ctl/command.h"
 #include "ctl/jobs.h"
 #include "ctl/numeric/overflow.h"
@@ -116,7 +117,7 @@ static size_t file_count(const exporting *e)
 static int consider_readers_of(exporting *e, wfs_source *source, wfs_error *error)
 {
     struct stat status;
-    if (!source)
+    if (!source || !wfs_source_is_local(source))
         return 0;
     if (stat(wfs_source_path(source), &status) < 0)
         return wfs_fail(error, errno, "%s: %m", wfs_source_path(source));
@@ -189,7 +190,7 @@ static int write_file(exporting *e, size_t number, wfs_error *error)
         WFS_TRY(e->writer->layout(e->manifest, e->spans[number], &e->layout, error));
     else
         WFS_TRY(build_index(e, error));
-    WFS_TRY(wfs_layout_hold(&e->layout, error));
+    WFS_TRY(wfs_ahead_start(&e->layout, error));
     WFS_TRY(wfs_outputs_add_file(&e->outputs, e->paths[number], e->layout.length, e->audience.mode,
                                  error));
     e->written += e->layout.length;

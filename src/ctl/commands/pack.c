@@ -45,6 +45,7 @@ static int fill(wfs_copying *c, size_t number, const wfs_layout *layout, wfs_err
         return 0;
     }
     int result;
+    wfs_source_announce(f->source, 0, wfs_source_size(f->source));
     if (manifest)
         result = wfs_pack_file(f->source, manifest, output, &c->jobs, error);
     else
@@ -142,6 +143,12 @@ static int copy(const wfs_arguments *arguments, bool packs, wfs_error *error)
 {
     WFS_AUTO(wfs_copying) c = {packs, arguments->keep_going, arguments->paths[1]};
     WFS_AUTO(wfs_text) out = {0};
+    /* A failure of the network would be taken for damage. */
+    if (arguments->keep_going && wfs_is_url(arguments->paths[0]))
+        return wfs_fail(error, ENOTSUP,
+                        "%s: --keep-going is for local files; give it the directory that "
+                        "`weightfsctl fetch` prints",
+                        arguments->shown);
     WFS_TRY(wfs_copying_plan(&c, arguments->paths[0], error));
     assert(c.files);
     for (size_t i = 0; i < c.inventory.count; i++) {

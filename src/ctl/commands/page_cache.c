@@ -8,15 +8,17 @@
 /* A header that the daemon has just read again does not make a file cached. */
 #define MAX_LEFT 0.01
 
+/* SOURCE is held. A remote one that has no whole copy counts as not cached. */
 static int count_pages(wfs_source *source, uint64_t *cached, uint64_t *all, wfs_error *error)
 {
     uint64_t size = wfs_source_size(source);
     uint64_t pages = wfs_divide_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
-    if (!pages)
+    int fd = wfs_source_descriptor(source);
+    *all += pages;
+    if (!pages || fd < 0)
         return 0;
     WFS_AUTOFREE unsigned char *states = calloc(pages, 1);
-    WFS_AUTOCLOSE int fd = open(wfs_source_path(source), O_RDONLY | O_CLOEXEC);
-    void *mapping = states && fd >= 0 ? mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
+    void *mapping = states ? mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
     if (mapping == MAP_FAILED)
         return wfs_fail(error, errno, "%s: %m", wfs_source_path(source));
     int result = mincore(mapping, size, states) < 0
@@ -25,7 +27,6 @@ static int count_pages(wfs_source *source, uint64_t *cached, uint64_t *all, wfs_
     munmap(mapping, size);
     for (uint64_t i = 0; i < pages; i++)
         *cached += states[i] & 1;
-    *all += pages;
     return result;
 }
 
@@ -33,8 +34,12 @@ int wfs_cached_part(const wfs_manifest *manifest, double *part, wfs_error *error
 {
     uint64_t cached = 0;
     uint64_t all = 0;
-    for (size_t i = 0; i < manifest->source_count; i++)
-        WFS_TRY(count_pages(manifest->sources[i], &cached, &all, error));
+    for (size_t i = 0; i < manifest->source_count; i++) {
+        WFS_TRY(wfs_source_hold(manifest->sources[i], error));
+        int result = count_pages(manifest->sources[i], &cached, &all, error);
+        wfs_source_release(manifest->sources[i]);
+        WFS_TRY(result);
+    }
     *part = all ? (double)cached / (double)all : 0;
     return 0;
 }

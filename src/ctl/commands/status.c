@@ -1,9 +1,10 @@
-/* weightfsctl status: a service's counters, memory and resident copies. */
+/* weightfsctl status: a service's counters, memory and resident copies, and the cache. */
 #include <string.h>
 
 #include "ctl/command.h"
 #include "ctl/output.h"
 #include "format/io/json_scan.h"
+#include "source/http/environment.h"
 
 static const char *string_at(const json_t *object, const char *key)
 {
@@ -148,6 +149,38 @@ static void add_report(wfs_text *out, const json_t *status)
         add_copy(out, json_array_get(resident, i));
 }
 
+/* The cache is the caller's own, whatever service has answered. STATUS is a JSON object, or NULL
+ * for text. */
+static int add_cache(wfs_text *out, const char *status, wfs_error *error)
+{
+    wfs_remote_settings settings;
+    WFS_TRY(wfs_remote_settings_read(&settings, error));
+    wfs_cache_usage usage = wfs_cache_measure(settings.cache_limit);
+    bool has_limit = usage.limit != WFS_CACHE_LIMIT_AUTO;
+    WFS_AUTOFREE char *path = wfs_cache_path();
+    if (status) {
+        wfs_text_printf(out, "%.*s, \"cache\": ", (int)(strrchr(status, '}') - status), status);
+        wfs_json json = {out};
+        wfs_json_object(&json, NULL);
+        wfs_json_string(&json, "path", path);
+        wfs_json_number(&json, "size", usage.bytes);
+        wfs_json_number(&json, "files", usage.files);
+        wfs_json_number_or_null(&json, "limit", usage.limit, has_limit);
+        wfs_json_end(&json);
+        wfs_text_puts(out, "}\n");
+    } else if (!usage.limit && !usage.files) {
+        wfs_text_puts(out, "\nThe cache of remote files is off.\n");
+    } else if (!usage.files) {
+        wfs_text_puts(out, "\nThe cache of remote files is empty.\n");
+    } else {
+        wfs_text_printf(out, "\nThe cache of remote files holds %s of at most %s, in ",
+                        WFS_SIZE(usage.bytes), WFS_SIZE(usage.limit));
+        wfs_text_safe(out, path);
+        wfs_text_puts(out, ".\n");
+    }
+    return 0;
+}
+
 int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOFREE char *json = wfs_status_json(arguments->paths[0], error);
@@ -157,15 +190,14 @@ int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
     WFS_AUTOPTR(json_t) status = NULL;
     WFS_TRY(wfs_json_load((wfs_slice){json, strlen(json)}, JSON_DECODE_INT_AS_REAL, &status,
                           &problem, error));
-    if (!status)
+    if (!json_is_object(status))
         return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
     if (arguments->check && !number_at(status, "pid"))
         return wfs_fail(error, ECONNREFUSED, "%s: no service is running there",
                         string_at(status, "socket"));
     WFS_AUTO(wfs_text) out = {0};
-    if (arguments->json)
-        wfs_text_puts(&out, json);
-    else
+    if (!arguments->json)
         add_report(&out, status);
+    WFS_TRY(add_cache(&out, arguments->json ? json : NULL, error));
     return wfs_print(&out, error);
 }

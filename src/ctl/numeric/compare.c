@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "ctl/ahead.h"
 #include "ctl/numeric/values.h"
 #include "ctl/output.h"
 
@@ -13,6 +14,7 @@ typedef struct comparing {
     wfs_table by_name[2];
     bool *paired; /* for each tensor of B */
     wfs_values values[2];
+    wfs_layout ahead;
     wfs_bar bar;
 } comparing;
 
@@ -24,6 +26,7 @@ static void comparing_clear(comparing *c)
         wfs_values_clear(&c->values[side]);
     }
     free(c->paired);
+    wfs_layout_clear(&c->ahead);
     wfs_bar_clear(&c->bar);
 }
 
@@ -136,6 +139,39 @@ static bool has_values(const wfs_manifest_tensor *tensor)
     return wfs_has_values(tensor) && !tensor->is_undecoded;
 }
 
+static bool have_same_shape(const wfs_tensor *a, const wfs_tensor *b)
+{
+    return a->rank == b->rank && memcmp(a->shape, b->shape, a->rank * sizeof(*a->shape)) == 0;
+}
+
+static int announce_pair(comparing *c, const wfs_manifest_tensor *const pair[2], wfs_error *error)
+{
+    uint64_t turns = wfs_divide_up(wfs_max(pair[0]->info.size, pair[1]->info.size), WFS_TURN);
+    for (uint64_t i = 0; i < 2 * turns; i++) {
+        size_t side = i % 2;
+        uint64_t size = pair[side]->info.size;
+        uint64_t step = wfs_divide_up(size, turns);
+        uint64_t start = wfs_min(i / 2 * step, size);
+        WFS_TRY(wfs_ahead_add(&c->ahead, c->manifests[side], pair[side], start,
+                              wfs_min(step, size - start), error));
+    }
+    return 0;
+}
+
+static int announce_pairs(comparing *c, wfs_error *error)
+{
+    for (size_t i = 0; i < c->manifests[0]->tensor_count; i++) {
+        uint32_t other = wfs_table_get(&c->by_name[1], c->names[0][i].bytes, c->names[0][i].length);
+        if (other == WFS_ABSENT)
+            continue;
+        const wfs_manifest_tensor *pair[] = {&c->manifests[0]->tensors[i],
+                                             &c->manifests[1]->tensors[other]};
+        if (have_same_shape(&pair[0]->info, &pair[1]->info))
+            WFS_TRY(announce_pair(c, pair, error));
+    }
+    return wfs_ahead_start(&c->ahead, error);
+}
+
 static int judge(comparing *c, wfs_difference *d, wfs_error *error)
 {
     const wfs_tensor *a = &d->tensors[0]->info;
@@ -144,7 +180,7 @@ static int judge(comparing *c, wfs_difference *d, wfs_error *error)
     bool by_value =
         has_values(d->tensors[0]) && has_values(d->tensors[1]) &&
         wfs_dtype_is_complex(d->tensors[0]->dtype) == wfs_dtype_is_complex(d->tensors[1]->dtype);
-    if (a->rank != b->rank || memcmp(a->shape, b->shape, a->rank * sizeof(*a->shape)) != 0) {
+    if (!have_same_shape(a, b)) {
         d->verdict = WFS_OTHER_SHAPE;
     } else if (!by_value && (!same_dtype || a->size != b->size)) {
         d->verdict = WFS_INCOMPARABLE;
@@ -187,6 +223,7 @@ int wfs_compare_manifests(wfs_comparison *comparison, const wfs_manifest *const 
         return wfs_fail_memory(error);
     WFS_TRY(name_tensors(&c, 0, prefixes, error));
     WFS_TRY(name_tensors(&c, 1, prefixes, error));
+    WFS_TRY(announce_pairs(&c, error));
     for (size_t i = 0; i < a->tensor_count; i++) {
         wfs_difference d = {c.names[0][i], {&a->tensors[i]}, WFS_ONLY_IN_A};
         uint32_t other = wfs_table_get(&c.by_name[1], d.name.bytes, d.name.length);

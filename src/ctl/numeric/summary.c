@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "ctl/ahead.h"
 #include "ctl/jobs.h"
 #include "ctl/numeric/moments.h"
 #include "ctl/numeric/values.h"
@@ -108,6 +109,11 @@ static int count_codes(batch *b, const piece *p, wfs_error *error)
     return add_counts(b, p->input, counts) ? finish_counted(p->input, error) : 0;
 }
 
+static bool is_read_again(const input *s)
+{
+    return !s->occurrences && wfs_has_values(s->stored);
+}
+
 static int read_piece(void *context, uint64_t number, void *scratch, uint64_t *share,
                       wfs_error *error)
 {
@@ -118,7 +124,7 @@ static int read_piece(void *context, uint64_t number, void *scratch, uint64_t *s
     *share = b->is_binning
                  ? 0
                  : s->stored->info.size / wfs_divide_up(wfs_values_count(s->stored), PIECE);
-    if (b->is_binning && (s->occurrences || !wfs_has_values(s->stored)))
+    if (b->is_binning && !is_read_again(s))
         return 0;
     if (s->occurrences)
         return count_codes(b, p, error);
@@ -144,6 +150,12 @@ static void clear_values(void *values)
 static int read_pieces(batch *b, bool is_binning, wfs_error *error)
 {
     b->is_binning = is_binning;
+    WFS_AUTO(wfs_layout) ahead = {0};
+    for (const input *s = b->inputs; s < b->inputs + b->input_count; s++)
+        if (!is_binning || is_read_again(s))
+            WFS_TRY(wfs_ahead_add(&ahead, b->request->manifest, s->stored, 0, s->stored->info.size,
+                                  error));
+    WFS_TRY(wfs_ahead_start(&ahead, error));
     return wfs_jobs_run(&b->jobs, b->piece_count, error);
 }
 

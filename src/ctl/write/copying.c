@@ -28,6 +28,10 @@ void wfs_copying_clear(wfs_copying *c)
 mode_t wfs_copying_mode(const wfs_copying *c, const char *path)
 {
     struct stat status;
+    /* A remote file has no mode, so its copy gets what any new one does. */
+    if (c->inventory.store)
+        return S_ISDIR(wfs_store_look(c->inventory.store, path, ".", NULL, NULL).mode) ? 0777
+                                                                                       : 0666;
     if (stat(path, &status) < 0)
         return S_IRUSR | S_IWUSR;
     wfs_audience audience = wfs_audience_in(c->outputs.staging);
@@ -66,23 +70,23 @@ char *wfs_copying_name(const wfs_copying *c, const wfs_copied_file *f, const cha
 static int check_rival(const wfs_copying *c, size_t number, wfs_error *error)
 {
     const wfs_item *item = &c->inventory.items[number];
-    struct stat status;
     if (!c->files[number].is_converted || c->inventory.count == 1)
         return 0;
     WFS_AUTOFREE char *rival = wfs_copying_name(c, &c->files[number], item->path);
     if (!rival)
         return wfs_fail_memory(error);
-    if (lstat(rival, &status) == 0)
+    if (wfs_inventory_has(&c->inventory, rival))
         return wfs_fail(error, EEXIST, "%s: it would meet %s in one name; move one of them away",
                         item->path, wfs_path_name(rival));
     return 0;
 }
 
 /* Leaves MANIFEST NULL for a file that is something else than its name says. */
-static int parse(const wfs_item *item, wfs_manifest **manifest, wfs_error *error)
+static int parse(wfs_store *store, const wfs_item *item, wfs_manifest **manifest, wfs_error *error)
 {
     WFS_AUTOFREE char *directory = wfs_path_parent(item->path);
-    wfs_dirent entry = {wfs_path_name(item->path), item->identity.stamp, item->mode};
+    wfs_dirent entry = {wfs_path_name(item->path), item->identity.stamp, item->mode,
+                        .store = store};
     WFS_AUTOPTR(wfs_fileset) alone = directory ? wfs_fileset_single(directory, &entry) : NULL;
     if (!alone)
         return wfs_fail_memory(error);
@@ -104,7 +108,7 @@ static int find_safetensors(wfs_copying *c, wfs_error *error)
         WFS_TRY(wfs_item_check(item, error));
         if (S_ISREG(item->mode) && !*manifest &&
             wfs_is_named_safetensors(wfs_path_name(item->path)))
-            WFS_TRY(parse(item, manifest, error));
+            WFS_TRY(parse(c->inventory.store, item, manifest, error));
     }
     return 0;
 }
@@ -118,9 +122,10 @@ static int examine(wfs_copying *c, size_t number, wfs_error *error)
     if (S_ISDIR(item->mode))
         return wfs_outputs_add_directory(&c->outputs, wfs_path_join(c->out, item->below),
                                          wfs_copying_mode(c, item->path), error);
-    WFS_AUTOPTR(wfs_source) source = wfs_source_new(item->path, &item->identity.stamp);
+    WFS_AUTOPTR(wfs_source) source =
+        wfs_store_source(c->inventory.store, item->path, &item->identity.stamp, error);
     if (!source)
-        return wfs_fail_memory(error);
+        return wfs_fail_with(error, error);
     WFS_TRY(tell_packed(source, &is_packed, error));
     if (c->packs && is_packed)
         return wfs_fail(error, EEXIST,
@@ -145,7 +150,7 @@ int wfs_copying_fault(const wfs_copying *c, wfs_copied_file *f, wfs_error *error
 {
     if (c->keeps_going)
         return wfs_damage_note(&f->damage, error);
-    if (c->packs || error->code == ENOMEM)
+    if (c->packs || error->code == ENOMEM || c->inventory.store)
         return wfs_fail_with(error, error);
     return wfs_fail(error, error->code, "%s; unpack --keep-going recovers all else",
                     error->message);
@@ -174,7 +179,8 @@ static int examine_all(wfs_copying *c, const char *path, wfs_error *error)
             c->jobs.total += f->content.size * passes_over(c, f);
     }
     if (!has_work)
-        return wfs_fail(error, ENOENT, "%s: it holds no %s file", path,
+        return wfs_fail(error, ENOENT, "%s: it holds no %s file",
+                        c->inventory.store ? c->inventory.top : path,
                         c->packs ? "unpacked safetensors" : "packed");
     return 0;
 }

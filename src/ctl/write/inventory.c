@@ -23,6 +23,15 @@ void wfs_inventory_clear(wfs_inventory *inventory)
         free(inventory->items[i].path);
     free(inventory->items);
     free(inventory->top);
+    wfs_store_unref(inventory->store);
+}
+
+bool wfs_inventory_has(const wfs_inventory *inventory, const char *path)
+{
+    if (inventory->store)
+        return !wfs_store_look(inventory->store, path, ".", NULL, NULL).error;
+    struct stat status;
+    return lstat(path, &status) == 0;
 }
 
 int wfs_item_check(const wfs_item *item, wfs_error *error)
@@ -89,17 +98,26 @@ static bool is_skipped(const wfs_inventory *inventory, const struct stat *direct
     return stat(inventory->skipped, &status) == 0 && is_same(&status, directory);
 }
 
-/* Adds PATH, which is NULL if memory ran out, and all below it. Only the top has no PARENT. */
-static int add(wfs_inventory *inventory, const char *path, const ancestor *parent, wfs_error *error)
+/* NULL when memory runs out, as PATH is if it has already. */
+static wfs_item *new_item(wfs_inventory *inventory, const char *path, bool is_top)
 {
     if (!path || !WFS_APPEND(inventory->items, inventory->count, (wfs_item){0}))
-        return wfs_fail_memory(error);
+        return NULL;
     wfs_item *item = &inventory->items[inventory->count - 1];
     if (!(item->path = strdup(path)))
-        return wfs_fail_memory(error);
+        return NULL;
     item->first = inventory->count - 1;
-    item->below = parent ? item->path + strlen(inventory->top) : wfs_path_name(item->path);
+    item->below = is_top ? wfs_path_name(item->path) : item->path + strlen(inventory->top);
     item->below += strspn(item->below, "/");
+    return item;
+}
+
+/* Adds PATH and all below it. Only the top has no PARENT. */
+static int add(wfs_inventory *inventory, const char *path, const ancestor *parent, wfs_error *error)
+{
+    wfs_item *item = new_item(inventory, path, !parent);
+    if (!item)
+        return wfs_fail_memory(error);
     struct stat status;
     describe(item, parent, &status);
     if (item->problem || !S_ISDIR(item->mode))
@@ -120,6 +138,38 @@ static int add(wfs_inventory *inventory, const char *path, const ancestor *paren
         free(children[i]);
     }
     return result;
+}
+
+/* The same in a store, which has no links. */
+static int add_remote(wfs_inventory *inventory, const char *path, wfs_error *error)
+{
+    bool is_top = path == inventory->top;
+    wfs_item *item = new_item(inventory, path, is_top);
+    if (!item)
+        return wfs_fail_memory(error);
+    wfs_file_status status = wfs_store_look(inventory->store, path, ".", NULL, NULL);
+    if (status.error)
+        return wfs_store_explain(inventory->store, path, status.error, error);
+    item->mode = status.mode;
+    item->identity.stamp = status.stamp;
+    if (!S_ISDIR(item->mode))
+        return 0;
+    if (is_top)
+        free(inventory->items[--inventory->count].path);
+    WFS_AUTO(wfs_text) names = {0};
+    WFS_TRY(wfs_store_list(inventory->store, path, &names, error));
+    for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1) {
+        WFS_AUTOFREE char *child = wfs_path_join(path, names.data + at);
+        WFS_TRY(add_remote(inventory, child, error));
+    }
+    return 0;
+}
+
+static int add_top(wfs_inventory *inventory, wfs_error *error)
+{
+    if (inventory->store)
+        return add_remote(inventory, inventory->top, error);
+    return add(inventory, inventory->top, NULL, error);
 }
 
 /* Of a repository that has no main revision: the snapshot that its model is found in. */
@@ -160,9 +210,12 @@ int wfs_inventory_take(wfs_inventory *inventory, const char *path, const char *s
                        wfs_error *error)
 {
     inventory->skipped = skipped;
-    if (!(inventory->top = find_top(path, error)))
+    WFS_AUTOFREE char *inside = NULL;
+    WFS_TRY(wfs_location_store(path, &inventory->store, &inside, error));
+    inventory->top = inventory->store ? WFS_STEAL(inside) : find_top(inside, error);
+    if (!inventory->top)
         return wfs_fail_with(error, error);
-    WFS_TRY(add(inventory, inventory->top, NULL, error));
+    WFS_TRY(add_top(inventory, error));
     WFS_AUTO(wfs_table) firsts = {0};
     if (!wfs_table_reserve(&firsts, inventory->count))
         return wfs_fail_memory(error);
@@ -195,8 +248,10 @@ static int fail_changed(const wfs_item *item, const char *how, wfs_error *error)
 
 int wfs_inventory_verify(const wfs_inventory *inventory, wfs_error *error)
 {
-    WFS_AUTO(wfs_inventory) again = {strdup(inventory->top), inventory->skipped};
-    WFS_TRY(add(&again, again.top, NULL, error));
+    WFS_AUTO(wfs_inventory) again = {wfs_store_ref(inventory->store), strdup(inventory->top),
+                                     inventory->skipped};
+    wfs_store_forget(again.store);
+    WFS_TRY(add_top(&again, error));
     for (size_t i = 0, k = 0;;) {
         const wfs_item *was = next_item(inventory, &i);
         const wfs_item *is = next_item(&again, &k);
@@ -205,8 +260,9 @@ int wfs_inventory_verify(const wfs_inventory *inventory, wfs_error *error)
         if (!was)
             return is ? fail_changed(is, "added", error) : 0;
         if (!is || strcmp(was->path, is->path) != 0)
-            return is && access(was->path, F_OK) == 0 ? fail_changed(is, "added", error)
-                                                      : fail_changed(was, "removed", error);
+            return is && wfs_inventory_has(inventory, was->path)
+                       ? fail_changed(is, "added", error)
+                       : fail_changed(was, "removed", error);
         WFS_TRY(wfs_item_check(is, error));
         if (memcmp(&was->identity, &is->identity, sizeof(is->identity)) != 0)
             return fail_changed(was, "changed or replaced", error);

@@ -168,6 +168,7 @@ int wfs_pack_file(wfs_source *original, const wfs_manifest *manifest, const wfs_
     p.unpacked = wfs_packed_original(&head);
     uint64_t last = wfs_packed_entry(&p.unpacked, wfs_packed_blocks(head.size));
     p.end = last + sizeof(p.end);
+    wfs_source_announce(original, 0, head.size);
     WFS_TRY(run(jobs, pack_window, &p, head.size, error));
     return wfs_output_write(output, last, &p.end, sizeof(p.end), error);
 }
@@ -210,5 +211,6 @@ int wfs_read_back(const wfs_output *output, bool is_packed, wfs_source *original
         WFS_TRY(wfs_packed_open(written, &c.content, error));
     if (c.content.size != wfs_source_size(original))
         return fail_differs(&c, error);
+    wfs_source_announce(original, 0, c.content.size);
     return run(jobs, compare_window, &c, c.content.size, error);
 }

@@ -1,9 +1,11 @@
 #include "format/files/siblings.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/fork.h"
+#include "format/files/dirent.h"
 #include "format/files/file_name.h"
 
 /* Bytes of names from which reading a directory takes longer than opening a checkpoint in it. */
@@ -89,6 +91,51 @@ static int read_groupers(wfs_store *store, const char *directory, wfs_text *grou
     return 0;
 }
 
+static void add_if_there(wfs_store *store, const char *directory, const char *name, wfs_text *names)
+{
+    int error = wfs_dirent_look(directory, name, &(wfs_scope){.store = store}, NULL).error;
+    /* A store that hides its listing answers so for a file that it lacks. */
+    if (error != ENOENT && error != EACCES)
+        add_name(names, name);
+}
+
+/* Where nothing can be listed, a numbered SHARD's name tells those of its siblings and its index.
+ */
+static void guess_siblings(wfs_store *store, const char *directory, const char *shard,
+                           wfs_text *names)
+{
+    wfs_numbering n;
+    char set[NAME_MAX + 1];
+    char name[2 * NAME_MAX];
+    const char *extension = wfs_shard_name(shard, &n, set) ? wfs_checkpoint_extension(set) : NULL;
+    if (!extension || wfs_rank_file_name(shard, NULL))
+        return;
+    /* "-10-of-12" follows "-9-of-12", unless there is a "-09-of-12". */
+    int digits = n.digits;
+    const char *rest = shard + n.start + 1 + n.digits;
+    snprintf(name, sizeof(name), "%.*s-1%s", (int)n.start, shard, rest);
+    if (shard[n.start + 1] != '0' &&
+        !wfs_dirent_look(directory, name, &(wfs_scope){.store = store}, NULL).error)
+        digits = 1;
+    for (uint32_t number = 0; number <= n.total; number++) {
+        snprintf(name, sizeof(name), "%.*s-%0*u%s", (int)n.start, shard, digits, number, rest);
+        /* Some writers count from 0, and may end one short of the total. */
+        if (number == 0 || number == n.total)
+            add_if_there(store, directory, name, names);
+        else
+            add_name(names, name);
+    }
+    snprintf(name, sizeof(name), "%s.index.json", set);
+    add_if_there(store, directory, name, names);
+    /* "model.fp16.safetensors" has "model.safetensors.index.fp16.json". */
+    const char *variant = memrchr(set, '.', (size_t)(extension - set));
+    if (!variant)
+        return;
+    snprintf(name, sizeof(name), "%.*s%s.index%.*s.json", (int)(variant - set), set, extension,
+             (int)(extension - variant), variant);
+    add_if_there(store, directory, name, names);
+}
+
 int wfs_names_related(wfs_store *store, const char *directory, const char *file, bool is_head,
                       wfs_text *names, wfs_error *error)
 {
@@ -110,6 +157,8 @@ int wfs_names_related(wfs_store *store, const char *directory, const char *file,
     /* A directory that cannot be listed still gives the file itself. */
     if (result < 0 && result != -EACCES && result != -ENOTSUP)
         return result;
+    if (result < 0 && store && is_shard)
+        guess_siblings(store, directory, file, names);
     for (size_t at = 0; !groupers.failed && at < groupers.length;) {
         const char *kind = groupers.data + at;
         const char *name = after(kind);

@@ -282,6 +282,33 @@ static void open_directory(archive *a)
     wfs_error_set(&a->failure, ENOMEM, "out of memory");
 }
 
+/* So that a remote source fetches the members' own headers together. Damage is told later. */
+static void announce_headers(archive *a, uint64_t count)
+{
+    int moved = unzGoToFirstFile(a->file);
+    for (uint64_t i = 0; i < count && moved == UNZ_OK; i++, moved = unzGoToNextFile(a->file)) {
+        unz_file_info64 info;
+        wide_fields f;
+        if (unzGetCurrentFileInfo64(a->file, &info, NULL, 0, a->extra, sizeof(a->extra), NULL, 0) ||
+            !read_wide_fields(a, &info, &f) || f.header_offset >= a->size)
+            return;
+        uint64_t length = WINDOW + (a->builder->verifies ? wfs_min(f.stored_size, a->size) : 0);
+        wfs_source_announce(a->builder->source, a->base + f.header_offset,
+                            wfs_min(length, a->size - f.header_offset));
+    }
+}
+
+static int add_members(wfs_zip *zip, archive *a, uint64_t count, wfs_error *error)
+{
+    for (uint64_t i = 0; i < count; i++) {
+        int moved = i == 0 ? unzGoToFirstFile(a->file) : unzGoToNextFile(a->file);
+        if (moved != UNZ_OK)
+            return fail_archive(a, error, "the zip directory is damaged");
+        WFS_TRY(add_member(zip, a, error));
+    }
+    return 0;
+}
+
 int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs_error *error)
 {
     WFS_AUTOPTR(archive) a = malloc(sizeof(*a));
@@ -303,13 +330,12 @@ int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs
                             (uintmax_t)a->size);
     if (whole.number_entry > MAX_MEMBERS)
         return fail_archive(a, error, "more zip members than the limit of %d", MAX_MEMBERS);
-    for (uint64_t i = 0; i < whole.number_entry; i++) {
-        int moved = i == 0 ? unzGoToFirstFile(a->file) : unzGoToNextFile(a->file);
-        if (moved != UNZ_OK)
-            return fail_archive(a, error, "the zip directory is damaged");
-        WFS_TRY(add_member(zip, a, error));
-    }
-    return 0;
+    WFS_TRY(wfs_source_hold(builder->source, error));
+    if (wfs_source_has_high_latency(builder->source))
+        announce_headers(a, whole.number_entry);
+    int result = add_members(zip, a, whole.number_entry, error);
+    wfs_source_release(builder->source);
+    return result;
 }
 
 const wfs_zip_member *wfs_zip_find(const wfs_zip *zip, const char *name, size_t length)

@@ -1,5 +1,7 @@
 /* The checkpoints of torch.distributed.checkpoint. The pickle .metadata cuts each tensor into
  * chunks, and places each chunk, as a file of torch.save's, inside one of the .distcp files. */
+#include <stdio.h>
+
 #include "base/path.h"
 #include "format/boxes.h"
 #include "format/files/missing.h"
@@ -7,6 +9,10 @@
 
 /* About 2,000 tensors on 4,096 ranks. */
 #define MAX_CHUNKS 8000000
+/* At either end of a chunk, this much holds all that is read of it but its data. */
+#define CHUNK_END (32 * WFS_KIB)
+/* For a server that has a file of any name. */
+#define MAX_GUESSES 8192
 
 /* Where a chunk, or a value that is no tensor, is stored. */
 typedef struct item {
@@ -54,6 +60,26 @@ static bool recognises(const wfs_head *head)
            memmem(head->bytes, wfs_min(head->length, sizeof(module) + 16), module, strlen(module));
 }
 
+/* Where nothing can be listed: torch numbers the ranks, and the files of each, from 0. */
+static void guess_names(wfs_store *store, const char *directory, wfs_text *names)
+{
+    unsigned rank = 0;
+    unsigned number = 0;
+    for (unsigned guesses = 0; guesses < MAX_GUESSES; guesses++) {
+        char name[NAME_MAX + 1];
+        snprintf(name, sizeof(name), "__%u_%u" WFS_DISTRIBUTED_SUFFIX, rank, number);
+        if (!wfs_store_look(store, directory, name, NULL, NULL).error) {
+            wfs_text_add(names, name, strlen(name) + 1);
+            number++;
+        } else if (number) {
+            rank++;
+            number = 0;
+        } else {
+            return;
+        }
+    }
+}
+
 /* By their names, since reading .metadata takes long. Reading it then tells which are missing. */
 static int list_companions(wfs_source *source, const wfs_scope *scope, wfs_index *index,
                            wfs_error *error)
@@ -63,7 +89,11 @@ static int list_companions(wfs_source *source, const wfs_scope *scope, wfs_index
     WFS_AUTO(wfs_text) names = {0};
     if (!directory)
         return wfs_fail_memory(error);
-    WFS_TRY(wfs_store_list(scope->store, directory, &names, error));
+    int result = wfs_store_list(scope->store, directory, &names, error);
+    if (scope->store && (result == -ENOTSUP || result == -EACCES))
+        guess_names(scope->store, directory, &names);
+    else
+        WFS_TRY(result);
     uint32_t ignored;
     for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
         if (wfs_has_suffix(names.data + at, WFS_DISTRIBUTED_SUFFIX) && names.data[at] != '.')
@@ -135,6 +165,22 @@ static int read_items(checkpoint *c, wfs_error *error)
          wfs_py_next(&i);)
         WFS_TRY(add_item(c, &i, &missing, error));
     return wfs_missing_report(&missing, wfs_source_path(c->builder->source), error);
+}
+
+/* So that remote files fetch what describes each chunk together. AHEAD holds them meanwhile. */
+static int announce_items(const checkpoint *c, wfs_layout *ahead, wfs_error *error)
+{
+    for (const item *it = c->items; it < c->items + c->item_count; it++) {
+        wfs_source *source = c->builder->manifest->sources[it->source];
+        if (!wfs_within(it->offset, it->length, wfs_source_size(source)))
+            continue;
+        uint64_t end = c->builder->verifies ? it->length : wfs_min(CHUNK_END, it->length);
+        WFS_TRY(wfs_layout_add(ahead, ahead->length, source, NULL, it->offset, end, error));
+        WFS_TRY(wfs_layout_add(ahead, ahead->length, source, NULL, it->offset + it->length - end,
+                               end, error));
+    }
+    WFS_TRY(wfs_layout_hold(ahead, error));
+    return wfs_layout_announce(ahead, 0, ahead->length, error);
 }
 
 static int hold(checkpoint *c, wfs_source *source, wfs_error *error)
@@ -304,6 +350,9 @@ int wfs_torch_read_distributed(wfs_builder *builder, wfs_extent head, const wfs_
     input.is_roomy = true;
     WFS_TRY(wfs_pickle_load(&c.pickle, &input, error));
     WFS_TRY(read_items(&c, error));
+    WFS_AUTO(wfs_layout) ahead = {0};
+    if (!wfs_source_is_local(builder->source))
+        WFS_TRY(announce_items(&c, &ahead, error));
     const wfs_pickle *p = &c.pickle;
     wfs_value entries = wfs_py_member(p, p->root, "state_dict_metadata");
     if (!entries)

@@ -123,8 +123,13 @@ static int place_storages(legacy *l, wfs_error *error)
     return at > end ? wfs_builder_truncated(l->builder, at, error) : 0;
 }
 
-static int check_counts(const legacy *l, wfs_error *error)
+/* The source is held, so that a remote one fetches the counts together. */
+static int compare_counts(const legacy *l, wfs_error *error)
 {
+    for (const legacy_storage *s = l->storages; s && s < l->storages + l->storage_count; s++)
+        if (s->extent.file_offset)
+            wfs_source_announce(l->builder->source, s->extent.file_offset - COUNT_FIELD,
+                                COUNT_FIELD);
     for (const legacy_storage *s = l->storages; s && s < l->storages + l->storage_count; s++) {
         char field[COUNT_FIELD];
         if (!s->extent.file_offset)
@@ -138,6 +143,14 @@ static int check_counts(const legacy *l, wfs_error *error)
                 (uintmax_t)s->extent.file_offset, (uintmax_t)count, (uintmax_t)s->count);
     }
     return 0;
+}
+
+static int check_counts(const legacy *l, wfs_error *error)
+{
+    WFS_TRY(wfs_source_hold(l->builder->source, error));
+    int result = compare_counts(l, error);
+    wfs_source_release(l->builder->source);
+    return result;
 }
 
 int wfs_torch_read_legacy(wfs_builder *builder, wfs_extent where, wfs_error *error)

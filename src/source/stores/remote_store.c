@@ -6,6 +6,7 @@
 #include "base/fork.h"
 #include "base/path.h"
 #include "base/size.h"
+#include "source/http/url.h"
 
 /* One load lists a directory several times, and a mount's refresh is slower than this. */
 #define LISTING_SECONDS 1.0
@@ -36,6 +37,16 @@ static const struct scheme *scheme_of(const char *url)
 bool wfs_is_url(const char *path)
 {
     return scheme_of(path) != NULL;
+}
+
+char *wfs_path_to_show(const char *path)
+{
+    if (!wfs_is_url(path))
+        return strdup(path);
+    /* After a password with a raw / ? or #, there is no telling where the host starts. */
+    if (scheme_of(path)->open == wfs_web_open && strchr(wfs_url_path(path), '@'))
+        return wfs_format("%s...", scheme_of(path)->prefix);
+    return wfs_url_public(path);
 }
 
 static char *name_of(const char *root, const char *below)

@@ -21,3 +21,7 @@ const wfs_site *wfs_remote_store_site(const wfs_store *store);
 /* The version STAMP of the real PATH, which ENTRY borrows, in a store that has a site. */
 int wfs_remote_store_entry(wfs_store *store, const char *path, const wfs_stamp *stamp,
                            wfs_remote_entry *entry, wfs_error *error);
+
+/* PATH, or a URL without its password and query, for a message. The caller frees it; NULL when
+ * memory runs out. */
+char *wfs_path_to_show(const char *path);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 
 #include "base/cleanup.h"
@@ -17,17 +18,15 @@ void wfs_folder_clear(wfs_folder *folder)
     free(folder->locks);
 }
 
-char *wfs_fetched_path(void)
-{
-    WFS_AUTOFREE char *cache = wfs_cache_path();
-    return cache ? wfs_path_from(cache, "../fetched") : NULL;
-}
-
 int wfs_folder_init(wfs_folder *folder, const char *root, wfs_error *error)
 {
-    WFS_AUTOFREE char *top = wfs_fetched_path();
-    if (!top)
+    errno = 0;
+    WFS_AUTOFREE char *cache = wfs_cache_path();
+    if (!cache && errno != ENOMEM)
         return 0;
+    WFS_AUTOFREE char *top = cache ? wfs_path_from(cache, "../fetched") : NULL;
+    if (!top)
+        return wfs_fail_memory(error);
     int scheme = (int)strcspn(root, ":");
     folder->path = wfs_format("%s/%.*s--%s", top, scheme, root, root + scheme + strlen("://"));
     folder->locks = folder->path ? wfs_path_join(folder->path, "locks") : NULL;
@@ -78,13 +77,14 @@ int wfs_folder_make_room(const wfs_folder *folder, const char *path, wfs_error *
     return 0;
 }
 
-/* Beside the blobs, since a stray file in a snapshot or under refs/ would be taken for content. */
+/* Beside the blobs, since a stray file in a snapshot or under refs/ would be taken for content.
+ * Containers that share the folder may have the same pid. */
 static char *new_scratch_name(const wfs_folder *folder)
 {
-    char *path = wfs_format("%s/blobs/%d.%d.incomplete", folder->path, getpid(), gettid());
-    if (path)
-        unlink(path);
-    return path;
+    uint64_t unique;
+    if (getrandom(&unique, sizeof(unique), 0) != sizeof(unique))
+        return NULL;
+    return wfs_format("%s/blobs/%jx.incomplete", folder->path, (uintmax_t)unique);
 }
 
 int wfs_folder_link(const wfs_folder *folder, const char *snapshot, const char *below,

@@ -24,9 +24,7 @@ typedef struct wfs_folder {
 } wfs_folder;
 
 void wfs_folder_clear(wfs_folder *folder);
-/* What holds the folders of the sites other than the Hub. Also NULL if there is no home. */
-char *wfs_fetched_path(void);
-/* For such a site, by its ROOT. */
+/* For a site other than the Hub, by its ROOT. */
 int wfs_folder_init(wfs_folder *folder, const char *root, wfs_error *error);
 
 /* IDENTITY is the cache's name for this version of FILE. */
