@@ -150,7 +150,8 @@ static int announce_pair(comparing *c, const wfs_manifest_tensor *const pair[2],
     for (uint64_t i = 0; i < 2 * turns; i++) {
         size_t side = i % 2;
         uint64_t size = pair[side]->info.size;
-        uint64_t step = wfs_divide_up(size, turns);
+        /* Most decoders can tell what they will read only for a whole tensor. */
+        uint64_t step = pair[side]->decoder ? size : wfs_divide_up(size, turns);
         uint64_t start = wfs_min(i / 2 * step, size);
         WFS_TRY(wfs_ahead_add(&c->ahead, c->manifests[side], pair[side], start,
                               wfs_min(step, size - start), error));
