@@ -127,9 +127,9 @@ static int list(const wfs_dir_scan *scan, wfs_entries *entries, wfs_error *error
     for (size_t i = 0; i < catalog->listing.count; i++)
         WFS_TRY(list_file(scan, &catalog->listing.entries[i], entries, error));
     /* Where a directory cannot be listed, only the index tells of its shards. */
-    const wfs_fileset *only = scan->mount->file[0] && catalog->count ? catalog->filesets[0] : NULL;
-    for (size_t i = 0; only && i < only->shard_count; i++) {
-        const wfs_dirent *shard = &only->files[i];
+    bool is_one = scan->mount->file[0] && catalog->count;
+    for (size_t i = 0; is_one && i < catalog->filesets[0]->shard_count; i++) {
+        const wfs_dirent *shard = &catalog->filesets[0]->files[i];
         if (!strchr(shard->name, '/') && !wfs_listing_find(&catalog->listing, shard->name))
             WFS_TRY(list_file(scan, shard, entries, error));
     }

@@ -1,5 +1,6 @@
 #include "service/resident/table.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -68,8 +69,9 @@ static int reserve(wfs_resident *copy, const wfs_progress_hook *progress, wfs_er
     uint64_t length = copy->transfer.layout.length;
     copy->total = length * copy->replicas;
     for (bool unpin = false;; unpin = true) {
-        wfs_memory memory;
+        wfs_memory memory = {0};
         WFS_TRY(reach_device(copy, unpin, progress, &memory, error));
+        assert(memory.granule);
         uint64_t size = wfs_round_up(wfs_max(length, 1), memory.granule);
         int64_t all;
         if (__builtin_mul_overflow(size, copy->replicas, &all))
