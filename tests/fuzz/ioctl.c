@@ -9,6 +9,7 @@
 #include "backend/worker/client.h"
 #include "base/size.h"
 #include "fs/ioctl/call.h"
+#include "fs/mount.h"
 #include "fuzz.h"
 
 #define MAX_REQUESTS 16

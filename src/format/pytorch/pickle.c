@@ -407,7 +407,7 @@ static int fail_unknown(const machine *m, uint8_t opcode)
 {
     /* Instructions that only protocols 0 and 1 use. */
     static const char in_text[] = "FLPSVgip";
-    if (!m->has_protocol && memchr(in_text, opcode, strlen(in_text)))
+    if (!m->has_protocol && memchr(in_text, opcode, sizeof(in_text) - 1))
         return fail(m, WFS_UNREAD_OLD_PICKLE);
     return fail_damaged(m, "an instruction is not one of protocols 2 to 5");
 }

@@ -2,6 +2,8 @@
  * answers every change with EROFS. */
 #include "fs/kernel/operations.h"
 
+#include <assert.h>
+
 #include "base/clock.h"
 #include "fs/tree/ahead.h"
 #include "fs/tree/attributes.h"
@@ -151,6 +153,7 @@ static void getattr(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *fil
 
 static int reply_open(fuse_req_t kernel, struct fuse_file_info *file, const wfs_handle *handle)
 {
+    assert(handle);
     if (handle->backing && handle->backing->id)
         return wfs_passthrough_reply(kernel, file, handle->backing->id);
     return fuse_reply_open(kernel, file);

@@ -44,16 +44,16 @@ typedef struct wfs_mapped {
 
 /* Chooses between the paths as far as the settings do, and sets the state's `io`. The first five
  * fixed members are set already. */
-void wfs_mapped_begin(wfs_mapped *mapped);
+void wfs_mapped_begin(wfs_mapped *self);
 /* Why what lies at the cursor is not offered to the mapped path now, if it is not. */
-wfs_reason wfs_mapped_obstacle(const wfs_mapped *mapped);
+wfs_reason wfs_mapped_obstacle(const wfs_mapped *self);
 /* Deals windows from the cursor, and skips what lies between them. */
-void wfs_mapped_deal(wfs_mapped *mapped, size_t readers);
+void wfs_mapped_deal(wfs_mapped *self, size_t readers);
 /* A reader's part: false if there was no job. */
-bool wfs_mapped_prepare(wfs_mapped *mapped);
+bool wfs_mapped_prepare(wfs_mapped *self);
 /* Registers and sends the next window if it is ready and due, and returns 1; else 0. */
-int wfs_mapped_send(wfs_mapped *mapped, wfs_error *error);
+int wfs_mapped_send(wfs_mapped *self, wfs_error *error);
 /* While the link is busy with the last of a series' piece, registers what the next may need. */
-void wfs_mapped_look_ahead(wfs_mapped *mapped);
+void wfs_mapped_look_ahead(wfs_mapped *self);
 /* The bytes that should be in flight before the next window is registered; 0 if there is none. */
-uint64_t wfs_mapped_backlog(const wfs_mapped *mapped);
+uint64_t wfs_mapped_backlog(const wfs_mapped *self);

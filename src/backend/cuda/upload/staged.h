@@ -30,9 +30,9 @@ typedef struct wfs_staged {
 } wfs_staged;
 
 /* Deals free slots: first for what was skipped, then from the cursor. */
-int wfs_staged_deal(wfs_staged *staged, size_t readers, const wfs_progress_hook *progress,
+int wfs_staged_deal(wfs_staged *self, size_t readers, const wfs_progress_hook *progress,
                     wfs_error *error);
 /* A reader's part: false if there was no job. */
-bool wfs_staged_read(wfs_staged *staged, wfs_reading *reading);
+bool wfs_staged_read(wfs_staged *self, wfs_reading *reading);
 /* Sends a batch of slots if one is ready and due, and returns 1; else 0. */
-int wfs_staged_send(wfs_staged *staged, wfs_error *error);
+int wfs_staged_send(wfs_staged *self, wfs_error *error);
