@@ -127,7 +127,7 @@ def test_four_client_processes_copy_at_once(bench, gpu, cached):
         mount = bench.shared(*options)
         with counting(mount) as growth:
             for client, model in zip(clients, models, strict=True):
-                client.send("copy", mount.checkpoint(model))
+                client.send("copy_by_daemon", mount.checkpoint(model))
             found = [client.receive() for client in clients]
         assert found == [model.checksum(mount) for model in models]
         assert growth.gpu_copies >= len(clients)

@@ -46,7 +46,7 @@ def test_a_hung_driver_keeps_no_client_and_no_daemon(bench, gpu, source, point):
     clients = [bench.client(gpu.name) for _ in range(2)]
     with mount.fault(point, delay=-1) as hang:
         for client in clients:
-            client.send("copy", mount.checkpoint(source.large))
+            client.send("copy_by_daemon", mount.checkpoint(source.large))
         eventually(hang.hits)
         clients[0].kill()
         assert clients[0].process.wait() == -signal.SIGKILL

@@ -25,10 +25,11 @@ path, options = sys.argv[1:]
 checkpoint = library.Checkpoint(path, options)
 memory = cuda.Memory(checkpoint.size)
 
-def copy_repeatedly(size, progress=None):
+def copy_repeatedly(size):
     length = min(checkpoint.size, 16 * MIB)
     piece = library.Piece(library.LAYOUT, 0, length, memory.address)
-    checkpoint.copy([piece] * (size // length), progress)
+    checkpoint.copy([piece] * (size // length))
+    checkpoint.copy_whole(memory.address)
 
 def verify():
     import ctypes
@@ -111,7 +112,7 @@ def test_a_load_goes_on_while_the_side_contexts_end_waits_for_a_kernel(gpu, cach
         checkpoint.copy_whole(memory.address)
     verify()
     """
-    assert "was not there yet" in program(script, cached.large.path, "copy=mapped")
+    assert "could not be had" in program(script, cached.large.path, "copy=mapped")
 
 
 def test_a_later_engine_takes_over_the_ring_of_one_that_was_freed(gpu, cached):
@@ -151,33 +152,13 @@ def test_by_default_a_small_load_makes_no_context(control, gpu, cached, packed, 
     with Fault(control, "cuCtxCreate_v2") as made:
         log = program("checkpoint.copy_whole(memory.address); verify()", path, "threads=2", "")
         assert made.hits() == 0
-    assert "pays from 1 GiB on" in log
+    assert "would not repay" in log
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-def test_by_default_a_large_load_begins_without_it_and_changes_over(
-    control, gpu, cached, packed, is_packed
-):
-    script = """
-    whole = library.Piece(library.LAYOUT, 0, checkpoint.size, memory.address)
-    def progress(done, _):
-        if done and os.path.exists(os.environ["STALL"]):
-            os.unlink(os.environ["STALL"])
-        return False
-    copy_repeatedly(int(os.environ["SIZE"]), progress)
-    checkpoint.copy([whole])
-    verify()
-    """
-    # A real context takes as long to make as several GiB take to stage.
-    size = (16 if cuda.has_real_gpu() else 1) * 1024 * MIB
-    path = packed if is_packed else cached.large.path
-    # A fake one would be made at once, so it stalls until the first bytes have arrived.
-    stall = Fault(control, "cuCtxCreate_v2", delay=Fault.UNTIL_REMOVED).path
-    try:
-        log = program(script, path, "threads=2", "", env={"SIZE": str(size), "STALL": str(stall)})
-    finally:
-        stall.unlink(missing_ok=True)
-    assert "was not there yet" in log
+def test_by_default_a_large_load_makes_one(gpu, cached, packed, is_packed):
+    script = f"copy_repeatedly({(192 if is_packed else 768) * MIB}); verify()"
+    log = program(script, packed if is_packed else cached.large.path, "threads=1", "")
     assert ("decoded on the GPU" if is_packed else "  mapped ") in log
 
 
@@ -193,7 +174,7 @@ def test_without_a_side_context_the_processor_does_all(control, gpu, cached, pac
         logs.append(program(script, path, "copy=mapped", env={"WFS_FAKE_MEMORY": str(2048 * MIB)}))
         assert refusal.hits() == 1
     for log in logs:
-        assert "or was refused" in log
+        assert "could not be had" in log
         assert "  mapped " not in log and "decoded on the GPU" not in log
 
 

@@ -70,6 +70,11 @@ class Actions:
             checkpoint.copy_whole(memory.address)
             return zlib.crc32(memory.read())
 
+    def copy_by_daemon(self, path):
+        with ioctls.Node(path) as node, cuda.Memory(node.info().size) as memory:
+            node.send(node.whole_request(ioctls.Device.gpu(self.gpu.uuid), memory))
+            return zlib.crc32(memory.read())
+
     def request(self, path, name):
         """Sends one raw request that concerns a checkpoint, and needs no CUDA here."""
         gpu = ioctls.Device.gpu(bytes(16))

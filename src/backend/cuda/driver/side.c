@@ -17,6 +17,13 @@
 #define MAKING_PATIENCE 5.0
 #define DESTROYING_PATIENCE 0.25
 
+typedef enum state {
+    ABSENT,
+    COMING,
+    READY,
+    GOING,
+} state;
+
 typedef struct loaded_kernel {
     CUmodule module;
     CUfunction function;
@@ -27,7 +34,7 @@ struct wfs_side {
     struct wfs_side *next;
     const wfs_cuda *cu;
     CUdevice device;
-    _Atomic wfs_side_state state; /* as the others, it changes only under the lock */
+    _Atomic state state; /* as the others, it changes only under the lock */
     _Atomic double refused_until;
     CUcontext context;
     pthread_mutex_t kernels_lock; /* held in the driver, unlike the other */
@@ -56,7 +63,7 @@ wfs_side *wfs_side_of(const wfs_cuda *cu, CUdevice device, bool owns_gpu)
         return NULL;
     *side = (wfs_side){sides.first, cu, device, .kernels_lock = PTHREAD_MUTEX_INITIALIZER};
     if (owns_gpu && cu->PrimaryRetain(&side->context, device) == CUDA_SUCCESS)
-        side->state = WFS_SIDE_READY;
+        side->state = READY;
     if (!sides.first)
         wfs_cond_init(&sides.changed);
     return sides.first = side;
@@ -77,12 +84,9 @@ void wfs_sides_release(void)
         pthread_cond_broadcast(&sides.changed);
 }
 
-wfs_side_state wfs_side_state_of(const wfs_side *side)
+bool wfs_side_is_ready(const wfs_side *side)
 {
-    wfs_side_state state = side->state;
-    if (sides.destroying || (state == WFS_SIDE_ABSENT && wfs_now() < side->refused_until))
-        return WFS_SIDE_UNAVAILABLE;
-    return state;
+    return side->state == READY && !sides.destroying;
 }
 
 /* NULL if the driver refuses, as it may in exclusive mode or under MPS. */
@@ -104,7 +108,7 @@ static void announce(wfs_side *side, CUcontext context)
     WFS_LOCK(&sides.lock);
     side->context = context;
     side->refused_until = context ? 0 : wfs_now() + RETRY;
-    side->state = context ? WFS_SIDE_READY : WFS_SIDE_ABSENT;
+    side->state = context ? READY : ABSENT;
     pthread_cond_broadcast(&sides.changed);
 }
 
@@ -120,7 +124,7 @@ static void await_disuse(wfs_side *side)
     }
     sides.destroying++;
     sides.destroying_since = wfs_now();
-    side->state = WFS_SIDE_UNAVAILABLE;
+    side->state = GOING;
 }
 
 static void destroy_context(wfs_side *side)
@@ -150,23 +154,23 @@ static void *keep(void *argument)
     destroy_context(side);
     WFS_LOCK(&sides.lock);
     sides.destroying--;
-    side->state = WFS_SIDE_ABSENT;
+    side->state = ABSENT;
     pthread_cond_broadcast(&sides.changed);
     return NULL;
 }
 
-void wfs_side_request(wfs_side *side)
+static void request(wfs_side *side)
 {
-    if (wfs_side_state_of(side) != WFS_SIDE_ABSENT)
+    if (side->state != ABSENT || wfs_now() < side->refused_until)
         return;
     size_t available = 0;
     size_t total;
     side->cu->MemGetInfo(&available, &total);
     WFS_LOCK(&sides.lock);
-    if (side->state != WFS_SIDE_ABSENT)
+    if (side->state != ABSENT)
         return;
     if (available >= MIN_FREE_MEMORY && wfs_thread_start(NULL, keep, side, NULL) == 0)
-        side->state = WFS_SIDE_COMING;
+        side->state = COMING;
     else
         side->refused_until = wfs_now() + LINGER;
 }
@@ -184,17 +188,17 @@ bool wfs_side_await(wfs_side *side)
 {
     if (!wfs_sides_allow_allocation())
         return false;
-    wfs_side_request(side);
+    request(side);
     WFS_LOCK(&sides.lock);
     double deadline = wfs_now() + MAKING_PATIENCE;
-    while (side->state == WFS_SIDE_COMING && wfs_now() < deadline)
+    while (side->state == COMING && wfs_now() < deadline)
         wfs_wait_until(&sides.changed, &sides.lock, deadline);
-    return side->state == WFS_SIDE_READY;
+    return side->state == READY;
 }
 
 CUcontext wfs_side_context(const wfs_side *side)
 {
-    assert(side->state == WFS_SIDE_READY);
+    assert(side->state == READY);
     return side->context;
 }
 

@@ -5,9 +5,10 @@
  * do, then never ends. So those calls are made in a context that has none of the program's work.
  * Pages that are registered there can be read by every context, so copies stay on the primary one.
  *
- * A context takes a tenth of a second to make, and some hundred MiB of the GPU. So a thread makes
- * it on request, while the copy stages, and destroys it soon after its last use. Destroying waits
- * for the program's kernels too, but holds up only allocations.
+ * A context takes a tenth of a second to make, and some hundred MiB of the GPU. So it is made only
+ * for a load that repays that, and a thread destroys it soon after its last use. Destroying waits
+ * for the program's kernels too, but holds up only allocations. The load waits while it is made:
+ * staging meanwhile slows the making by as much as it gains.
  *
  * There is one for each GPU, whatever the number of engines, and one lock guards them all. */
 #pragma once
@@ -15,20 +16,6 @@
 #include "backend/cuda/driver/driver.h"
 
 typedef struct wfs_side wfs_side;
-
-typedef enum wfs_side_state {
-    WFS_SIDE_ABSENT,
-    WFS_SIDE_COMING,
-    WFS_SIDE_READY,
-    WFS_SIDE_UNAVAILABLE, /* for now: it was refused, or one is being destroyed */
-} wfs_side_state;
-
-/* How much a transfer wants the side context. */
-typedef enum wfs_side_need {
-    WFS_SIDE_IF_READY, /* it would be over before one was made */
-    WFS_SIDE_SOON,     /* it does without meanwhile */
-    WFS_SIDE_FIRST,    /* the options ask for a path that needs one */
-} wfs_side_need;
 
 typedef enum wfs_kernel_number {
     WFS_COPY_KERNEL,
@@ -50,10 +37,10 @@ wfs_side *wfs_side_of(const wfs_cuda *cu, CUdevice device, bool owns_gpu);
 void wfs_sides_hold(void);
 void wfs_sides_release(void);
 
-wfs_side_state wfs_side_state_of(const wfs_side *side);
-/* Has it made, if it is absent. The GPU's primary context is current. */
-void wfs_side_request(wfs_side *side);
-/* The same, and waits a bounded time for it. Returns whether it is ready. */
+/* If so, it stays so for the rest of the hold. */
+bool wfs_side_is_ready(const wfs_side *side);
+/* Has it made if need be, and waits a bounded time for that. Returns whether it is ready. The GPU's
+ * primary context is current. */
 bool wfs_side_await(wfs_side *side);
 /* False while pinning or allocating would wait for the program's kernels. */
 bool wfs_sides_allow_allocation(void);

@@ -4,6 +4,8 @@
 #include "base/text.h"
 
 #define DOING "unpacking"
+/* What a processor decodes while a side context is made. */
+#define DECODING_BREAK_EVEN (192 * WFS_MIB)
 
 extern const unsigned char wfs_unpack_kernel_image[];
 static const wfs_kernel unpack_kernel = {WFS_UNPACK_KERNEL, wfs_unpack_kernel_image,
@@ -122,8 +124,7 @@ static int run(unpacking *u, wfs_transfer *transfer, wfs_error *error)
     WFS_TRY(open_queue(u, error));
     wfs_consumer consumer = {consume, u, plan->count ? plan->steps->needs : 0};
     int result =
-        wfs_upload(u->uploader, &plan->carried,
-                   (wfs_upload_options){&(wfs_progress_hook){report, u}, &consumer}, error);
+        wfs_upload(u->uploader, &plan->carried, &consumer, &(wfs_progress_hook){report, u}, error);
     if (result < 0 && result != -ECANCELED)
         return result;
     WFS_TRY(decode_rest(u, error));
@@ -134,34 +135,30 @@ static int run(unpacking *u, wfs_transfer *transfer, wfs_error *error)
     return result;
 }
 
-/* The kernel runs in the side context. Until that is ready, the processor decodes. */
-static int reach_side(wfs_uploader *uploader, wfs_transfer *transfer,
-                      const wfs_progress_hook *progress, wfs_error *error)
+/* The kernel runs in the side context. */
+static bool has_side(const wfs_uploader *uploader, const wfs_transfer *transfer)
 {
     wfs_side *side = uploader->gpu->side;
-    wfs_side_need need = wfs_upload_side_need(uploader, transfer);
-    if (need == WFS_SIDE_FIRST)
-        wfs_side_await(side);
-    if (need == WFS_SIDE_SOON)
-        wfs_side_request(side);
-    if (wfs_side_state_of(side) == WFS_SIDE_READY)
-        return 0;
-    return wfs_upload(uploader, transfer, (wfs_upload_options){progress, .ends_for_side = true},
-                      error);
+    if (wfs_side_is_ready(side))
+        return true;
+    bool is_repaid = wfs_upload_repays_side(uploader, transfer, DECODING_BREAK_EVEN);
+    if (is_repaid && wfs_side_await(side))
+        return true;
+    if (uploader->gpu->settings.verbose)
+        wfs_log("the processor unpacks, since the GPU would need a second context, which %s",
+                is_repaid ? "could not be had" : "this load would not repay");
+    return false;
 }
 
 int wfs_unpack_and_send(wfs_uploader *uploader, wfs_transfer *transfer,
                         const wfs_progress_hook *progress, wfs_error *error)
 {
-    if (wfs_unpack_is_worthwhile(transfer))
-        WFS_TRY(reach_side(uploader, transfer, progress, error));
     WFS_AUTO(unpacking) u = {uploader, uploader->gpu, transfer, progress};
-    /* What is left now may be too little, or nothing. */
-    if (transfer->done < transfer->layout.length && wfs_unpack_is_worthwhile(transfer))
+    if (wfs_unpack_is_worthwhile(transfer) && has_side(uploader, transfer))
         u.kernel = wfs_side_kernel(u.gpu->side, &unpack_kernel, transfer->targets->address);
     if (u.kernel)
         u.ring = wfs_scratch_take(&uploader->pins, WFS_UNPACK_RING + sizeof(uint64_t));
     if (u.ring)
         return run(&u, transfer, error);
-    return wfs_upload(uploader, transfer, (wfs_upload_options){progress}, error);
+    return wfs_upload(uploader, transfer, NULL, progress, error);
 }

@@ -27,13 +27,10 @@
 extern const unsigned char wfs_copy_kernel_image[];
 static const wfs_kernel copy_kernel = {WFS_COPY_KERNEL, wfs_copy_kernel_image, WFS_KERNEL_NAME};
 
-/* Why the copy kernel cannot be had, if it cannot. It has streams of its own, so a copy cannot
- * change over to it. */
+/* Why the copy kernel cannot be had, if it cannot. */
 static wfs_reason load_kernel(wfs_mapped *self)
 {
     wfs_side *side = self->state->gpu->side;
-    if (self->side_need == WFS_SIDE_IF_READY && wfs_side_state_of(side) != WFS_SIDE_READY)
-        return WFS_TOO_FEW_BYTES;
     if (!wfs_side_await(side))
         return WFS_NO_SIDE;
     self->kernel = wfs_side_kernel(side, &copy_kernel, self->state->transfer->targets->address);
@@ -49,10 +46,10 @@ void wfs_mapped_begin(wfs_mapped *self)
         self->unmappable = WFS_BY_OPTION;
     else if (!gpu->host_tables && !gpu->may_register_files)
         self->unmappable = WFS_OLD_MODULE;
+    else if (!self->wants_side)
+        self->unmappable = WFS_TOO_FEW_BYTES;
     else if (gpu->host_tables || settings->tuning.kernel)
         self->unmappable = load_kernel(self);
-    else if (self->side_need == WFS_SIDE_FIRST)
-        wfs_side_await(gpu->side);
     const wfs_transfer *transfer = self->state->transfer;
     self->has_no_reader =
         transfer->series && transfer->layout.length < MAX_SERIES_PIECE && !gpu->host_tables;
@@ -77,15 +74,7 @@ wfs_reason wfs_mapped_obstacle(const wfs_mapped *self)
     if (self->shares &&
         wfs_balancer_is_paused(&self->state->link.balancer, wfs_now(), staging_processors(self)))
         return WFS_MAPPING_SLOW;
-    switch (wfs_side_state_of(self->state->gpu->side)) {
-    case WFS_SIDE_READY:
-        return WFS_NO_REASON;
-    case WFS_SIDE_ABSENT:
-        /* The first window that proves to be cached asks for it. */
-        return self->side_need == WFS_SIDE_IF_READY ? WFS_TOO_FEW_BYTES : WFS_NO_REASON;
-    default:
-        return WFS_NO_SIDE;
-    }
+    return WFS_NO_REASON;
 }
 
 /* Windows in flight cannot give way to the next. */
@@ -314,13 +303,16 @@ static wfs_reason register_pin(wfs_mapped *self, wfs_pin *pin)
     const wfs_gpu *gpu = self->state->gpu;
     wfs_link *link = &self->state->link;
     wfs_reader_totals *totals = &self->state->readers;
-    double began = wfs_now();
     wfs_reason obstacle = wfs_mapped_obstacle(self);
     if (obstacle)
         return obstacle;
-    wfs_side_request(gpu->side);
-    if (wfs_side_state_of(gpu->side) != WFS_SIDE_READY)
-        return WFS_NO_SIDE;
+    /* Only now, since a load of which nothing is cached has no use for it. */
+    if (!wfs_side_is_ready(gpu->side)) {
+        if (!wfs_side_await(gpu->side))
+            return WFS_NO_SIDE;
+        link->noted_at = wfs_now();
+    }
+    double began = wfs_now();
     if (!wfs_pin_reserve(self->pins, pin, &self->state->transfer->layout))
         return WFS_OVER_LIMIT;
     double reserved = wfs_now();
@@ -398,8 +390,8 @@ int wfs_mapped_send(wfs_mapped *self, wfs_error *error)
         span->reason = register_pin(self, window->pin);
     jobs->sent++;
     if (span->reason) {
-        if (span->reason == WFS_REFUSED)
-            self->unmappable = WFS_REFUSED;
+        if (span->reason == WFS_REFUSED || span->reason == WFS_NO_SIDE)
+            self->unmappable = span->reason;
         wfs_pin_return(self->pins, WFS_STEAL(window->pin));
         wfs_cursor_skip(&self->state->cursor, *span);
         return 1;

@@ -28,7 +28,7 @@ typedef struct wfs_mapped {
     wfs_upload_state *state;
     wfs_pins *pins;
     wfs_mapper *mapper;
-    wfs_side_need side_need;
+    bool wants_side; /* the side context is there, or worth its making */
     bool has_consumer;
     CUfunction kernel;  /* that copies the pages, in the side context; NULL for a copy engine */
     bool shares;        /* staging may take what could be mapped */

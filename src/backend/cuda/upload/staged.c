@@ -67,8 +67,7 @@ static int take_ring(wfs_staged *self, size_t readers, const wfs_progress_hook *
 /* When mapping pauses or goes on, the ring runs empty and changes its size. False meanwhile. */
 static bool follow_pause(wfs_staged *self, size_t readers)
 {
-    wfs_reason obstacle = wfs_mapped_obstacle(self->mapped);
-    bool is_paused = obstacle == WFS_MAPPING_SLOW || obstacle == WFS_NO_SIDE;
+    bool is_paused = wfs_mapped_obstacle(self->mapped) == WFS_MAPPING_SLOW;
     if (is_paused != self->is_alone && self->ring) {
         if (self->jobs.dealt != self->arrived)
             return false;

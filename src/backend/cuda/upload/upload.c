@@ -26,8 +26,13 @@
 /* Bytes in flight that the driver is left to wait for, which it does by spinning. */
 #define LAST_BYTES (8 * WFS_MIB)
 
-/* With less to send, staging is done before a side context would have paid for itself. */
-#define MIN_BYTES_FOR_SIDE WFS_GIB
+/* What a processor stages, beyond what mapping would send, while a side context is made. */
+#define STAGING_BREAK_EVEN (768 * WFS_MIB)
+/* A series starts its readers anew for each piece, and is no faster on more processors than this.
+ */
+#define MAX_SERIES_PROCESSORS 2
+/* A load that has sent this much in several copies usually sends the rest of its file too. */
+#define MIN_SERIAL_LOAD (256 * WFS_MIB)
 /* Seconds. Copies that follow one another more closely are taken for parts of one load. */
 #define MAX_LOAD_PAUSE 0.5
 
@@ -50,7 +55,8 @@ typedef struct upload {
 
     /* The sender's. */
     wfs_uploader *uploader;
-    wfs_upload_options options;
+    const wfs_consumer *consumer;
+    const wfs_progress_hook *progress;
     bool is_cancelled;
     bool is_closed; /* no more is dealt */
 } upload;
@@ -114,10 +120,7 @@ static size_t count_readers(const upload *u, bool is_mapping)
         return ring->readers;
     if (threads)
         return threads;
-    /* Mapping is several times as fast as a reader, so the context that it awaits goes first. */
-    bool spares_one = is_mapping || state->processors >= MANY_PROCESSORS ||
-                      wfs_side_state_of(state->gpu->side) == WFS_SIDE_COMING;
-    size_t count = state->processors - spares_one;
+    size_t count = state->processors - (is_mapping || state->processors >= MANY_PROCESSORS);
     if (is_mapping && !state->cursor.skipped_count)
         count = wfs_min(count, MAX_SHARING_READERS);
     uint64_t busy = state->readers.processor_time;
@@ -151,7 +154,7 @@ static int deal(upload *u, wfs_error *error)
     u->readers.working = count;
     u->readers.spin = u->readers.may_spin && !is_mapping;
     wfs_mapped_deal(&u->mapped, count);
-    WFS_TRY(wfs_staged_deal(&u->staged, count, u->options.progress, error));
+    WFS_TRY(wfs_staged_deal(&u->staged, count, u->progress, error));
     return start_reader(u, error);
 }
 
@@ -178,7 +181,7 @@ static uint64_t first_unsent(const upload *u)
 
 static int consume(upload *u, wfs_error *error)
 {
-    const wfs_consumer *consumer = u->options.consumer;
+    const wfs_consumer *consumer = u->consumer;
     if (!consumer)
         return 0;
     uint64_t arrived = wfs_min(first_unsent(u), wfs_queue_first(u->state.link.queue));
@@ -219,12 +222,10 @@ static bool has_work(const upload *u)
 /* If the upload is to stop, lets the readers finish the jobs that they have, and take no more. */
 static void close_if_stopping(upload *u)
 {
-    bool has_side =
-        u->options.ends_for_side && wfs_side_state_of(u->state.gpu->side) == WFS_SIDE_READY;
-    if (u->is_closed || !(u->is_cancelled || has_side))
+    if (u->is_closed || !u->is_cancelled)
         return;
     /* A caller that stops and goes on again and again must get somewhere each time. */
-    const wfs_consumer *consumer = u->options.consumer;
+    const wfs_consumer *consumer = u->consumer;
     if (first_unsent(u) < wfs_max(u->state.transfer->done + 1, consumer ? consumer->least : 0))
         return;
     u->mapped.jobs.taken |= WFS_JOBS_CLOSED;
@@ -257,7 +258,7 @@ static int send_all(upload *u, wfs_error *error)
         if (u->is_cancelled || wfs_now() < report_at)
             continue;
         uint64_t arrived = transfer->done + link->sent - link->queue->backlog;
-        u->is_cancelled = wfs_progress_stops(u->options.progress, arrived, transfer->layout.length);
+        u->is_cancelled = wfs_progress_stops(u->progress, arrived, transfer->layout.length);
         u->readers.are_interrupted = u->is_cancelled;
         report_at = wfs_now() + WFS_PROGRESS_PERIOD;
     }
@@ -309,8 +310,8 @@ static void explain(const upload *u, double seconds)
         [WFS_OVER_LIMIT] = "host_limit= leaves no room to map it",
         [WFS_REFUSED] = "the file system or the driver refuses to map it",
         [WFS_OLD_MODULE] = "NVIDIA's kernel module is not known to be 570 or later",
-        [WFS_TOO_FEW_BYTES] = "mapping needs a second context, which pays from 1 GiB on",
-        [WFS_NO_SIDE] = "mapping needs a second context, which was not there yet or was refused",
+        [WFS_TOO_FEW_BYTES] = "mapping needs a second context, which this load would not repay",
+        [WFS_NO_SIDE] = "mapping needs a second context, which could not be had",
         [WFS_MAPPING_SLOW] = "mapping is slower here",
         [WFS_LINK_IDLE] = "mapping alone would leave the link idle",
     };
@@ -335,19 +336,25 @@ static bool continues_a_load(const wfs_uploader *uploader)
     return wfs_now() - uploader->pins.sent_at < MAX_LOAD_PAUSE;
 }
 
-wfs_side_need wfs_upload_side_need(const wfs_uploader *uploader, const wfs_transfer *transfer)
+bool wfs_upload_repays_side(const wfs_uploader *uploader, const wfs_transfer *transfer,
+                            uint64_t break_even)
 {
     const wfs_settings *settings = &uploader->gpu->settings;
     if (settings->copy == WFS_PATH_MAPPED || settings->pin || settings->tuning.side)
-        return WFS_SIDE_FIRST;
+        return true;
     const wfs_layout *layout = &transfer->layout;
-    uint64_t expected = layout->length - transfer->done;
-    /* A program that copies one piece of a checkpoint usually copies the rest. */
-    if (transfer->series && layout->source_count)
-        expected = wfs_source_size(layout->sources[0]);
-    if (continues_a_load(uploader))
-        expected += uploader->recent_bytes;
-    return expected >= MIN_BYTES_FOR_SIDE ? WFS_SIDE_SOON : WFS_SIDE_IF_READY;
+    uint64_t before = continues_a_load(uploader) ? uploader->recent_bytes : 0;
+    uint64_t expected = before + layout->length - transfer->done;
+    if ((transfer->series || before >= MIN_SERIAL_LOAD) && layout->source_count)
+        expected += wfs_source_size(layout->sources[0]);
+    if (expected < break_even)
+        return false;
+    uint64_t processors = wfs_processors_find().count;
+    if (settings->threads)
+        processors = wfs_min(processors, settings->threads);
+    if (transfer->series)
+        processors = wfs_min(processors, MAX_SERIES_PROCESSORS);
+    return expected >= processors * break_even;
 }
 
 static wfs_balancer recall_balancer(wfs_uploader *uploader)
@@ -377,20 +384,21 @@ static void begin(upload *u, const wfs_transfer *transfer)
     u->mapped.state = state;
     u->mapped.pins = &uploader->pins;
     u->mapped.mapper = &uploader->mapper;
-    u->mapped.side_need = wfs_upload_side_need(uploader, transfer);
-    u->mapped.has_consumer = u->options.consumer != NULL;
+    u->mapped.wants_side = wfs_side_is_ready(uploader->gpu->side) ||
+                           wfs_upload_repays_side(uploader, transfer, STAGING_BREAK_EVEN);
+    u->mapped.has_consumer = u->consumer != NULL;
     wfs_mapped_begin(&u->mapped);
 }
 
-int wfs_upload(wfs_uploader *uploader, wfs_transfer *transfer, wfs_upload_options options,
-               wfs_error *error)
+int wfs_upload(wfs_uploader *uploader, wfs_transfer *transfer, const wfs_consumer *consumer,
+               const wfs_progress_hook *progress, wfs_error *error)
 {
     const wfs_gpu *gpu = uploader->gpu;
     if (transfer->done == transfer->layout.length)
         return 0;
     double began = wfs_now();
     WFS_TRY(wfs_transfer_begin(transfer, error));
-    upload u = {.uploader = uploader, .options = options};
+    upload u = {.uploader = uploader, .consumer = consumer, .progress = progress};
     begin(&u, transfer);
     wfs_link *link = &u.state.link;
     CUcontext context = u.mapped.kernel ? wfs_side_context(gpu->side) : gpu->primary;
@@ -410,7 +418,7 @@ int wfs_upload(wfs_uploader *uploader, wfs_transfer *transfer, wfs_upload_option
     link->traffic.direct = u.state.readers.direct_bytes;
     wfs_traffic_add(&transfer->traffic, &link->traffic);
     transfer->done = done;
-    if (u.is_cancelled && done < transfer->layout.length)
+    if (done < transfer->layout.length)
         return wfs_fail_stopped(error);
     return 0;
 }

@@ -33,7 +33,10 @@ void wfs_uploader_init(wfs_uploader *uploader, const wfs_gpu *gpu);
 /* If the GPU WAS_RESET, the streams and events are gone already. */
 void wfs_uploader_clear(wfs_uploader *uploader, bool was_reset);
 
-wfs_side_need wfs_upload_side_need(const wfs_uploader *uploader, const wfs_transfer *transfer);
+/* Whether the options ask for a path that needs the side context, or the load that TRANSFER belongs
+ * to has at least BREAK_EVEN bytes for each processor that could do the work without it. */
+bool wfs_upload_repays_side(const wfs_uploader *uploader, const wfs_transfer *transfer,
+                            uint64_t break_even);
 
 /* One who uses a transfer's bytes as they arrive, and so frees their place for later ones. */
 typedef struct wfs_consumer {
@@ -43,13 +46,6 @@ typedef struct wfs_consumer {
     uint64_t least; /* a transfer that is stopped before this has gained nothing */
 } wfs_consumer;
 
-/* Zero is a plain upload. */
-typedef struct wfs_upload_options {
-    const wfs_progress_hook *progress;
-    const wfs_consumer *consumer;
-    bool ends_for_side; /* it ends, with no error, as soon as the side context is ready */
-} wfs_upload_options;
-
-/* Runs a transfer from its `done`, as wfs_backend's copy does. */
-int wfs_upload(wfs_uploader *uploader, wfs_transfer *transfer, wfs_upload_options options,
-               wfs_error *error);
+/* Runs a transfer from its `done`, as wfs_backend's copy does. CONSUMER may be NULL. */
+int wfs_upload(wfs_uploader *uploader, wfs_transfer *transfer, const wfs_consumer *consumer,
+               const wfs_progress_hook *progress, wfs_error *error);
