@@ -329,7 +329,7 @@ def test_a_client_killed_during_a_copy_frees_its_memory(bench, gpu, source):
     before = gpu.free_memory()
     client = bench.client(gpu.name)
     with slowed(mount) as slow:
-        client.send("copy", mount.checkpoint(source.large))
+        client.send("copy_by_daemon", mount.checkpoint(source.large))
         eventually(slow.hits)
         client.close()
     eventually(lambda: gpu.free_memory() >= before)
