@@ -280,4 +280,5 @@ def test_the_package_keeps_its_arguments(build, release):
         for at, (parameter, kind, default) in enumerate(parameters):
             [(now, found)] = [(i, p) for i, p in enumerate(new[name]) if p[0] == parameter]
             assert found[1] == kind and (now == at or kind != "POSITIONAL_OR_KEYWORD")
-            assert found[2] == default or "_empty" in default
+            is_announced = (parameter, default, found[2]) == ("own_storage", "False", "None")
+            assert found[2] == default or "_empty" in default or is_announced

@@ -11,6 +11,8 @@
 #include "base/size.h"
 
 #define SIZE sizeof(wfs_mount_counters)
+/* With fewer, a service that has no descriptor left is busy, rather than too small. */
+#define MANY_FILES 64
 
 static int share_counters(wfs_delegation *delegation, wfs_error *error)
 {
@@ -67,7 +69,10 @@ int wfs_delegation_ask(wfs_delegation *delegation, wfs_question question, wfs_an
     question.counters_fd = delegation->counters_fd;
 
     int result = wfs_service_ask(&question, answer, error);
-    if (answer->is_unavailable) {
+    /* A service needs all of a checkpoint's files open at once, and the mount only one. */
+    bool has_too_many_files =
+        result == -EMFILE && question.layout && question.layout->source_count > MANY_FILES;
+    if (answer->is_unavailable || has_too_many_files) {
         if (wfs_asks_for_copy(&request) && atomic_exchange(&delegation->is_active, false))
             wfs_log("%s; so this mount keeps its resident copies itself", error->message);
         return WFS_NOT_DELEGATED;

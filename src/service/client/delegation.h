@@ -5,9 +5,9 @@
  * the mount's status lists and what evicting all of it drops. The service forgets those names when
  * the lock on the counters goes, which it does however the daemon ends.
  *
- * Where the user's service cannot be had, the first request for a copy ends the delegation for
- * good, so that a mount's copies are never split between two services. Only `is_active` changes
- * after opening, so there is no lock. */
+ * Where the user's service cannot be had, or may not open as many files as a checkpoint has, that
+ * request ends the delegation for good. Only `is_active` changes after opening, so there is no
+ * lock. */
 #pragma once
 
 #include "service/client/client.h"
