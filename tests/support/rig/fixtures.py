@@ -1,12 +1,14 @@
 """Runs the tests on a real GPU if there is one, else on the fake driver, else without CUDA."""
 
 import faulthandler
+import math
 import os
 import re
 import shutil
 import signal
 import tempfile
 import threading
+import time
 import types
 from pathlib import Path
 
@@ -211,7 +213,11 @@ def bench(request, control, source, shared_mounts):
 @pytest.fixture
 def cached(source):
     """The source, with every page in the page cache."""
+    # A kernel that reclaims idle memory could otherwise drop them in the middle of a test.
+    are_idle = time.monotonic() - getattr(source, "read_at", -math.inf) > 20
     for path in source.path.iterdir():
-        if cached_fraction(path) < 1:
+        if are_idle or cached_fraction(path) < 1:
             warm_cache(path)
+    if are_idle:
+        source.read_at = time.monotonic()
     return source
