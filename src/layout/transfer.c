@@ -60,11 +60,6 @@ int wfs_transfer_prepare(wfs_transfer *transfer, const wfs_settings *settings,
     return wfs_layout_announce(layout, transfer->done, layout->length - transfer->done, error);
 }
 
-int wfs_transfer_begin(wfs_transfer *transfer, wfs_error *error)
-{
-    return wfs_transfer_prepare(transfer, &(wfs_settings){0}, NULL, error);
-}
-
 bool wfs_transfer_has_high_latency(const wfs_transfer *transfer)
 {
     for (size_t i = 0; i < transfer->layout.source_count; i++)

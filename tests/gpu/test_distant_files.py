@@ -105,6 +105,21 @@ def test_all_is_asked_for_before_any_of_it_has_come(top, server, device, name, s
     assert len({read.range[1] for read in server.reads if read.path == f"/cdn/{stored}"}) <= 4
 
 
+@pytest.mark.parametrize("name", ["plain.safetensors", "packed"])
+def test_bytes_reach_the_gpu_while_others_are_still_to_come(top, server, gpu, name):
+    arrived = []
+
+    def progress(done, total):
+        if done >= 4 * MIB and not server.released.is_set():
+            arrived.append(done / total)
+            server.released.set()
+        return 0
+
+    stall(server, lambda first, end: first >= 16 * MIB)
+    assert copied(f"hf://org/model/{name}", gpu.name, "", progress) == copied(top / name)
+    assert 0 < arrived[0] < 1
+
+
 @pytest.fixture
 def source(tmp_path):
     """What `faultyfs` serves."""
