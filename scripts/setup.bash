@@ -2,10 +2,10 @@
 
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/weightfs
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf fuse3 libfuse3-dev libjansson-dev
-    libminizip-dev libnuma-dev nettle-dev zlib1g-dev python3-dev)
+    libcurl4-openssl-dev libexpat1-dev libminizip-dev libnuma-dev nettle-dev zlib1g-dev python3-dev)
 # shellcheck disable=SC2034  # for the scripts
 TEST_PACKAGES=("${BUILD_PACKAGES[@]}" abigail-tools attr acl bats binutils ca-certificates git jq
-    libcmocka-dev man-db musl-tools procps python3-venv rsync scdoc)
+    libcmocka-dev man-db musl-tools openssl procps python3-venv rsync scdoc strace)
 [[ $HOSTTYPE != x86_64 ]] || TEST_PACKAGES+=(libc6-i386)
 
 say() {
