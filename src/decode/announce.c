@@ -5,26 +5,25 @@
 /* No source fetches less at a time, so a shorter gap travels anyway. */
 #define LEAST_GAP (256 * WFS_KIB)
 
-void wfs_announcer_clear(wfs_announcer *announcer)
+void wfs_joined_bytes_clear(wfs_joined_bytes *joined)
 {
-    if (announcer->source)
-        wfs_source_announce(announcer->source, announcer->start, announcer->end - announcer->start);
-    *announcer = (wfs_announcer){0};
+    if (joined->source)
+        wfs_source_announce(joined->source, joined->start, joined->end - joined->start);
+    *joined = (wfs_joined_bytes){0};
 }
 
-void wfs_announce_bytes(wfs_announcer *announcer, wfs_source *source, uint64_t offset,
+void wfs_announce_bytes(wfs_joined_bytes *joined, wfs_source *source, uint64_t offset,
                         uint64_t length)
 {
-    if (source != announcer->source || offset < announcer->start ||
-        offset >= announcer->end + LEAST_GAP) {
-        wfs_announcer_clear(announcer);
-        *announcer = (wfs_announcer){source, offset, offset};
+    if (source != joined->source || offset < joined->start || offset >= joined->end + LEAST_GAP) {
+        wfs_joined_bytes_clear(joined);
+        *joined = (wfs_joined_bytes){source, offset, offset};
     }
-    announcer->end = wfs_max(announcer->end, offset + length);
+    joined->end = wfs_max(joined->end, offset + length);
 }
 
 /* A table that is damaged is for the read to report. */
-static int announce_packed(wfs_announcer *announcer, const wfs_extent *extent, wfs_source *source,
+static int announce_packed(wfs_joined_bytes *joined, const wfs_extent *extent, wfs_source *source,
                            uint64_t offset, uint64_t length, wfs_error *error)
 {
     uint64_t original = extent->coding.offset + offset;
@@ -35,11 +34,11 @@ static int announce_packed(wfs_announcer *announcer, const wfs_extent *extent, w
     WFS_TRY(wfs_source_read(source, first, &start, sizeof(start), error));
     WFS_TRY(wfs_source_read(source, last, &end, sizeof(end), error));
     if (start < end && end <= wfs_source_size(source))
-        wfs_announce_bytes(announcer, source, start, end - start);
+        wfs_announce_bytes(joined, source, start, end - start);
     return 0;
 }
 
-static int announce_extent(wfs_announcer *announcer, const wfs_extent *extent, wfs_source *source,
+static int announce_extent(wfs_joined_bytes *joined, const wfs_extent *extent, wfs_source *source,
                            uint64_t offset, uint64_t length, wfs_error *error)
 {
     const wfs_coding *coding = &extent->coding;
@@ -47,13 +46,13 @@ static int announce_extent(wfs_announcer *announcer, const wfs_extent *extent, w
         coding->encoding == WFS_ENCODING_INLINE)
         return 0;
     if (coding->encoding == WFS_ENCODING_PACKED)
-        return announce_packed(announcer, extent, source, offset, length, error);
+        return announce_packed(joined, extent, source, offset, length, error);
     if (wfs_extent_is_plain(extent))
-        wfs_announce_bytes(announcer, source, extent->file_offset + offset, length);
+        wfs_announce_bytes(joined, source, extent->file_offset + offset, length);
     else if (length == extent->size && !coding->encoding)
-        wfs_announce_bytes(announcer, source, extent->file_offset, extent->deflated_size);
+        wfs_announce_bytes(joined, source, extent->file_offset, extent->deflated_size);
     else if (length == extent->size && !extent->deflated_size)
-        wfs_announce_bytes(announcer, source, extent->file_offset + coding->offset, coding->length);
+        wfs_announce_bytes(joined, source, extent->file_offset + coding->offset, coding->length);
     return 0;
 }
 
@@ -67,17 +66,16 @@ static uint64_t span_from(const wfs_decoder *decoder, size_t dimension)
     return elements * decoder->unit;
 }
 
-static int announce_strided(wfs_announcer *announcer, const wfs_decoder *decoder,
+static int announce_strided(wfs_joined_bytes *joined, const wfs_decoder *decoder,
                             wfs_source *source, size_t dimension, uint64_t start, wfs_error *error)
 {
     const wfs_strides *strides = &decoder->stored.strides;
     uint64_t step = dimension < strides->rank ? strides->steps[dimension] * decoder->unit : 0;
     if (step < span_from(decoder, dimension + 1) + LEAST_GAP)
-        return announce_extent(announcer, &decoder->stored.extent, source, start,
+        return announce_extent(joined, &decoder->stored.extent, source, start,
                                span_from(decoder, dimension), error);
     for (uint64_t i = 0; i < strides->counts[dimension]; i++)
-        WFS_TRY(
-            announce_strided(announcer, decoder, source, dimension + 1, start + i * step, error));
+        WFS_TRY(announce_strided(joined, decoder, source, dimension + 1, start + i * step, error));
     return 0;
 }
 
@@ -92,17 +90,17 @@ static uint64_t arranged_size(const wfs_decoder *decoder)
     return size;
 }
 
-static int announce_operand(wfs_announcer *announcer, const wfs_operand *operand,
+static int announce_operand(wfs_joined_bytes *joined, const wfs_operand *operand,
                             const wfs_inputs *inputs, uint64_t offset, uint64_t length,
                             wfs_error *error)
 {
     if (operand->source >= inputs->source_count)
         return 0;
-    return wfs_announce_decoded(announcer, &operand->decoder, inputs,
-                                inputs->sources[operand->source], offset, length, error);
+    return wfs_announce_decoded(joined, &operand->decoder, inputs, inputs->sources[operand->source],
+                                offset, length, error);
 }
 
-int wfs_announce_decoded(wfs_announcer *announcer, const wfs_decoder *decoder,
+int wfs_announce_decoded(wfs_joined_bytes *joined, const wfs_decoder *decoder,
                          const wfs_inputs *inputs, wfs_source *source, uint64_t offset,
                          uint64_t length, wfs_error *error)
 {
@@ -110,19 +108,19 @@ int wfs_announce_decoded(wfs_announcer *announcer, const wfs_decoder *decoder,
     uint64_t first = offset / wfs_decoder_final_unit(decoder);
     uint64_t count = wfs_divide_up(offset + length, wfs_decoder_final_unit(decoder)) - first;
     if (decoder->kind == WFS_STORED && !stored->strides.rank)
-        return announce_extent(announcer, &stored->extent, source,
+        return announce_extent(joined, &stored->extent, source,
                                stored->start + first * decoder->unit, count * decoder->unit, error);
     if (decoder->kind == WFS_OP_CAST) {
         uint64_t width = wfs_dtype_describe(decoder->operation.cast.from)->block_bytes;
-        return announce_operand(announcer, &inputs->operands[decoder->operation.first_operand],
-                                inputs, first * width, count * width, error);
+        return announce_operand(joined, &inputs->operands[decoder->operation.first_operand], inputs,
+                                first * width, count * width, error);
     }
     if (count * decoder->unit < arranged_size(decoder))
         return 0;
     if (decoder->kind == WFS_STORED)
-        return announce_strided(announcer, decoder, source, 0, stored->start, error);
+        return announce_strided(joined, decoder, source, 0, stored->start, error);
     const wfs_operand *operands = &inputs->operands[decoder->operation.first_operand];
     for (size_t i = 0; i < decoder->operation.operand_count; i++)
-        WFS_TRY(announce_operand(announcer, &operands[i], inputs, 0, operands[i].size, error));
+        WFS_TRY(announce_operand(joined, &operands[i], inputs, 0, operands[i].size, error));
     return 0;
 }

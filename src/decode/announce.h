@@ -7,17 +7,17 @@
 #include "decode/decoder.h"
 
 /* Joins neighbouring bytes into one announcement. Zero is empty, and clearing makes the last. */
-typedef struct wfs_announcer {
+typedef struct wfs_joined_bytes {
     wfs_source *source;
     uint64_t start;
     uint64_t end;
-} wfs_announcer;
+} wfs_joined_bytes;
 
-void wfs_announcer_clear(wfs_announcer *announcer);
-void wfs_announce_bytes(wfs_announcer *announcer, wfs_source *source, uint64_t offset,
+void wfs_joined_bytes_clear(wfs_joined_bytes *joined);
+void wfs_announce_bytes(wfs_joined_bytes *joined, wfs_source *source, uint64_t offset,
                         uint64_t length);
 /* For LENGTH bytes from OFFSET in the decoder's output. It may read a packed file's table. Operands
  * in a source past the count in INPUTS are left out. */
-int wfs_announce_decoded(wfs_announcer *announcer, const wfs_decoder *decoder,
+int wfs_announce_decoded(wfs_joined_bytes *joined, const wfs_decoder *decoder,
                          const wfs_inputs *inputs, wfs_source *source, uint64_t offset,
                          uint64_t length, wfs_error *error);

@@ -120,7 +120,7 @@ int wfs_layout_hold(wfs_layout *layout, wfs_error *error)
 int wfs_layout_announce(const wfs_layout *layout, uint64_t offset, uint64_t length,
                         wfs_error *error)
 {
-    WFS_AUTO(wfs_announcer) announcer = {0};
+    WFS_AUTO(wfs_joined_bytes) joined = {0};
     wfs_inputs held = wfs_layout_inputs(layout);
     held.source_count = layout->held_count;
     for (size_t i = wfs_layout_seek(layout, offset); i < layout->range_count; i++) {
@@ -134,10 +134,10 @@ int wfs_layout_announce(const wfs_layout *layout, uint64_t offset, uint64_t leng
         wfs_source *source = layout->sources[range->source];
         uint64_t from = range->from + (start - range->offset);
         if (range->decoder == WFS_PLAIN)
-            wfs_announce_bytes(&announcer, source, from, end - start);
+            wfs_announce_bytes(&joined, source, from, end - start);
         else
-            WFS_TRY(wfs_announce_decoded(&announcer, &layout->decoders[range->decoder], &held,
-                                         source, from, end - start, error));
+            WFS_TRY(wfs_announce_decoded(&joined, &layout->decoders[range->decoder], &held, source,
+                                         from, end - start, error));
     }
     return 0;
 }

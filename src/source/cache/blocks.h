@@ -47,7 +47,7 @@ struct wfs_object {
     unsigned fetchers; /* its runs that are being fetched or stored, and its flush */
     unsigned requests; /* those of them that use `name` and `context` */
     bool has_unflushed;
-    bool must_be_whole;   /* so its runs wait for the disk, however slow that is */
+    bool must_be_whole;   /* so runs wait for the disk, however slow that is */
     bool file_has_failed; /* so it is neither read nor written any more */
     bool lacks_room;      /* a run could not be cached */
     bool ignores_claims;  /* another process has kept one for too long */

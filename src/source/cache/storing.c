@@ -51,10 +51,19 @@ static bool is_disk_behind(void)
     return storing.disk_waited + writing > DISK_PATIENCE;
 }
 
-static bool wait_for_room(const struct wfs_object *object)
+/* Whoever needs one whole file has announced the next ones too, which must not get holes either. */
+static bool are_whole_files_needed(void)
+{
+    for (struct wfs_object *at = LIST_FIRST(&wfs_blocks.objects); at; at = LIST_NEXT(at, link))
+        if (at->must_be_whole)
+            return true;
+    return false;
+}
+
+static bool wait_for_room(void)
 {
     while (storing.line >= LONGEST_LINE) {
-        if (is_disk_behind() && !object->must_be_whole)
+        if (is_disk_behind() && !are_whole_files_needed())
             return false;
         wfs_wait_until(&wfs_blocks.ended, &wfs_blocks.lock, wfs_now() + ROOM_POLL);
     }
@@ -63,7 +72,7 @@ static bool wait_for_room(const struct wfs_object *object)
 
 void wfs_storing_add(wfs_run *run)
 {
-    if (!run->is_claimed || !run->arrived || !wait_for_room(run->object)) {
+    if (!run->is_claimed || !run->arrived || !wait_for_room()) {
         leave_uncached(run);
         return;
     }
