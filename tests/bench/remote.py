@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import mmap
 import multiprocessing
 import os
 import resource
@@ -75,6 +76,15 @@ def usage():
     return sum(own[:2]) + sum(children[:2]), own.ru_maxrss << 10
 
 
+def touch_memory(size):
+    """A virtual machine may hand idle pages to its host, and then pay seconds a GiB to get them
+    back. So every contender is given pages that have just been used."""
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for at in range(0, size, mmap.PAGESIZE):
+            memory[at] = 1
+
+
 def command(*words):
     subprocess.run(words, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
@@ -85,6 +95,7 @@ class Bench:
         self.scratch = top / "scratch"
         self.device = arguments.device
         self.repeats = arguments.repeats
+        self.touches = not arguments.idle_pages
         self.values = (torch.randn(TENSOR // 2 // 4096, 4096) / 50).bfloat16()
         tensors = max(round(size / SHARDS / TENSOR), 1)
         self.count = SHARDS * tensors
@@ -145,6 +156,8 @@ class Bench:
         """prepare() gives the function to time, which returns the tensors or None."""
         self.scratch.mkdir(exist_ok=True)
         self.count_reads()
+        if self.is_shaped and self.touches:
+            touch_memory(3 * self.size)
         ours, theirs = multiprocessing.Pipe(duplex=False)
         fork = multiprocessing.get_context("fork")
         process = fork.Process(target=self.child, args=(prepare, settings, theirs))
@@ -311,6 +324,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--gigabytes", type=float, default=1)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--idle-pages", action="store_true", help="touch no memory before a run")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     with tempfile.TemporaryDirectory(dir=arguments.directory) as top:

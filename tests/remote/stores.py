@@ -245,7 +245,7 @@ class Server(http.server.ThreadingHTTPServer):
             size, sha256 = len(self.files[name]), self.sha256(name)
             entries.append({"type": "file", "path": name, "size": size, "oid": sha256[:40]})
             if self.is_large(name):
-                entries[-1]["lfs"] = {"oid": sha256, "size": size}
+                entries[-1]["lfs"] = {"oid": sha256, "size": size, "pointerSize": 134}
         link = f'<{self.url}{request.path}?recursive=true&cursor={end}>; rel="next"'
         headers = {"Link": link if end < len(self.files) else None}
         return Reply(200, json.dumps(entries).encode(), headers)
