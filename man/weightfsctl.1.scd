@@ -336,6 +336,32 @@ These apply to every program that uses weightfs.
 *HF_HUB_CACHE*, *HF_HOME*, *XDG_CACHE_HOME*
 	These locate the Hugging Face cache as they do for huggingface_hub, with ~ and $VARIABLES expanded.
 
+*HF_TOKEN*, *HF_TOKEN_PATH*, *HF_HUB_DISABLE_IMPLICIT_TOKEN*, *HF_ENDPOINT*, *HF_HUB_OFFLINE*
+	The Hub's token, its address, and whether it is asked at all, as for huggingface_hub.
+
+*AWS_ENDPOINT_URL*, *AWS_ENDPOINT_URL_S3*, *AWS_REGION*, *AWS_DEFAULT_REGION*
+	Where S3 is. These and the following mean what they do for AWS's own tools.
+
+*AWS_PROFILE*, *AWS_CONFIG_FILE*, *AWS_SHARED_CREDENTIALS_FILE*
+	The profile, and the files that hold it.
+
+*AWS_ACCESS_KEY_ID*, *AWS_SECRET_ACCESS_KEY*, *AWS_SESSION_TOKEN*
+	Keys for S3.
+
+*AWS_WEB_IDENTITY_TOKEN_FILE*, *AWS_ROLE_ARN*, *AWS_ROLE_SESSION_NAME*, *AWS_ENDPOINT_URL_STS*
+	A web identity, as on EKS.
+
+*AWS_CONTAINER_CREDENTIALS_RELATIVE_URI*, *AWS_CONTAINER_CREDENTIALS_FULL_URI*
+	A container's credentials, as on ECS. *AWS_CONTAINER_AUTHORIZATION_TOKEN* or
+	*AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE* gives their token.
+
+*SSL_CERT_FILE*, *REQUESTS_CA_BUNDLE*, *CURL_CA_BUNDLE*, *SSL_CERT_DIR*
+	The authorities that TLS trusts: the first of the three files that is set, and a directory. For S3,
+	*AWS_CA_BUNDLE* comes before those files.
+
+*https_proxy*, *http_proxy*, *all_proxy*, *no_proxy*
+	Proxies, as for *curl*(1).
+
 *WEIGHTFS_CACHE_LIMIT*
 	The most that the cache of remote files may hold, such as 200G, or 0 for no cache. The default is
 	half of the space that its disk has free for it. It lies in _$XDG_CACHE_HOME/weightfs/remote_, and
