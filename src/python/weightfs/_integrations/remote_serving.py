@@ -120,6 +120,8 @@ def localise_vllm(arguments: Any) -> None:
             home, _ = small_files(arguments.model, arguments.tokenizer_revision)
             changes["tokenizer"] = str(home)
     draft = arguments.speculative_config or {}
+    if scheme_of(getattr(arguments, "spec_model", None) or ""):
+        changes["spec_model"] = served_directory(arguments.spec_model, draft.get("revision"))
     if scheme_of(draft.get("model") or ""):
         directory = served_directory(draft["model"], draft.get("revision"))
         changes["speculative_config"] = draft | {"model": directory}

@@ -93,8 +93,11 @@ def claim_for(config: Any, files: list[str], is_for_loading: bool) -> Claim:
         _, settings = _spelt.pop(id(config)) if is_for_loading else _spelt[id(config)]
         device = torch.device(config.load_config.device or config.device_config.device)
         model = config.model_config
-    key = settings + spell([libraries(), rank, versions_of(files)])
-    checkpoint = served_checkpoint(model.model) if is_served(model.model) else Checkpoint(files[0])
+    if is_served(model.model):  # its FILES only stand for the checkpoint
+        checkpoint, versions = served_checkpoint(model.model), []
+    else:
+        checkpoint, versions = Checkpoint(files[0]), versions_of(files)
+    key = settings + spell([libraries(), rank, versions])
     return Claim(checkpoint, f"vLLM {model.architecture}, rank {rank}", key, device)
 
 
