@@ -72,6 +72,7 @@ class Store(stores.Server):
     def content(self, request, name):
         reply = super().content(request, name)
         reply.headers["Last-Modified"] = "Wed, 01 Jan 2020 00:00:00 GMT"
+        reply.headers["X-Repo-Commit"] = self.commit  # some clients follow the redirect first
         if reply.status < 300 and request.method == "GET":
             reply.file = self.descriptors[name]
             reply.start = request.range[0] if request.range else 0

@@ -253,8 +253,10 @@ def test_ctrl_c_from_another_thread_stops_a_load(source):
     script = """
     import numpy, os, signal, threading, time
 
+    before = megabytes("VmRSS")
+
     def interrupt():  # gets this far only if the load has let go of the GIL
-        while megabytes("VmRSS") < 100:
+        while megabytes("VmRSS") < before + 70:
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
 
