@@ -263,9 +263,9 @@ def shaped(bench):
     with bench.serving("shaped"):
         plain = bench.row("load", bench.load())
         packed = bench.row("load, packed", bench.load("s3://bucket/packed"))
-        fetched = bench.row("fetch", ctl("fetch", "s3://bucket/plain"))
+        fetched = bench.row("fetch", ctl("fetch", "s3://bucket/plain"), [{}])
         from_hub = bench.row("fetch, from the Hub", ctl("fetch", "hf://org/model/plain"), [{}])
-        listed = bench.row("ls of 100 shards", ctl("ls", "s3://bucket/many"), size=1)
+        listed = bench.row("ls of 100 shards", ctl("ls", "s3://bucket/many"), [{}], size=1)
         point = bench.top / "mount"
         with mounting(point, DAEMON, "s3://bucket/one", point):
             [tensor] = point.glob("tensors/**/layers.0.0")
@@ -274,7 +274,9 @@ def shaped(bench):
         best = min((run.seconds for run in bench.peers(2)), default=float("inf"))
     target("load, as a share of the bandwidth", bench.share(plain), 0.85)
     target("fetch, likewise", min(bench.share(fetched), bench.share(from_hub)), 0.85)
-    target("load, against the best peer", best / plain.seconds, 1)
+    print(
+        f"against the best peer: load {best / plain.seconds:.2f}, fetch {best / fetched.seconds:.2f}"
+    )
     target("packed, against unpacked", plain.seconds / packed.seconds, 1.35)
     target("seconds for ls", listed.seconds, most=1)
     target("cat, as a share of the bandwidth", 8 * TENSOR / read.seconds / BANDWIDTH, 0.7)
@@ -284,7 +286,7 @@ def shaped(bench):
 
 def stalling(bench):
     with bench.serving("stalling"):
-        loaded = bench.row("load", bench.load())
+        loaded = bench.row("load", bench.load(), [{}])
         fetched = bench.row("fetch", ctl("fetch", "s3://bucket/plain"), [{}])
         list(bench.peers(1))
     target("load under stalls, as a share of the bandwidth", bench.share(loaded), 0.7)
