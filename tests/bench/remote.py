@@ -274,9 +274,7 @@ def shaped(bench):
         best = min((run.seconds for run in bench.peers(2)), default=float("inf"))
     target("load, as a share of the bandwidth", bench.share(plain), 0.85)
     target("fetch, likewise", min(bench.share(fetched), bench.share(from_hub)), 0.85)
-    print(
-        f"against the best peer: load {best / plain.seconds:.2f}, fetch {best / fetched.seconds:.2f}"
-    )
+    print(f"against the peers: load {best / plain.seconds:.2f}, fetch {best / fetched.seconds:.2f}")
     target("packed, against unpacked", plain.seconds / packed.seconds, 1.35)
     target("seconds for ls", listed.seconds, most=1)
     target("cat, as a share of the bandwidth", 8 * TENSOR / read.seconds / BANDWIDTH, 0.7)
