@@ -19,7 +19,11 @@ torch = need("torch")
 transformers = need("transformers")
 reference = need("safetensors.torch")
 from weightfs._integrations.redirection import Redirection  # noqa: E402
-from weightfs._integrations.remote_serving import served_checkpoint, served_directory  # noqa: E402
+from weightfs._integrations.remote_serving import (  # noqa: E402
+    refuse_beside,
+    served_checkpoint,
+    served_directory,
+)
 from weightfs._integrations.remote_tensor import remote_tensors  # noqa: E402
 from weightfs._load.checkpoint import Checkpoint  # noqa: E402
 
@@ -319,3 +323,16 @@ def test_a_servers_directory_has_no_weights_no_secret_and_one_version(model, sto
     store.files["model.safetensors"] = reference.save(other_weights(model))
     with pytest.raises(ValueError, match="replaced after the server started"):
         served_checkpoint(str(directory))
+
+
+@pytest.mark.parametrize("top", [HUB, BUCKET])
+def test_a_file_that_the_index_omits_and_a_server_reads_is_refused(model, store, top):
+    def check(name):
+        refuse_beside(served_checkpoint(served_directory(f"{top}/sharded", None)), name)
+
+    reference.save_file({"draft": torch.ones(2)}, model / "sharded/mtp.safetensors")
+    store.show(model)
+    check("absent.safetensors")
+    check(next((model / "sharded").glob("model-00001-*")).name)
+    with pytest.raises(ValueError, match=r"sharded/mtp.safetensors: a file that the index omits"):
+        check("mtp.safetensors")

@@ -5,6 +5,7 @@ header, from which the servers learn what is quantised. Its name depends on thos
 servers' compile caches and the key of shared weights hold the model's path.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -80,6 +81,15 @@ def served_checkpoint(directory: str) -> Checkpoint:
     if checkpoint.meta()["version"] != version:
         raise ValueError(f"{location}: it was replaced after the server started; start it again")
     return checkpoint
+
+
+def refuse_beside(checkpoint: Checkpoint, name: str) -> None:
+    """For a file that a server would read too, if it lies beside the checkpoint's own."""
+    if name in checkpoint.file_names or is_web(checkpoint.location):
+        return
+    with contextlib.suppress(FileNotFoundError):
+        beside = Checkpoint(f"{os.path.dirname(checkpoint.location)}/{name}")
+        raise refuse(beside.location, "a file that the index omits", "serve a local directory")
 
 
 def _replacements(settings: Any, revisions: dict[str, str], model: str) -> dict[str, Any]:

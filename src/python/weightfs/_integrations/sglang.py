@@ -9,6 +9,7 @@ from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
 
 from .fit import NAME, expect
+from .remote_serving import refuse_beside, served_checkpoint
 from .serving import Redirecting
 
 expect(
@@ -36,6 +37,9 @@ class Loader(Redirecting, DefaultModelLoader):  # type: ignore[misc]
         return super().load_model(model_config=model_config, **named)
 
     def _remote_weights(self, source: Any) -> Any:
+        kinds = source.model_config.hf_config.architectures if source.model_config else None
+        if any(kind.startswith("Glm4Moe") and kind.endswith("NextN") for kind in kinds or ()):
+            refuse_beside(served_checkpoint(source.model_or_path), "mtp.safetensors")
         if self.load_config.draft_model_idx is None:
             return super()._remote_weights(source)
         weights = super()._remote_weights(dataclasses.replace(source, prefix=""))
