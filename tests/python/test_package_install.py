@@ -60,8 +60,9 @@ def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
         for path in venv.glob(pattern)
         if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"
     ]
-    # libweightfs, the extension, two programs, their launchers, and a preloaded one a platform.
-    assert len(binaries) == len(bundled) + 10
+    # libweightfs, its transport, the extension, two programs, their launchers, and a preloaded
+    # library for each platform.
+    assert len(binaries) == len(bundled) + 11
     (library,) = site.glob("weightfs/libexec/libweightfs-*.so")
     others = [path for path in binaries if path != library and path.name not in bundled]
     assert sum(path.stat().st_size for path in others) < library.stat().st_size

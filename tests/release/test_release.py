@@ -141,8 +141,9 @@ def test_the_package_works(pair, environment, devices):
 def test_a_service_of_another_protocol_is_refused_with_advice(build, release, models, tmp_path):
     env = os.environ | {"WEIGHTFS_SOCKET": str(tmp_path)}
     protocols = {
-        re.search(r"define WFS_PROTOCOL (\d+)", next(top.glob("src/**/protocol.h")).read_text())[1]
+        re.search(r"define WFS_PROTOCOL (\d+)", header.read_text())[1]
         for top in (TOP, release.parent)
+        for header in top.glob("src/service/**/protocol.h")
     }
     for client, daemon in (build, release), (release, build):
         with subprocess.Popen(

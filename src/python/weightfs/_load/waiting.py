@@ -25,8 +25,8 @@ def interruptibly(call: Callable[[], T], stop: bytearray | None = None) -> T:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
     try:
+        threading.Thread(target=run, daemon=True).start()  # which waits too
         return future.result()
     finally:
         flag[0] = 1
