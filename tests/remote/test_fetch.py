@@ -13,6 +13,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
+import sanitizers
 from huggingface_hub import hf_hub_download, scan_cache_dir
 from safetensors.numpy import save
 from stores import COMMIT, Reply
@@ -279,7 +280,8 @@ print(result, *(x.value.decode() for x in [directory, pinned] if x))
 def small_files(build, server):
     def call(*arguments):
         command = [sys.executable, "-c", CALL, build / "src/lib/libweightfs.so", *arguments]
-        return subprocess.check_output(command, text=True, timeout=15).split()
+        env = os.environ | sanitizers.for_python(build)
+        return subprocess.check_output(command, env=env, text=True, timeout=15).split()
 
     return call
 

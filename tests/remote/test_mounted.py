@@ -229,10 +229,11 @@ def test_a_program_in_a_mount_contacts_no_host_that_the_mount_names(
     programs = servers()
     programs.files = server.files
     monkeypatch.setenv("AWS_ENDPOINT_URL", programs.url)
-    loaded = package.built().load(mounted / TENSORS, device="cpu", framework="numpy")
-    assert {name: value.tobytes() for name, value in loaded.items()} == {
-        "a": small,
-        "b": small[:999],
-    }
+    script = """
+        for name, value in sorted(weightfs.load(sys.argv[1], "cpu", framework="numpy").items()):
+            print(name, value.tobytes().hex())
+        """
+    printed = package.run(script, mounted / TENSORS).stdout.split()
+    assert printed == ["a", small.hex(), "b", small[:999].hex()]
     weightfsctl("diff", mounted / f"aligned/{INDEX}", model / INDEX)
     assert programs.requests == []
