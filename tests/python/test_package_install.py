@@ -14,7 +14,7 @@ import pytest
 import stwriter
 from package import DIRECTORY, TOP, need
 
-GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread)\.so\.\d|ld-linux.*)")
+GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv)\.so\.\d|ld-linux.*)")
 FAKE_DRIVER = DIRECTORY.parents[1] / "tests/gpu/fake_driver"
 
 
@@ -63,13 +63,17 @@ def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
     # libweightfs, its transport, the extension, two programs, their launchers, and a preloaded
     # library for each platform.
     assert len(binaries) == len(bundled) + 11
-    (library,) = site.glob("weightfs/libexec/libweightfs-*.so")
-    others = [path for path in binaries if path != library and path.name not in bundled]
+    (library,) = site.glob("weightfs/libexec/libweightfs-[0-9]*.so")
+    large = {*bundled, library.name, "libweightfs-curl.so"}
+    others = [path for path in binaries if path.name not in large]
     assert sum(path.stat().st_size for path in others) < library.stat().st_size
     needed = set(re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", *binaries)))
     assert {name for name in needed if not GLIBC.fullmatch(name)} == {*bundled, library.name}
     licensed = {path.name.removeprefix("lib") for path in site.glob("*.dist-info/licenses/*/")}
-    assert {re.match(r"lib(\w+)", name)[1] for name in bundled} <= licensed
+    packages = dict.fromkeys(["com_err", "gssapi_krb5", "k5crypto", "krb5support"], "krb5")
+    packages |= {"crypto": "openssl", "ssl": "openssl", "expatlib": "expat"}
+    stems = {re.match(r"lib(\w+)", name)[1] for name in bundled} | {"curl"}
+    assert {packages.get(stem, stem) for stem in stems} <= licensed
 
 
 def test_three_processes_share_a_real_model(venv, hub_model):
