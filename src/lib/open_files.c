@@ -25,16 +25,18 @@ typedef struct open_file {
     uint64_t end;
     uint64_t path;
     bool is_outdated; /* the file has changed, or is wanted by another path */
+    bool is_examined; /* a sweep is asking whether it is locked */
 } open_file;
 
 static struct {
     pthread_once_t watches_forks;
     pthread_mutex_t lock; /* guards what follows, and is not held while a file system is asked */
-    open_file *list;      /* the most recently used first */
-    size_t count;         /* with those that a sweep has taken off the list */
+    pthread_cond_t examined;
+    open_file *list; /* the most recently used first */
+    size_t count;
     bool has_sweeper;
     open_file *inherited; /* from before a fork, and of no use */
-} files = {PTHREAD_ONCE_INIT, PTHREAD_MUTEX_INITIALIZER};
+} files = {PTHREAD_ONCE_INIT, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 static bool read_link(const char *link, char target[PATH_MAX])
 {
@@ -87,45 +89,55 @@ static void push(open_file **list, open_file *file)
     *list = file;
 }
 
-/* Not one that a copy still uses, which would then be the one to close it. */
-static open_file *take_unwanted(void)
+/* Under the lock. A copy that still uses a file would be the one to close it. */
+static bool is_wanted(const open_file *file, size_t place)
+{
+    bool may_serve = place < MAX_MAPPED && !file->is_outdated;
+    return wfs_source_is_shared(file->source) || (may_serve && is_mapped(file) && has_a_name(file));
+}
+
+/* Marks the unwanted files, which only the caller may then free, and returns how many there are. */
+static size_t examine_unwanted(open_file *unwanted[MAX_OPEN])
 {
     WFS_LOCK(&files.lock);
-    open_file *unwanted = NULL;
+    size_t count = 0;
     size_t place = 0;
-    for (open_file **link = &files.list; *link; place++) {
-        const open_file *file = *link;
-        bool may_serve = place < MAX_MAPPED && !file->is_outdated;
-        if (wfs_source_is_shared(file->source) ||
-            (may_serve && is_mapped(file) && has_a_name(file)))
-            link = &(*link)->next;
-        else
-            push(&unwanted, unlist(link));
+    for (open_file *file = files.list; file && count < MAX_OPEN; file = file->next, place++) {
+        if (file->is_examined || is_wanted(file, place))
+            continue;
+        file->is_examined = true;
+        unwanted[count++] = file;
     }
-    return unwanted;
+    return count;
 }
 
-static void put_back(open_file *file)
+/* Returns whether FILE has left the list. A copy may have used it since it was found unwanted. */
+static bool end_examination(open_file *file, bool locked)
 {
     WFS_LOCK(&files.lock);
+    file->is_examined = false;
+    pthread_cond_broadcast(&files.examined);
     open_file **link = &files.list;
-    while (*link)
+    size_t place = 0;
+    for (; *link != file; place++)
         link = &(*link)->next;
-    push(link, file);
+    if (locked || is_wanted(file, place))
+        return false;
+    unlist(link);
+    files.count--;
+    return true;
 }
 
+/* A file stays on the list while its locks are asked for, or a copy would open it again. */
 static void sweep(void)
 {
-    for (open_file *unwanted = take_unwanted(); unwanted;) {
-        open_file *file = unlist(&unwanted);
-        if (is_locked(file)) {
-            put_back(file);
+    open_file *unwanted[MAX_OPEN];
+    size_t count = examine_unwanted(unwanted);
+    for (size_t i = 0; i < count; i++) {
+        if (!end_examination(unwanted[i], is_locked(unwanted[i])))
             continue;
-        }
-        wfs_source_unref(file->source);
-        free(file);
-        WFS_LOCK(&files.lock);
-        files.count--;
+        wfs_source_unref(unwanted[i]->source);
+        free(unwanted[i]);
     }
 }
 
@@ -167,6 +179,7 @@ static void after_fork_in_child(void)
     }
     files.count = 0;
     files.has_sweeper = false;
+    pthread_cond_init(&files.examined, NULL);
     pthread_mutex_unlock(&files.lock);
 }
 
@@ -207,14 +220,26 @@ static wfs_source *find(const char *path, const wfs_stamp *stamp, const wfs_mapp
     return NULL;
 }
 
+/* Under the lock. */
+static const open_file *find_outdated(const wfs_stamp *stamp)
+{
+    const open_file *file = files.list;
+    while (file &&
+           !(is_of(file, stamp) && file->is_outdated && !wfs_source_is_shared(file->source)))
+        file = file->next;
+    return file;
+}
+
 /* A file that is written under a lock, as a database is, must not cost a descriptor each time. */
 static int make_room(const wfs_stamp *stamp, wfs_error *error)
 {
     sweep();
     WFS_LOCK(&files.lock);
-    for (const open_file *file = files.list; file; file = file->next)
-        if (is_of(file, stamp) && file->is_outdated && !wfs_source_is_shared(file->source))
-            return wfs_fail(error, ENOTSUP, "the file changed while it was locked");
+    const open_file *outdated;
+    while ((outdated = find_outdated(stamp)) && outdated->is_examined)
+        pthread_cond_wait(&files.examined, &files.lock);
+    if (outdated)
+        return wfs_fail(error, ENOTSUP, "the file changed while it was locked");
     if (files.count >= MAX_OPEN)
         return wfs_fail(error, ENOTSUP, "too many mapped files are locked");
     return 0;

@@ -8,3 +8,4 @@ shared_module('journal', 'journal.c', c_args: '-fno-sanitize=all', link_args: '-
 shared_module('limiter', 'limiter.c', c_args: '-fno-sanitize=all', link_args: '-fno-sanitize=all')
 executable('slowstore', 'slowstore.c', dependencies: internals)
 shared_module('olddaemon', 'olddaemon.c', dependencies: includes)
+shared_module('slowlocks', 'slowlocks.c', c_args: '-fno-sanitize=all', link_args: '-fno-sanitize=all')

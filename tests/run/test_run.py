@@ -329,12 +329,13 @@ def test_a_locked_file_that_keeps_changing_costs_one_descriptor(model):
     script = f"""{LOCKING}
     address, file = map_file(path), open(path)
     fcntl.lockf(file, fcntl.LOCK_SH)
-    for second in range(5):
+    for second in range(10):
         os.utime(path, (second, second))
+        settle()
         check(address, MIB)
     assert is_locked(file) and descriptors(path) == 2
     """
-    run(script, model.path)
+    run(script, model.path, preload=paths.BUILD / "tests/faulty/libslowlocks.so")
 
 
 def test_a_file_is_opened_once_and_kept_neither_deleted_nor_by_a_child(model):
