@@ -1,28 +1,15 @@
-# Completion for weightfsctl(1). Where it offers nothing, bash completes file names.
+# Completion for weightfsctl(1), from its help. Where it offers nothing, bash completes file names.
 
 _weightfsctl() {
     local choices=
     if ((COMP_CWORD == 1)); then
-        choices="bench cat check diff evict export fetch load ls pack run stats status unpack --help --version"
-    elif [[ ${COMP_WORDS[1]} == run ]]; then
-        ((COMP_CWORD > 2)) || choices="--verbose -o"
+        choices="$(weightfsctl --help | grep -oP '^  \K[a-z]+') --help --version"
+    elif [[ ${COMP_WORDS[1]} == run ]] && ((COMP_CWORD > 2)); then
+        : # these may be the program's words
     elif [[ $3 == --device ]]; then
         choices="cpu cuda:0"
     elif [[ $2 == -* ]]; then
-        case ${COMP_WORDS[1]} in
-        bench) choices="--cold --device --runs -o" ;;
-        cat) choices="--npy --values" ;;
-        check) choices="--hashes --values -o" ;;
-        diff) choices="--raw --strip-prefix" ;;
-        export) choices="--force --shard-size" ;;
-        stats) choices="--raw" ;;
-        evict) choices="--all --device" ;;
-        load) choices="--device" ;;
-        status) choices="--check" ;;
-        unpack) choices="--keep-going" ;;
-        ls) choices="--tree" ;;
-        esac
-        choices+=" --json"
+        choices=$(weightfsctl "${COMP_WORDS[1]}" --help 2>/dev/null | grep -oP '^  (-., )?\K--\S+')
     fi
     mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$2")
 }

@@ -45,7 +45,8 @@ draw a progress bar if standard error is a terminal.
 	what was not understood, and is therefore taken as it is stored.
 
 *-h*, *--help*, *-V*, *--version*
-	Print the usage or the release, and exit.
+	Print the usage or the release, and exit. After a command, *--help* gives that command's options
+	and an example.
 
 # SPEEDING UP A PROGRAM
 

@@ -19,7 +19,9 @@ typedef struct wfs_arguments {
     const char *paths[2];  /* the words after the command, of which the second may be a name */
     char *shown;           /* the first path as messages name it, or NULL; owned */
     const char *device;    /* NULL if not given */
+    const char *base;      /* NULL if not given */
     const char **prefixes; /* ends with NULL */
+    const char **models;   /* ends with NULL */
     const char *options;   /* every -o, each followed by a comma; NULL if not given */
     wfs_engine *engine;    /* made from those, except for `run` */
     char **command;        /* of `run`; ends with NULL */
@@ -51,18 +53,43 @@ static inline int wfs_open_readable(const wfs_arguments *arguments, size_t which
     return *manifest ? 0 : wfs_fail_with(error, error);
 }
 
-/* Each returns an exit status, or a negative number with an error for main to print. */
-int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_check(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_export(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_fetch(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_load(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_pack(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_run(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_status(const wfs_arguments *arguments, wfs_error *error);
-int wfs_command_unpack(const wfs_arguments *arguments, wfs_error *error);
+#define WFS_MOST_OPTIONS 8
+
+/* An option that a command takes. command_line.c knows how to read it. */
+typedef struct wfs_command_option {
+    const char *name; /* without the dashes */
+    const char *help; /* one short line: the man page has the rest */
+} wfs_command_option;
+
+/* All that the command line, the help and bash's completion know of a command. */
+typedef struct wfs_command {
+    const char *name;
+    const char *words; /* what follows the name, as the help shows it */
+    int least;         /* of those words */
+    int most;
+    const char *expects; /* what those are, for "NAME takes ..." */
+    bool runs_a_program; /* its words are a command line, whose options are not ours */
+    const char *summary;
+    wfs_command_option options[WFS_MOST_OPTIONS + 1]; /* ends with an empty one */
+    const char *example;                              /* follows "weightfsctl " */
+    /* Returns an exit status, or a negative number with an error for main to print. */
+    int (*run)(const wfs_arguments *arguments, wfs_error *error);
+} wfs_command;
+
+/* Prints MESSAGE and where to find help, and returns WFS_EXIT_USAGE. COMMAND may be NULL. */
+int wfs_wrong_usage(const wfs_command *command, const char *message);
+
+extern const wfs_command wfs_command_bench;
+extern const wfs_command wfs_command_cat;
+extern const wfs_command wfs_command_check;
+extern const wfs_command wfs_command_diff;
+extern const wfs_command wfs_command_evict;
+extern const wfs_command wfs_command_export;
+extern const wfs_command wfs_command_fetch;
+extern const wfs_command wfs_command_load;
+extern const wfs_command wfs_command_ls;
+extern const wfs_command wfs_command_pack;
+extern const wfs_command wfs_command_run;
+extern const wfs_command wfs_command_stats;
+extern const wfs_command wfs_command_status;
+extern const wfs_command wfs_command_unpack;

@@ -1,6 +1,7 @@
 executable(
   'weightfsctl',
   'ahead.c',
+  'command_line.c',
   'commands/bench.c',
   'commands/cat.c',
   'commands/check.c',

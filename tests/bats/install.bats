@@ -118,7 +118,7 @@ code_size() {
     mapfile -t words < <(weightfs --help | grep -oP '^ +\K[a-z_]+(?==|  )')
     ((${#words[@]} >= 10))
     contains "$(man 1 weightfs)" "${words[@]}"
-    mapfile -t words < <(weightfsctl --help | grep -oP '^  \K(--)?[a-z]+')
+    mapfile -t words < <(weightfsctl --help | grep -oP '^  \K[a-z]+|--[a-z]+')
     ((${#words[@]} >= 10))
     contains "$(man 1 weightfsctl)" "${words[@]}"
     mapfile -t words < <(grep -oP 'WFS_IOC_\w+(?= _IO)' "$PREFIX/include/weightfs/ioctl.h")
@@ -127,9 +127,10 @@ code_size() {
 }
 
 @test "bash completes commands, options and their values" {
-    same "$(completions weightfsctl l)" "load ls"
-    same "$(completions weightfsctl evict --)" "--all --device --json"
-    same "$(completions weightfsctl run --)" --verbose
+    same "$(completions weightfsctl l)" "ls load"
+    same "$(completions weightfsctl evict --)" "--device --all --json"
+    same "$(completions weightfsctl run --v)" --verbose
+    same "$(completions weightfsctl run python --)" ""
     same "$(completions weightfsctl load --device cp)" cpu
     same "$(completions weightfs src mnt -o pin,ho)" "pin,host_limit="
     same "$(completions weightfs src mnt -o pin,io = d)" direct

@@ -218,7 +218,7 @@ static void add_text(wfs_text *out, bench *self)
         add_text_figures(out, self);
 }
 
-int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error)
+static int run_bench(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTO(bench) self = {arguments, arguments->device ? arguments->device : WFS_DEFAULT_DEVICE};
     if (arguments->cold && wfs_is_url(arguments->paths[0]))
@@ -237,3 +237,22 @@ int wfs_command_bench(const wfs_arguments *arguments, wfs_error *error)
         add_text(&out, &self);
     return wfs_print(&out, error);
 }
+
+const wfs_command wfs_command_bench = {
+    .name = "bench",
+    .words = "PATH",
+    .least = 1,
+    .most = 1,
+    .expects = "one path",
+    .summary = "load a checkpoint, verify it, and print its speed beside the link's",
+    .options =
+        {
+            {"device", "cpu or cuda:N (default cuda:0)"},
+            {"runs", "how many loads to time after the first (default 5)"},
+            {"cold", "drop the files from the page cache before each load"},
+            {"options", "how to copy, as in threads=8,io=direct"},
+            {"json", "print JSON"},
+        },
+    .example = "bench --cold -o io=direct models/llama",
+    .run = run_bench,
+};

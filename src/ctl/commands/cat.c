@@ -97,8 +97,10 @@ static int print_values(const wfs_manifest *manifest, const wfs_manifest_tensor 
     return wfs_print(&out, error);
 }
 
-int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error)
+static int cat(const wfs_arguments *arguments, wfs_error *error)
 {
+    if (arguments->json + arguments->npy + arguments->values > 1)
+        return wfs_wrong_usage(&wfs_command_cat, "cat takes one of --json, --npy and --values");
     WFS_AUTOPTR(wfs_checkpoint) checkpoint = NULL;
     const wfs_manifest *manifest;
     WFS_TRY(wfs_open_readable(arguments, 0, &checkpoint, &manifest, error));
@@ -131,3 +133,20 @@ int wfs_command_cat(const wfs_arguments *arguments, wfs_error *error)
         WFS_TRY(wfs_manifest_place(manifest, stored, 0, stored->info.size, &layout, 0, error));
     return print_layout(&layout, error);
 }
+
+const wfs_command wfs_command_cat = {
+    .name = "cat",
+    .words = "PATH NAME",
+    .least = 2,
+    .most = 2,
+    .expects = "a path and a tensor's name",
+    .summary = "write a tensor's bytes; on a terminal, its values",
+    .options =
+        {
+            {"values", "print the values, even into a file or a pipe"},
+            {"npy", "write an .npy file"},
+            {"json", "print JSON"},
+        },
+    .example = "cat --npy model.safetensors model.norm.weight >norm.npy",
+    .run = cat,
+};

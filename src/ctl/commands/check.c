@@ -338,7 +338,7 @@ static void add_list(wfs_json *json, const char *key, list *elements)
     wfs_text_add(wfs_json_value(json, key), elements->text.data, elements->text.length);
 }
 
-int wfs_command_check(const wfs_arguments *arguments, wfs_error *error)
+static int check(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTO(checking) self = {arguments, malloc(WINDOW)};
     if (!self.window)
@@ -372,3 +372,21 @@ int wfs_command_check(const wfs_arguments *arguments, wfs_error *error)
                         path);
     return self.faults ? WFS_EXIT_FAULT : WFS_EXIT_FINE;
 }
+
+const wfs_command wfs_command_check = {
+    .name = "check",
+    .words = "PATH",
+    .least = 1,
+    .most = 1,
+    .expects = "one path",
+    .summary = "read every byte of every checkpoint at or below PATH",
+    .options =
+        {
+            {"values", "also fail on NaN or infinity"},
+            {"hashes", "also compare each blob of a cache with the SHA-256 in its name"},
+            {"options", "how to read, as in threads=8,io=direct"},
+            {"json", "print JSON"},
+        },
+    .example = "check --hashes ~/.cache/huggingface/hub",
+    .run = check,
+};

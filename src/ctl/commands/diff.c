@@ -141,7 +141,7 @@ static int check_complete(const wfs_manifest *a, const wfs_manifest *b, bool *co
     return 0;
 }
 
-int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
+static int diff(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTO(wfs_input) a = {0};
     WFS_AUTO(wfs_input) b = {0};
@@ -166,3 +166,20 @@ int wfs_command_diff(const wfs_arguments *arguments, wfs_error *error)
     WFS_TRY(wfs_print(&out, error));
     return count_faults(&comparison) || !complete ? WFS_EXIT_FAULT : WFS_EXIT_FINE;
 }
+
+const wfs_command wfs_command_diff = {
+    .name = "diff",
+    .words = "PATH PATH",
+    .least = 2,
+    .most = 2,
+    .expects = "two paths",
+    .summary = "compare two checkpoints by value, worst tensor first",
+    .options =
+        {
+            {"strip-prefix", "drop PREFIX from the names that start with it; may be repeated"},
+            {"raw", "leave scales that are separate tensors unapplied"},
+            {"json", "print JSON"},
+        },
+    .example = "diff --strip-prefix module. model.safetensors trained.pt",
+    .run = diff,
+};

@@ -3,7 +3,7 @@
 #include "ctl/command.h"
 #include "ctl/output.h"
 
-int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error)
+static int evict(const wfs_arguments *arguments, wfs_error *error)
 {
     uint64_t freed;
     WFS_TRY(wfs_evict(arguments->paths[0], arguments->device, arguments->all ? WFS_EVICT_ALL : 0,
@@ -21,3 +21,20 @@ int wfs_command_evict(const wfs_arguments *arguments, wfs_error *error)
     }
     return wfs_print(&out, error);
 }
+
+const wfs_command wfs_command_evict = {
+    .name = "evict",
+    .words = "PATH",
+    .least = 1,
+    .most = 1,
+    .expects = "one path",
+    .summary = "drop a checkpoint's resident copies",
+    .options =
+        {
+            {"device", "cpu or cuda:N (default: every device)"},
+            {"all", "every copy that no process holds; PATH may be left out"},
+            {"json", "print JSON"},
+        },
+    .example = "evict --all --device cuda:1",
+    .run = evict,
+};

@@ -217,7 +217,7 @@ static int report(const exporting *e, bool as_json, wfs_error *error)
     return wfs_print(&out, error);
 }
 
-int wfs_command_export(const wfs_arguments *arguments, wfs_error *error)
+static int export(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint = NULL;
     WFS_AUTO(exporting) e = {.out = arguments->paths[1], .outputs = {arguments->force}};
@@ -237,3 +237,20 @@ int wfs_command_export(const wfs_arguments *arguments, wfs_error *error)
     wfs_jobs_clear(&e.jobs);
     return report(&e, arguments->json, error);
 }
+
+const wfs_command wfs_command_export = {
+    .name = "export",
+    .words = "PATH OUT",
+    .least = 2,
+    .most = 2,
+    .expects = "a path and a file to write",
+    .summary = "write a checkpoint as a .safetensors or .gguf file",
+    .options =
+        {
+            {"shard-size", "start another file where the tensors pass SIZE, as in 5G"},
+            {"force", "replace files that exist"},
+            {"json", "print JSON"},
+        },
+    .example = "export --shard-size 5G pytorch_model.bin model.safetensors",
+    .run = export,
+};

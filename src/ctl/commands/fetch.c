@@ -8,7 +8,7 @@ static int fetch(const char *url, char **directory, wfs_error *error)
     return wfs_fetch(url, 0, wfs_bar_draw, &bar, directory, NULL, error);
 }
 
-int wfs_command_fetch(const wfs_arguments *arguments, wfs_error *error)
+static int fetch_model(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOFREE char *directory = NULL;
     WFS_TRY(fetch(arguments->paths[0], &directory, error));
@@ -24,3 +24,18 @@ int wfs_command_fetch(const wfs_arguments *arguments, wfs_error *error)
     }
     return wfs_print(&out, error);
 }
+
+const wfs_command wfs_command_fetch = {
+    .name = "fetch",
+    .words = "URL",
+    .least = 1,
+    .most = 1,
+    .expects = "one URL",
+    .summary = "bring a model into a local directory, and print that",
+    .options =
+        {
+            {"json", "print JSON"},
+        },
+    .example = "fetch hf://Qwen/Qwen2.5-0.5B",
+    .run = fetch_model,
+};

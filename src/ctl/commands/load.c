@@ -4,7 +4,7 @@
 #include "ctl/command.h"
 #include "ctl/output.h"
 
-int wfs_command_load(const wfs_arguments *arguments, wfs_error *error)
+static int load(const wfs_arguments *arguments, wfs_error *error)
 {
     const char *device = arguments->device ? arguments->device : WFS_DEFAULT_DEVICE;
     double start = wfs_now();
@@ -36,3 +36,19 @@ int wfs_command_load(const wfs_arguments *arguments, wfs_error *error)
     }
     return wfs_print(&out, error);
 }
+
+const wfs_command wfs_command_load = {
+    .name = "load",
+    .words = "PATH",
+    .least = 1,
+    .most = 1,
+    .expects = "one path",
+    .summary = "make a checkpoint resident, and keep it until it is evicted",
+    .options =
+        {
+            {"device", "cpu or cuda:N (default cuda:0)"},
+            {"json", "print JSON"},
+        },
+    .example = "load --device cuda:1 models/llama",
+    .run = load,
+};

@@ -36,7 +36,7 @@ static void add_table(wfs_text *out, const wfs_checkpoint *checkpoint, bool as_t
     wfs_text_printf(out, "%zu tensor%s, %s\n", count, count == 1 ? "" : "s", WFS_SIZE(size));
 }
 
-int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error)
+static int list(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOPTR(wfs_checkpoint) checkpoint =
         wfs_checkpoint_open(arguments->engine, arguments->paths[0], error);
@@ -57,3 +57,19 @@ int wfs_command_ls(const wfs_arguments *arguments, wfs_error *error)
     }
     return wfs_print(&out, error);
 }
+
+const wfs_command wfs_command_ls = {
+    .name = "ls",
+    .words = "PATH",
+    .least = 1,
+    .most = 1,
+    .expects = "one path",
+    .summary = "list a checkpoint's tensors",
+    .options =
+        {
+            {"tree", "as a tree, with repeated layers folded"},
+            {"json", "print JSON"},
+        },
+    .example = "ls --tree hf://Qwen/Qwen2.5-0.5B",
+    .run = list,
+};

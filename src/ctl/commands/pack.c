@@ -172,12 +172,43 @@ static int copy(const wfs_arguments *arguments, bool packs, wfs_error *error)
     return c.damaged ? WFS_EXIT_FAULT : WFS_EXIT_FINE;
 }
 
-int wfs_command_pack(const wfs_arguments *arguments, wfs_error *error)
+static int pack(const wfs_arguments *arguments, wfs_error *error)
 {
     return copy(arguments, true, error);
 }
 
-int wfs_command_unpack(const wfs_arguments *arguments, wfs_error *error)
+static int unpack(const wfs_arguments *arguments, wfs_error *error)
 {
     return copy(arguments, false, error);
 }
+
+const wfs_command wfs_command_pack = {
+    .name = "pack",
+    .words = "PATH OUT",
+    .least = 2,
+    .most = 2,
+    .expects = "a path and a directory to write",
+    .summary = "write a model's directory again, with its safetensors packed",
+    .options =
+        {
+            {"json", "print JSON"},
+        },
+    .example = "pack models/llama packed/llama",
+    .run = pack,
+};
+
+const wfs_command wfs_command_unpack = {
+    .name = "unpack",
+    .words = "PATH OUT",
+    .least = 2,
+    .most = 2,
+    .expects = "a path and a directory to write",
+    .summary = "give back the original files of a packed model",
+    .options =
+        {
+            {"keep-going", "write all that is not damaged, and say what is"},
+            {"json", "print JSON"},
+        },
+    .example = "unpack packed/llama models/llama",
+    .run = unpack,
+};

@@ -101,12 +101,10 @@ static int prepare_environment(bool is_verbose, wfs_error *error)
     return extend("PYTHONPATH", directory, true, error);
 }
 
-int wfs_command_run(const wfs_arguments *arguments, wfs_error *error)
+static int run_program(const wfs_arguments *arguments, wfs_error *error)
 {
-    if (wfs_option_each(arguments->options, check_option, &(wfs_settings){0}, error) < 0) {
-        fprintf(stderr, "weightfsctl: %s\n", error->message);
-        return WFS_EXIT_USAGE;
-    }
+    if (wfs_option_each(arguments->options, check_option, &(wfs_settings){0}, error) < 0)
+        return wfs_wrong_usage(&wfs_command_run, error->message);
     if (arguments->options)
         WFS_TRY(pass_options(arguments->options, error));
     WFS_TRY(prepare_environment(arguments->verbose, error));
@@ -119,3 +117,20 @@ int wfs_command_run(const wfs_arguments *arguments, wfs_error *error)
         wfs_run_stats_end(getenv(WFS_RUN_STATS_VARIABLE));
     return code == ENOENT ? NOT_FOUND : CANNOT_RUN;
 }
+
+const wfs_command wfs_command_run = {
+    .name = "run",
+    .words = "-- PROGRAM [ARGUMENT...]",
+    .least = 1,
+    .most = INT_MAX,
+    .expects = "a program",
+    .runs_a_program = true,
+    .summary = "run a program unchanged, and speed up its copies to the GPU",
+    .options =
+        {
+            {"verbose", "say at the end what was accelerated, and why not the rest"},
+            {"options", "how to copy, as in threads=8,io=direct"},
+        },
+    .example = "run -v -- python serve.py",
+    .run = run_program,
+};

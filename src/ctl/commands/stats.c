@@ -121,7 +121,7 @@ static void start_json(listing *self, const wfs_input *input)
     wfs_json_use_lines(json);
 }
 
-int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error)
+static int show_stats(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTO(wfs_input) input = {0};
     WFS_AUTO(listing) self = {arguments};
@@ -144,3 +144,19 @@ int wfs_command_stats(const wfs_arguments *arguments, wfs_error *error)
     }
     return wfs_print(&self.out, error);
 }
+
+const wfs_command wfs_command_stats = {
+    .name = "stats",
+    .words = "PATH [GLOB]",
+    .least = 1,
+    .most = 2,
+    .expects = "a path and at most one pattern",
+    .summary = "show each tensor's range, mean, deviation, zeros, NaN and histogram",
+    .options =
+        {
+            {"raw", "leave scales that are separate tensors unapplied"},
+            {"json", "print JSON"},
+        },
+    .example = "stats model.safetensors '*.mlp.*'",
+    .run = show_stats,
+};

@@ -181,7 +181,7 @@ static int add_cache(wfs_text *out, const char *status, wfs_error *error)
     return 0;
 }
 
-int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
+static int show_status(const wfs_arguments *arguments, wfs_error *error)
 {
     WFS_AUTOFREE char *json = wfs_status_json(arguments->paths[0], error);
     if (!json)
@@ -201,3 +201,19 @@ int wfs_command_status(const wfs_arguments *arguments, wfs_error *error)
     WFS_TRY(add_cache(&out, arguments->json ? json : NULL, error));
     return wfs_print(&out, error);
 }
+
+const wfs_command wfs_command_status = {
+    .name = "status",
+    .words = "[PATH]",
+    .least = 0,
+    .most = 1,
+    .expects = "one path",
+    .summary = "show a service's counters, memory and resident copies, and the cache",
+    .options =
+        {
+            {"check", "fail if no service is running"},
+            {"json", "print JSON"},
+        },
+    .example = "status /mnt/weights",
+    .run = show_status,
+};
