@@ -7,6 +7,7 @@ library_sources += files(
   'extents.c',
   'fetch/choice.c',
   'fetch/fetch.c',
+  'fetch/list.c',
   'file.c',
   'lease.c',
   'locate/location.c',

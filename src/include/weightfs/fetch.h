@@ -18,4 +18,8 @@
 WFS_API int wfs_fetch(const char *url, unsigned flags, wfs_progress progress, void *context,
                       char **directory, char **pinned, wfs_error *error);
 
+/* The names of the files and directories in the directory at URL. Each is ended by a NUL, and an
+ * empty name ends the list. ENOTSUP for a web server. The caller frees it with free(). */
+WFS_API char *wfs_list_url(const char *url, wfs_error *error);
+
 #endif

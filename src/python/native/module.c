@@ -84,6 +84,21 @@ static PyObject *stop_when(PyObject *module, PyObject *arguments)
     return Py_NewRef(Py_None);
 }
 
+static PyObject *list_url(PyObject *module, PyObject *arguments)
+{
+    const char *url;
+    if (!PyArg_ParseTuple(arguments, "y", &url))
+        return NULL;
+    wfs_error error;
+    WFS_PY_FREED char *names = WFS_UNLOCKED(wfs_list_url(url, &error));
+    if (!names)
+        return wfs_py_raise(&error);
+    const char *end = names;
+    while (*end)
+        end += strlen(end) + 1;
+    return wfs_py_text(names, (size_t)(end - names));
+}
+
 static PyObject *fetch_small_files(PyObject *module, PyObject *arguments)
 {
     const char *url;
@@ -112,6 +127,7 @@ static const PyMethodDef functions[] = {
     {"fetch_small_files", fetch_small_files, METH_VARARGS},
     {"find", wfs_py_find, METH_VARARGS},
     {"grow", wfs_py_grow, METH_VARARGS},
+    {"list_url", list_url, METH_VARARGS},
     {"map", wfs_py_map, METH_VARARGS},
     {"names", wfs_py_names, METH_O},
     {"note", wfs_py_note, METH_O},
