@@ -22,7 +22,7 @@
 
 /* It changes with anything that is sent, the meaning of a decoder included. The socket's name and
  * a request's size do not, so that each release finds the others, and is told of the difference. */
-#define WFS_PROTOCOL 3
+#define WFS_PROTOCOL 4
 #define WFS_SERVICE_SOCKET "service-1.sock"
 _Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 224 &&
                    sizeof(wfs_operand) == 384 && WFS_DECODER_KINDS == 4 && WFS_DTYPE_COUNT == 51,
@@ -62,6 +62,8 @@ typedef struct wfs_mount_counters {
     _Atomic uint64_t mapped;
     _Atomic uint64_t kernel;
     _Atomic uint64_t direct;
+    _Atomic uint64_t loaded_bytes;
+    _Atomic uint64_t load_microseconds;
 } wfs_mount_counters;
 
 /* The volume of a mount that uses the user's service is even, and that of any other path odd. */
