@@ -7,4 +7,5 @@ library_sources += files(
   'pool.c',
   'set.c',
   'text.c',
+  'waits.c',
 )
