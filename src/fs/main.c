@@ -11,6 +11,7 @@
 #include "os/daemonize.h"
 #include "os/watch.h"
 #include "service/server/standalone.h"
+#include "source/stores/remote_store.h"
 
 static void prepare_process(void)
 {
@@ -34,8 +35,9 @@ static int open_and_run(wfs_mount *mount, const wfs_options *options, int ready,
     WFS_TRY(wfs_mount_open(mount, options, error));
     if (!options->has_own_service)
         WFS_TRY(wfs_delegation_open(&mount->service.delegation, mount->mountpoint, error));
-    /* Every path is absolute by now, and the caller's directory should stay free to unmount. */
-    if (chdir("/") < 0)
+    /* The caller's directory should stay free to unmount. But a URL's settings, such as a CA bundle
+     * or a credential_process, may be relative to it, and are used again later. */
+    if (!wfs_is_url(options->source) && chdir("/") < 0)
         return wfs_fail(error, errno, "/: %m");
     return wfs_session_run(mount, ready, error);
 }

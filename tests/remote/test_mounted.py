@@ -237,3 +237,14 @@ def test_a_program_in_a_mount_contacts_no_host_that_the_mount_names(
     assert printed == ["a", small.hex(), "b", small[:999].hex()]
     weightfsctl("diff", mounted / f"aligned/{INDEX}", model / INDEX)
     assert programs.requests == []
+
+
+def test_relative_settings_keep_their_meaning_in_a_mount_over_tls(
+    servers, certificate, mount, monkeypatch, large
+):
+    path, context = certificate
+    secure = servers(context)
+    secure.files[NAME] = checkpoint(a=large)
+    monkeypatch.chdir(Path(path).parent)
+    mounted = mount(f"{secure.url}/web/{NAME}", env={"SSL_CERT_FILE": Path(path).name})
+    assert (mounted / TENSORS / "a").read_bytes() == large
