@@ -33,6 +33,7 @@ library_sources += files(
   'gguf/metadata.c',
   'gguf/usable.c',
   'gguf/write.c',
+  'io/archive.c',
   'io/head.c',
   'io/json_scan.c',
   'io/protobuf.c',
