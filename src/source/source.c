@@ -8,6 +8,7 @@
 #include "base/path.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "base/waits.h"
 #include "os/memory_cache.h"
 #include "source/interrupt.h"
 #include "source/streams.h"
@@ -312,6 +313,7 @@ static int read_held(wfs_source *source, uint64_t offset, struct iovec *vectors,
                      wfs_error *error)
 {
     wfs_local_file *file = source->file;
+    WFS_TIME_READ(file && !source->streams ? WFS_WAIT_DISK : WFS_WAIT_NETWORK);
     if (file && !source->streams)
         return wfs_local_file_read(file, offset, vectors, count, error);
     uint64_t length = 0;
@@ -416,6 +418,7 @@ int wfs_source_read_direct(wfs_source *source, uint64_t offset, void *to, size_t
     wfs_local_file *file = source->file;
     if (!file || source->streams)
         return -ENOTSUP;
+    WFS_TIME_READ(WFS_WAIT_DISK);
     return wfs_local_file_read_direct(file, offset, to, length, error);
 }
 
