@@ -18,6 +18,7 @@ struct wfs_curl wfs_curl;
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static wfs_error load_error;
+static void (*openssl_thread_stop)(void); /* NULL if libcurl has another TLS library */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards the pool */
 static CURLM *pool[256];
@@ -31,6 +32,8 @@ static void load(void)
     bool is_whole = library != NULL;
 #define FIND(name) is_whole = is_whole && (wfs_curl.name = dlsym(library, "curl_" #name));
     WFS_CURL_FUNCTIONS(FIND)
+    if (is_whole)
+        openssl_thread_stop = dlsym(library, "OPENSSL_thread_stop");
     if (!is_whole)
         wfs_error_set(&load_error, ENOTSUP, "a URL needs libcurl 7.66 or later: %s", dlerror());
     else if (wfs_curl.global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
@@ -73,4 +76,8 @@ void wfs_curl_give_back_multi(CURLM *multi)
 {
     if (!add_to_pool(multi))
         wfs_curl.multi_cleanup(multi);
+    /* OpenSSL would free this thread's state as the thread ends, which may be while the process's
+     * exit takes OpenSSL apart. */
+    if (openssl_thread_stop)
+        openssl_thread_stop();
 }
