@@ -139,6 +139,19 @@ The steps apply in order, to a checkpoint that starts empty.
 	give NaN where F8_E4M3 saturates. A value that overflows is read as torch would give it, but
 	*weightfsctl export* refuses it.
 
+*{"average":* [_PATH_, ...]*, "weights":* [_NUMBER_, ...]*}*
+	Adds the weighted sum of up to 256 checkpoints, as *add* would add one. Without *weights*, each
+	of _N_ has 1/_N_. Weights may be negative, and need not add up to 1. The checkpoints must have the
+	same names and shapes, and none may be quantised. Each tensor gets its type from the first
+	checkpoint, as does the metadata. Floats are multiplied by their weights and added in the order
+	of the list, all in float32, or in float64 for F64, and the sum is rounded once. Other tensors,
+	such as integers, must be equal, and are compared when the edit is opened.
+
+*{"merge":* _PATH_*, "scale":* _NUMBER_*}*
+	Merges a LoRA that peft has saved, as its *merge_and_unload* does: see *ADAPTERS*. _PATH_ is as
+	for *add*, but a directory stands for its _adapter_model_ file. *scale* multiplies the LoRA's own
+	scaling, and is 1 if it is left out. A quantised layer needs *dequantize* first.
+
 *{"metadata":* _OBJECT_*}*
 	Sets each key, or removes it if its value is null. In safetensors, a value that is no string
 	becomes its JSON text. In GGUF, a key keeps its type, and a value that does not fit is an error.
@@ -151,17 +164,64 @@ a character for itself. Each \* takes as much as it can, the first one first. A 
 matches nothing is an error. A _DTYPE_ is F64, F32, F16, BF16, F8_E4M3, F8_E5M2, F8_E4M3FNUZ or
 F8_E5M2FNUZ, in any case, or torch's name for one.
 
-The *version* in _meta_ changes with this file, with any file that is added, and with a _config.json_ or
-one of its siblings (_quantize_config.json_, _quantization_config.json_, _quant_config.json_,
-_hf_quant_config.json_) that *dequantize* may read. Only those who can read all of them can read the
+The *version* in _meta_ changes with this file, with any file that is added, averaged or merged, and
+with a _config.json_ or one of its siblings (_quantize_config.json_, _quantization_config.json_,
+_quant_config.json_, _hf_quant_config.json_) that tells those steps or *dequantize* what is quantised. Only those who can read all of them can read the
 checkpoint. In a mount, _PATH_ leaves the source only by links that the source holds, or as an id in
 the mounting user's cache. A mount with *allow_other* or *allow_root* reads only a cache inside its source.
 
 A file may have 16 MiB and 4096 steps, and a pattern 1024 bytes and 16 stars. A tensor may be converted
-16 times, and a row may have 1,048,576 scales. Edits may nest 8 deep, and each checkpoint in them is
-parsed once. An edit and those nested in it may together have 2048 *add* steps, and the number of
-steps times the number of tensors may reach 100,000,000. They may use 1 GiB of memory to describe
+16 times and be made from 1024 others, and a row may have 1,048,576 scales. Edits may nest 8 deep, and
+each checkpoint in them is parsed once. An edit and those nested in it may together name 2048 paths.
+The number of steps times the number of tensors may reach 100,000,000, and the steps of regular
+expressions and each 16 bytes that are compared count towards that. They may use 1 GiB of memory to describe
 tensors. Matching patterns may read 300,000,000 bytes, beyond the first 512 for each step and tensor.
+
+# ADAPTERS
+
+For each module with a LoRA, *merge* adds _scaling_ times the product of _lora_B_ and _lora_A_ to the
+tensor _MODULE.weight_. That may be a linear layer, an embedding, or a convolution without groups, of
+floats of up to 32 bits. Each element of the product is summed in float32, from 0 and in the order
+of the rank. It is then multiplied by the scaling, added to the weight, and rounded to the weight's
+type. For an embedding it is also rounded before it is added, as in peft.
+
+In *merge* and *average* no product is fused with a sum, and every NaN becomes the same one. So a tensor
+has the same bytes on every processor and device, whichever part of it is read.
+
+The adapter's whole tensors, such as trained biases, embeddings with more tokens and the
+*modules_to_save*, take the place and the type of the base's, whatever *scale* is. A saved module or
+a head that the base lacks is added. Any other tensor of the adapter is an error, as is a change to
+an embedding or a head whose result would depend on their being tied.
+
+These settings of _adapter_config.json_ are understood:
+
+*r*, *lora_alpha*, *rank_pattern*, *alpha_pattern*, *use_rslora*
+	Give the scaling. A rank must be the one that the tensors have. The rank times the length of a
+	row of weights may reach 16,777,216.
+
+*target_modules*, *exclude_modules*, *layers_to_transform*, *layers_pattern*
+	Must choose each module that has a LoRA.
+
+*fan_in_fan_out*
+	Says that all the linear layers are stored transposed.
+
+*lora_bias*
+	The bias of _lora_B_, times the scaling, is added to _MODULE.bias_.
+
+*peft_type*, *init_lora_weights*
+	The type must be LORA. The start must be true, false, gaussian, eva, orthogonal, mica or nora,
+	since the others change the base's weights.
+
+*bias*, *modules_to_save*, *ensure_weight_tying*, *task_type*
+	Say which whole tensors there are, and whether a head is tied.
+
+These have no effect on the result: *auto_mapping*, *base_model_name_or_path*, *revision*, *peft_version*,
+*inference_mode*, *lora_dropout*, *runtime_config*, *megatron_core*, *qalora_group_size*, *eva_config*,
+*corda_config*, *astra_config*, *loftq_config* and *lora_ga_config*. Any other setting, such as *use_dora*,
+is an error unless it is null, false or empty.
+
+Regular expressions are Python's, with classes, groups, alternatives, greedy and lazy repeats, ^, $,
+\\b and lookaheads. Any other syntax is an error. A module's name may have 127 characters of ASCII.
 
 # PACKED FILES
 

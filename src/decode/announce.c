@@ -110,17 +110,18 @@ int wfs_announce_decoded(wfs_joined_bytes *joined, const wfs_decoder *decoder,
     if (decoder->kind == WFS_STORED && !stored->strides.rank)
         return announce_extent(joined, &stored->extent, source,
                                stored->start + first * decoder->unit, count * decoder->unit, error);
-    if (decoder->kind == WFS_OP_CAST) {
-        uint64_t width = wfs_dtype_describe(decoder->operation.cast.from)->block_bytes;
-        return announce_operand(joined, &inputs->operands[decoder->operation.first_operand], inputs,
-                                first * width, count * width, error);
-    }
-    if (count * decoder->unit < arranged_size(decoder))
-        return 0;
+    uint64_t total = arranged_size(decoder) / decoder->unit;
     if (decoder->kind == WFS_STORED)
-        return announce_strided(joined, decoder, source, 0, stored->start, error);
+        return count < total ? 0
+                             : announce_strided(joined, decoder, source, 0, stored->start, error);
     const wfs_operand *operands = &inputs->operands[decoder->operation.first_operand];
-    for (size_t i = 0; i < decoder->operation.operand_count; i++)
-        WFS_TRY(announce_operand(joined, &operands[i], inputs, 0, operands[i].size, error));
+    for (size_t i = 0; i < decoder->operation.operand_count; i++) {
+        uint64_t width = operands[i].size / total;
+        if (wfs_operand_is_in_step(decoder, i))
+            WFS_TRY(announce_operand(joined, &operands[i], inputs, first * width, count * width,
+                                     error));
+        else if (count >= total)
+            WFS_TRY(announce_operand(joined, &operands[i], inputs, 0, operands[i].size, error));
+    }
     return 0;
 }

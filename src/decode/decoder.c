@@ -76,10 +76,10 @@ static bool is_sound_stored(const wfs_decoder *decoder, uint64_t file_size, uint
     return *size <= INT64_MAX;
 }
 
-/* Ends a cycle, and keeps the work for a byte in proportion to the count of operands: on any way
- * down, at most one elementwise operation has several. The operands may not be checked yet. */
+/* Ends a cycle, and keeps the work for a byte in proportion to the COUNT of operands, which has a
+ * limit. The operands may not be checked yet. */
 static bool is_shallow(const wfs_decoder *decoder, const wfs_inputs *inputs, size_t depth,
-                       bool has_branched)
+                       bool is_reread, size_t *count)
 {
     if (!wfs_decoder_has_operands(decoder))
         return true;
@@ -90,12 +90,14 @@ static bool is_shallow(const wfs_decoder *decoder, const wfs_inputs *inputs, siz
     size_t max_operands = kinds[decoder->kind].rules->max_operands;
     if (!max_operands)
         return true; /* its own check sees that they are stored */
-    bool branches = operation->operand_count > 1;
-    if (operation->operand_count > max_operands || (branches && has_branched))
+    *count += operation->operand_count;
+    if (operation->operand_count > max_operands || *count > WFS_MAX_OPERANDS)
         return false;
     for (size_t i = 0; i < operation->operand_count; i++) {
         const wfs_decoder *below = &inputs->operands[operation->first_operand + i].decoder;
-        if (!is_shallow(below, inputs, depth + 1, has_branched || branches))
+        bool rereads = !wfs_operand_is_in_step(decoder, i);
+        if ((rereads && is_reread) ||
+            !is_shallow(below, inputs, depth + 1, is_reread || rereads, count))
             return false;
     }
     return true;
@@ -107,7 +109,7 @@ static bool is_sound_operation(const wfs_decoder *decoder, const wfs_inputs *inp
     *size = decoder->operation.size;
     if (*size > INT64_MAX || *size < decoder->unit)
         return false;
-    if (!decoder->operation.operand_count || !is_shallow(decoder, inputs, 0, false))
+    if (!decoder->operation.operand_count || !is_shallow(decoder, inputs, 0, false, &(size_t){0}))
         return false;
     if (is_elementwise(decoder) && *size % decoder->unit)
         return false;

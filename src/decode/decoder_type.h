@@ -20,6 +20,8 @@
 
 /* Of operations on the results of others. */
 #define WFS_MAX_OPERATIONS 16
+/* In all the operations that make one result, but for those that must be stored. */
+#define WFS_MAX_OPERANDS 1024
 
 #define WFS_OP_NUMBER(KIND, name, parameters) WFS_OP_##KIND,
 typedef enum wfs_decoder_kind {
@@ -82,7 +84,10 @@ typedef struct wfs_operand {
     wfs_decoder decoder;
     uint64_t source;
     uint64_t size;
-    uint64_t at; /* for WFS_OP_ASSEMBLE: the place of its first byte, and of the others, in bytes */
+    union {
+        uint64_t at; /* for WFS_OP_ASSEMBLE: the place of its first byte, and next of the others */
+        double weight; /* for WFS_OP_AVERAGE */
+    };
     wfs_strides place;
 } wfs_operand;
 
@@ -111,6 +116,24 @@ static inline bool wfs_decoder_widens(const wfs_decoder *decoder)
 static inline bool wfs_decoder_has_stages(const wfs_decoder *decoder)
 {
     return decoder->word || decoder->stages;
+}
+
+/* Whether it computes float32, and rounds those to its dtype itself, while they are in the cache.
+ */
+static inline bool wfs_decoder_narrows(const wfs_decoder *decoder)
+{
+    if (decoder->kind == WFS_OP_AVERAGE)
+        return decoder->dtype != WFS_DTYPE_F64;
+    return decoder->kind == WFS_OP_SCALE || decoder->kind == WFS_OP_MERGE;
+}
+
+/* Whether some elements of an operation's result take just the same elements of operand WHICH. Any
+ * other may be read many times over, so it must not have such operands in turn. */
+static inline bool wfs_operand_is_in_step(const wfs_decoder *decoder, size_t which)
+{
+    if (decoder->kind == WFS_OP_MERGE)
+        return which == WFS_MERGE_WEIGHTS;
+    return decoder->kind == WFS_OP_CAST || decoder->kind == WFS_OP_AVERAGE;
 }
 
 bool wfs_decoder_is_plain(const wfs_decoder *decoder);

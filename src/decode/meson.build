@@ -16,6 +16,8 @@ library_sources += files(
 # differently from the reference.
 arithmetic = static_library(
   'arithmetic',
+  'ops/average.c',
+  'ops/merge.c',
   'ops/narrow.c',
   'ops/scale.c',
   'packed/pack.c',

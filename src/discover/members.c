@@ -2,6 +2,7 @@
 
 #include "base/path.h"
 #include "format/derived/config.h"
+#include "format/derived/lora/adapter.h"
 #include "format/derived/steps.h"
 #include "format/files/file_name.h"
 #include "source/stores/hub/home.h"
@@ -39,8 +40,9 @@ struct wfs_trail {
     size_t depth;
     findings *findings;
     wfs_catalog_reader *read_catalog;
-    bool dequantizes; /* so the models' configurations count among the files */
-    bool is_shared;   /* other users will see the result */
+    bool reads_configs; /* the models', which then count among the files */
+    bool wants_adapter; /* in the present step */
+    bool is_shared;     /* other users will see the result */
 };
 
 /* Where one step's path leads. */
@@ -168,6 +170,15 @@ static ptrdiff_t choose(const wfs_catalog *catalog, wfs_error *error)
                     catalog->listing.directory);
 }
 
+/* Its directory may hold a whole model too, or the edit that merges it. */
+static ptrdiff_t choose_adapter(const wfs_catalog *catalog, wfs_error *error)
+{
+    ptrdiff_t found = wfs_catalog_find(catalog, "adapter_model.safetensors");
+    if (found < 0)
+        found = wfs_catalog_find(catalog, "adapter_model.bin");
+    return found < 0 ? choose(catalog, error) : found;
+}
+
 /* ONLY is a file that exists, or NULL. */
 static wfs_fileset *find_in(target *t, const char *only, const char *name, wfs_error *error)
 {
@@ -175,7 +186,13 @@ static wfs_fileset *find_in(target *t, const char *only, const char *name, wfs_e
     t->scope.only = only;
     if (t->scope.trail->read_catalog(&catalog, t->real, &t->scope, error) < 0)
         return NULL;
-    ptrdiff_t found = name ? wfs_catalog_owner(&catalog, name, error) : choose(&catalog, error);
+    ptrdiff_t found;
+    if (name)
+        found = wfs_catalog_owner(&catalog, name, error);
+    else if (t->scope.trail->wants_adapter)
+        found = choose_adapter(&catalog, error);
+    else
+        found = choose(&catalog, error);
     return found < 0 ? NULL : wfs_fileset_ref(catalog.filesets[found]);
 }
 
@@ -200,8 +217,9 @@ static wfs_fileset *find_once(target *t, const char *path, wfs_error *error)
     const struct wfs_trail *trail = t->scope.trail;
     findings *f = trail->findings;
     WFS_AUTO(wfs_text) key = {0};
-    wfs_text_printf(&key, "%zu %d %s%c%s%c%s", trail->depth, trail->dequantizes, t->real, '\0',
-                    t->name ? t->name : "", '\0', t->folder ? t->folder : "");
+    wfs_text_printf(&key, "%zu %d %d %s%c%s%c%s", trail->depth, trail->reads_configs,
+                    trail->wants_adapter, t->real, '\0', t->name ? t->name : "", '\0',
+                    t->folder ? t->folder : "");
     if (key.failed)
         return wfs_fail_memory_null(error);
     uint32_t known = wfs_table_get(&f->by_key, key.data, key.length);
@@ -228,6 +246,13 @@ static int add_file(wfs_index *index, const target *t, const char *name, wfs_err
     WFS_AUTOFREE char *path = wfs_format("%s%s", t->relative, name);
     return path ? wfs_index_add_trusted(index, wfs_slice_of(path), t->from, &ignored, error)
                 : wfs_fail_memory(error);
+}
+
+static int add_if_there(wfs_index *index, const target *t, const char *name, wfs_error *error)
+{
+    if (!S_ISREG(wfs_dirent_look(t->real, name, &t->scope, NULL).mode))
+        return 0;
+    return add_file(index, t, name, error);
 }
 
 static int add_directory(wfs_index *index, const target *t, const char *below, wfs_error *error)
@@ -259,9 +284,10 @@ static int add_member(wfs_index *index, target *t, const char *path, const wfs_s
         WFS_TRY(add_file(index, t, member->files[i].name, error));
     for (size_t i = 0; i < member->directory_count; i++)
         WFS_TRY(add_directory(index, t, member->directories[i].name, error));
-    for (size_t i = 0; trail->dequantizes && i < WFS_COUNT(wfs_config_names); i++)
-        if (S_ISREG(wfs_dirent_look(t->real, wfs_config_names[i], &t->scope, NULL).mode))
-            WFS_TRY(add_file(index, t, wfs_config_names[i], error));
+    for (size_t i = 0; trail->reads_configs && i < WFS_COUNT(wfs_config_names); i++)
+        WFS_TRY(add_if_there(index, t, wfs_config_names[i], error));
+    if (trail->wants_adapter)
+        WFS_TRY(add_if_there(index, t, WFS_ADAPTER_CONFIG, error));
     if (member->problem)
         return wfs_fail(error, EIO, "%s", member->problem);
     WFS_TRY(check_adds(trail, error));
@@ -353,8 +379,8 @@ int wfs_members_list(wfs_catalog_reader *read_catalog, wfs_source *source, const
                               up ? up->depth + 1 : 1,
                               up ? up->findings : &found,
                               read_catalog,
-                              up && up->dequantizes,
-                              up ? up->is_shared : scope->top && scope->shared};
+                              up && up->reads_configs,
+                              .is_shared = up ? up->is_shared : scope->top && scope->shared};
     for (const struct wfs_trail *above = up; above; above = above->up)
         if (strcmp(above->path, path) == 0)
             return wfs_fail(error, EIO, "%s is made from itself, which is a cycle", path);
@@ -362,17 +388,22 @@ int wfs_members_list(wfs_catalog_reader *read_catalog, wfs_source *source, const
         return wfs_fail(error, EIO, "derivations nest deeper than the limit of %d", MAX_DEPTH);
     WFS_AUTO(wfs_derivation) derivation = {0};
     WFS_TRY(wfs_derivation_read(&derivation, source, error));
-    for (size_t i = 0; i < derivation.count; i++)
-        trail.dequantizes |= derivation.steps[i].kind == WFS_STEP_DEQUANTIZE;
+    for (size_t i = 0; i < derivation.count; i++) {
+        wfs_step_kind kind = derivation.steps[i].kind;
+        trail.reads_configs |=
+            kind == WFS_STEP_DEQUANTIZE || kind == WFS_STEP_AVERAGE || kind == WFS_STEP_MERGE;
+    }
     WFS_AUTOFREE char *directory = wfs_path_parent(path);
     if (!directory)
         return wfs_fail_memory(error);
     wfs_scope inner = {
         .store = scope->store, .fence = scope->fence, .top = scope->top, .trail = &trail};
     for (size_t i = 0; i < derivation.count; i++) {
-        if (derivation.steps[i].kind == WFS_STEP_ADD &&
-            add_path(index, directory, derivation.steps[i].path, scope, &inner, error) < 0)
-            return wfs_fail_at_step(path, i, error);
+        const wfs_step *step = &derivation.steps[i];
+        trail.wants_adapter = step->kind == WFS_STEP_MERGE;
+        for (size_t k = 0; k < wfs_step_path_count(step); k++)
+            if (add_path(index, directory, wfs_step_path(step, k), scope, &inner, error) < 0)
+                return wfs_fail_at_step(path, i, error);
     }
     return 0;
 }

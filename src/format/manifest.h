@@ -57,7 +57,10 @@ typedef struct wfs_data {
     uint64_t source_offset;
     uint32_t source;
     uint64_t size;
-    uint64_t at;
+    union {
+        uint64_t at;
+        double weight;
+    };
     const wfs_strides *place; /* NULL if its bytes follow one another in the whole */
 } wfs_data;
 

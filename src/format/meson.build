@@ -1,12 +1,19 @@
+# For the square root in rsLoRA.
+library_dependencies += cc.find_library('m', required: false)
+
 library_sources += files(
   'boxes.c',
   'builder.c',
   'derived/among.c',
+  'derived/average.c',
   'derived/config.c',
   'derived/dequantize.c',
   'derived/derived.c',
   'derived/edit_state.c',
   'derived/effort.c',
+  'derived/lora/adapter.c',
+  'derived/lora/merge.c',
+  'derived/lora/regex.c',
   'derived/schemes/comfy.c',
   'derived/schemes/fp4.c',
   'derived/schemes/fp8.c',

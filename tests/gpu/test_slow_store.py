@@ -10,6 +10,7 @@ import zipfile
 
 import numpy as np
 import onnx
+import operands
 import pytest
 import rawfiles
 import stwriter
@@ -33,6 +34,7 @@ CHECKPOINTS = [
     "ollama",
     "edits/cast.safetensors",
     "edits/decoded.safetensors",
+    "combined",
 ]
 
 
@@ -79,6 +81,7 @@ def top(tmp_path_factory):
     np.save(top / "array.npy", values)
     write_onnx(top / "exported/model.onnx", values)
     write_edits(top)
+    operands.write_combined(top, 5, 20)
     shards = [{f"t{i}": stwriter.tensor(shape=(2 * MIB + i,), seed=i)} for i in range(6)]
     stwriter.write_shards(top / "large", shards)
     return top

@@ -16,10 +16,9 @@ typedef struct cast {
     wfs_dtype origin_dtype;
 } cast;
 
-/* A scaling narrows its floats itself. */
-static bool is_narrowed_scaling(const wfs_decoder *decoder)
+static bool is_narrowed(const wfs_decoder *decoder)
 {
-    return decoder->kind == WFS_OP_SCALE && decoder->dtype != WFS_DTYPE_F32;
+    return wfs_decoder_narrows(decoder) && decoder->dtype != WFS_DTYPE_F32;
 }
 
 static bool describe(cast *c, const wfs_layout *layout, const wfs_range *range)
@@ -27,7 +26,7 @@ static bool describe(cast *c, const wfs_layout *layout, const wfs_range *range)
     if (range->decoder == WFS_PLAIN)
         return false;
     const wfs_decoder *decoder = &layout->decoders[range->decoder];
-    if (decoder->kind != WFS_OP_CAST && !is_narrowed_scaling(decoder))
+    if (decoder->kind != WFS_OP_CAST && !is_narrowed(decoder))
         return false;
     c->inputs = wfs_layout_inputs(layout);
     c->origin = c->result = (wfs_operand){*decoder, range->source};
@@ -38,7 +37,7 @@ static bool describe(cast *c, const wfs_layout *layout, const wfs_range *range)
         c->origin_dtype = origin->operation.cast.from;
         c->origin = layout->operands[origin->operation.first_operand];
     }
-    if (is_narrowed_scaling(origin)) {
+    if (is_narrowed(origin)) {
         c->origin_dtype = WFS_DTYPE_F32;
         origin->stages &= ~WFS_STAGE_WIDEN;
         wfs_decoder_set_result(origin, WFS_DTYPE_F32); /* which it gave before it was narrowed */

@@ -8,13 +8,16 @@
  * and no bool, and the compiler refuses any padding. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* X(KIND, NAME, parameters) */
 #define WFS_OPERATIONS(X)                                                                          \
     X(ASSEMBLE, assemble, wfs_assembly)                                                            \
     X(CAST, cast, wfs_cast)                                                                        \
-    X(SCALE, scale, wfs_scaling)
+    X(SCALE, scale, wfs_scaling)                                                                   \
+    X(AVERAGE, average, wfs_averaging)                                                             \
+    X(MERGE, merge, wfs_merging)
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wpadded"
@@ -72,4 +75,36 @@ typedef struct wfs_scaling {
     uint16_t spare_scales; /* after those of each row, for no values */
 } wfs_scaling;
 
+#define WFS_MAX_AVERAGED 256
+
+/* Each operand has its weight. They give float32, or float64 if the decoder does. */
+typedef struct wfs_averaging {
+} wfs_averaging;
+
+/* The operands of WFS_OP_MERGE, which all give float32. */
+enum {
+    WFS_MERGE_WEIGHTS, /* rows by columns */
+    WFS_MERGE_LEFT,    /* rows by rank */
+    WFS_MERGE_RIGHT,   /* rank by columns */
+    WFS_MERGE_OPERANDS,
+};
+
+/* Elements of the right factor, which each read holds whole. */
+#define WFS_MAX_FACTOR 16777216
+
+/* The result is the weights plus `scale` times the product of the factors. */
+typedef struct wfs_merging {
+    uint64_t rows;
+    uint64_t columns;
+    uint64_t rank;
+    float scale;
+    uint16_t is_transposed; /* each factor is stored so */
+    uint16_t rounding; /* the wfs_dtype that the scaled product is rounded to, before the sum */
+} wfs_merging;
+
 #pragma GCC diagnostic pop
+
+static inline bool wfs_merging_is_within_limits(const wfs_merging *merging)
+{
+    return merging->rank && merging->columns && merging->rank <= WFS_MAX_FACTOR / merging->columns;
+}

@@ -116,10 +116,10 @@ static bool may_read(const wfs_fileset *fileset, const wfs_source *source)
     return !fileset;
 }
 
-static int read_file(wfs_config *config, wfs_store *store, const char *directory, size_t which,
-                     const wfs_fileset *fileset, wfs_error *error)
+int wfs_config_load(wfs_store *store, const char *directory, const char *name,
+                    const wfs_fileset *fileset, json_t **root, wfs_error *error)
 {
-    WFS_AUTOFREE char *path = wfs_path_join(directory, wfs_config_names[which]);
+    WFS_AUTOFREE char *path = wfs_path_join(directory, name);
     if (!path)
         return wfs_fail_memory(error);
     wfs_error cause;
@@ -132,10 +132,16 @@ static int read_file(wfs_config *config, wfs_store *store, const char *directory
         return wfs_fail(error, EIO, "%s: it was not among the edit's files when they were listed",
                         path);
     WFS_AUTOFREE char *text = NULL;
-    WFS_AUTOPTR(json_t) root = NULL;
     wfs_slice content;
     WFS_TRY(wfs_json_file_read(source, "a configuration", MAX_CONFIG, &text, &content, error));
-    WFS_TRY(wfs_config_parse(content, path, &root, error));
+    return wfs_config_parse(content, path, root, error);
+}
+
+static int read_file(wfs_config *config, wfs_store *store, const char *directory, size_t which,
+                     const wfs_fileset *fileset, wfs_error *error)
+{
+    WFS_AUTOPTR(json_t) root = NULL;
+    WFS_TRY(wfs_config_load(store, directory, wfs_config_names[which], fileset, &root, error));
     if (which == 0)
         return add_model(config, root, 0, error);
     return add_section(config, (wfs_section){root, wfs_config_names[which]}, error);

@@ -34,6 +34,10 @@ int wfs_config_read(wfs_config *config, const wfs_manifest *checkpoint, const wf
 /* Fails if the metadata say that the weights are rotated. */
 int wfs_config_check_metadata(const wfs_manifest *checkpoint, wfs_error *error);
 
+/* Parses the file NAME with the next, and leaves ROOT as it is if there is none. The caller
+ * releases ROOT, even on failure. */
+int wfs_config_load(wfs_store *store, const char *directory, const char *name,
+                    const wfs_fileset *fileset, json_t **root, wfs_error *error);
 /* Parses an object as Python writes it. Its numbers are reals, but for NaN and the infinities,
  * which become strings. PLACE goes into messages. */
 int wfs_config_parse(wfs_slice text, const char *place, json_t **object, wfs_error *error);

@@ -1,18 +1,8 @@
 #include "format/derived/dequantize.h"
 
+#include "format/derived/effort.h"
 #include "format/derived/schemes/signs.h"
 #include "format/derived/schemes/table.h"
-
-/* To look for a tensor's neighbours, or to sort its name, costs as much as this many matches. */
-#define VISITS_TO_JUDGE 8
-
-static int fail_tensor(const wfs_item *item, wfs_error *error)
-{
-    if (error->code != EIO)
-        return -error->code;
-    return wfs_fail(error, EIO, "tensor %.*s: %s", WFS_SLICE_ARGS(wfs_item_name(item)),
-                    error->message);
-}
 
 /* Changes nothing unless it succeeds, memory aside. */
 static int apply_scales(wfs_plan *plan)
@@ -63,7 +53,7 @@ int wfs_edit_dequantize(wfs_plan *plan, const wfs_glob *glob, wfs_dtype dtype, s
 {
     wfs_edit_state *edit = plan->edit;
     if (plan->named_at != edit->namings)
-        *visits += VISITS_TO_JUDGE * edit->count;
+        *visits += WFS_VISITS_TO_JUDGE * edit->count;
     wfs_plan_refresh(plan);
     for (wfs_item *item = edit->items; item && item < edit->items + edit->count; item++) {
         if (item->is_gone)
@@ -75,10 +65,10 @@ int wfs_edit_dequantize(wfs_plan *plan, const wfs_glob *glob, wfs_dtype dtype, s
             (result.length == item->stored.info.name_length || !wfs_glob_match(glob, result, NULL)))
             continue;
         bool is_quantised = false;
-        *visits += VISITS_TO_JUDGE;
+        *visits += WFS_VISITS_TO_JUDGE;
         if (wfs_plan_is_quantised(plan, &is_quantised) < 0 ||
             (is_quantised && dequantize(plan, dtype) < 0))
-            return fail_tensor(item, plan->error);
+            return wfs_fail_at_tensor(wfs_item_name(item), plan->error);
         *matched += is_named || is_quantised;
     }
     return 0;
@@ -121,7 +111,7 @@ static int scale_all(wfs_edit_state *edit, const char *label, wfs_error *error)
             applied += is_scaled;
             continue;
         }
-        if (fail_tensor(item, error) != -EIO)
+        if (wfs_fail_at_tensor(wfs_item_name(item), error) != -EIO)
             return -error->code;
         if (!refused++)
             first_refusal = *error;

@@ -1,6 +1,7 @@
 /* Reads X.derive.json: applies its steps to the checkpoints that it adds. */
 #include "format/derived/dequantize.h"
 #include "format/derived/effort.h"
+#include "format/derived/lora/merge.h"
 #include "format/derived/steps.h"
 #include "format/files/file_name.h"
 #include "format/gguf/types.h"
@@ -156,7 +157,9 @@ static int take_metadata(deriving *d, const wfs_manifest *member, uint32_t first
     return 0;
 }
 
-static int add(deriving *d, const wfs_step *step, size_t *matched, wfs_error *error)
+/* Sets TERM to the checkpoint of the step's path number WHICH. Each is taken once, in order. */
+static int take_next(deriving *d, const wfs_step *step, size_t which, wfs_term *term,
+                     wfs_error *error)
 {
     const wfs_fileset *fileset = d->builder->fileset;
     if (d->added == fileset->member_count)
@@ -164,8 +167,36 @@ static int add(deriving *d, const wfs_step *step, size_t *matched, wfs_error *er
     const wfs_manifest *member = parse_once(d->family, fileset->members[d->added++], error);
     if (!member)
         return wfs_fail_with(error, error);
-    uint32_t first;
-    WFS_TRY(take_input(d, member, &first, error));
+    *term = (wfs_term){member, 0, wfs_step_path(step, which), wfs_step_weight(step, which)};
+    return take_input(d, member, &term->first, error);
+}
+
+static int average(deriving *d, const wfs_step *step, wfs_error *error)
+{
+    size_t count = wfs_step_path_count(step);
+    WFS_AUTOFREE wfs_term *terms = calloc(count, sizeof(*terms));
+    if (!terms)
+        return wfs_fail_memory(error);
+    for (size_t i = 0; i < count; i++)
+        WFS_TRY(take_next(d, step, i, &terms[i], error));
+    WFS_TRY(wfs_edit_average(&d->plan, terms, count, &d->family->effort.visits));
+    return take_metadata(d, terms->manifest, terms->first, error);
+}
+
+static int merge(deriving *d, const wfs_step *step, wfs_error *error)
+{
+    wfs_term adapter;
+    WFS_TRY(take_next(d, step, 0, &adapter, error));
+    return wfs_edit_merge(&d->plan, &adapter, d->builder->fileset->members[d->added - 1],
+                          &d->family->effort.visits);
+}
+
+static int add(deriving *d, const wfs_step *step, size_t *matched, wfs_error *error)
+{
+    wfs_term term;
+    WFS_TRY(take_next(d, step, 0, &term, error));
+    const wfs_manifest *member = term.manifest;
+    uint32_t first = term.first;
     for (size_t i = 0; i < member->tensor_count; i++) {
         const wfs_tensor *info = &member->tensors[i].info;
         if (!step->pattern)
@@ -304,6 +335,10 @@ static int take_step(deriving *d, const wfs_step *step, size_t sweeps, wfs_error
     json_object_foreach(step->metadata, key, value) WFS_TRY(set_metadatum(d, key, value, error));
     if (step->kind == WFS_STEP_ADD)
         WFS_TRY(add(d, step, &matched, error));
+    else if (step->kind == WFS_STEP_AVERAGE)
+        WFS_TRY(average(d, step, error));
+    else if (step->kind == WFS_STEP_MERGE)
+        WFS_TRY(merge(d, step, error));
     else if (step->kind == WFS_STEP_DEQUANTIZE)
         WFS_TRY(wfs_edit_dequantize(&d->plan, &step->glob, step->dtype, &matched,
                                     &d->family->effort.visits));
@@ -337,7 +372,7 @@ static bool may_change_types(const wfs_derivation *derivation)
     size_t adds = 0;
     for (size_t i = 0; i < derivation->count; i++) {
         wfs_step_kind kind = derivation->steps[i].kind;
-        adds += kind == WFS_STEP_ADD;
+        adds += derivation->steps[i].paths != NULL;
         if (kind == WFS_STEP_CAST || kind == WFS_STEP_DEQUANTIZE)
             return true;
     }

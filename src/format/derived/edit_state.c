@@ -6,6 +6,21 @@ void wfs_edit_state_clear(wfs_edit_state *edit)
     wfs_table_clear(&edit->by_name);
 }
 
+bool wfs_have_one_shape(const wfs_tensor *a, const wfs_tensor *b, size_t first)
+{
+    bool is_same = a->rank == b->rank;
+    for (size_t i = first; is_same && i < a->rank; i++)
+        is_same = a->shape[i] == b->shape[i];
+    return is_same;
+}
+
+int wfs_fail_at_tensor(wfs_slice name, wfs_error *error)
+{
+    if (error->code != EIO)
+        return wfs_fail_with(error, error);
+    return wfs_fail(error, EIO, "tensor %.*s: %s", WFS_SLICE_ARGS(name), error->message);
+}
+
 wfs_item *wfs_edit_find(const wfs_edit_state *edit, wfs_slice name)
 {
     uint32_t found = wfs_table_get(&edit->by_name, name.bytes, name.length);
@@ -64,8 +79,7 @@ int wfs_edit_put(wfs_edit_state *edit, const wfs_manifest *input, size_t index, 
 {
     const wfs_manifest_tensor *stored = &input->tensors[index];
     wfs_origin origin = input->origins ? input->origins[index] : (wfs_origin){input, stored};
-    wfs_item item = {*stored, origin, edit->step};
-    edit->namings++;
+    wfs_item item = {*stored, origin};
     wfs_data data = wfs_data_of(stored);
     if (!move_sources(&edit->manifest->pool, &data, first))
         return wfs_fail_memory(error);
@@ -73,6 +87,13 @@ int wfs_edit_put(wfs_edit_state *edit, const wfs_manifest *input, size_t index, 
     item.stored.file = NULL;
     item.stored.naming = WFS_NAME_GIVEN;
     item.stored.in_subtree = false;
+    return wfs_edit_put_item(edit, item, error);
+}
+
+int wfs_edit_put_item(wfs_edit_state *edit, wfs_item item, wfs_error *error)
+{
+    item.step = edit->step;
+    edit->namings++;
     wfs_item *old = wfs_edit_find(edit, wfs_item_name(&item));
     if (old) {
         *old = item;
@@ -80,7 +101,7 @@ int wfs_edit_put(wfs_edit_state *edit, const wfs_manifest *input, size_t index, 
     }
     if (edit->count == WFS_MAX_TENSORS)
         return wfs_fail(error, EIO, "more tensors than the limit of %d", WFS_MAX_TENSORS);
-    if (!wfs_table_set(&edit->by_name, stored->info.name, stored->info.name_length,
+    if (!wfs_table_set(&edit->by_name, item.stored.info.name, item.stored.info.name_length,
                        (uint32_t)edit->count) ||
         !WFS_APPEND(edit->items, edit->count, item))
         return wfs_fail_memory(error);
@@ -148,12 +169,31 @@ int wfs_edit_widen(wfs_edit_state *edit, wfs_data *data, wfs_dtype dtype, wfs_er
     return 0;
 }
 
-static size_t depth_of(const wfs_decoder *decoder)
+/* The limits that a service holds a decoder to. COUNT gains the operands. */
+static int check_nesting(const wfs_decoder *decoder, size_t depth, bool is_reread, size_t *count,
+                         wfs_error *error)
 {
-    size_t depth = 0;
-    for (size_t i = 0; wfs_is_composite(decoder) && i < decoder->operation.operand_count; i++)
-        depth = wfs_max(depth, 1 + depth_of(((const wfs_composite *)decoder)->parts[i].decoder));
-    return depth;
+    if (!wfs_is_composite(decoder))
+        return 0;
+    if (depth == WFS_MAX_OPERATIONS)
+        return wfs_fail(error, EIO, "more conversions, one after another, than the limit of %d",
+                        WFS_MAX_OPERATIONS);
+    if (decoder->kind == WFS_OP_ASSEMBLE)
+        return 0;
+    *count += decoder->operation.operand_count;
+    if (*count > WFS_MAX_OPERANDS)
+        return wfs_fail(error, EIO, "it is made from more tensors than the limit of %d",
+                        WFS_MAX_OPERANDS);
+    for (size_t i = 0; i < decoder->operation.operand_count; i++) {
+        bool rereads = !wfs_operand_is_in_step(decoder, i);
+        if (rereads && is_reread)
+            return wfs_fail(
+                error, EIO,
+                "its scales or factors are dequantised or merged themselves; export them first");
+        WFS_TRY(check_nesting(((const wfs_composite *)decoder)->parts[i].decoder, depth + 1,
+                              is_reread || rereads, count, error));
+    }
+    return 0;
 }
 
 int wfs_edit_operate(wfs_edit_state *edit, wfs_manifest_tensor *stored, const wfs_decoder *decoder,
@@ -166,9 +206,7 @@ int wfs_edit_operate(wfs_edit_state *edit, wfs_manifest_tensor *stored, const wf
     composite->decoder = *decoder;
     composite->decoder.operation.operand_count = count;
     memcpy(composite->parts, operands, count * sizeof(*operands));
-    if (depth_of(&composite->decoder) > WFS_MAX_OPERATIONS)
-        return wfs_fail(error, EIO, "more conversions, one after another, than the limit of %d",
-                        WFS_MAX_OPERATIONS);
+    WFS_TRY(check_nesting(&composite->decoder, 0, false, &(size_t){0}, error));
     set_data(stored, &(wfs_data){&composite->decoder, operands->source_offset, operands->source,
                                  decoder->operation.size});
     stored->dtype = decoder->dtype;
@@ -176,10 +214,10 @@ int wfs_edit_operate(wfs_edit_state *edit, wfs_manifest_tensor *stored, const wf
     return 0;
 }
 
-static bool is_scaling_to_floats(const wfs_manifest_tensor *stored)
+static bool computes_floats(const wfs_manifest_tensor *stored)
 {
     const wfs_decoder *decoder = stored->decoder;
-    return stored->dtype == WFS_DTYPE_F32 && decoder && decoder->kind == WFS_OP_SCALE &&
+    return stored->dtype == WFS_DTYPE_F32 && decoder && wfs_decoder_narrows(decoder) &&
            !wfs_decoder_widens(decoder);
 }
 
@@ -192,13 +230,21 @@ static int operate_as(wfs_edit_state *edit, wfs_manifest_tensor *stored, wfs_dec
     return wfs_edit_operate(edit, stored, &decoder, operands, count, error);
 }
 
+int wfs_edit_operand(wfs_edit_state *edit, const wfs_manifest_tensor *stored, wfs_dtype dtype,
+                     wfs_data *operand, wfs_error *error)
+{
+    wfs_manifest_tensor copy = *stored;
+    WFS_TRY(wfs_edit_cast(edit, &copy, dtype, error));
+    *operand = wfs_data_of(&copy);
+    return 0;
+}
+
 int wfs_edit_cast(wfs_edit_state *edit, wfs_manifest_tensor *stored, wfs_dtype dtype,
                   wfs_error *error)
 {
     if (stored->dtype == dtype)
         return 0;
-    /* A scaling narrows its floats itself, while they are in the cache. */
-    if (is_scaling_to_floats(stored) && dtype != WFS_DTYPE_F64) {
+    if (computes_floats(stored) && dtype != WFS_DTYPE_F64) {
         const wfs_composite *scaled = (const wfs_composite *)stored->decoder;
         return operate_as(edit, stored, scaled->decoder, scaled->parts,
                           scaled->decoder.operation.operand_count, dtype, error);

@@ -5,6 +5,10 @@
 #include "base/error.h"
 #include "base/glob.h"
 
+#define WFS_MAX_VISITS 100000000
+/* To look for a tensor's neighbours, or to sort its name, costs as much as this many matches. */
+#define WFS_VISITS_TO_JUDGE 8
+
 /* Zero is none. */
 typedef struct wfs_effort {
     uint64_t visits; /* of a tensor or a metadata key by a step */

@@ -1,5 +1,8 @@
 #include "format/derived/steps.h"
 
+#include <math.h>
+
+#include "decode/ops/list.h"
 #include "decode/ops/narrow.h"
 #include "format/files/index.h"
 #include "format/io/head.h"
@@ -15,9 +18,14 @@ static const struct {
     const char *key;
     const char *second; /* the one other key that it takes, or NULL */
 } kinds[] = {
-    [WFS_STEP_ADD] = {"add", "match"},    [WFS_STEP_DROP] = {"drop"},
-    [WFS_STEP_RENAME] = {"rename", "to"}, [WFS_STEP_DEQUANTIZE] = {"dequantize", "to"},
-    [WFS_STEP_CAST] = {"cast", "to"},     [WFS_STEP_METADATA] = {"metadata"},
+    [WFS_STEP_ADD] = {"add", "match"},
+    [WFS_STEP_DROP] = {"drop"},
+    [WFS_STEP_RENAME] = {"rename", "to"},
+    [WFS_STEP_DEQUANTIZE] = {"dequantize", "to"},
+    [WFS_STEP_CAST] = {"cast", "to"},
+    [WFS_STEP_METADATA] = {"metadata"},
+    [WFS_STEP_AVERAGE] = {"average", "weights"},
+    [WFS_STEP_MERGE] = {"merge", "scale"},
 };
 
 void wfs_derivation_clear(wfs_derivation *derivation)
@@ -31,6 +39,28 @@ int wfs_fail_at_step(const char *path, size_t index, wfs_error *error)
     if (error->code == ENOMEM || error->code == ESTALE)
         return -error->code;
     return wfs_fail(error, EIO, "%s: step %zu: %s", path, index + 1, error->message);
+}
+
+size_t wfs_step_path_count(const wfs_step *step)
+{
+    return json_is_string(step->paths) ? 1 : json_array_size(step->paths);
+}
+
+static const json_t *one_of(const json_t *values, size_t which)
+{
+    return json_is_array(values) ? json_array_get(values, which) : values;
+}
+
+const char *wfs_step_path(const wfs_step *step, size_t which)
+{
+    return json_string_value(one_of(step->paths, which));
+}
+
+double wfs_step_weight(const wfs_step *step, size_t which)
+{
+    if (!step->weights)
+        return 1.0 / (double)wfs_step_path_count(step);
+    return json_number_value(one_of(step->weights, which));
 }
 
 static int read_string(json_t *object, const char *key, const char **string, wfs_error *error)
@@ -52,6 +82,14 @@ static int read_glob(json_t *object, const char *key, const char **pattern, wfs_
     return 0;
 }
 
+static bool is_second(const char *key)
+{
+    for (size_t i = 0; i < WFS_COUNT(kinds); i++)
+        if (kinds[i].second && strcmp(key, kinds[i].second) == 0)
+            return true;
+    return false;
+}
+
 static int read_dtype(json_t *object, wfs_dtype *dtype, wfs_error *error)
 {
     const char *name;
@@ -67,6 +105,46 @@ static int read_dtype(json_t *object, wfs_dtype *dtype, wfs_error *error)
                     name);
 }
 
+static bool is_weight(const json_t *value)
+{
+    return json_is_number(value) && isfinite((float)json_number_value(value));
+}
+
+static int read_average(json_t *object, wfs_step *step, wfs_error *error)
+{
+    step->paths = json_object_get(object, "average");
+    step->weights = json_object_get(object, "weights");
+    size_t count = json_array_size(step->paths);
+    bool has_paths = count && count <= WFS_MAX_AVERAGED;
+    bool has_weights = json_array_size(step->weights) == count;
+    for (size_t i = 0; i < count; i++) {
+        has_paths &= json_is_string(json_array_get(step->paths, i));
+        has_weights &= is_weight(json_array_get(step->weights, i));
+    }
+    if (!has_paths)
+        return wfs_fail(error, EIO, "\"average\" takes a list of from 1 to %d paths",
+                        WFS_MAX_AVERAGED);
+    if (step->weights && !has_weights)
+        return wfs_fail(error, EIO,
+                        "\"weights\" takes a list of numbers that float32 can hold, one for each "
+                        "of the %zu paths",
+                        count);
+    return 0;
+}
+
+static int read_path(json_t *object, wfs_step *step, wfs_error *error)
+{
+    const char *path;
+    WFS_TRY(read_string(object, kinds[step->kind].key, &path, error));
+    step->paths = json_object_get(object, kinds[step->kind].key);
+    step->weights = json_object_get(object, "scale");
+    if (step->weights && !is_weight(step->weights))
+        return wfs_fail(error, EIO, "\"scale\" takes a number that float32 can hold");
+    if (!json_object_get(object, "match"))
+        return 0;
+    return read_glob(object, "match", &step->pattern, &step->glob, error);
+}
+
 static int read_kind(json_t *object, wfs_step_kind *kind, wfs_error *error)
 {
     if (!json_is_object(object) || !json_object_size(object))
@@ -78,11 +156,10 @@ static int read_kind(json_t *object, wfs_step_kind *kind, wfs_error *error)
     const json_t *ignored;
     json_object_foreach(object, key, ignored)
     {
-        if (found == WFS_COUNT(kinds) && (json_object_size(object) == 1 ||
-                                          (strcmp(key, "to") != 0 && strcmp(key, "match") != 0)))
+        if (found == WFS_COUNT(kinds) && (json_object_size(object) == 1 || !is_second(key)))
             return wfs_fail(error, EIO,
                             "the key \"%s\" is unknown here; a step is add, drop, rename, "
-                            "dequantize, cast or metadata, in lower case",
+                            "dequantize, cast, merge, average or metadata, in lower case",
                             key);
         if (found < WFS_COUNT(kinds) && strcmp(key, kinds[found].key) != 0 &&
             (!kinds[found].second || strcmp(key, kinds[found].second) != 0))
@@ -103,12 +180,10 @@ static int read_step(json_t *object, wfs_step *step, wfs_error *error)
             return wfs_fail(error, EIO, "\"metadata\" takes an object");
         return 0;
     }
-    if (step->kind == WFS_STEP_ADD) {
-        WFS_TRY(read_string(object, "add", &step->path, error));
-        if (!json_object_get(object, "match"))
-            return 0;
-        return read_glob(object, "match", &step->pattern, &step->glob, error);
-    }
+    if (step->kind == WFS_STEP_AVERAGE)
+        return read_average(object, step, error);
+    if (step->kind == WFS_STEP_ADD || step->kind == WFS_STEP_MERGE)
+        return read_path(object, step, error);
     WFS_TRY(read_glob(object, kinds[step->kind].key, &step->pattern, &step->glob, error));
     if (step->kind != WFS_STEP_RENAME)
         return step->kind == WFS_STEP_DROP ? 0 : read_dtype(object, &step->dtype, error);

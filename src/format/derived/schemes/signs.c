@@ -138,3 +138,18 @@ int wfs_plan_is_quantised(wfs_plan *plan, bool *is_quantised)
 {
     return wfs_plan_checked(plan, judge_both(plan, is_quantised));
 }
+
+int wfs_plan_refuse_quantised(wfs_plan *plan, wfs_item *item)
+{
+    bool is_quantised;
+    bool is_plain = false;
+    wfs_plan_refresh(plan);
+    WFS_TRY(wfs_plan_start(plan, item));
+    WFS_TRY(wfs_plan_is_quantised(plan, &is_quantised));
+    if (is_quantised)
+        WFS_TRY(wfs_plan_is_plain_fp8(plan, &is_plain));
+    if (is_quantised && !is_plain)
+        return wfs_plan_doubt(plan, "%s is quantised; `dequantize` it first",
+                              item->stored.info.name);
+    return 0;
+}
