@@ -131,7 +131,10 @@ void wfs_lease_release(wfs_lease *lease)
 {
     if (!lease)
         return;
-    if (lease->mapping)
+    /* A child has a hole where its parent fills chunks, and may have mapped something else there.
+     */
+    bool has_hole = lease->chunk_count && lease->owner != getpid();
+    if (lease->mapping && !has_hole)
         munmap(lease->mapping, lease->size);
     wfs_gpu_block_clear(&lease->block);
     /* A child that is being spawned has the connection until its exec. */

@@ -107,6 +107,15 @@ def test_a_killed_builders_child_does_not_block_its_key(bench, service, served, 
         os.kill(child, signal.SIGKILL)
 
 
+def test_a_builders_child_that_releases_the_lease_keeps_its_own_memory(bench, service, source):
+    builder = bench.client()
+    assert builder.call("claim", source.mixed.path, "key", "cpu")
+    builder.call("half_build", 1)
+    assert builder.call("release_in_child") == 0
+    builder.call("build", 2)
+    assert 2 in builder.call("values")
+
+
 def test_a_claim_that_would_wait_for_its_own_thread_is_refused(bench, service, source):
     path = source.mixed.path
     first, second = bench.client(), bench.client()

@@ -1,6 +1,8 @@
 """A client in a process of its own, which runs the methods of Actions as they are asked for."""
 
+import ctypes
 import json
+import mmap
 import os
 import resource
 import signal
@@ -47,6 +49,18 @@ class Actions:
     def fork(self):
         """Leaves a child that waits to be killed."""
         return os.fork() or signal.pause()
+
+    def release_in_child(self):
+        """The exit code of a child that maps a page where the lease was, and releases that."""
+        address = self.lease.address
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_void_p
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        page = libc.mmap(ctypes.c_void_p(address), mmap.PAGESIZE, mmap.PROT_READ, flags, -1, None)
+        self.lease.close()
+        os._exit(libc.msync(ctypes.c_void_p(page), mmap.PAGESIZE, 0) != 0)
 
     def timed(self, action, *arguments):
         library.load()
