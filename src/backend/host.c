@@ -1,4 +1,5 @@
 /* The back end for host memory, whose resident copies are sealed memfds. */
+#include <assert.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 
@@ -14,8 +15,7 @@ typedef struct host {
 static int copy(wfs_backend *self, wfs_transfer *transfer, const wfs_buffers *buffers,
                 const wfs_progress_hook *progress, wfs_error *error)
 {
-    if (buffers)
-        return wfs_fail(error, ENOTSUP, "host memory of another process cannot be written");
+    assert(!buffers);
     return wfs_transfer_fill(transfer, &((host *)self)->settings, false, progress, error);
 }
 

@@ -6,19 +6,19 @@
  * whereas a full search would be quadratic. */
 #define REMEMBERED 64
 
-void wfs_destination_clear(wfs_destination *destination)
-{
-    free(destination->allocations);
-    free(destination->parts);
-    *destination = (wfs_destination){0};
-}
+typedef struct destination {
+    const wfs_manifest *manifest;
+    wfs_transfer *transfer;
+    wfs_gpu_allocation *allocations; /* all on one GPU */
+    size_t count;
+} destination;
 
 static bool holds(const wfs_gpu_allocation *allocation, uint64_t address)
 {
     return address >= allocation->base && address - allocation->base < allocation->size;
 }
 
-static int find(wfs_destination *self, uint64_t address, size_t *index, wfs_error *error)
+static int find(destination *self, uint64_t address, size_t *index, wfs_error *error)
 {
     for (size_t back = 1; back <= wfs_min(self->count, REMEMBERED); back++) {
         *index = self->count - back;
@@ -36,8 +36,7 @@ static int find(wfs_destination *self, uint64_t address, size_t *index, wfs_erro
 }
 
 /* Memory without a handle may consist of several mappings, one after the other. */
-static int locate_piece(wfs_destination *self, const wfs_piece *piece, size_t number,
-                        wfs_error *error)
+static int send_piece(destination *self, const wfs_piece *piece, size_t number, wfs_error *error)
 {
     uint64_t address = (uintptr_t)piece->to;
     size_t index;
@@ -46,10 +45,8 @@ static int locate_piece(wfs_destination *self, const wfs_piece *piece, size_t nu
         const wfs_gpu_allocation *allocation = &self->allocations[index];
         uint64_t length =
             wfs_min(piece->length - done, allocation->base + allocation->size - (address + done));
-        wfs_part part = {{piece->tensor, piece->offset + done, length, wfs_pointer(address + done)},
-                         index};
-        if (!WFS_APPEND(self->parts, self->part_count, part))
-            return wfs_fail_memory(error);
+        wfs_piece part = {piece->tensor, piece->offset + done, length, wfs_pointer(address + done)};
+        WFS_TRY(wfs_manifest_send_piece(self->manifest, &part, index, self->transfer, error));
         if ((done += length) == piece->length)
             return 0;
         if (allocation->has_handle || find(self, address + done, &index, error) < 0)
@@ -59,11 +56,16 @@ static int locate_piece(wfs_destination *self, const wfs_piece *piece, size_t nu
     }
 }
 
-int wfs_destination_locate(wfs_destination *destination, const wfs_piece *pieces, size_t count,
-                           wfs_error *error)
+int wfs_send_pieces_to_gpu(const wfs_manifest *manifest, const wfs_piece *pieces, size_t count,
+                           wfs_transfer *transfer, wfs_device *device, wfs_error *error)
 {
-    for (size_t i = 0; i < count; i++)
+    destination self = {manifest, transfer};
+    int result = 0;
+    for (size_t i = 0; result == 0 && i < count; i++)
         if (pieces[i].length)
-            WFS_TRY(locate_piece(destination, &pieces[i], i, error));
-    return 0;
+            result = send_piece(&self, &pieces[i], i, error);
+    if (self.count)
+        *device = self.allocations[0].device;
+    free(self.allocations);
+    return result;
 }

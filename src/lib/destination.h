@@ -2,22 +2,9 @@
 #pragma once
 
 #include "backend/cuda/gpu.h"
+#include "format/manifest.h"
 
-/* A piece, or as much of it as lies in one allocation. */
-typedef struct wfs_part {
-    wfs_piece piece;
-    size_t allocation;
-} wfs_part;
-
-/* Owns its arrays. Zero is no destination. */
-typedef struct wfs_destination {
-    wfs_gpu_allocation *allocations; /* all on one GPU; none if every piece is empty */
-    size_t count;
-    wfs_part *parts; /* in the order of the pieces; none is empty */
-    size_t part_count;
-} wfs_destination;
-
-void wfs_destination_clear(wfs_destination *destination);
-/* EINVAL unless every piece lies wholly in memory of one and the same GPU. */
-int wfs_destination_locate(wfs_destination *destination, const wfs_piece *pieces, size_t count,
-                           wfs_error *error);
+/* Adds PIECES of MANIFEST to TRANSFER, split where their allocations end, and sets DEVICE unless
+ * all are empty. EINVAL unless every piece lies wholly in memory of one and the same GPU. */
+int wfs_send_pieces_to_gpu(const wfs_manifest *manifest, const wfs_piece *pieces, size_t count,
+                           wfs_transfer *transfer, wfs_device *device, wfs_error *error);
