@@ -52,9 +52,9 @@ static void look_at(const wfs_handle *handle, uint32_t number, sibling *file)
 
 static bool precedes(const sibling *a, const sibling *b, int order)
 {
-    return order == BY_POSITION ? a->number < b->number
-           : order == BY_NAME   ? strcmp(a->name, b->name) < 0
-                                : a->inode < b->inode;
+    if (order == BY_POSITION)
+        return a->number < b->number;
+    return order == BY_NAME ? strcmp(a->name, b->name) < 0 : a->inode < b->inode;
 }
 
 /* The first large tensor after number AFTER. */
@@ -91,36 +91,13 @@ static struct wfs_walk *walk_of(const wfs_handle *handle)
     return fresh;
 }
 
-/* A file that is no tensor does not know its name. */
-static const char *name_in(wfs_snapshot *snapshot, const wfs_node *node)
-{
-    const wfs_entries *entries;
-    wfs_error error;
-    if (wfs_snapshot_entries(snapshot, node->view, &entries, &error) < 0)
-        return NULL;
-    for (size_t i = 0; i < entries->count; i++) {
-        const wfs_content *content = &entries->entries[i].content;
-        if (content->parsed == node->content.parsed &&
-            (!content->ops ||
-             (content->ops == node->content.ops && content->number == node->content.number)))
-            return entries->entries[i].name;
-    }
-    return NULL;
-}
-
-/* Of the handle's file or, for a tensor, of the one called TENSOR beside it. */
-static char *path_of(const wfs_handle *handle, const char *tensor)
+/* Of the file called NAME in the directory of the handle's file. */
+static char *path_of(const wfs_handle *handle, const char *name)
 {
     const wfs_node *node = handle->node;
-    WFS_AUTOPTR(wfs_snapshot) snapshot = NULL;
-    wfs_error error;
-    const char *name = tensor ? node->content.parsed->fileset->name
-                       : wfs_folder_snapshot(node->folder, &snapshot, NULL, &error) == 0
-                           ? name_in(snapshot, node)
-                           : NULL;
-    return name ? wfs_format("%s/%s/%s%s%s%s", mount_of(handle)->mountpoint, node->view->name,
-                             node->folder->path, name, tensor ? "/" : "", tensor ? tensor : "")
-                : NULL;
+    const char *checkpoint = handle->manifest ? node->content.parsed->fileset->name : ".";
+    return wfs_format("%s/%s/%s%s/%s", mount_of(handle)->mountpoint, node->view->name,
+                      node->folder->path, checkpoint, name);
 }
 
 /* Bytes FROM to TO of a file of SIZE, without the pages that are left out. */
@@ -155,10 +132,7 @@ static void top_up(wfs_handle *handle, uint64_t from)
         return;
     pass->fetched = to;
     if (from < to) {
-        sibling self;
-        if (handle->manifest)
-            look_at(handle, handle->node->content.number, &self);
-        WFS_AUTOFREE char *path = path_of(handle, handle->manifest ? self.name : NULL);
+        WFS_AUTOFREE char *path = path_of(handle, handle->node->name);
         fetch(mount_of(handle), (wfs_fetch){path, handle->node->link.hash, from, to}, size);
     }
     if (to >= size && handle->manifest && pass->order)

@@ -121,5 +121,5 @@ int wfs_directory_enter(const wfs_directory *directory, size_t position, wfs_nod
             wanted.folder = below;
         }
     }
-    return wfs_node_get(&wanted, node, error);
+    return wfs_node_get(&wanted, child.name, node, error);
 }

@@ -25,12 +25,13 @@ void wfs_node_destroy(void *node, void *unused)
     free(node);
 }
 
-int wfs_node_get(const wfs_node *wanted, wfs_node **node, wfs_error *error)
+int wfs_node_get(const wfs_node *wanted, const char *name, wfs_node **node, wfs_error *error)
 {
-    wfs_node *fresh = malloc(sizeof(*fresh));
+    wfs_node *fresh = malloc(sizeof(*fresh) + strlen(name) + 1);
     if (!fresh)
         return wfs_fail_memory(error);
     *fresh = *wanted;
+    memcpy(fresh->name, name, strlen(name) + 1);
     wfs_folder_ref(fresh->folder);
     if (fresh->content.parsed)
         wfs_parsed_ref(fresh->content.parsed);
@@ -45,7 +46,7 @@ int wfs_node_root(wfs_mount *mount, wfs_node **root, wfs_error *error)
     WFS_AUTOPTR(wfs_folder) top = NULL;
     WFS_TRY(wfs_folder_top(mount, &top, error));
     return wfs_node_get(&(wfs_node){{.hash = ROOT_INODE}, ROOT_INODE, WFS_NODE_ROOT, .folder = top},
-                        root, error);
+                        "", root, error);
 }
 
 wfs_node *wfs_node_ref(wfs_node *node)

@@ -28,11 +28,12 @@ typedef struct wfs_node {
     uint32_t source;             /* of a tensor: the one file that holds it, or WFS_ABSENT */
     _Atomic int64_t size;        /* -1 until a file has been measured */
     struct wfs_backing *backing; /* or NULL; only while the file is open */
+    char name[];                 /* in its directory */
 } wfs_node;
 
 int wfs_node_root(wfs_mount *mount, wfs_node **root, wfs_error *error);
-/* The one node that is as WANTED, with one more lookup counted. */
-int wfs_node_get(const wfs_node *wanted, wfs_node **node, wfs_error *error);
+/* The one node that is as WANTED and has NAME, with one more lookup counted. */
+int wfs_node_get(const wfs_node *wanted, const char *name, wfs_node **node, wfs_error *error);
 wfs_node *wfs_node_ref(wfs_node *node);
 void wfs_node_forget(wfs_node *node, uint64_t count);
 void wfs_node_destroy(void *node, void *unused);
