@@ -8,6 +8,5 @@ library_sources += files(
   'report.c',
   'worker/client.c',
   'worker/main.c',
-  'worker/wire.c',
 )
 library_sources += cuda_sources

@@ -10,6 +10,7 @@
 #include "backend/worker/wire.h"
 #include "base/clock.h"
 #include "base/size.h"
+#include "layout/wire.h"
 #include "os/self.h"
 #include "os/socket.h"
 
@@ -64,12 +65,6 @@ static void reap(worker_client *p, bool force)
     p->account.host_budget->staging[p->account.index] = 0;
 }
 
-/* Spawned rather than forked: the daemon has threads, and CUDA does not survive fork. */
-static int spawn(int control, pid_t *pid)
-{
-    return wfs_self_spawn(WFS_WORKER_ARGUMENT, control, WFS_CONTROL_FD, pid);
-}
-
 static int fail_gone(wfs_error *error)
 {
     return wfs_fail(error, EIO, "the GPU's worker process ended; the next request starts another");
@@ -82,7 +77,8 @@ static int start(worker_client *p, wfs_error *error)
     pid_t pid;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) < 0)
         return wfs_fail(error, errno, "cannot start the GPU's worker: %m");
-    int result = spawn(pair[1], &pid);
+    /* Spawned rather than forked: the daemon has threads, and CUDA does not survive fork. */
+    int result = wfs_self_spawn(WFS_WORKER_ARGUMENT, pair[1], WFS_CONTROL_FD, &pid);
     close(pair[1]);
     if (result) {
         close(pair[0]);
@@ -174,7 +170,10 @@ static int run(call *c, worker_client *p, const wfs_job *job, wfs_transfer *tran
                const wfs_progress_hook *progress, wfs_error *error)
 {
     WFS_TRY(begin(c, p, job, error));
-    int result = transfer ? wfs_wire_send(c->socket, transfer, error) : 0;
+    int result = transfer ? wfs_layout_send(c->socket, &transfer->layout, error) : 0;
+    if (result == 0 && job->target_count)
+        result = wfs_wire_put(c->socket, transfer->targets, job->target_count, sizeof(wfs_target),
+                              error);
     /* A worker that hung up has said why, or has died. */
     if (result < 0 && result != -EPIPE)
         return result;

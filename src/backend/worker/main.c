@@ -6,6 +6,7 @@
 
 #include "backend/worker/client.h"
 #include "backend/worker/wire.h"
+#include "layout/wire.h"
 #include "os/daemonize.h"
 #include "os/socket.h"
 #include "os/threads.h"
@@ -58,9 +59,11 @@ static int run_job(connection *c, const wfs_job *job, wfs_error *error)
 {
     if (job->operation == WFS_OPERATION_MEMORY)
         return ask_in_turn(c, error);
-    WFS_AUTO(wfs_transfer) transfer = {0};
+    WFS_AUTO(wfs_transfer) transfer = {.target_count = job->target_count, .done = job->done};
     if (job->operation != WFS_OPERATION_UNPIN)
-        WFS_TRY(wfs_wire_receive(c->socket, job, &transfer, error));
+        WFS_TRY(wfs_layout_receive(c->socket, &transfer.layout, error));
+    WFS_TRY(
+        wfs_wire_get(c->socket, &transfer.targets, job->target_count, sizeof(wfs_target), error));
     if (!c->owner->backend)
         WFS_TRY(ask_in_turn(c, error));
     wfs_backend *backend = c->owner->backend;

@@ -26,7 +26,7 @@ typedef enum wfs_operation {
 typedef struct wfs_job {
     uint64_t operation;
     uint64_t size; /* of a load */
-    uint64_t done; /* this and the next: of the transfer that follows */
+    uint64_t done; /* this and the next: of the transfer, whose layout and targets follow */
     uint64_t target_count;
     uint64_t buffer_count;
     struct wfs_ioc_buffer buffers[WFS_COPY_MAX_BUFFERS];
@@ -39,7 +39,3 @@ typedef struct wfs_job_outcome {
     wfs_traffic traffic;
     wfs_memory memory;
 } wfs_job_outcome;
-
-/* The layout and the targets of a job. -EPIPE if the peer has gone. */
-int wfs_wire_send(int socket, const wfs_transfer *transfer, wfs_error *error);
-int wfs_wire_receive(int socket, const wfs_job *job, wfs_transfer *transfer, wfs_error *error);
