@@ -142,7 +142,7 @@ void wfs_lease_release(wfs_lease *lease)
         shutdown(lease->answer.socket, SHUT_RDWR);
     wfs_answer_clear(&lease->answer);
     close_chunks(lease);
-    wfs_layout_clear(&lease->source);
+    wfs_manifest_unref(lease->manifest);
     free(lease->chunks);
     free(lease->note);
     free(lease);

@@ -4,7 +4,7 @@
 #include <weightfs/resident.h>
 
 #include "backend/cuda/gpu.h"
-#include "layout/layout.h"
+#include "format/manifest.h"
 #include "service/client/client.h"
 
 typedef struct wfs_chunk {
@@ -25,9 +25,9 @@ struct wfs_lease {
     char *note; /* this and the rest are for a published copy */
     size_t note_size;
     bool builds;
-    uint64_t total;    /* as the builder has given it */
-    wfs_layout source; /* which must not change while it builds */
-    wfs_chunk *chunks; /* on "cpu", until they are mapped for good */
+    uint64_t total;         /* as the builder has given it */
+    wfs_manifest *manifest; /* whose files must not change while it builds */
+    wfs_chunk *chunks;      /* on "cpu", until they are mapped for good */
     size_t chunk_count;
 };
 

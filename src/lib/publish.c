@@ -23,21 +23,15 @@ static int ask(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *key,
 {
     if (!*key || strlen(key) > WFS_MAX_KEY)
         return wfs_fail(error, EINVAL, "a key has 1 to %d bytes", WFS_MAX_KEY);
-    const wfs_manifest *manifest = wfs_checkpoint_readable(checkpoint, error);
-    if (!manifest)
+    if (!wfs_checkpoint_readable(checkpoint, error))
         return wfs_fail_with(error, error);
     wfs_service_request request = {
         .ask = WFS_ASK_CLAIM, .device = lease->device, .claimant = this_claimant()};
     memcpy(request.key, key, strlen(key));
     WFS_TRY(wfs_ask_for_copy(checkpoint, &request, progress, &lease->answer, error));
     lease->builds = !lease->answer.report.total;
-    if (!lease->builds)
-        return 0;
-    WFS_AUTO(wfs_layout) layout = {0};
-    WFS_TRY(wfs_manifest_whole(manifest, &layout, error));
-    for (size_t i = 0; i < layout.source_count; i++)
-        if (!wfs_layout_list_source(&lease->source, layout.sources[i], &(uint32_t){0}))
-            return wfs_fail_memory(error);
+    if (lease->builds)
+        lease->manifest = wfs_manifest_ref(checkpoint->readable);
     return 0;
 }
 
@@ -121,8 +115,8 @@ static int publish(wfs_lease *lease, const void *note, size_t size, wfs_error *e
 {
     WFS_WAITING(waiting, NULL);
     /* The builder has read the files by itself, perhaps in a later version than the key's. */
-    for (size_t i = 0; i < lease->source.source_count; i++)
-        WFS_TRY(wfs_source_check_path(lease->source.sources[i], error));
+    WFS_TRY(wfs_manifest_check_paths(lease->manifest, error));
+    wfs_manifest_unref(WFS_STEAL(lease->manifest));
     WFS_AUTOCLOSE int fd = memfd_create("weightfs-note", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0 || write(fd, note, size) != (ssize_t)size ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW) < 0)

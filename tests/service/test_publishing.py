@@ -8,6 +8,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+import stwriter
 from rig import cuda, library
 from rig.checks import refused
 from rig.library import Checkpoint
@@ -170,6 +171,16 @@ def test_what_is_built_while_the_checkpoint_changes_is_not_published(service, tm
         with refused(errno.ESTALE, model.name):
             lease.publish(b"")
         eventually(lambda: service.resident() == [])
+
+
+def test_what_is_built_while_only_the_index_changes_is_not_published(service, tmp_path):
+    stwriter.write_shards(tmp_path, [{name: stwriter.tensor("U8", (4,))} for name in "ab"])
+    index = tmp_path / "model.safetensors.index.json"
+    with Checkpoint(index) as checkpoint, checkpoint.claim("key", "cpu") as lease:
+        lease.grow(1, 1)
+        index.write_text('{"weight_map": {"a": "model-00001-of-00002.safetensors"}}')
+        with refused(errno.ESTALE, index.name):
+            lease.publish(b"")
 
 
 def test_an_evicted_copy_is_built_again_and_one_in_the_making_stays(service, served, device):
