@@ -20,7 +20,7 @@ transformers = need("transformers")
 reference = need("safetensors.torch")
 from weightfs._integrations.redirection import Redirection  # noqa: E402
 from weightfs._integrations.remote_serving import (  # noqa: E402
-    refuse_beside,
+    files_left_out,
     served_checkpoint,
     served_directory,
 )
@@ -326,13 +326,37 @@ def test_a_servers_directory_has_no_weights_no_secret_and_one_version(model, sto
 
 
 @pytest.mark.parametrize("top", [HUB, BUCKET])
-def test_a_file_that_the_index_omits_and_a_server_reads_is_refused(model, store, top):
-    def check(name):
-        refuse_beside(served_checkpoint(served_directory(f"{top}/sharded", None)), name)
-
-    reference.save_file({"draft": torch.ones(2)}, model / "sharded/mtp.safetensors")
+def test_a_server_gets_what_the_index_lists_and_hears_of_the_rest(model, store, top):
+    for name in "mtp", "model":
+        reference.save_file({"stray": torch.ones(2)}, model / f"sharded/{name}.safetensors")
     store.show(model)
-    check("absent.safetensors")
-    check(next((model / "sharded").glob("model-00001-*")).name)
-    with pytest.raises(ValueError, match=r"sharded/mtp.safetensors: a file that the index omits"):
-        check("mtp.safetensors")
+    directory = served_directory(f"{top}/sharded", None)
+    assert {e.name for e in served_checkpoint(directory).select()} == other_weights(model).keys()
+    assert files_left_out(directory) == ["model.safetensors", "mtp.safetensors"]
+
+
+@pytest.mark.parametrize("top", [HUB, BUCKET])
+@pytest.mark.parametrize(
+    ("own", "stray", "is_refused"),
+    [
+        ("model.safetensors", "vision.safetensors", True),
+        ("model.safetensors", "vision.safetensors.packed", True),
+        ("pytorch_model.bin", "projector.bin", True),
+        ("pytorch_model.bin", "weights.safetensors", True),
+        ("model.safetensors", "pytorch_model.bin", False),
+        ("model.safetensors", "consolidated.safetensors", False),
+        ("model.safetensors", "._model.safetensors", False),
+        ("pytorch_model.bin", "training_args.bin", False),
+    ],
+)
+def test_a_file_that_a_server_would_read_too_is_refused(source, store, top, own, stray, is_refused):
+    for name in own, stray:
+        save = torch.save if name.endswith(".bin") else reference.save_file
+        save({name: torch.ones(2)}, source / name)
+    (source / "config.json").write_text("{}")
+    store.show(source)
+    if is_refused:
+        with pytest.raises(ValueError, match=f"would also read {stray.removesuffix('.packed')},"):
+            served_directory(top, None)
+    url = f"{top}/{own}" if is_refused else top
+    assert [e.name for e in served_checkpoint(served_directory(url, None)).select()] == [own]

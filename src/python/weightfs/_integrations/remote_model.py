@@ -60,7 +60,7 @@ def small_files(url: str, revision: str | None = None) -> tuple[Path, str]:
     return Path(os.fsdecode(directory)), os.fsdecode(pinned)
 
 
-def _is_file(url: str) -> bool:
+def is_file(url: str) -> bool:
     return is_web(url) or url.lower().endswith(FILE_SUFFIXES)
 
 
@@ -80,7 +80,7 @@ def find_weights(
 
     SAFE is the libraries' use_safetensors.
     """
-    if not _is_file(url):
+    if not is_file(url):
         explicit = config_of(home).get("transformers_weights")
         for name in [explicit] if explicit else _usual_names(names, variant, safe):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -100,7 +100,7 @@ def find_weights(
 
 def check_supported(url: str, home: Path) -> None:
     instead = "give the directory that `weightfsctl fetch` prints"
-    if (home / ADAPTER_CONFIG).exists() and not _is_file(url):
+    if (home / ADAPTER_CONFIG).exists() and not is_file(url):
         raise refuse(url, "an adapter", instead)
     if (config_of(home).get("quantization_config") or {}).get("quant_method") == "torchao":
         raise refuse(url, "a model that torchao has saved", instead)
@@ -141,7 +141,7 @@ def remote_model_path(
         if value or (name == "token" and value is False):
             raise refuse(url, f"{name}=", instead)
     if subfolder := arguments.pop("subfolder", None):
-        if _is_file(url):
+        if is_file(url):
             raise ValueError(f"{without_secrets(url)}: subfolder= needs a directory that has it")
         url = f"{url.rstrip('/')}/{subfolder}"
     home, pinned = small_files(url, arguments.pop("revision", None))

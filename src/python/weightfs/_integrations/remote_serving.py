@@ -5,7 +5,6 @@ header, from which the servers learn what is quantised. Its name depends on thos
 servers' compile caches and the key of shared weights hold the model's path.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -13,12 +12,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from .. import _native
 from .._load.checkpoint import Checkpoint
 from .._load.paths import is_web, scheme_of, without_secrets
+from .._load.waiting import interruptibly
 from .model_path import TRANSFORMERS, show_small_files
-from .remote_model import INSTEAD, check_supported, find_weights, refuse, small_files
+from .remote_model import INSTEAD, check_supported, find_weights, is_file, refuse, small_files
 
 NOTE = "weightfs-source"
+INDEX = f"{TRANSFORMERS.safetensors}.index.json"
+MISTRAL = "consolidated"
+# The servers read all the files with the first of these suffixes that a directory has,
+SUFFIXES = (".safetensors", ".bin", ".pt")
+# except for these, or those that INDEX lists.
+TRAINING_STATE = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
 # Options that steer the servers' own downloads and readers, and what does that for weightfs.
 UNFIT = {
     "download_dir": INSTEAD["cache_dir"],
@@ -44,13 +51,44 @@ def _header(checkpoint: Checkpoint) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
+def _is_mistral(checkpoint: Checkpoint) -> bool:
+    return os.path.basename(checkpoint.location).startswith(MISTRAL)
+
+
+def _choose(url: str, home: Path) -> tuple[Checkpoint, list[str]]:
+    """What a server would read at URL, and the weights files beside it that it would not."""
+    if is_file(url):
+        return find_weights(url, home, TRANSFORMERS), []
+    listing = interruptibly(lambda: _native.list_url(os.fsencode(url)))
+    names = {name.removesuffix(".packed") for name in listing.split("\0")}
+    names = {
+        name for name in names if not name.startswith(".") and not name.endswith(TRAINING_STATE)
+    }
+    kinds = ({name for name in names if name.endswith(suffix)} for suffix in SUFFIXES)
+    files = next(filter(None, kinds), set[str]())
+    if INDEX in names and len(files) > 1:
+        checkpoint = Checkpoint(f"{url.rstrip('/')}/{INDEX}")
+        return checkpoint, sorted(files - checkpoint.file_names)
+    checkpoint = find_weights(url, home, TRANSFORMERS)
+    left_out = sorted(files - checkpoint.file_names)
+    for name in left_out:
+        # Mistral ships a model in its own format beside the usual one.
+        if name.startswith(MISTRAL) == _is_mistral(checkpoint):
+            raise ValueError(
+                f"{url}: the server would also read {name}, which is no part of "
+                f"{os.path.basename(checkpoint.location)}; add {INDEX} with all that it should "
+                "read, or give the URL of one checkpoint's file"
+            )
+    return checkpoint, left_out
+
+
 def served_directory(url: str, revision: str | None) -> str:
     home, pinned = small_files(url, revision)
     if not scheme_of(pinned):
         return str(home)
     check_supported(pinned, home)
-    checkpoint = find_weights(pinned, home, TRANSFORMERS)
-    note = json.dumps([checkpoint.location, checkpoint.meta()["version"]])
+    checkpoint, left_out = _choose(pinned, home)
+    note = json.dumps([checkpoint.location, checkpoint.meta()["version"], left_out])
     name = hashlib.sha256(ascii((note, home, sorted(os.listdir(home)))).encode()).hexdigest()[:32]
     top = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "weightfs/served")
     top.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -60,8 +98,7 @@ def served_directory(url: str, revision: str | None) -> str:
         (made / NOTE).write_text(note)
         show_small_files(home, made)
         # The servers tell Mistral's own format by this name.
-        is_mistral = os.path.basename(checkpoint.location).startswith("consolidated")
-        weights = "consolidated.safetensors" if is_mistral else TRANSFORMERS.safetensors
+        weights = f"{MISTRAL}.safetensors" if _is_mistral(checkpoint) else TRANSFORMERS.safetensors
         (made / weights).write_bytes(_header(checkpoint))
         (top / name).mkdir(exist_ok=True)
         for file in list(made.iterdir()):  # another server may be using the same ones
@@ -76,20 +113,17 @@ def is_served(directory: str) -> bool:
 
 
 def served_checkpoint(directory: str) -> Checkpoint:
-    location, version = json.loads(Path(directory, NOTE).read_text())
+    location, version, _ = json.loads(Path(directory, NOTE).read_text())
     checkpoint = Checkpoint(os.environ.get(_variable(Path(directory)), location))
     if checkpoint.meta()["version"] != version:
         raise ValueError(f"{location}: it was replaced after the server started; start it again")
     return checkpoint
 
 
-def refuse_beside(checkpoint: Checkpoint, name: str) -> None:
-    """For a file that a server would read too, if it lies beside the checkpoint's own."""
-    if name in checkpoint.file_names or is_web(checkpoint.location):
-        return
-    with contextlib.suppress(FileNotFoundError):
-        beside = Checkpoint(f"{os.path.dirname(checkpoint.location)}/{name}")
-        raise refuse(beside.location, "a file that the index omits", "serve a local directory")
+def files_left_out(directory: str) -> list[str]:
+    """The weights files beside the served checkpoint, which a server reads only by their names."""
+    names: list[str] = json.loads(Path(directory, NOTE).read_text())[2]
+    return names
 
 
 def _replacements(settings: Any, revisions: dict[str, str], model: str) -> dict[str, Any]:

@@ -9,8 +9,12 @@ from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
 
 from .fit import NAME, expect
-from .remote_serving import refuse_beside, served_checkpoint
+from .remote_model import refuse
+from .remote_serving import files_left_out, served_checkpoint
 from .serving import Redirecting
+
+# SGLang adds this file to those that the index lists.
+GLM_DRAFT = "mtp.safetensors"
 
 expect(
     DefaultModelLoader,
@@ -38,8 +42,12 @@ class Loader(Redirecting, DefaultModelLoader):  # type: ignore[misc]
 
     def _remote_weights(self, source: Any) -> Any:
         kinds = source.model_config.hf_config.architectures if source.model_config else None
-        if any(kind.startswith("Glm4Moe") and kind.endswith("NextN") for kind in kinds or ()):
-            refuse_beside(served_checkpoint(source.model_or_path), "mtp.safetensors")
+        is_draft = any(
+            kind.startswith("Glm4Moe") and kind.endswith("NextN") for kind in kinds or ()
+        )
+        if is_draft and GLM_DRAFT in files_left_out(source.model_or_path):
+            url = served_checkpoint(source.model_or_path).location
+            raise refuse(url, f"{GLM_DRAFT} outside the index", "serve a local directory")
         if self.load_config.draft_model_idx is None:
             return super()._remote_weights(source)
         weights = super()._remote_weights(dataclasses.replace(source, prefix=""))
