@@ -12,6 +12,10 @@ add_project_arguments(
   '-D_GNU_SOURCE',
   '-D_FILE_OFFSET_BITS=64',
   '-DWFS_VERSION="@0@"'.format(meson.project_version()),
+  # The same results on Arm as on x86-64: there a char has no sign, and the compiler would fuse a
+  # multiplication and an addition, which rounds once where the references round twice.
+  '-fsigned-char',
+  '-ffp-contract=off',
   cc.get_supported_arguments(
     '-Wformat=2',
     '-Wmissing-prototypes',

@@ -1,7 +1,8 @@
 /* Conversions to float32: of narrow floats, and of ggml's quantised blocks.
  *
  * Each is written once, as loops that the compiler vectorises, and is compiled twice: for the
- * baseline of the architecture and, on x86-64, for AVX2. The processor decides which runs. */
+ * baseline of the architecture, and for AVX2 or NEON with the help of by_hand.h. On x86-64 the
+ * processor decides which runs. */
 #pragma once
 
 #include "decode/dtype.h"

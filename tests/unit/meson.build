@@ -14,6 +14,7 @@ unit_tests = [
   'mapping',
   'names',
   'parallel',
+  'processors',
   'settings',
   'slab',
   'text',

@@ -8,7 +8,6 @@
 #include <zlib.h>
 
 #include "decode/decoder.h"
-#include "decode/ops/narrow.h"
 #include "os/memory_cache.h"
 #include "os/threads.h"
 #include "service/resident/identity.h"
@@ -79,45 +78,6 @@ static void strided_swapped_and_deflated_tensors_read_right_anywhere(void **stat
                 from += rest % shape[i] * strides[i] * decoder.unit;
             assert_int_equal(got[at - offset], stored[from]);
         }
-    }
-}
-
-static void vector_and_baseline_code_agree_in_every_bit(void **state)
-{
-    enum {
-        BLOCKS = 501
-    };
-    uint64_t seed = 2;
-    for (wfs_dtype dtype = 0; dtype < WFS_DTYPE_COUNT; dtype++) {
-        if (!wfs_dtype_widens(dtype))
-            continue;
-        const wfs_dtype_info *info = wfs_dtype_describe(dtype);
-        size_t size = BLOCKS * info->block_elements * sizeof(float);
-        WFS_AUTOFREE unsigned char *blocks = random_bytes(&seed, BLOCKS * info->block_bytes);
-        WFS_AUTOFREE char *expected = malloc(size);
-        WFS_AUTOFREE char *misaligned = malloc(size + 1);
-        wfs_widener_baseline(dtype)(blocks, (wfs_float *)expected, BLOCKS);
-        wfs_widener_for(dtype)(blocks, (wfs_float *)(misaligned + 1), BLOCKS);
-        assert_memory_equal(misaligned + 1, expected, size);
-    }
-}
-
-static void vector_and_baseline_code_narrow_alike(void **state)
-{
-    enum {
-        FLOATS = 100003
-    };
-    uint64_t seed = 4;
-    WFS_AUTOFREE unsigned char *floats = random_bytes(&seed, FLOATS * sizeof(float));
-    for (wfs_dtype dtype = 0; dtype < WFS_DTYPE_COUNT; dtype++) {
-        if (!wfs_narrower_for(dtype))
-            continue;
-        size_t size = (size_t)FLOATS * wfs_dtype_describe(dtype)->block_bytes;
-        WFS_AUTOFREE uint8_t *expected = malloc(size);
-        WFS_AUTOFREE uint8_t *misaligned = malloc(size + 1);
-        wfs_narrower_baseline(dtype)((const wfs_float *)floats, expected, FLOATS);
-        wfs_narrower_for(dtype)((const wfs_float *)floats, misaligned + 1, FLOATS);
-        assert_memory_equal(misaligned + 1, expected, size);
     }
 }
 
@@ -350,8 +310,6 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(strided_swapped_and_deflated_tensors_read_right_anywhere),
-        cmocka_unit_test(vector_and_baseline_code_agree_in_every_bit),
-        cmocka_unit_test(vector_and_baseline_code_narrow_alike),
         cmocka_unit_test(dequantising_reads_only_the_blocks_asked_for),
         cmocka_unit_test(a_tensor_is_decoded_once_in_any_order_and_by_any_number_of_threads),
         cmocka_unit_test(scattered_reads_of_a_tensor_larger_than_the_cache_cost_only_themselves),

@@ -14,7 +14,8 @@
 /* Of a block's bytes, in twentieths. */
 #define MAX_SHARE 19
 
-typedef uint8_t group_bytes __attribute__((vector_size(WFS_GROUP)));
+/* No wider than the processor's, or the compiler would compare it a byte at a time. */
+typedef uint8_t byte_vector __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE void split(size_t width, const uint8_t *restrict from, uint8_t *restrict tops,
                   uint8_t *restrict lows, size_t count)
@@ -62,11 +63,19 @@ static void choose_exponents(wfs_block_head *head, const uint8_t *tops, size_t c
 INLINE uint32_t plane_of(const uint8_t *bytes, size_t bit)
 {
     uint32_t plane = 0;
-#ifdef __x86_64__
+#if defined(__x86_64__)
     for (size_t i = 0; i < WFS_GROUP; i += sizeof(__m128i))
         plane |= (uint32_t)_mm_movemask_epi8(
                      _mm_slli_epi16(_mm_loadu_si128((const void *)(bytes + i)), 7 - (int)bit))
                  << i;
+#elif defined(__aarch64__)
+    /* Each byte gets the weight of its bit, and three rounds of adding pairs sum each eight. */
+    uint8x16_t weights = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+    uint8x16_t wanted = vdupq_n_u8((uint8_t)(1 << bit));
+    uint8x16_t sums = vpaddq_u8(vtstq_u8(vld1q_u8(bytes), wanted) & weights,
+                                vtstq_u8(vld1q_u8(bytes + sizeof(sums)), wanted) & weights);
+    sums = vpaddq_u8(sums, sums);
+    plane = vgetq_lane_u32(vreinterpretq_u32_u8(vpaddq_u8(sums, sums)), 0);
 #else
     for (size_t i = 0; i < WFS_GROUP; i++)
         plane |= (uint32_t)(bytes[i] >> bit & 1) << i;
@@ -87,14 +96,17 @@ INLINE size_t encode(wfs_block_head *head, const uint8_t *from, wfs_block_parts 
     for (size_t group = 0; group < parts.groups && end <= limit; group++) {
         const uint8_t *top = tops + group * WFS_GROUP;
         uint32_t planes[WFS_CODE_PLANES + CHAR_BIT];
-        group_bytes exponents;
-        memcpy(&exponents, top, sizeof(exponents));
-        exponents &= mask;
-        group_bytes codes = (group_bytes){0} + WFS_ESCAPE;
-        for (uint8_t code = 0; code < WFS_ESCAPE; code++)
-            codes &= ~(group_bytes)(exponents == own.exponents[code]) | code;
+        byte_vector codes[WFS_GROUP / VECTOR_BYTES];
+        for (size_t v = 0; v < WFS_COUNT(codes); v++) {
+            byte_vector exponents;
+            memcpy(&exponents, top + v * VECTOR_BYTES, sizeof(exponents));
+            exponents &= mask;
+            codes[v] = (byte_vector){0} + WFS_ESCAPE;
+            for (uint8_t code = 0; code < WFS_ESCAPE; code++)
+                codes[v] &= ~(byte_vector)(exponents == own.exponents[code]) | code;
+        }
         for (size_t p = 0; p < WFS_CODE_PLANES; p++)
-            planes[p] = plane_of((const uint8_t *)&codes, p);
+            planes[p] = plane_of((const uint8_t *)codes, p);
         for (size_t p = 0; p < spare; p++)
             planes[WFS_CODE_PLANES + p] = plane_of(top, p);
         for (size_t p = 0; p < WFS_CODE_PLANES + spare; p++)

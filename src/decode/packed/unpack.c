@@ -18,13 +18,14 @@ typedef struct unpacking {
  * word by the rounds that are left. */
 INLINE void sum(const uint8_t *block, size_t size, uint64_t seed, uint64_t sums[2])
 {
-    typedef uint64_t lanes __attribute__((vector_size(32)));
+    typedef uint64_t lanes __attribute__((vector_size(VECTOR_BYTES)));
+    const size_t round = VECTOR_BYTES / sizeof(uint32_t);
     const uint8_t *words = block + offsetof(wfs_block_head, kind);
     size_t count = (size - offsetof(wfs_block_head, kind)) / sizeof(uint32_t);
-    size_t done = count - count % 8;
+    size_t done = count - count % round;
     lanes plain[2] = {0};
     lanes running[2] = {0};
-    for (size_t i = 0; i < done; i += 8) {
+    for (size_t i = 0; i < done; i += round) {
         lanes pairs;
         memcpy(&pairs, words + i * sizeof(uint32_t), sizeof(pairs));
         running[0] += plain[0] += pairs & UINT32_MAX;
@@ -32,9 +33,9 @@ INLINE void sum(const uint8_t *block, size_t size, uint64_t seed, uint64_t sums[
     }
     sums[0] = seed;
     sums[1] = 0;
-    for (size_t i = 0; i < 8; i++) {
+    for (size_t i = 0; i < round; i++) {
         sums[0] += plain[i % 2][i / 2];
-        sums[1] += (done + i + 1) * plain[i % 2][i / 2] - 8 * running[i % 2][i / 2];
+        sums[1] += (done + i + 1) * plain[i % 2][i / 2] - round * running[i % 2][i / 2];
     }
     for (size_t i = done; i < count; i++) {
         sums[0] += word_at(words, i);
@@ -127,7 +128,7 @@ static void find_tops(unpacking *u, size_t first, size_t count, uint8_t *restric
     }
 }
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 /* A byte of all ones for each bit that is set. */
 VECTOR_TARGET INLINE __m256i spread(uint32_t plane)
 {
@@ -184,6 +185,54 @@ VECTOR_TARGET static void join_halves(const uint8_t *tops, const uint8_t *lows, 
             _mm256_storeu_si256(
                 (void *)(to + 2 * i + k * sizeof(__m256i)),
                 _mm256_or_si256(_mm256_srli_epi16(turned[k], 1), _mm256_slli_epi16(turned[k], 15)));
+    }
+}
+#elif defined(__aarch64__)
+/* A byte of all ones for each bit that is set in one HALF of a plane. */
+INLINE uint8x16_t spread(uint32_t plane, size_t half)
+{
+    uint8x16_t bits = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+    uint8x16_t bytes = vcombine_u8(vdup_n_u8(2 * half), vdup_n_u8(2 * half + 1));
+    return vtstq_u8(vqtbl1q_u8(vreinterpretq_u8_u32(vdupq_n_u32(plane)), bytes), bits);
+}
+
+/* As with AVX2, but a vector holds half a group. */
+static void find_tops_in_vectors(unpacking *u, size_t first, size_t count, uint8_t *restrict tops)
+{
+    const unpacking own = *u;
+    const uint8_t *escape = own.escape;
+    uint8x16_t zeros = vdupq_n_u8(0);
+    uint8x16_t table = vcombine_u8(vld1_u8(u->head.exponents), vdup_n_u8(0));
+    for (size_t group = first; group < first + count; group++) {
+        for (size_t half = 0; half < 2; half++, tops += sizeof(table)) {
+            uint8x16_t code = zeros;
+            for (size_t plane = WFS_CODE_PLANES; plane-- > 0;)
+                code = code + code - spread(plane_at(&own, plane, group), half);
+            uint8x16_t escaped = vceqq_u8(code, vdupq_n_u8(WFS_ESCAPE));
+            uint8x16_t counts = escaped & 1;
+            counts += vextq_u8(zeros, counts, 16 - 1);
+            counts += vextq_u8(zeros, counts, 16 - 2);
+            counts += vextq_u8(zeros, counts, 16 - 4);
+            counts += vextq_u8(zeros, counts, 16 - 8);
+            uint8x16_t next = vqtbl1q_u8(vld1q_u8(escape), counts - 1);
+            escape += vgetq_lane_u8(counts, 15);
+            uint8x16_t top = vbslq_u8(escaped, next, vqtbl1q_u8(table, code));
+            for (size_t bit = 0; bit < own.head.kind.spare; bit++)
+                top |= spread(plane_at(&own, WFS_CODE_PLANES + bit, group), half) &
+                       vdupq_n_u8((uint8_t)(1 << bit));
+            vst1q_u8(tops, top);
+        }
+    }
+    u->escape = escape;
+}
+
+static void join_halves(const uint8_t *tops, const uint8_t *lows, uint8_t *to, size_t count)
+{
+    for (size_t i = 0; i < count; i += sizeof(uint8x16_t)) {
+        uint8x16_t low = vld1q_u8(lows + i);
+        uint8x16_t top = vld1q_u8(tops + i);
+        uint8x16x2_t bytes = {{vsriq_n_u8(top << 7, low, 1), vsriq_n_u8(low << 7, top, 1)}};
+        vst2q_u8(to + 2 * i, bytes);
     }
 }
 #else

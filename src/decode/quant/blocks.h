@@ -12,13 +12,23 @@
 /* Inlined, so that it is compiled for the instruction set of whichever function it lands in. */
 #define INLINE static inline __attribute__((always_inline))
 #define BLOCK(name) INLINE void name(const uint8_t *restrict b, wfs_float *restrict to)
+#define BY_HAND(name, from_type, to_type)                                                          \
+    VECTOR_TARGET INLINE size_t name(const from_type *restrict from, to_type *restrict to,         \
+                                     size_t count)
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #define VECTOR_TARGET __attribute__((target("avx2,f16c")))
 #define HAS_VECTOR_TARGET __builtin_cpu_supports("avx2")
+#define VECTOR_BYTES 32
+#elif defined(__aarch64__)
+/* Every such processor has NEON. */
+#define VECTOR_TARGET
+#define HAS_VECTOR_TARGET true
+#define VECTOR_BYTES 16
 #else
 #define VECTOR_TARGET
 #define HAS_VECTOR_TARGET false
+#define VECTOR_BYTES 16
 #endif
 
 /* A loop that the compiler unrolls first is no longer one that it can vectorise. */
