@@ -43,13 +43,6 @@ typedef struct overrides {
     bool is_sparse;
 } overrides;
 
-void wfs_tar_clear(wfs_tar *tar)
-{
-    free(tar->members);
-    wfs_table_clear(&tar->by_name);
-    wfs_pool_clear(&tar->pool);
-}
-
 static bool is_header(const void *block)
 {
     _Static_assert(sizeof(header) == BLOCK, "a header is a block");
@@ -116,23 +109,17 @@ static int read_extension(const wfs_builder *builder, char type, wfs_extent data
                             (uintmax_t)data.file_offset, WFS_SIZE(MAX_EXTENSION), MAX_NAME);
 }
 
-static int add_member(wfs_tar *tar, const header *h, overrides *next, wfs_extent data,
+static int add_member(wfs_archive *tar, const header *h, overrides *next, wfs_extent data,
                       wfs_error *error)
 {
     int prefix = h->magic[strlen(POSIX_MAGIC)] ? 0 : (int)strnlen(h->prefix, sizeof(h->prefix));
     if (!next->name[0])
         snprintf(next->name, sizeof(next->name), "%.*s%s%.*s", prefix, h->prefix, prefix ? "/" : "",
                  (int)sizeof(h->name), h->name);
-    wfs_slice name = wfs_path_undotted(wfs_slice_of(next->name));
-    wfs_tar_member member = {wfs_pool_copy(&tar->pool, name.bytes, name.length), data};
-    if (!member.name ||
-        !wfs_table_set(&tar->by_name, member.name, name.length, (uint32_t)tar->count) ||
-        !WFS_APPEND(tar->members, tar->count, member))
-        return wfs_fail_memory(error);
-    return 0;
+    return wfs_archive_add(tar, wfs_path_undotted(wfs_slice_of(next->name)), data, error);
 }
 
-int wfs_tar_read(wfs_tar *tar, const wfs_builder *builder, wfs_error *error)
+int wfs_tar_read(wfs_archive *tar, const wfs_builder *builder, wfs_error *error)
 {
     static const header end;
     uint64_t size = wfs_source_size(builder->source);
@@ -168,14 +155,4 @@ int wfs_tar_read(wfs_tar *tar, const wfs_builder *builder, wfs_error *error)
         next = (overrides){0};
     }
     return 0;
-}
-
-const wfs_tar_member *wfs_tar_find(const wfs_tar *tar, wfs_slice folder, wfs_slice name)
-{
-    char path[MAX_NAME];
-    if (!wfs_within(folder.length, name.length, sizeof(path)))
-        return NULL;
-    memcpy(mempcpy(path, folder.bytes, folder.length), name.bytes, name.length);
-    uint32_t index = wfs_table_get(&tar->by_name, path, folder.length + name.length);
-    return index == WFS_ABSENT ? NULL : &tar->members[index];
 }

@@ -106,13 +106,6 @@ static int io_failed(voidpf context, voidpf handle)
     return 1;
 }
 
-void wfs_zip_clear(wfs_zip *zip)
-{
-    free(zip->members);
-    wfs_table_clear(&zip->by_name);
-    wfs_pool_clear(&zip->pool);
-}
-
 #define fail_archive(a, error, ...)                                                                \
     ((a)->failure.code ? wfs_fail_with((error), &(a)->failure)                                     \
                        : wfs_builder_fail((a)->builder, (error), __VA_ARGS__))
@@ -229,7 +222,7 @@ static int verify(archive *a, const wfs_extent *extent, uint64_t expected, wfs_e
                        crc, (uintmax_t)expected);
 }
 
-static int add_member(wfs_zip *zip, archive *a, wfs_error *error)
+static int add_member(wfs_archive *zip, archive *a, wfs_error *error)
 {
     unz_file_info64 info;
     if (unzGetCurrentFileInfo64(a->file, &info, a->name, sizeof(a->name), a->extra,
@@ -239,21 +232,16 @@ static int add_member(wfs_zip *zip, archive *a, wfs_error *error)
     if (a->name_bytes > MAX_NAME_BYTES)
         return fail_archive(a, error, "the zip members' names are over the limit of %s",
                             WFS_SIZE(MAX_NAME_BYTES));
-    if (info.size_filename && a->name[info.size_filename - 1] == '/')
+    wfs_slice name = {a->name, info.size_filename};
+    if (wfs_slice_ends(name, "/"))
         return 0;
-    if (wfs_zip_find(zip, a->name, info.size_filename))
+    if (wfs_archive_find(zip, "", name))
         return fail_member(a, error, "the name appears twice");
-    wfs_zip_member member = {
-        {wfs_pool_copy(&zip->pool, a->name, info.size_filename), info.size_filename}};
-    WFS_TRY(locate(a, &info, &member.extent, error));
+    wfs_extent extent;
+    WFS_TRY(locate(a, &info, &extent, error));
     if (a->builder->verifies)
-        WFS_TRY(verify(a, &member.extent, info.crc, error));
-    if (!member.name.bytes ||
-        !wfs_table_set(&zip->by_name, member.name.bytes, member.name.length,
-                       (uint32_t)zip->count) ||
-        !WFS_APPEND(zip->members, zip->count, member))
-        return wfs_fail_memory(error);
-    return 0;
+        WFS_TRY(verify(a, &extent, info.crc, error));
+    return wfs_archive_add(zip, name, extent, error);
 }
 
 /* minizip is content with the zip64 records that come before this one, the last to be written. */
@@ -298,18 +286,7 @@ static void announce_headers(archive *a, uint64_t count)
     }
 }
 
-static int add_members(wfs_zip *zip, archive *a, uint64_t count, wfs_error *error)
-{
-    for (uint64_t i = 0; i < count; i++) {
-        int moved = i == 0 ? unzGoToFirstFile(a->file) : unzGoToNextFile(a->file);
-        if (moved != UNZ_OK)
-            return fail_archive(a, error, "the zip directory is damaged");
-        WFS_TRY(add_member(zip, a, error));
-    }
-    return 0;
-}
-
-int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs_error *error)
+int wfs_zip_read(wfs_archive *zip, const wfs_builder *builder, wfs_extent where, wfs_error *error)
 {
     WFS_AUTOPTR(archive) a = malloc(sizeof(*a));
     if (!a)
@@ -330,18 +307,15 @@ int wfs_zip_read(wfs_zip *zip, const wfs_builder *builder, wfs_extent where, wfs
                             (uintmax_t)a->size);
     if (whole.number_entry > MAX_MEMBERS)
         return fail_archive(a, error, "more zip members than the limit of %d", MAX_MEMBERS);
-    WFS_TRY(wfs_source_hold(builder->source, error));
     if (wfs_source_has_high_latency(builder->source))
         announce_headers(a, whole.number_entry);
-    int result = add_members(zip, a, whole.number_entry, error);
-    wfs_source_release(builder->source);
-    return result;
-}
-
-const wfs_zip_member *wfs_zip_find(const wfs_zip *zip, const char *name, size_t length)
-{
-    uint32_t index = wfs_table_get(&zip->by_name, name, length);
-    return index == WFS_ABSENT ? NULL : &zip->members[index];
+    for (uint64_t i = 0; i < whole.number_entry; i++) {
+        int moved = i == 0 ? unzGoToFirstFile(a->file) : unzGoToNextFile(a->file);
+        if (moved != UNZ_OK)
+            return fail_archive(a, error, "the zip directory is damaged");
+        WFS_TRY(add_member(zip, a, error));
+    }
+    return 0;
 }
 
 bool wfs_zip_first_name(const wfs_head *head, wfs_slice *name)

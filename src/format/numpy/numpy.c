@@ -127,12 +127,12 @@ static int read_array(array *a, wfs_error *error)
 
 static int read_archive(wfs_builder *builder, wfs_error *error)
 {
-    WFS_AUTO(wfs_zip) zip = {0};
+    WFS_AUTO(wfs_archive) zip = {0};
     WFS_TRY(wfs_zip_read(&zip, builder, wfs_region_of_file(builder->source).extent, error));
     wfs_walk_cost cost = {0};
     uint64_t header_bytes = 0;
     for (size_t i = 0; i < zip.count; i++) {
-        const wfs_zip_member *member = &zip.members[i];
+        const wfs_member *member = &zip.members[i];
         if (!wfs_slice_ends(member->name, SUFFIX) &&
             wfs_is_named_weights(wfs_path_name(member->name.bytes))) {
             WFS_TRY(wfs_builder_omit(builder, error, "zip member %.*s is left out; " WFS_UNZIP,

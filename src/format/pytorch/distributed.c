@@ -24,8 +24,8 @@ typedef struct item {
 
 typedef struct checkpoint {
     wfs_builder *builder;
-    const wfs_tar *tar; /* that has its files in `folder`; or NULL */
-    wfs_slice folder;
+    const wfs_archive *tar; /* that has its files in `folder`; or NULL */
+    const char *folder;
     wfs_pickle pickle;
     item *items;
     size_t item_count;
@@ -114,10 +114,10 @@ static bool set_key(checkpoint *c, wfs_slice name, const uint64_t *offsets, int 
 /* Makes the offset of IT, in the member FILE, one in the tar. */
 static int place_in_tar(const checkpoint *c, wfs_slice file, item *it, wfs_error *error)
 {
-    const wfs_tar_member *member = wfs_tar_find(c->tar, c->folder, file);
+    const wfs_member *member = wfs_archive_find(c->tar, c->folder, file);
     if (!member || !wfs_within(it->offset, it->length, member->extent.size))
-        return wfs_builder_fail(c->builder, error, "its member %.*s%.*s is missing or truncated",
-                                WFS_SLICE_ARGS(c->folder), WFS_SLICE_ARGS(file));
+        return wfs_builder_fail(c->builder, error, "its member %s%.*s is missing or truncated",
+                                c->folder, WFS_SLICE_ARGS(file));
     it->source = 0;
     it->offset += member->extent.file_offset;
     return 0;
@@ -338,8 +338,8 @@ static int read_tensor(checkpoint *c, wfs_slice name, wfs_value description, wfs
     return add_tensor(c, spec, &whole, error);
 }
 
-int wfs_torch_read_distributed(wfs_builder *builder, wfs_extent head, const wfs_tar *tar,
-                               wfs_slice folder, wfs_error *error)
+int wfs_torch_read_distributed(wfs_builder *builder, wfs_extent head, const wfs_archive *tar,
+                               const char *folder, wfs_error *error)
 {
     if (builder->shard_count > 1)
         return wfs_builder_fail(builder, error,
@@ -370,8 +370,8 @@ int wfs_torch_read_distributed(wfs_builder *builder, wfs_extent head, const wfs_
 
 static int read_file(wfs_builder *builder, wfs_error *error)
 {
-    return wfs_torch_read_distributed(builder, wfs_region_of_file(builder->source).extent, NULL,
-                                      wfs_slice_of(""), error);
+    return wfs_torch_read_distributed(builder, wfs_region_of_file(builder->source).extent, NULL, "",
+                                      error);
 }
 
 const wfs_reader wfs_distributed_reader = {"pytorch-distributed", recognises, read_file,

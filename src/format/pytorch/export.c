@@ -43,7 +43,7 @@ static const struct {
 
 typedef struct program {
     wfs_torch torch;
-    wfs_torch_zip *zip;
+    const wfs_archive *zip;
     const char *folder;
     wfs_text name; /* starts with the program's own and a dot, if the archive has several */
     size_t prefix_length;
@@ -62,15 +62,15 @@ bool wfs_torch_is_export(wfs_slice record)
            wfs_slice_is(record, "serialized_exported_program.json");
 }
 
-static const wfs_zip_member *take(program *p, const char *prefix, wfs_slice name)
+static const wfs_member *take(program *p, const char *prefix, wfs_slice name)
 {
-    const wfs_zip_member *member = wfs_torch_zip_find(p->zip, prefix, name);
+    const wfs_member *member = wfs_archive_find(p->zip, prefix, name);
     if (member)
-        p->is_read[member - p->zip->zip.members] = true;
+        p->is_read[member - p->zip->members] = true;
     return member;
 }
 
-static int read_saved(const program *p, const wfs_zip_member *member, size_t name_length,
+static int read_saved(const program *p, const wfs_member *member, size_t name_length,
                       wfs_error *error)
 {
     wfs_torch torch = p->torch;
@@ -118,7 +118,7 @@ static int read_entry(program *p, wfs_slice text, wfs_error *error)
     text.length = wfs_min(text.length, MAX_ENTRY);
     WFS_TRY(wfs_json_load(text, 0, &entry, NULL, error));
     const char *record = json_string_value(json_object_get(entry, "path_name"));
-    const wfs_zip_member *member = record ? take(p, p->folder, wfs_slice_of(record)) : NULL;
+    const wfs_member *member = record ? take(p, p->folder, wfs_slice_of(record)) : NULL;
     if (!member)
         return wfs_builder_fail_tensor(builder, spec.name, error, "its storage %s is missing",
                                        record ? record : "has no name, and");
@@ -155,7 +155,7 @@ static int read_entries(program *p, wfs_scanner *scanner, wfs_error *error)
     return 0;
 }
 
-static int read_table(program *p, const wfs_zip_member *member, wfs_error *error)
+static int read_table(program *p, const wfs_member *member, wfs_error *error)
 {
     wfs_builder *builder = p->torch.builder;
     uint64_t size = member->extent.size;
@@ -194,7 +194,7 @@ static int read_program(program *p, wfs_slice name, bool is_alone, wfs_error *er
         if (!stem || p->name.failed)
             return wfs_fail_memory(error);
         p->folder = kinds[i].folder;
-        const wfs_zip_member *table = take(p, stem, wfs_slice_of(kinds[i].table));
+        const wfs_member *table = take(p, stem, wfs_slice_of(kinds[i].table));
         if (table)
             WFS_TRY(read_table(p, table, error));
         else
@@ -204,10 +204,10 @@ static int read_program(program *p, wfs_slice name, bool is_alone, wfs_error *er
     return 0;
 }
 
-static wfs_slice record_of(const wfs_torch_zip *zip, size_t number)
+static wfs_slice record_of(const wfs_archive *zip, size_t number)
 {
-    wfs_slice name = zip->zip.members[number].name;
-    size_t skipped = wfs_min(zip->root_length, name.length);
+    wfs_slice name = zip->members[number].name;
+    size_t skipped = wfs_min(zip->root.length, name.length);
     return (wfs_slice){name.bytes + skipped, name.length - skipped};
 }
 
@@ -221,7 +221,7 @@ static wfs_slice program_name(wfs_slice record)
 
 static int report_unread(const program *p, wfs_error *error)
 {
-    for (size_t i = 0; i < p->zip->zip.count; i++) {
+    for (size_t i = 0; i < p->zip->count; i++) {
         wfs_slice record = record_of(p->zip, i);
         if (wfs_slice_starts(record, "data/aotinductor/") && wfs_slice_ends(record, ".so"))
             WFS_TRY(wfs_builder_leave_out(p->torch.builder, record, error,
@@ -234,19 +234,19 @@ static int report_unread(const program *p, wfs_error *error)
     return 0;
 }
 
-int wfs_torch_read_export(const wfs_torch *like, wfs_torch_zip *zip, wfs_error *error)
+int wfs_torch_read_export(const wfs_torch *like, const wfs_archive *zip, wfs_error *error)
 {
     static const char *const early[] = {"serialized_state_dict.pt", "serialized_constants.pt",
                                         "serialized_state_dict.json", "serialized_constants.json"};
-    WFS_AUTO(program) p = {*like, zip, .is_read = calloc(zip->zip.count, sizeof(bool))};
+    WFS_AUTO(program) p = {*like, zip, .is_read = calloc(zip->count, sizeof(bool))};
     if (!p.is_read)
         return wfs_fail_memory(error);
     for (size_t i = 0; i < WFS_COUNT(early); i++)
         WFS_TRY(read_saved(&p, take(&p, "", wfs_slice_of(early[i])), 0, error));
     size_t count = 0;
-    for (size_t i = 0; i < zip->zip.count; i++)
+    for (size_t i = 0; i < zip->count; i++)
         count += program_name(record_of(zip, i)).length > 0;
-    for (size_t i = 0; i < zip->zip.count; i++)
+    for (size_t i = 0; i < zip->count; i++)
         if (program_name(record_of(zip, i)).length)
             WFS_TRY(read_program(&p, program_name(record_of(zip, i)), count == 1, error));
     return report_unread(&p, error);

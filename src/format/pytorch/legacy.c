@@ -71,7 +71,7 @@ static int collect_storages(legacy *l, wfs_error *error)
     for (size_t i = 0; i < l->object.node_count; i++) {
         wfs_storage_id id;
         if (l->object.nodes[i].kind != WFS_PY_PERSISTENT ||
-            !wfs_storage_id_of(&l->object, (wfs_value)(i << 1), &id) || id.key.length > UINT8_MAX ||
+            !wfs_storage_id_of(&l->object, WFS_PY_NODE(i), &id) || id.key.length > UINT8_MAX ||
             wfs_table_get(&l->by_key, id.key.bytes, id.key.length) != WFS_ABSENT)
             continue;
         if (!id.type.unit)
@@ -123,8 +123,8 @@ static int place_storages(legacy *l, wfs_error *error)
     return at > end ? wfs_builder_truncated(l->builder, at, error) : 0;
 }
 
-/* The source is held, so that a remote one fetches the counts together. */
-static int compare_counts(const legacy *l, wfs_error *error)
+/* They are announced first, so that a remote source fetches them together. */
+static int check_counts(const legacy *l, wfs_error *error)
 {
     for (const legacy_storage *s = l->storages; s && s < l->storages + l->storage_count; s++)
         if (s->extent.file_offset)
@@ -143,14 +143,6 @@ static int compare_counts(const legacy *l, wfs_error *error)
                 (uintmax_t)s->extent.file_offset, (uintmax_t)count, (uintmax_t)s->count);
     }
     return 0;
-}
-
-static int check_counts(const legacy *l, wfs_error *error)
-{
-    WFS_TRY(wfs_source_hold(l->builder->source, error));
-    int result = compare_counts(l, error);
-    wfs_source_release(l->builder->source);
-    return result;
 }
 
 int wfs_torch_read_legacy(wfs_builder *builder, wfs_extent where, wfs_error *error)

@@ -7,8 +7,6 @@
 #define SAVED "model_weights.ckpt"
 #define DISTRIBUTED_FOLDER "model_weights/"
 
-static const wfs_slice top = {"", 0};
-
 static int read_saved(wfs_builder *builder, wfs_extent where, wfs_error *error)
 {
     char start[64];
@@ -26,46 +24,47 @@ static int read_saved(wfs_builder *builder, wfs_extent where, wfs_error *error)
 
 /* An archive may carry further models, such as a vocoder's. FOLDER is that of the weights, if any.
  */
-static int omit_others(wfs_builder *builder, const wfs_tar *tar, const wfs_tar_member *weights,
+static int omit_others(wfs_builder *builder, const wfs_archive *tar, const wfs_member *weights,
                        const char *folder, wfs_error *error)
 {
     for (size_t i = 0; i < tar->count; i++) {
-        const wfs_tar_member *member = &tar->members[i];
-        if (member == weights || !wfs_is_named_weights(wfs_path_name(member->name)))
+        const wfs_member *member = &tar->members[i];
+        if (member == weights || !wfs_is_named_weights(wfs_path_name(member->name.bytes)))
             continue;
-        if (folder && wfs_slice_starts(wfs_slice_of(member->name), folder))
+        if (folder && wfs_slice_starts(member->name, folder))
             continue;
         WFS_TRY(wfs_builder_omit(builder, error,
                                  "its member %s is left out; unpack it with `tar -xf` to read that",
-                                 member->name));
+                                 member->name.bytes));
     }
     return 0;
 }
 
-static int fail_without_weights(const wfs_builder *builder, const wfs_tar *tar, wfs_error *error)
+static int fail_without_weights(const wfs_builder *builder, const wfs_archive *tar,
+                                wfs_error *error)
 {
     for (size_t i = 0; i < tar->count; i++)
-        if (wfs_has_suffix(tar->members[i].name, "/" SAVED) &&
-            strstr(tar->members[i].name, "_rank_"))
+        if (wfs_has_suffix(tar->members[i].name.bytes, "/" SAVED) &&
+            strstr(tar->members[i].name.bytes, "_rank_"))
             return wfs_builder_fail(builder, error,
                                     "a NeMo archive with a file for each rank, such as %s, which "
                                     "do not say how they are joined; have NeMo save it for one "
                                     "rank, or unpack it with `tar -xf` to read a rank's pieces",
-                                    tar->members[i].name);
+                                    tar->members[i].name.bytes);
     return wfs_builder_fail(builder, error, WFS_UNREAD_TAR);
 }
 
-int wfs_torch_read_nemo(wfs_builder *builder, const wfs_tar *tar, wfs_error *error)
+int wfs_torch_read_nemo(wfs_builder *builder, const wfs_archive *tar, wfs_error *error)
 {
-    const wfs_tar_member *saved = wfs_tar_find(tar, top, wfs_slice_of(SAVED));
+    const wfs_member *saved = wfs_archive_find(tar, "", wfs_slice_of(SAVED));
     if (saved) {
         WFS_TRY(read_saved(builder, saved->extent, error));
         return omit_others(builder, tar, saved, NULL, error);
     }
-    wfs_slice folder = wfs_slice_of(DISTRIBUTED_FOLDER);
-    const wfs_tar_member *head = wfs_tar_find(tar, folder, wfs_slice_of(WFS_DISTRIBUTED_HEAD));
+    const wfs_member *head =
+        wfs_archive_find(tar, DISTRIBUTED_FOLDER, wfs_slice_of(WFS_DISTRIBUTED_HEAD));
     if (!head)
         return fail_without_weights(builder, tar, error);
-    WFS_TRY(wfs_torch_read_distributed(builder, head->extent, tar, folder, error));
+    WFS_TRY(wfs_torch_read_distributed(builder, head->extent, tar, DISTRIBUTED_FOLDER, error));
     return omit_others(builder, tar, head, DISTRIBUTED_FOLDER, error);
 }

@@ -51,12 +51,11 @@ bool wfs_torch_is_tar(const wfs_head *head)
     return false;
 }
 
-static int find_members(tar *t, const wfs_tar *archive, wfs_error *error)
+static int find_members(tar *t, const wfs_archive *archive, wfs_error *error)
 {
     wfs_region file = wfs_region_of_file(t->builder->source);
     for (size_t i = 0; i < MEMBERS; i++) {
-        const wfs_tar_member *member =
-            wfs_tar_find(archive, wfs_slice_of(""), wfs_slice_of(member_names[i]));
+        const wfs_member *member = wfs_archive_find(archive, "", wfs_slice_of(member_names[i]));
         if (!member || !member->extent.size)
             return wfs_builder_fail(t->builder, error, "truncated: the tar has no member %s",
                                     member_names[i]);
@@ -194,7 +193,7 @@ static int find_view(void *container, wfs_slice key, wfs_torch_view *view, wfs_e
     return 0;
 }
 
-int wfs_torch_read_tar(wfs_builder *builder, const wfs_tar *archive, wfs_error *error)
+int wfs_torch_read_tar(wfs_builder *builder, const wfs_archive *archive, wfs_error *error)
 {
     WFS_AUTO(tar) t = {builder};
     WFS_TRY(find_members(&t, archive, error));

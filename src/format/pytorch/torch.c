@@ -50,7 +50,7 @@ static wfs_claim claims(const wfs_head *head)
 
 static int read_tar(wfs_builder *builder, const wfs_head *head, wfs_error *error)
 {
-    WFS_AUTO(wfs_tar) tar = {0};
+    WFS_AUTO(wfs_archive) tar = {0};
     WFS_TRY(wfs_tar_read(&tar, builder, error));
     if (wfs_torch_is_tar(head))
         return wfs_torch_read_tar(builder, &tar, error);
