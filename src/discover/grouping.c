@@ -109,7 +109,7 @@ static bool note_missing(wfs_fileset *fileset, const shard *set, size_t count, u
 {
     const char *name = set->file->name;
     const wfs_numbering *n = &set->numbering;
-    WFS_AUTO(wfs_missing) missing = {0};
+    WFS_AUTO(wfs_index) missing = {0};
     WFS_AUTOFREE char *path = wfs_format("%s/%s", fileset->directory, fileset->name);
     wfs_error problem;
     for (size_t next = 0; first <= last; first++) {
@@ -119,7 +119,7 @@ static bool note_missing(wfs_fileset *fileset, const shard *set, size_t count, u
             continue;
         WFS_AUTOFREE char *absent = wfs_format("%.*s-%0*u%s", (int)n->start, name, n->digits, first,
                                                name + n->start + 1 + n->digits);
-        if (!absent || wfs_missing_add(&missing, wfs_slice_of(absent), NULL) < 0)
+        if (!absent || wfs_index_add_own(&missing, wfs_slice_of(absent), name, NULL) < 0)
             return false;
     }
     return path && (wfs_missing_report(&missing, path, &problem) == 0 ||

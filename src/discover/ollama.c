@@ -37,9 +37,8 @@ static int add_layer(wfs_index *index, const json_t *layer, const char *path, wf
         wfs_format(STORE "blobs/sha256-%s", has_blob ? digest + strlen("sha256:") : "");
     if (!blob)
         return wfs_fail_memory(error);
-    uint32_t ignored;
     if (is_model)
-        return wfs_index_add_trusted(index, wfs_slice_of(blob), path, &ignored, error);
+        return wfs_index_add_own(index, wfs_slice_of(blob), path, error);
     wfs_text_puts(others, others->length ? "; " : "");
     if (is_known)
         wfs_text_printf(others, "its %s is a checkpoint of its own", kind);

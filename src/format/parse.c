@@ -13,17 +13,17 @@
 /* One alone is told when it is opened, with a link's target. */
 static int check_present(const wfs_fileset *fileset, wfs_error *error)
 {
-    WFS_AUTO(wfs_missing) missing = {0};
-    WFS_AUTO(wfs_text) name = {0};
+    WFS_AUTO(wfs_index) missing = {0};
+    WFS_AUTOFREE char *path = wfs_format("%s/%s", fileset->directory, fileset->name);
+    if (!path)
+        return wfs_fail_memory(error);
     for (size_t i = 0; i < fileset->source_count; i++)
         if (fileset->files[i].error == ENOENT)
-            WFS_TRY(wfs_missing_add(&missing, wfs_slice_of(fileset->files[i].name), error));
-    wfs_text_printf(&name, "%s/%s", fileset->directory, fileset->name);
-    if (missing.count < 2)
+            WFS_TRY(wfs_index_add_own(&missing, wfs_slice_of(fileset->files[i].name), path, error));
+    if (missing.shard_count < 2)
         return 0;
-    WFS_TRY(name.failed ? wfs_fail_memory(error) : 0);
     wfs_error all;
-    wfs_missing_report(&missing, name.data, &all);
+    wfs_missing_report(&missing, path, &all);
     for (size_t i = 0; i < fileset->source_count; i++) {
         wfs_error first;
         if (fileset->files[i].error == ENOENT && fileset->files[i].is_link &&
@@ -44,10 +44,9 @@ static int read_shards(wfs_builder *builder, const wfs_fileset *fileset, wfs_err
         if (i >= fileset->shard_count &&
             !wfs_table_set(&builder->companions, name, strlen(name), (uint32_t)i))
             return wfs_fail_memory(error);
-        wfs_error cause;
-        wfs_source *source = wfs_dirent_source(fileset->directory, &fileset->files[i], &cause);
+        wfs_source *source = wfs_dirent_source(fileset->directory, &fileset->files[i], error);
         if (!source)
-            return wfs_fail_with(error, &cause);
+            return wfs_fail_with(error, error);
         if (!WFS_APPEND(manifest->sources, manifest->source_count, source)) {
             wfs_source_unref(source);
             return wfs_fail_memory(error);
@@ -225,10 +224,9 @@ static int settle_names(wfs_manifest *manifest, const wfs_fileset *fileset, wfs_
 {
     WFS_AUTO(naming) n = {.manifest = manifest, .fileset = fileset};
     if (wfs_fileset_index(fileset)) {
-        wfs_error cause;
-        manifest->index = wfs_dirent_source(fileset->directory, wfs_fileset_index(fileset), &cause);
+        manifest->index = wfs_dirent_source(fileset->directory, wfs_fileset_index(fileset), error);
         if (!manifest->index)
-            return wfs_fail_with(error, &cause);
+            return wfs_fail_with(error, error);
     }
     if (!wfs_table_reserve(&manifest->by_name, manifest->tensor_count))
         return wfs_fail_memory(error);

@@ -39,47 +39,33 @@ static bool stays_inside(wfs_slice path)
     return true;
 }
 
-int wfs_index_check_name(wfs_slice name, const char *path, wfs_error *error)
+int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, wfs_error *error)
 {
+    name = wfs_path_undotted(name);
     if (stays_inside(name))
-        return 0;
+        return wfs_index_add_own(index, name, path, error);
     return wfs_fail(error, EIO,
                     "%s: the shard \"%.*s\" is refused: a checkpoint may only name files in or "
                     "below its own directory",
                     path, WFS_SLICE_ARGS(name));
 }
 
-int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
-                  wfs_error *error)
+int wfs_index_add_own(wfs_index *index, wfs_slice name, const char *path, wfs_error *error)
 {
-    name = wfs_path_undotted(name);
-    WFS_TRY(wfs_index_check_name(name, path, error));
-    return wfs_index_add_trusted(index, name, path, shard, error);
-}
-
-int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
-                          wfs_error *error)
-{
-    *shard = wfs_table_get(&index->by_shard, name.bytes, name.length);
-    if (*shard != WFS_ABSENT)
+    if (wfs_table_key(&index->by_shard, name.bytes, name.length))
         return 0;
     if (index->shard_count == WFS_MAX_SHARDS)
         return wfs_fail(error, EIO, "%s: more shards than the limit of %d", path, WFS_MAX_SHARDS);
-    *shard = (uint32_t)index->shard_count;
     char *copy = wfs_pool_copy(&index->pool, name.bytes, name.length);
-    if (!copy || !wfs_table_set(&index->by_shard, copy, name.length, *shard) ||
+    if (!copy ||
+        !wfs_table_set(&index->by_shard, copy, name.length, (uint32_t)index->shard_count) ||
         !WFS_APPEND(index->shards, index->shard_count, copy))
         return wfs_fail_memory(error);
     return 0;
 }
 
-typedef struct visitor {
-    wfs_index_visitor visit;
-    void *context;
-} visitor;
-
-static int read_weight_map(wfs_index *index, wfs_scanner *scanner, const char *path, visitor v,
-                           wfs_error *error)
+static int read_weight_map(wfs_index *index, wfs_scanner *scanner, const char *path,
+                           wfs_index_visitor visit, void *context, wfs_error *error)
 {
     WFS_AUTO(wfs_text) key = {0};
     WFS_AUTO(wfs_text) value = {0};
@@ -95,18 +81,18 @@ static int read_weight_map(wfs_index *index, wfs_scanner *scanner, const char *p
                             WFS_MAX_TENSORS);
         if (!count || file.length != last.length ||
             memcmp(file.bytes, last.bytes, file.length) != 0) {
-            uint32_t shard;
-            WFS_TRY(wfs_index_add(index, file, path, &shard, error));
-            last = wfs_slice_of(index->shards[shard]);
+            WFS_TRY(wfs_index_add(index, file, path, error));
+            last = wfs_path_undotted(file);
+            last.bytes = wfs_table_key(&index->by_shard, last.bytes, last.length);
         }
-        if (v.visit)
-            WFS_TRY(v.visit(v.context, tensor, last.bytes, error));
+        if (visit)
+            WFS_TRY(visit(context, tensor, last.bytes, error));
     }
     return 0;
 }
 
-static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, visitor v,
-                 wfs_error *error)
+static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, wfs_index_visitor visit,
+                 void *context, wfs_error *error)
 {
     WFS_AUTO(wfs_text) scratch = {0};
     wfs_slice key;
@@ -120,7 +106,7 @@ static int parse(wfs_index *index, wfs_scanner *scanner, const char *path, visit
         if (found)
             return wfs_fail(error, EIO, "%s: it has two weight_maps", path);
         found = true;
-        WFS_TRY(read_weight_map(index, scanner, path, v, error));
+        WFS_TRY(read_weight_map(index, scanner, path, visit, context, error));
     }
     if (wfs_scan_peek(scanner))
         scanner->problem = "there is more text after the end";
@@ -178,5 +164,5 @@ int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit
     WFS_TRY(wfs_json_file_read(source, "an index", MAX_INDEX, &text, &content, error));
     wfs_scanner scanner = wfs_scan(text, wfs_source_size(source));
     scanner.at = content.bytes;
-    return parse(index, &scanner, wfs_source_path(source), (visitor){visit, context}, error);
+    return parse(index, &scanner, wfs_source_path(source), visit, context, error);
 }

@@ -31,14 +31,15 @@ void wfs_index_clear(wfs_index *index);
 int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit, void *context,
                    wfs_error *error);
 
-/* Fails unless the file PATH may name NAME: in or below its own directory. */
-int wfs_index_check_name(wfs_slice name, const char *path, wfs_error *error);
-/* Sets SHARD to the number of NAME, which is checked and added if it is new. */
-int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
-                  wfs_error *error);
-/* The same for a name that weightfs has made itself. */
-int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path, uint32_t *shard,
-                          wfs_error *error);
+/* Adds the shard NAME if it is new. The file PATH may name only those in or below its directory. */
+int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, wfs_error *error);
+/* The same for a name that weightfs has made or checked itself. */
+int wfs_index_add_own(wfs_index *index, wfs_slice name, const char *path, wfs_error *error);
+static inline int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path,
+                                        uint32_t *unused, wfs_error *error)
+{
+    return wfs_index_add_own(index, name, path, error);
+}
 
 /* Parses a file of JSON as users save it. WHAT it is goes into messages, as in "a manifest". */
 int wfs_json_file_load(wfs_source *source, const char *what, uint64_t limit, size_t flags,

@@ -7,24 +7,6 @@
 #define ROOM 640
 #define DIGITS "0123456789"
 
-void wfs_missing_clear(wfs_missing *missing)
-{
-    free(missing->names);
-    wfs_table_clear(&missing->by_name);
-    wfs_pool_clear(&missing->pool);
-}
-
-int wfs_missing_add(wfs_missing *missing, wfs_slice name, wfs_error *error)
-{
-    if (wfs_table_get(&missing->by_name, name.bytes, name.length) != WFS_ABSENT)
-        return 0;
-    char *copy = wfs_pool_copy(&missing->pool, name.bytes, name.length);
-    return copy && wfs_table_set(&missing->by_name, copy, name.length, 0) &&
-                   WFS_APPEND(missing->names, missing->count, copy)
-               ? 0
-               : wfs_fail_memory(error);
-}
-
 static int compare_names(const void *a, const void *b)
 {
     return strverscmp(*(char *const *)a, *(char *const *)b);
@@ -58,22 +40,24 @@ static bool add_by_number(wfs_text *out, char *const *names, size_t count)
     return true;
 }
 
-int wfs_missing_report(wfs_missing *missing, const char *path, wfs_error *error)
+int wfs_missing_report(wfs_index *missing, const char *path, wfs_error *error)
 {
+    char **names = missing->shards;
+    size_t count = missing->shard_count;
     int directory = (int)(strrchr(path, '/') - path);
-    if (missing->count == 0)
+    if (count == 0)
         return 0;
-    if (missing->count == 1)
+    if (count == 1)
         return wfs_fail(error, EIO, "%.*s/%s: this shard is missing; download it again", directory,
-                        path, missing->names[0]);
-    qsort(missing->names, missing->count, sizeof(char *), compare_names);
+                        path, names[0]);
+    qsort(names, count, sizeof(char *), compare_names);
     WFS_AUTO(wfs_text) list = {0};
-    for (size_t i = 0; i < missing->count; i++)
-        wfs_text_printf(&list, "%s%s", i ? ", " : "", missing->names[i]);
+    for (size_t i = 0; i < count; i++)
+        wfs_text_printf(&list, "%s%s", i ? ", " : "", names[i]);
     if (list.length > ROOM)
-        add_by_number(&list, missing->names, missing->count);
+        add_by_number(&list, names, count);
     if (list.failed)
         return wfs_fail_memory(error);
-    return wfs_fail(error, EIO, "%s: %zu shards are missing; download them again: %s", path,
-                    missing->count, list.data);
+    return wfs_fail(error, EIO, "%s: %zu shards are missing; download them again: %s", path, count,
+                    list.data);
 }

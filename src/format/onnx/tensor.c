@@ -285,14 +285,13 @@ static int add_data(wfs_onnx *onnx, const tensor *t, const onnx_type *type, wfs_
 int wfs_onnx_add_tensor(wfs_onnx *onnx, const wfs_field *message)
 {
     tensor t = {.length = UINT64_MAX};
-    uint32_t ignored;
     WFS_TRY(read_fields(onnx, message, &t));
     if (t.is_external && !onnx->location.length)
         return fail_tensor(onnx, "its external data has no location");
     if (onnx->companions && t.is_external)
-        return wfs_index_add(
-            onnx->companions, (wfs_slice){onnx->location.data, onnx->location.length},
-            wfs_source_path(onnx->file.builder->source), &ignored, onnx->file.error);
+        return wfs_index_add(onnx->companions,
+                             (wfs_slice){onnx->location.data, onnx->location.length},
+                             wfs_source_path(onnx->file.builder->source), onnx->file.error);
     if (onnx->companions)
         return 0;
     const onnx_type *type = &types[t.type < WFS_COUNT(types) ? t.type : 0];

@@ -94,10 +94,9 @@ static int list_companions(wfs_source *source, const wfs_scope *scope, wfs_index
         guess_names(scope->store, directory, &names);
     else
         WFS_TRY(result);
-    uint32_t ignored;
     for (size_t at = 0; at < names.length; at += strlen(names.data + at) + 1)
         if (wfs_has_suffix(names.data + at, WFS_DISTRIBUTED_SUFFIX) && names.data[at] != '.')
-            WFS_TRY(wfs_index_add(index, wfs_slice_of(names.data + at), path, &ignored, error));
+            WFS_TRY(wfs_index_add(index, wfs_slice_of(names.data + at), path, error));
     return 0;
 }
 
@@ -123,7 +122,7 @@ static int place_in_tar(const checkpoint *c, wfs_slice file, item *it, wfs_error
     return 0;
 }
 
-static int add_item(checkpoint *c, const wfs_py_items *pair, wfs_missing *missing, wfs_error *error)
+static int add_item(checkpoint *c, const wfs_py_items *pair, wfs_index *missing, wfs_error *error)
 {
     const wfs_pickle *p = &c->pickle;
     wfs_slice name = wfs_py_string(p, wfs_py_member(p, pair->key, "fqn"));
@@ -138,10 +137,8 @@ static int add_item(checkpoint *c, const wfs_py_items *pair, wfs_missing *missin
                                        "read; save the checkpoint without that");
     if (c->tar)
         WFS_TRY(place_in_tar(c, file, &it, error));
-    if (it.source == WFS_ABSENT) {
-        WFS_TRY(wfs_index_check_name(file, wfs_source_path(c->builder->source), error));
-        return wfs_missing_add(missing, file, error);
-    }
+    if (it.source == WFS_ABSENT)
+        return wfs_index_add(missing, file, wfs_source_path(c->builder->source), error);
     uint64_t offsets[WFS_MAX_RANK];
     int rank = wfs_py_counts(p, wfs_py_member(p, pair->key, "offset"), offsets, WFS_MAX_RANK);
     const char *key = set_key(c, name, offsets, rank)
@@ -160,7 +157,7 @@ static int add_item(checkpoint *c, const wfs_py_items *pair, wfs_missing *missin
 static int read_items(checkpoint *c, wfs_error *error)
 {
     const wfs_pickle *p = &c->pickle;
-    WFS_AUTO(wfs_missing) missing = {0};
+    WFS_AUTO(wfs_index) missing = {0};
     for (wfs_py_items i = wfs_py_iterate(p, wfs_py_member(p, p->root, "storage_data"));
          wfs_py_next(&i);)
         WFS_TRY(add_item(c, &i, &missing, error));
