@@ -1,17 +1,28 @@
-/* The boxes into which a distributed checkpoint cuts a tensor. */
+/* Joins a tensor from the boxes into which a distributed checkpoint has cut it. */
 #pragma once
 
-#include "format/manifest.h"
+#include "format/builder.h"
 
 typedef struct wfs_box {
     uint64_t offsets[WFS_MAX_RANK];
     uint64_t sizes[WFS_MAX_RANK];
 } wfs_box;
 
-/* SUM, which starts from 0, with the signature of BOX added. The boxes that fill a whole, and no
- * others, have signatures that add up to its own. */
-uint64_t wfs_box_sign(uint64_t sum, const wfs_box *box, size_t rank);
-/* Gives PART the place of BOX in WHOLE, whose elements have UNIT bytes. False if it is cut along
- * too many dimensions, or memory runs out. */
-bool wfs_box_place(wfs_pool *pool, const wfs_box *whole, const wfs_box *box, size_t rank,
-                   uint64_t unit, wfs_data *part);
+/* Set `builder`, the sizes of `whole`, and the name, dtype and rank in `spec`. It owns `parts`. */
+typedef struct wfs_tiling {
+    wfs_builder *builder;
+    wfs_tensor_spec spec;
+    wfs_box whole; /* in torch's elements, of which one holds two of F4 */
+    uint64_t signatures;
+    wfs_data *parts;
+    size_t count;
+} wfs_tiling;
+
+void wfs_tiling_clear(wfs_tiling *tiling);
+/* PART has the bytes of BOX, which is not empty, and whose elements have UNIT bytes. */
+int wfs_tiling_add(wfs_tiling *tiling, const wfs_box *box, uint64_t unit, wfs_data part,
+                   wfs_error *error);
+/* Whether the boxes fill the whole, without overlapping. */
+bool wfs_tiling_is_filled(const wfs_tiling *tiling);
+/* Gives the builder the tensor, which is filled, and whose size in `spec` is set. */
+int wfs_tiling_finish(wfs_tiling *tiling, wfs_error *error);

@@ -8,6 +8,16 @@
 #include "format/names.h"
 #include "format/numpy/npy.h"
 
+void wfs_spec_set_torch_shape(wfs_tensor_spec *spec, uint64_t shape[WFS_MAX_RANK])
+{
+    spec->shape = shape;
+    if (spec->dtype != WFS_DTYPE_F4)
+        return;
+    if (!spec->rank)
+        shape[spec->rank++] = 1;
+    shape[spec->rank - 1] *= 2;
+}
+
 void wfs_builder_clear(wfs_builder *builder)
 {
     wfs_manifest_unref(builder->manifest);
@@ -146,32 +156,6 @@ int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_de
         spec.source_offset = extent->file_offset + (extent->deflated_size ? 0 : inside);
     spec.decoder = spec.size && !wfs_decoder_is_plain(decoder) ? decoder : NULL;
     return wfs_builder_tensor(builder, &spec, error);
-}
-
-static int compare_parts(const void *a, const void *b)
-{
-    return wfs_compare(((const wfs_data *)a)->at, ((const wfs_data *)b)->at);
-}
-
-int wfs_builder_assembled(wfs_builder *builder, wfs_tensor_spec spec, wfs_data *parts, size_t count,
-                          wfs_error *error)
-{
-    wfs_manifest *manifest = builder->manifest;
-    wfs_composite *composite =
-        wfs_pool_new(&manifest->pool, sizeof(*composite) + count * sizeof(*parts));
-    if (!composite)
-        return wfs_fail_memory(error);
-    qsort(parts, count, sizeof(*parts), compare_parts);
-    memcpy(composite->parts, parts, count * sizeof(*parts));
-    composite->decoder = wfs_decoder_of_operation(WFS_OP_ASSEMBLE, WFS_DTYPE_UNKNOWN, spec.size);
-    composite->decoder.operation.operand_count = count;
-    uint64_t end = 0;
-    for (size_t i = 0; i < count && !parts[i].place && parts[i].at == end; i++)
-        end += parts[i].size;
-    composite->is_consecutive = end == spec.size;
-    spec.decoder = &composite->decoder;
-    spec.source_offset = parts->source_offset;
-    return wfs_builder_tensor_in(builder, parts->source, &spec, error);
 }
 
 int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const uint64_t *strides,

@@ -51,6 +51,10 @@ typedef struct wfs_tensor_spec {
     const wfs_decoder *decoder; /* or NULL */
 } wfs_tensor_spec;
 
+/* Gives SPEC, whose dtype and rank are set, torch's SHAPE. torch counts a pair of F4 as one
+ * element, and safetensors, whose names we use, as two, so this may change SHAPE. */
+void wfs_spec_set_torch_shape(wfs_tensor_spec *spec, uint64_t shape[WFS_MAX_RANK]);
+
 void wfs_builder_clear(wfs_builder *builder);
 /* The number of the source that the file being read calls NAME, or WFS_ABSENT. */
 uint32_t wfs_builder_companion(const wfs_builder *builder, wfs_slice name);
@@ -65,9 +69,6 @@ int wfs_builder_decoded(wfs_builder *builder, wfs_tensor_spec spec, const wfs_de
 /* Gives DECODER the STRIDES of SPEC, which stay inside its extent, if the limits allow. */
 int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const uint64_t *strides,
                         wfs_decoder *decoder, wfs_error *error);
-/* The same for a tensor of COUNT PARTS that have places in it, and fill it. Sorts them. */
-int wfs_builder_assembled(wfs_builder *builder, wfs_tensor_spec spec, wfs_data *parts, size_t count,
-                          wfs_error *error);
 /* Puts the tensors from number FIRST on in the order of their data. */
 void wfs_builder_sort(wfs_builder *builder, size_t first);
 /* JSON is valid and free of control characters. The first value of a key stays. */

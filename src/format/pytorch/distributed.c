@@ -34,8 +34,6 @@ typedef struct checkpoint {
     wfs_pool pool;
     wfs_walk_cost cost;
     size_t chunks;
-    wfs_data *parts; /* of the present tensor */
-    size_t part_count;
     wfs_source *held; /* the file of the latest item */
 } checkpoint;
 
@@ -48,7 +46,6 @@ static void checkpoint_clear(checkpoint *c)
     wfs_table_clear(&c->by_key);
     wfs_text_clear(&c->key);
     wfs_pool_clear(&c->pool);
-    free(c->parts);
 }
 
 static bool recognises(const wfs_head *head)
@@ -241,9 +238,10 @@ static bool read_box(const wfs_pickle *p, wfs_value chunk, const wfs_box *whole,
 }
 
 /* Takes the tensor that the chunk's item added back from the builder, as a part. */
-static int read_chunk(checkpoint *c, const wfs_tensor_spec *spec, const wfs_box *whole,
-                      const wfs_box *b, uint64_t elements, uint64_t *unit, wfs_error *error)
+static int read_chunk(checkpoint *c, wfs_tiling *tiling, const wfs_box *b, uint64_t elements,
+                      uint64_t *unit, wfs_error *error)
 {
+    const wfs_tensor_spec *spec = &tiling->spec;
     wfs_manifest *manifest = c->builder->manifest;
     size_t before = manifest->tensor_count;
     WFS_TRY(read_item(c, spec->name, b->offsets, (int)spec->rank, error));
@@ -259,13 +257,8 @@ static int read_chunk(checkpoint *c, const wfs_tensor_spec *spec, const wfs_box 
         memcmp(stored->info.shape, b->sizes, compared * sizeof(uint64_t)) != 0)
         return wfs_builder_fail_tensor(c->builder, spec->name, error,
                                        "a chunk of it has another dtype or shape than it should");
-    wfs_data part = wfs_data_of(stored);
     manifest->tensor_count = before;
-    if (!wfs_box_place(&manifest->pool, whole, b, spec->rank, *unit, &part))
-        return wfs_builder_fail_tensor(c->builder, spec->name, error,
-                                       "it is cut along more dimensions than the limit of %d",
-                                       WFS_MAX_STRIDED_RANK - 1);
-    return WFS_APPEND(c->parts, c->part_count, part) ? 0 : wfs_fail_memory(error);
+    return wfs_tiling_add(tiling, b, *unit, wfs_data_of(stored), error);
 }
 
 static wfs_torch_type type_of(const wfs_pickle *p, wfs_value description)
@@ -277,62 +270,39 @@ static wfs_torch_type type_of(const wfs_pickle *p, wfs_value description)
     return wfs_torch_dtype(wfs_torch_name(p, dtype));
 }
 
-static int add_tensor(checkpoint *c, wfs_tensor_spec spec, wfs_box *whole, wfs_error *error)
-{
-    wfs_builder *builder = c->builder;
-    if (spec.dtype == WFS_DTYPE_F4) {
-        whole->sizes[spec.rank ? spec.rank - 1 : 0] =
-            spec.rank ? whole->sizes[spec.rank - 1] * 2 : 2;
-        spec.rank += !spec.rank;
-    }
-    if (c->part_count > 1)
-        return wfs_builder_assembled(builder, spec, c->parts, c->part_count, error);
-    if (!c->part_count)
-        return wfs_builder_tensor(builder, &spec, error);
-    spec.decoder = c->parts->decoder;
-    spec.source_offset = c->parts->source_offset;
-    return wfs_builder_tensor_in(builder, c->parts->source, &spec, error);
-}
-
 static int read_tensor(checkpoint *c, wfs_slice name, wfs_value description, wfs_error *error)
 {
     const wfs_pickle *p = &c->pickle;
-    wfs_box whole = {0};
-    uint64_t elements;
-    int rank = wfs_py_counts(p, wfs_py_member(p, description, "size"), whole.sizes, WFS_MAX_RANK);
-    if (rank < 0 || rank > WFS_MAX_RANK ||
-        !wfs_shape_elements(whole.sizes, (size_t)rank, &elements))
-        return wfs_builder_fail_tensor(c->builder, name, error, "its shape is damaged");
     wfs_torch_type type = type_of(p, description);
-    wfs_tensor_spec spec = {.name = name,
-                            .dtype = type.dtype,
-                            .dtype_name = type.name,
-                            .shape = whole.sizes,
-                            .rank = (size_t)rank};
+    WFS_AUTO(wfs_tiling) tiling = {c->builder,
+                                   {name, .dtype = type.dtype, .dtype_name = type.name}};
+    uint64_t elements;
+    int rank =
+        wfs_py_counts(p, wfs_py_member(p, description, "size"), tiling.whole.sizes, WFS_MAX_RANK);
+    tiling.spec.rank = (size_t)rank;
+    if (rank < 0 || rank > WFS_MAX_RANK ||
+        !wfs_shape_elements(tiling.whole.sizes, tiling.spec.rank, &elements))
+        return wfs_builder_fail_tensor(c->builder, name, error, "its shape is damaged");
     uint64_t unit = type.unit;
-    uint64_t sum = 0;
-    c->part_count = 0;
-    free(WFS_STEAL(c->parts));
     for (wfs_py_items i = wfs_py_iterate(p, wfs_py_member(p, description, "chunks"));
          wfs_py_next(&i);) {
         wfs_box b;
         uint64_t count;
-        if (!read_box(p, i.value, &whole, rank, &b) ||
-            !wfs_shape_elements(b.sizes, spec.rank, &count))
+        if (!read_box(p, i.value, &tiling.whole, rank, &b) ||
+            !wfs_shape_elements(b.sizes, tiling.spec.rank, &count))
             return wfs_builder_fail_tensor(c->builder, name, error, "a chunk lies outside it");
-        sum = wfs_box_sign(sum, &b, spec.rank);
         if (count)
-            WFS_TRY(read_chunk(c, &spec, &whole, &b, count, &unit, error));
+            WFS_TRY(read_chunk(c, &tiling, &b, count, &unit, error));
         else if (c->chunks++ == MAX_CHUNKS)
             return wfs_builder_fail(c->builder, error, "more chunks than the limit of %d",
                                     MAX_CHUNKS);
     }
-    if (sum != wfs_box_sign(0, &whole, spec.rank))
+    if (!wfs_tiling_is_filled(&tiling))
         return wfs_builder_fail_tensor(c->builder, name, error,
                                        "its chunks overlap, or do not fill it");
-    if (__builtin_mul_overflow(elements, unit, &spec.size))
+    if (__builtin_mul_overflow(elements, unit, &tiling.spec.size))
         return wfs_builder_fail_tensor(c->builder, name, error, "its size overflows");
-    return add_tensor(c, spec, &whole, error);
+    return wfs_tiling_finish(&tiling, error);
 }
 
 int wfs_torch_read_distributed(wfs_builder *builder, wfs_extent head, const wfs_archive *tar,

@@ -89,13 +89,7 @@ static void warn_of_conversion(wfs_builder *builder, const wfs_tensor_spec *spec
 static int add(wfs_builder *builder, wfs_torch_view *v, wfs_tensor_spec *spec,
                const wfs_decoder *decoder, wfs_error *error)
 {
-    /* torch counts a pair of F4 as one element; safetensors, whose names we use, as two. */
-    if (spec->dtype == WFS_DTYPE_F4 && v->rank) {
-        v->shape[v->rank - 1] *= 2;
-    } else if (spec->dtype == WFS_DTYPE_F4) {
-        v->shape[0] = 2;
-        spec->rank = 1;
-    }
+    wfs_spec_set_torch_shape(spec, v->shape);
     warn_of_conversion(builder, spec);
     return wfs_builder_decoded(builder, *spec, decoder, error);
 }

@@ -183,30 +183,21 @@ static int measure(const joining *j, const piece *pieces, size_t count, wfs_box 
     return 0;
 }
 
-/* PARTS has room for COUNT, and FOUND is set to how many it gets. */
-static int place_pieces(const joining *j, const piece *pieces, size_t count, const wfs_box *whole,
-                        wfs_data *parts, size_t *found, wfs_error *error)
+/* A failure names the file of the piece that it is about. */
+static int place_pieces(const joining *j, const piece *pieces, size_t count, wfs_tiling *tiling,
+                        wfs_error *error)
 {
-    size_t rank = pieces->stored.info.rank;
-    uint64_t sum = 0;
     for (const piece *p = pieces; p < pieces + count; p++) {
         wfs_box box;
         uint64_t unit;
         box_of(p, &box, &unit);
-        if (!unit)
-            continue;
-        if (p > pieces && compare_boxes(p - 1, p) == 0) {
+        j->builder->source = j->builder->manifest->sources[p->stored.source];
+        if (p > pieces && compare_boxes(p - 1, p) == 0)
             WFS_TRY(check_replica(j, p - 1, p, error));
-            continue;
-        }
-        sum = wfs_box_sign(sum, &box, rank);
-        wfs_data *part = &parts[(*found)++];
-        *part = wfs_data_of(&p->stored);
-        if (!wfs_box_place(&j->builder->manifest->pool, whole, &box, rank, unit, part))
-            return fail_piece(j, p, error, "it is cut along more dimensions than the limit of %d",
-                              WFS_MAX_STRIDED_RANK - 1);
+        else if (unit)
+            WFS_TRY(wfs_tiling_add(tiling, &box, unit, wfs_data_of(&p->stored), error));
     }
-    if (sum != wfs_box_sign(0, whole, rank))
+    if (!wfs_tiling_is_filled(tiling))
         return fail_piece(j, pieces, error,
                           "its pieces overlap, or do not fill it; a rank's file may be missing, or "
                           "be left from another save");
@@ -216,30 +207,19 @@ static int place_pieces(const joining *j, const piece *pieces, size_t count, con
 static int join_tensor(const joining *j, const piece *pieces, size_t count, wfs_error *error)
 {
     const wfs_manifest_tensor *first = &pieces->stored;
-    wfs_box whole = {0};
+    WFS_AUTO(wfs_tiling) tiling = {j->builder};
+    tiling.spec = (wfs_tensor_spec){.name = {first->info.name, first->info.name_length},
+                                    .dtype = first->dtype,
+                                    .dtype_name = wfs_slice_of(first->info.dtype),
+                                    .rank = first->info.rank};
     uint64_t unit = 0;
-    WFS_TRY(measure(j, pieces, count, &whole, &unit, error));
-    wfs_tensor_spec spec = {.name = {first->info.name, first->info.name_length},
-                            .dtype = first->dtype,
-                            .dtype_name = wfs_slice_of(first->info.dtype),
-                            .shape = whole.sizes,
-                            .rank = first->info.rank};
     uint64_t elements;
-    if (!wfs_shape_elements(whole.sizes, spec.rank, &elements) ||
-        __builtin_mul_overflow(elements, unit, &spec.size))
+    WFS_TRY(measure(j, pieces, count, &tiling.whole, &unit, error));
+    if (!wfs_shape_elements(tiling.whole.sizes, tiling.spec.rank, &elements) ||
+        __builtin_mul_overflow(elements, unit, &tiling.spec.size))
         return fail_piece(j, pieces, error, "its size overflows");
-    WFS_AUTOFREE wfs_data *parts = calloc(count, sizeof(*parts));
-    if (!parts)
-        return wfs_fail_memory(error);
-    size_t found = 0;
-    WFS_TRY(place_pieces(j, pieces, count, &whole, parts, &found, error));
-    if (spec.dtype == WFS_DTYPE_F4 && spec.rank)
-        whole.sizes[spec.rank - 1] *= 2;
-    if (found > 1)
-        return wfs_builder_assembled(j->builder, spec, parts, found, error);
-    spec.decoder = parts->decoder;
-    spec.source_offset = parts->source_offset;
-    return wfs_builder_tensor_in(j->builder, parts->source, &spec, error);
+    WFS_TRY(place_pieces(j, pieces, count, &tiling, error));
+    return wfs_tiling_finish(&tiling, error);
 }
 
 /* A rank that has nothing to save writes no file, so none of these gaps is a certain fault. */
