@@ -98,6 +98,14 @@ bool wfs_catalog_has_model(const wfs_catalog *catalog)
     return false;
 }
 
+ptrdiff_t wfs_catalog_user(const wfs_catalog *catalog, const char *name)
+{
+    for (size_t i = 0; i < catalog->count; i++)
+        if (!catalog->filesets[i]->is_derived && wfs_fileset_has_file(catalog->filesets[i], name))
+            return (ptrdiff_t)i;
+    return -ENOENT;
+}
+
 ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error)
 {
     const wfs_dirent *original = wfs_listing_find_original(&catalog->listing, name);
@@ -108,9 +116,9 @@ ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_er
     for (size_t i = 0; i < catalog->count; i++)
         if (wfs_fileset_owns_file(catalog->filesets[i], name))
             return (ptrdiff_t)i;
-    for (size_t i = 0; i < catalog->count; i++)
-        if (!catalog->filesets[i]->is_derived && wfs_fileset_has_file(catalog->filesets[i], name))
-            return (ptrdiff_t)i;
+    ptrdiff_t user = wfs_catalog_user(catalog, name);
+    if (user >= 0)
+        return user;
     char indexed[NAME_MAX + 1];
     bool exists = wfs_listing_find(&catalog->listing, name) != NULL;
     if (named < 0 && exists && wfs_index_name(name, indexed))

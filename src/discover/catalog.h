@@ -23,6 +23,8 @@ bool wfs_catalog_has_model(const wfs_catalog *catalog);
 
 /* These return an index into `filesets`, or a negated errno. */
 ptrdiff_t wfs_catalog_find(const wfs_catalog *catalog, const char *name);
+/* The first that has the file NAME, even as a companion. Derivations do not count. */
+ptrdiff_t wfs_catalog_user(const wfs_catalog *catalog, const char *name);
 /* The checkpoint that the file NAME belongs to, or else the one that has that name. */
 ptrdiff_t wfs_catalog_owner(const wfs_catalog *catalog, const char *name, wfs_error *error);
 /* The directory's one primary model, chosen as transformers would. -ENOENT if it holds none. */

@@ -71,12 +71,12 @@ static bool add_unreadable(wfs_grouping *g, const char *cause)
 {
     wfs_error problem;
     wfs_error_set(&problem, EIO, "%s: %s", g->listing->directory, cause);
-    wfs_fileset *fileset = wfs_grouping_add(g, g->catalog, wfs_distributed_name(g->listing));
+    wfs_fileset *fileset = wfs_grouping_add(g, wfs_distributed_name(g->listing));
     if (!fileset)
         return false;
     fileset->is_secondary = true;
     return wfs_fileset_add_shard(fileset, find_witness(g->listing)) &&
-           wfs_fileset_set_problem(fileset, &problem);
+           wfs_fileset_set_problem(fileset, problem.message);
 }
 
 bool wfs_group_distributed(wfs_grouping *g)

@@ -9,62 +9,41 @@
 #include "format/files/missing.h"
 #include "format/names.h"
 
-typedef enum claim {
-    UNCLAIMED,
-    BY_INDEX,
-    BY_NUMBER,
-    ALONE,
-} claim;
-
-typedef struct grouping {
-    wfs_grouping shared;
-    wfs_catalog *catalog;
-    const wfs_listing *listing;
-    claim *claims; /* for each entry of the listing */
-    /* Indexes that cannot be read, or none of whose shards exist. Each waits to see whether a
-     * checkpoint of its name turns up without it. */
-    wfs_catalog orphans;
-} grouping;
-
-static void grouping_clear(grouping *g)
+static void wfs_grouping_clear(wfs_grouping *g)
 {
     free(g->claims);
     wfs_catalog_clear(&g->orphans);
 }
 
-static bool group_by_index(grouping *g, const wfs_dirent *file, const char *name)
+static bool group_by_index(wfs_grouping *g, const wfs_dirent *file, const char *name)
 {
     WFS_AUTOPTR(wfs_probe) probe = NULL;
-    const wfs_content_sample *sample = wfs_grouping_sample(&g->shared, file, &probe);
-    bool readable = sample && !sample->problem.code;
-    size_t count = readable ? sample->index.shard_count : 0;
-    WFS_AUTOFREE wfs_dirent *shards = calloc(count + 1, sizeof(*shards));
-    WFS_AUTO(wfs_pool) names = {0};
-    if (!sample || !shards ||
-        (count &&
-         !wfs_grouping_look_for(&g->shared, &sample->index, wfs_slice_of(""), &names, shards)))
+    const wfs_content_sample *sample = wfs_grouping_sample(g, file, &probe);
+    wfs_fileset *fileset = sample ? wfs_grouping_add_head(g, name, file, sample, true) : NULL;
+    if (!fileset)
         return false;
     bool any = false;
-    for (size_t i = 0; i < count; i++) {
-        const wfs_dirent *listed = wfs_listing_find(g->listing, shards[i].name);
+    for (size_t i = 0; i < fileset->shard_count; i++) {
+        const wfs_dirent *shard = &fileset->files[i];
+        const wfs_dirent *listed = wfs_listing_find(g->listing, shard->name);
         if (listed)
-            g->claims[listed - g->listing->entries] = BY_INDEX;
-        any |= shards[i].error != ENOENT || shards[i].is_link;
+            g->claims[listed - g->listing->entries] = WFS_CLAIMED_BY_INDEX;
+        any |= shard->error != ENOENT || shard->is_link;
     }
-    wfs_fileset *fileset = wfs_grouping_add(&g->shared, any ? g->catalog : &g->orphans, name);
-    for (size_t i = 0; fileset && i < count; i++)
-        if (!wfs_fileset_add_shard(fileset, &shards[i]))
-            return false;
-    return fileset && wfs_fileset_add_index(fileset, file) &&
-           (readable || wfs_fileset_set_problem(fileset, &sample->problem));
+    if (any)
+        return true;
+    if (!WFS_APPEND(g->orphans.filesets, g->orphans.count, fileset))
+        return false;
+    g->catalog->count--;
+    return true;
 }
 
 /* ".bin" is anybody's extension, so there the content has to speak for the file. */
-static bool content_nominates(grouping *g, const wfs_dirent *file)
+static bool content_nominates(wfs_grouping *g, const wfs_dirent *file)
 {
     bool expected = strcasestr(file->name, "model") != NULL;
     WFS_AUTOPTR(wfs_probe) probe = NULL;
-    const wfs_content_sample *sample = wfs_grouping_sample(&g->shared, file, &probe);
+    const wfs_content_sample *sample = wfs_grouping_sample(g, file, &probe);
     if (!sample || (sample->problem.code && !sample->reader))
         return expected || file->error == WFS_PENDING;
     const wfs_head *head = &sample->head;
@@ -72,7 +51,7 @@ static bool content_nominates(grouping *g, const wfs_dirent *file)
            (wfs_head_diagnose(head) && (expected || !wfs_head_is_blank(head)));
 }
 
-static bool is_nominated(grouping *g, const wfs_dirent *file)
+static bool is_nominated(wfs_grouping *g, const wfs_dirent *file)
 {
     const char *extension = wfs_checkpoint_extension(file->name);
     return extension && (strcasecmp(extension, ".bin") != 0 || content_nominates(g, file));
@@ -123,21 +102,21 @@ static bool note_missing(wfs_fileset *fileset, const shard *set, size_t count, u
             return false;
     }
     return path && (wfs_missing_report(&missing, path, &problem) == 0 ||
-                    wfs_fileset_set_problem(fileset, &problem));
+                    wfs_fileset_set_problem(fileset, problem.message));
 }
 
-static bool group_set(grouping *g, const shard *set, size_t count)
+static bool group_set(wfs_grouping *g, const shard *set, size_t count)
 {
     bool nominated = false;
     for (size_t i = 0; i < count; i++) {
         /* What an index leaves out of its own set is a checkpoint by itself. */
-        if (g->claims[set[i].file - g->listing->entries] == BY_INDEX)
+        if (g->claims[set[i].file - g->listing->entries] == WFS_CLAIMED_BY_INDEX)
             return true;
         nominated = nominated || is_nominated(g, set[i].file);
     }
     if (!nominated)
         return true;
-    wfs_fileset *fileset = wfs_grouping_add(&g->shared, g->catalog, set->checkpoint);
+    wfs_fileset *fileset = wfs_grouping_add(g, set->checkpoint);
     if (!fileset)
         return false;
     /* Some writers count from 0: up to the total, or to one short of it. */
@@ -145,7 +124,7 @@ static bool group_set(grouping *g, const shard *set, size_t count)
     bool from_zero = set->numbering.number == 0;
     uint32_t expected = !from_zero;
     for (size_t i = 0; i < count; i++) {
-        g->claims[set[i].file - g->listing->entries] = BY_NUMBER;
+        g->claims[set[i].file - g->listing->entries] = WFS_CLAIMED;
         expected += set[i].numbering.number == expected;
         if (!wfs_fileset_add_shard(fileset, set[i].file))
             return false;
@@ -158,7 +137,7 @@ static bool group_set(grouping *g, const shard *set, size_t count)
     return expected > total || note_missing(fileset, set, count, expected, total - from_zero);
 }
 
-static bool group_by_number(grouping *g)
+static bool group_by_number(wfs_grouping *g)
 {
     WFS_AUTOFREE shard *shards = NULL;
     size_t count = 0;
@@ -182,24 +161,24 @@ static bool group_by_number(grouping *g)
 }
 
 /* A file that the user named is taken whatever its name. */
-static bool is_named(const grouping *g, const wfs_dirent *file)
+static bool is_named(const wfs_grouping *g, const wfs_dirent *file)
 {
-    const char *only = g->shared.scope->only;
+    const char *only = g->scope->only;
     return only && strcmp(only, file->name) == 0;
 }
 
-static bool is_free(const grouping *g, size_t entry)
+static bool is_free(const wfs_grouping *g, size_t entry)
 {
     char ignored[NAME_MAX + 1];
     const wfs_dirent *file = &g->listing->entries[entry];
-    return g->claims[entry] == UNCLAIMED && !S_ISDIR(file->mode) &&
+    return g->claims[entry] == WFS_UNCLAIMED && !S_ISDIR(file->mode) &&
            !wfs_index_name(file->name, ignored);
 }
 
 /* Every rank's files are one checkpoint, but one that the user names is that rank's pieces. */
-static bool group_ranks(grouping *g)
+static bool group_ranks(wfs_grouping *g)
 {
-    const wfs_scope *scope = g->shared.scope;
+    const wfs_scope *scope = g->scope;
     if (scope->only && !scope->is_head)
         return true;
     wfs_fileset *fileset = NULL;
@@ -207,9 +186,9 @@ static bool group_ranks(grouping *g)
         const wfs_dirent *file = &g->listing->entries[i];
         if (!is_free(g, i) || !wfs_rank_file_name(file->name, NULL))
             continue;
-        g->claims[i] = BY_NUMBER;
+        g->claims[i] = WFS_CLAIMED;
         if (!fileset)
-            fileset = wfs_grouping_add(&g->shared, g->catalog, WFS_JOINED_NAME);
+            fileset = wfs_grouping_add(g, WFS_JOINED_NAME);
         if (!fileset || !wfs_fileset_add_shard(fileset, file))
             return false;
         fileset->has_pieces = true;
@@ -217,59 +196,51 @@ static bool group_ranks(grouping *g)
     return true;
 }
 
-static bool group_singles(grouping *g)
+static bool group_singles(wfs_grouping *g)
 {
     for (size_t i = 0; i < g->listing->count; i++) {
         const wfs_dirent *file = &g->listing->entries[i];
         if (!is_free(g, i) || !is_nominated(g, file))
             continue;
-        g->claims[i] = ALONE;
-        wfs_fileset *fileset = wfs_grouping_add(&g->shared, g->catalog, file->name);
+        g->claims[i] = WFS_CLAIMED;
+        wfs_fileset *fileset = wfs_grouping_add(g, file->name);
         if (!fileset || !wfs_fileset_add_shard(fileset, file))
             return false;
     }
     return true;
 }
 
-static bool group_derivations(grouping *g)
+static bool group_derivations(wfs_grouping *g)
 {
     char name[NAME_MAX + 1];
     for (size_t i = 0; i < g->listing->count; i++) {
         const wfs_dirent *file = &g->listing->entries[i];
         if (!is_free(g, i) || !wfs_derivation_name(file->name, name))
             continue;
-        g->claims[i] = ALONE;
-        if (!wfs_group_derived(&g->shared, file, name))
+        g->claims[i] = WFS_CLAIMED;
+        if (!wfs_group_derived(g, file, name))
             return false;
     }
     return true;
 }
 
-static bool is_companion(const wfs_catalog *catalog, const char *name)
-{
-    for (size_t i = 0; i < catalog->count; i++)
-        if (!catalog->filesets[i]->is_derived && wfs_fileset_has_file(catalog->filesets[i], name))
-            return true;
-    return false;
-}
-
 /* A named file comes last, since it may turn out to belong to one of the others. */
-static bool group_secondaries(grouping *g)
+static bool group_secondaries(wfs_grouping *g)
 {
     for (int named = 0; named < 2; named++) {
         for (size_t i = 0; i < g->listing->count; i++) {
             const wfs_dirent *file = &g->listing->entries[i];
             if (is_free(g, i) && is_named(g, file) == named &&
                 strcmp(file->name, WFS_DISTRIBUTED_HEAD) != 0 &&
-                !(named && is_companion(g->catalog, file->name)) &&
-                !wfs_group_secondary(&g->shared, file, named))
+                !(named && wfs_catalog_user(g->catalog, file->name) >= 0) &&
+                !wfs_group_secondary(g, file, named))
                 return false;
         }
     }
-    return g->shared.scope->only || wfs_group_subdirectories(&g->shared);
+    return g->scope->only || wfs_group_subdirectories(g);
 }
 
-static bool adopt_orphan(grouping *g, wfs_fileset *orphan)
+static bool adopt_orphan(wfs_grouping *g, wfs_fileset *orphan)
 {
     wfs_catalog *catalog = g->catalog;
     const wfs_dirent *index = wfs_fileset_index(orphan);
@@ -283,14 +254,9 @@ static bool adopt_orphan(grouping *g, wfs_fileset *orphan)
         if (heir->shard_count == 1)
             return wfs_fileset_set_warning(heir, index->name,
                                            "an index that cannot be read; it is ignored");
-        wfs_error problem;
-        wfs_error_set(&problem, EIO, "%s", orphan->problem);
-        return wfs_fileset_add_index(heir, index) && wfs_fileset_set_problem(heir, &problem);
+        return wfs_fileset_add_index(heir, index) && wfs_fileset_set_problem(heir, orphan->problem);
     }
-    if (!wfs_grow(&catalog->filesets, catalog->count, sizeof(wfs_fileset *)))
-        return false;
-    catalog->filesets[catalog->count++] = wfs_fileset_ref(orphan);
-    return true;
+    return WFS_APPEND(catalog->filesets, catalog->count, wfs_fileset_ref(orphan));
 }
 
 /* A name that is no file's own gives way to every file and directory, and to earlier groups. */
@@ -326,7 +292,7 @@ static int compare_filesets(const void *a, const void *b)
     return strcmp((*(wfs_fileset *const *)a)->name, (*(wfs_fileset *const *)b)->name);
 }
 
-static bool group(grouping *g)
+static bool group(wfs_grouping *g)
 {
     char name[NAME_MAX + 1];
     for (size_t i = 0; i < g->listing->count; i++) {
@@ -340,8 +306,8 @@ static bool group(grouping *g)
     for (size_t i = 0; i < g->orphans.count; i++)
         if (!adopt_orphan(g, g->orphans.filesets[i]))
             return false;
-    return group_derivations(g) && wfs_group_distributed(&g->shared) &&
-           (g->shared.scope->only_primary || group_secondaries(g)) && make_names_unique(g->catalog);
+    return group_derivations(g) && wfs_group_distributed(g) &&
+           (g->scope->only_primary || group_secondaries(g)) && make_names_unique(g->catalog);
 }
 
 static void keep_only(wfs_catalog *catalog, const char *name)
@@ -367,10 +333,9 @@ int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scop
     *listing = (wfs_listing){0};
     if (!scope->only && wfs_is_hub_absences(catalog->listing.directory))
         return 0;
-    WFS_AUTO(grouping) g = {
-        {catalog, &catalog->listing, scope, list_members}, catalog, &catalog->listing};
-    g.claims = calloc(catalog->listing.count + 1, sizeof(claim));
-    if (!g.claims || !group(&g) || g.shared.failed)
+    WFS_AUTO(wfs_grouping) g = {catalog, &catalog->listing, scope, list_members};
+    g.claims = calloc(catalog->listing.count + 1, sizeof(*g.claims));
+    if (!g.claims || !group(&g) || g.failed)
         return wfs_fail_memory(error);
     if (catalog->count)
         qsort(catalog->filesets, catalog->count, sizeof(wfs_fileset *), compare_filesets);

@@ -5,13 +5,12 @@
 #include "discover/ollama.h"
 #include "format/files/file_name.h"
 
-wfs_fileset *wfs_grouping_add(wfs_grouping *g, wfs_catalog *to, const char *name)
+wfs_fileset *wfs_grouping_add(wfs_grouping *g, const char *name)
 {
-    wfs_fileset *fileset = wfs_fileset_new(g->listing->directory, name);
-    if (fileset && wfs_grow(&to->filesets, to->count, sizeof(wfs_fileset *)))
-        return to->filesets[to->count++] = fileset;
-    wfs_fileset_unref(fileset);
-    return NULL;
+    WFS_AUTOPTR(wfs_fileset) fileset = wfs_fileset_new(g->listing->directory, name);
+    if (!fileset || !WFS_APPEND(g->catalog->filesets, g->catalog->count, fileset))
+        return NULL;
+    return WFS_STEAL(fileset);
 }
 
 const wfs_content_sample *wfs_grouping_sample(wfs_grouping *g, const wfs_dirent *file,
@@ -34,8 +33,10 @@ static int compare_versions(const void *a, const void *b)
     return strverscmp(((const wfs_dirent *)a)->name, ((const wfs_dirent *)b)->name);
 }
 
-bool wfs_grouping_look_for(wfs_grouping *g, const wfs_index *index, wfs_slice prefix,
-                           wfs_pool *pool, wfs_dirent *files)
+/* Fills FILES with those that INDEX names, each after PREFIX, in the order of their names. POOL
+ * keeps the names. */
+static bool look_for(wfs_grouping *g, const wfs_index *index, wfs_slice prefix, wfs_pool *pool,
+                     wfs_dirent *files)
 {
     size_t unlisted = 0;
     for (size_t i = 0, back = index->shard_count; i < index->shard_count; i++) {
@@ -56,30 +57,36 @@ bool wfs_grouping_look_for(wfs_grouping *g, const wfs_index *index, wfs_slice pr
     return true;
 }
 
-/* FILE is the head: an index of shards if IS_INDEX, or else the one shard, with companions. */
-static bool add(wfs_grouping *g, const char *name, const wfs_dirent *file,
-                const wfs_content_sample *sample, bool is_index)
+/* What a message may tell of has a say in who reads it, so even an unfinished list counts. */
+wfs_fileset *wfs_grouping_add_head(wfs_grouping *g, const char *name, const wfs_dirent *file,
+                                   const wfs_content_sample *sample, bool is_index)
 {
-    /* What a message may tell of has a say in who reads it, so even an unfinished list counts. */
     const wfs_index *index = &sample->index;
-    wfs_fileset *fileset = wfs_grouping_add(g, g->catalog, name);
+    wfs_slice prefix = {file->name, (size_t)(wfs_path_name(file->name) - file->name)};
+    wfs_fileset *fileset = wfs_grouping_add(g, name);
     WFS_AUTOFREE wfs_dirent *files = calloc(index->shard_count + 1, sizeof(*files));
-    if (!fileset || !files)
-        return false;
-    const char *slash = strrchr(file->name, '/');
-    fileset->is_secondary = true;
-    fileset->prefix_length = slash ? (size_t)(slash + 1 - file->name) : 0;
     WFS_AUTO(wfs_pool) names = {0};
-    if (!wfs_grouping_look_for(g, index, (wfs_slice){file->name, fileset->prefix_length}, &names,
-                               files) ||
+    if (!fileset || !files || !look_for(g, index, prefix, &names, files) ||
         (!is_index && !wfs_fileset_add_shard(fileset, file)))
-        return false;
+        return NULL;
+    fileset->prefix_length = prefix.length;
     for (size_t i = 0; i < index->shard_count; i++)
         if (!(is_index ? wfs_fileset_add_shard : wfs_fileset_add_companion)(fileset, &files[i]))
-            return false;
-    return (!is_index || wfs_fileset_add_index(fileset, file)) &&
-           (!index->warning || wfs_fileset_set_warning(fileset, file->name, index->warning)) &&
-           (!sample->problem.code || wfs_fileset_set_problem(fileset, &sample->problem));
+            return NULL;
+    if ((is_index && !wfs_fileset_add_index(fileset, file)) ||
+        (index->warning && !wfs_fileset_set_warning(fileset, file->name, index->warning)) ||
+        (sample->problem.code && !wfs_fileset_set_problem(fileset, sample->problem.message)))
+        return NULL;
+    return fileset;
+}
+
+static bool add_secondary(wfs_grouping *g, const char *name, const wfs_dirent *file,
+                          const wfs_content_sample *sample, bool is_index)
+{
+    wfs_fileset *fileset = wfs_grouping_add_head(g, name, file, sample, is_index);
+    if (fileset)
+        fileset->is_secondary = true;
+    return fileset != NULL;
 }
 
 static bool add_members(wfs_grouping *g, wfs_fileset *fileset, const wfs_index *index)
@@ -106,10 +113,9 @@ bool wfs_group_derived(wfs_grouping *g, const wfs_dirent *file, const char *name
     const wfs_content_sample *sample = g->scope->trail && !(only && strcmp(only, file->name) == 0)
                                            ? &unread
                                            : wfs_grouping_sample(g, file, &probe);
-    if (!sample || !add(g, name, file, sample, false))
+    wfs_fileset *fileset = sample ? wfs_grouping_add_head(g, name, file, sample, false) : NULL;
+    if (!fileset)
         return false;
-    wfs_fileset *fileset = g->catalog->filesets[g->catalog->count - 1];
-    fileset->is_secondary = false;
     fileset->is_derived = true;
     return add_members(g, fileset, &sample->index);
 }
@@ -143,11 +149,11 @@ bool wfs_group_secondary(wfs_grouping *g, const wfs_dirent *file, bool is_named)
         return false;
     if (is_manifest)
         return (!sample->problem.code && !sample->index.shard_count) ||
-               add(g, file->name, file, sample, true);
+               add_secondary(g, file->name, file, sample, true);
     if (strcmp(file->name, WFS_DISTRIBUTED_HEAD) == 0 && sample->reader == &wfs_distributed_reader)
-        return add(g, wfs_distributed_name(g->listing), file, sample, false);
+        return add_secondary(g, wfs_distributed_name(g->listing), file, sample, false);
     return (!is_named && !is_nominated(file, nomination, sample)) ||
-           add(g, file->name, file, sample, false);
+           add_secondary(g, file->name, file, sample, false);
 }
 
 static bool add_subdirectory(wfs_grouping *g, const wfs_dirent *head)
@@ -158,7 +164,7 @@ static bool add_subdirectory(wfs_grouping *g, const wfs_dirent *head)
     WFS_AUTOPTR(wfs_probe) probe = NULL;
     const wfs_content_sample *sample = wfs_grouping_sample(g, head, &probe);
     WFS_AUTOFREE char *name = strndup(head->name, strcspn(head->name, "/"));
-    return sample && name && (!sample->is_alone || add(g, name, head, sample, false));
+    return sample && name && (!sample->is_alone || add_secondary(g, name, head, sample, false));
 }
 
 bool wfs_group_subdirectories(wfs_grouping *g)

@@ -5,24 +5,34 @@
 #include "discover/catalog.h"
 #include "discover/probe.h"
 
-/* Owns nothing. */
+typedef enum wfs_file_claim {
+    WFS_UNCLAIMED,
+    WFS_CLAIMED,
+    WFS_CLAIMED_BY_INDEX,
+} wfs_file_claim;
+
+/* Owns `claims` and `orphans`, which only grouping.c uses. */
 typedef struct wfs_grouping {
     wfs_catalog *catalog;
     const wfs_listing *listing;
     const wfs_scope *scope;
     wfs_companion_lister *list_members;
-    bool failed; /* memory ran out */
+    bool failed;            /* memory ran out */
+    wfs_file_claim *claims; /* for each entry of the listing */
+    /* Indexes that cannot be read, or none of whose shards exist. Each waits to see whether a
+     * checkpoint of its name turns up without it. */
+    wfs_catalog orphans;
 } wfs_grouping;
 
 /* Each returns NULL or false when memory runs out. */
-wfs_fileset *wfs_grouping_add(wfs_grouping *g, wfs_catalog *to, const char *name);
+wfs_fileset *wfs_grouping_add(wfs_grouping *g, const char *name);
 /* FILE is pending from here on if its content is. The caller releases PROBE. */
 const wfs_content_sample *wfs_grouping_sample(wfs_grouping *g, const wfs_dirent *file,
                                               wfs_probe **probe);
-/* Fills FILES with those that INDEX names, each after PREFIX, in the order of their names. POOL
- * keeps the names. */
-bool wfs_grouping_look_for(wfs_grouping *g, const wfs_index *index, wfs_slice prefix,
-                           wfs_pool *pool, wfs_dirent *files);
+/* Adds the checkpoint NAME, of FILE and those that its SAMPLE names. FILE is their index if
+ * IS_INDEX, or else the one shard, and they are its companions. */
+wfs_fileset *wfs_grouping_add_head(wfs_grouping *g, const char *name, const wfs_dirent *file,
+                                   const wfs_content_sample *sample, bool is_index);
 
 /* Adds FILE of the listing, with any files that it names, if it is such a checkpoint. One that
  * IS_NAMED by the user always is. */

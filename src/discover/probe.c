@@ -126,8 +126,11 @@ static void take_sample(const wfs_probe *probe)
 {
     wfs_error *problem = &probe->sample->problem;
     WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(probe->directory, &probe->file, problem);
+    char ignored[NAME_MAX + 1];
     if (source && read_content(probe, source, problem) == 0)
         problem->code = 0;
+    else if (wfs_index_name(probe->file.name, ignored))
+        wfs_index_clear(&probe->sample->index); /* half of an index claims no shard */
 }
 
 static void run(void *item)

@@ -76,10 +76,10 @@ bool wfs_fileset_set_warning(wfs_fileset *fileset, const char *name, const char 
     return fileset->warning != NULL;
 }
 
-bool wfs_fileset_set_problem(wfs_fileset *fileset, const wfs_error *problem)
+bool wfs_fileset_set_problem(wfs_fileset *fileset, const char *problem)
 {
     if (!fileset->problem)
-        fileset->problem = wfs_pool_string(&fileset->pool, problem->message);
+        fileset->problem = wfs_pool_string(&fileset->pool, problem);
     return fileset->problem != NULL;
 }
 

@@ -47,7 +47,7 @@ bool wfs_fileset_add_index(wfs_fileset *fileset, const wfs_dirent *file);
 /* WHAT is said of its file NAME. */
 bool wfs_fileset_set_warning(wfs_fileset *fileset, const char *name, const char *what);
 /* The first problem stays. */
-bool wfs_fileset_set_problem(wfs_fileset *fileset, const wfs_error *problem);
+bool wfs_fileset_set_problem(wfs_fileset *fileset, const char *problem);
 void wfs_fileset_seal(wfs_fileset *fileset);
 
 /* NULL if it has none. */
