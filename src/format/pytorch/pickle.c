@@ -17,7 +17,6 @@
 #include "base/cleanup.h"
 #include "base/text.h"
 #include "format/files/unread.h"
-#include "format/pytorch/pickle_opcodes.h"
 
 /* A tensor takes about 32 instructions and 300 bytes of graph. */
 #define MAX_INSTRUCTIONS 64000000
@@ -25,6 +24,8 @@
 /* One that describes a distributed checkpoint takes this many times as much for each. */
 #define ROOMY 4
 #define NEWEST_PROTOCOL 5
+/* The last instruction. */
+#define STOP '.'
 /* Longer bytes are an array's, and are passed over. Python 2 has one type for text too. */
 #define MAX_KEPT_BYTES 255
 #define MAX_KEPT_OLD_STRING 4096
@@ -97,12 +98,22 @@ static int append(machine *m, wfs_words *words, uint32_t word)
     return 0;
 }
 
+static int push(machine *m, size_t value)
+{
+    return append(m, &m->stack, (wfs_value)value);
+}
+
+static int push_mark(machine *m, size_t unused)
+{
+    return append(m, &m->marks, (uint32_t)m->stack.count);
+}
+
 static int push_node(machine *m, wfs_pickle_node node)
 {
     wfs_pickle *p = m->pickle;
     WFS_TRY(reserve(m, &p->nodes, &p->node_capacity, p->node_count + 1, sizeof(node)));
     p->nodes[p->node_count] = node;
-    return append(m, &m->stack, WFS_PY_NODE(p->node_count++));
+    return push(m, WFS_PY_NODE(p->node_count++));
 }
 
 static int take(machine *m, size_t length, const char **bytes)
@@ -119,7 +130,7 @@ static int take_number(machine *m, size_t size, uint64_t *number)
 }
 
 /* Fails unless COUNT values lie above the newest mark. */
-static int require(const machine *m, size_t count)
+static int require(machine *m, size_t count)
 {
     size_t floor = m->marks.count ? m->marks.at[m->marks.count - 1] : 0;
     if (m->stack.count < floor + count)
@@ -150,9 +161,14 @@ static int find_operands(machine *m, size_t *count)
     return require(m, *count);
 }
 
-static int push_opaque(machine *m, uint64_t skipped)
+static int skip(machine *m, size_t length)
 {
-    WFS_TRY(wfs_pickle_pass(m->input, skipped, NULL, m->error));
+    return wfs_pickle_pass(m->input, length, NULL, m->error);
+}
+
+static int push_opaque(machine *m, size_t skipped)
+{
+    WFS_TRY(skip(m, skipped));
     return push_node(m, (wfs_pickle_node){WFS_PY_OPAQUE});
 }
 
@@ -167,8 +183,18 @@ static int push_integer(machine *m, uint64_t size, bool is_signed)
     if (is_signed && size && size < sizeof(bits) && bits >> (size * 8 - 1))
         bits |= UINT64_MAX << (size * 8);
     if (bits < INT32_MAX)
-        return append(m, &m->stack, WFS_PY_SMALL(bits));
+        return push(m, WFS_PY_SMALL(bits));
     return push_node(m, (wfs_pickle_node){WFS_PY_INT, .integer = (int64_t)bits});
+}
+
+static int push_unsigned(machine *m, size_t size)
+{
+    return push_integer(m, size, false);
+}
+
+static int push_signed(machine *m, size_t size)
+{
+    return push_integer(m, size, true);
 }
 
 static int push_long(machine *m, size_t field)
@@ -178,10 +204,10 @@ static int push_long(machine *m, size_t field)
     return push_integer(m, size, true);
 }
 
-static int push_float(machine *m)
+static int push_float(machine *m, size_t size)
 {
     const char *bytes;
-    WFS_TRY(take(m, sizeof(double), &bytes));
+    WFS_TRY(take(m, size, &bytes));
     uint64_t bits = wfs_number_at(bytes, sizeof(double), true);
     return push_node(m, (wfs_pickle_node){WFS_PY_FLOAT, .integer = (int64_t)bits});
 }
@@ -229,6 +255,21 @@ static int push_string(machine *m, size_t field, uint64_t kept)
     }
     WFS_TRY(wfs_pickle_pass(m->input, length, room, m->error));
     return push_node(m, node);
+}
+
+static int push_text(machine *m, size_t field)
+{
+    return push_string(m, field, TEXT);
+}
+
+static int push_bytes(machine *m, size_t field)
+{
+    return push_string(m, field, MAX_KEPT_BYTES);
+}
+
+static int push_old_string(machine *m, size_t field)
+{
+    return push_string(m, field, MAX_KEPT_OLD_STRING);
 }
 
 static int push_line(machine *m)
@@ -293,6 +334,16 @@ static int push_container(machine *m, wfs_kind kind, size_t count)
     return push_node(m, node);
 }
 
+static int push_sequence(machine *m, size_t count)
+{
+    return push_container(m, WFS_PY_SEQUENCE, count);
+}
+
+static int push_dict(machine *m, size_t count)
+{
+    return push_container(m, WFS_PY_DICT, count);
+}
+
 static int add_items(machine *m, size_t count, bool pairs)
 {
     if (count == MARKED)
@@ -305,6 +356,16 @@ static int add_items(machine *m, size_t count, bool pairs)
     return move_batch(m, wfs_py_node(m->pickle, target), count, pairs);
 }
 
+static int add_values(machine *m, size_t count)
+{
+    return add_items(m, count, false);
+}
+
+static int add_pairs(machine *m, size_t count)
+{
+    return add_items(m, count, true);
+}
+
 static int discard(machine *m, size_t count)
 {
     WFS_TRY(find_operands(m, &count));
@@ -312,13 +373,13 @@ static int discard(machine *m, size_t count)
     return 0;
 }
 
-static int pop(machine *m)
+static int pop(machine *m, size_t unused)
 {
     bool at_mark = m->marks.count && m->marks.at[m->marks.count - 1] == m->stack.count;
     return discard(m, at_mark ? MARKED : 1);
 }
 
-static int set_state(machine *m)
+static int set_state(machine *m, size_t unused)
 {
     WFS_TRY(require(m, 2));
     wfs_value state = m->stack.at[--m->stack.count];
@@ -328,22 +389,33 @@ static int set_state(machine *m)
     return 0;
 }
 
-static int push_global(machine *m)
+/* Its module and its name follow as LINES, or else are on the stack. */
+static int push_global(machine *m, size_t lines)
 {
-    WFS_TRY(push_line(m));
-    WFS_TRY(push_line(m));
+    for (size_t i = 0; i < lines; i++)
+        WFS_TRY(push_line(m));
     return push_compound(m, WFS_PY_GLOBAL, 2, 2);
 }
 
+static int push_object(machine *m, size_t count)
+{
+    return push_compound(m, WFS_PY_OBJECT, count, 2);
+}
+
+static int push_persistent(machine *m, size_t count)
+{
+    return push_compound(m, WFS_PY_PERSISTENT, count, 1);
+}
+
 /* An instance of one of Python 2's old-style classes: a mark, the class, its arguments. */
-static int push_old_instance(machine *m)
+static int push_old_instance(machine *m, size_t unused)
 {
     size_t count;
     WFS_TRY(pop_mark(m, &count));
     if (!count)
         return fail_damaged(m, "an instance has no class");
-    WFS_TRY(push_container(m, WFS_PY_SEQUENCE, count - 1));
-    return push_compound(m, WFS_PY_OBJECT, 2, 2);
+    WFS_TRY(push_sequence(m, count - 1));
+    return push_object(m, 2);
 }
 
 /* A FIELD of 0 takes the next free slot. */
@@ -369,19 +441,19 @@ static int recall(machine *m, size_t field)
     WFS_TRY(take_number(m, field, &slot));
     if (slot >= m->memo.count || m->memo.at[slot] == UNSET)
         return fail_damaged(m, "it recalls a value that was never stored");
-    return append(m, &m->stack, m->memo.at[slot]);
+    return push(m, m->memo.at[slot]);
 }
 
-static int duplicate(machine *m)
+static int duplicate(machine *m, size_t unused)
 {
     WFS_TRY(require(m, 1));
-    return append(m, &m->stack, top(m));
+    return push(m, top(m));
 }
 
-static int check_protocol(machine *m)
+static int check_protocol(machine *m, size_t field)
 {
     uint64_t protocol;
-    WFS_TRY(take_number(m, 1, &protocol));
+    WFS_TRY(take_number(m, field, &protocol));
     m->has_protocol = true;
     if (protocol > NEWEST_PROTOCOL)
         return fail(m, "pickle protocol %ju is unsupported", (uintmax_t)protocol);
@@ -389,7 +461,7 @@ static int check_protocol(machine *m)
 }
 
 /* Python 2 writes an int past 32 bits as a line of digits, in every protocol. */
-static int push_decimal(machine *m)
+static int push_decimal(machine *m, size_t unused)
 {
     WFS_TRY(push_line(m));
     wfs_pickle_node *node = &m->pickle->nodes[m->pickle->node_count - 1];
@@ -412,119 +484,78 @@ static int fail_unknown(const machine *m, uint8_t opcode)
     return fail_damaged(m, "an instruction is not one of protocols 2 to 5");
 }
 
-static int step(machine *m, uint8_t opcode)
-{
-    const char *ignored;
-    switch (opcode) {
-    case WFS_PICKLE_PROTO:
-        return check_protocol(m);
-    case WFS_PICKLE_FRAME:
-        return take(m, 8, &ignored);
-    case WFS_PICKLE_MARK:
-        return append(m, &m->marks, (uint32_t)m->stack.count);
-    case WFS_PICKLE_POP:
-        return pop(m);
-    case WFS_PICKLE_POP_MARK:
-        return discard(m, MARKED);
-    case WFS_PICKLE_DUP:
-        return duplicate(m);
-    case WFS_PICKLE_NONE:
-        return append(m, &m->stack, PY_NONE);
-    case WFS_PICKLE_NEWTRUE:
-        return append(m, &m->stack, PY_TRUE);
-    case WFS_PICKLE_NEWFALSE:
-        return append(m, &m->stack, PY_FALSE);
-    case WFS_PICKLE_INT:
-        return push_decimal(m);
-    case WFS_PICKLE_BININT1:
-        return push_integer(m, 1, false);
-    case WFS_PICKLE_BININT2:
-        return push_integer(m, 2, false);
-    case WFS_PICKLE_BININT:
-        return push_integer(m, 4, true);
-    case WFS_PICKLE_LONG1:
-        return push_long(m, 1);
-    case WFS_PICKLE_LONG4:
-        return push_long(m, 4);
-    case WFS_PICKLE_BINFLOAT:
-        return push_float(m);
-    case WFS_PICKLE_SHORT_BINSTRING:
-    case WFS_PICKLE_SHORT_BINBYTES:
-    case WFS_PICKLE_SHORT_BINUNICODE:
-        return push_string(m, 1, TEXT);
-    case WFS_PICKLE_BINSTRING:
-        return push_string(m, 4, MAX_KEPT_OLD_STRING);
-    case WFS_PICKLE_BINUNICODE:
-        return push_string(m, 4, TEXT);
-    case WFS_PICKLE_BINUNICODE8:
-        return push_string(m, 8, TEXT);
-    case WFS_PICKLE_BINBYTES:
-        return push_string(m, 4, MAX_KEPT_BYTES);
-    case WFS_PICKLE_BINBYTES8:
-    case WFS_PICKLE_BYTEARRAY8:
-        return push_string(m, 8, MAX_KEPT_BYTES);
-    case WFS_PICKLE_EMPTY_TUPLE:
-    case WFS_PICKLE_EMPTY_LIST:
-    case WFS_PICKLE_EMPTY_SET:
-        return push_container(m, WFS_PY_SEQUENCE, 0);
-    case WFS_PICKLE_TUPLE1:
-    case WFS_PICKLE_TUPLE2:
-    case WFS_PICKLE_TUPLE3:
-        return push_container(m, WFS_PY_SEQUENCE, 1U + opcode - WFS_PICKLE_TUPLE1);
-    case WFS_PICKLE_TUPLE:
-    case WFS_PICKLE_LIST:
-    case WFS_PICKLE_FROZENSET:
-        return push_container(m, WFS_PY_SEQUENCE, MARKED);
-    case WFS_PICKLE_EMPTY_DICT:
-        return push_container(m, WFS_PY_DICT, 0);
-    case WFS_PICKLE_DICT:
-        return push_container(m, WFS_PY_DICT, MARKED);
-    case WFS_PICKLE_APPEND:
-        return add_items(m, 1, false);
-    case WFS_PICKLE_APPENDS:
-    case WFS_PICKLE_ADDITEMS:
-        return add_items(m, MARKED, false);
-    case WFS_PICKLE_SETITEM:
-        return add_items(m, 2, true);
-    case WFS_PICKLE_SETITEMS:
-        return add_items(m, MARKED, true);
-    case WFS_PICKLE_GLOBAL:
-        return push_global(m);
-    case WFS_PICKLE_STACK_GLOBAL:
-        return push_compound(m, WFS_PY_GLOBAL, 2, 2);
-    case WFS_PICKLE_REDUCE:
-    case WFS_PICKLE_NEWOBJ:
-        return push_compound(m, WFS_PY_OBJECT, 2, 2);
-    case WFS_PICKLE_NEWOBJ_EX:
-        return push_compound(m, WFS_PY_OBJECT, 3, 2);
-    case WFS_PICKLE_OBJ:
-        return push_old_instance(m);
-    case WFS_PICKLE_BUILD:
-        return set_state(m);
-    case WFS_PICKLE_BINPERSID:
-        return push_compound(m, WFS_PY_PERSISTENT, 1, 1);
-    case WFS_PICKLE_MEMOIZE:
-        return remember(m, 0);
-    case WFS_PICKLE_BINPUT:
-        return remember(m, 1);
-    case WFS_PICKLE_LONG_BINPUT:
-        return remember(m, 4);
-    case WFS_PICKLE_BINGET:
-        return recall(m, 1);
-    case WFS_PICKLE_LONG_BINGET:
-        return recall(m, 4);
-    case WFS_PICKLE_EXT1:
-    case WFS_PICKLE_EXT2:
-    case WFS_PICKLE_EXT4:
-        return push_opaque(m, 1U << (opcode - WFS_PICKLE_EXT1));
-    case WFS_PICKLE_NEXT_BUFFER:
-        return push_opaque(m, 0);
-    case WFS_PICKLE_READONLY_BUFFER:
-        return require(m, 1);
-    default:
-        return fail_unknown(m, opcode);
-    }
-}
+/* The instructions of protocols 2 to 5, each with its name in Python's pickletools. An operand is
+ * mostly the size of the field that follows, or a count of values on the stack. */
+static const struct {
+    int (*run)(machine *m, size_t operand);
+    size_t operand;
+} instructions[UINT8_MAX + 1] = {
+    [0x80] = {check_protocol, 1}, /* PROTO */
+    [0x95] = {skip, 8},           /* FRAME */
+    [0x98] = {require, 1},        /* READONLY_BUFFER */
+
+    ['('] = {push_mark},       /* MARK */
+    ['0'] = {pop},             /* POP */
+    ['1'] = {discard, MARKED}, /* POP_MARK */
+    ['2'] = {duplicate},       /* DUP */
+
+    ['N'] = {push, PY_NONE},    /* NONE */
+    [0x88] = {push, PY_TRUE},   /* NEWTRUE */
+    [0x89] = {push, PY_FALSE},  /* NEWFALSE */
+    ['I'] = {push_decimal},     /* INT */
+    ['K'] = {push_unsigned, 1}, /* BININT1 */
+    ['M'] = {push_unsigned, 2}, /* BININT2 */
+    ['J'] = {push_signed, 4},   /* BININT */
+    [0x8a] = {push_long, 1},    /* LONG1 */
+    [0x8b] = {push_long, 4},    /* LONG4 */
+    ['G'] = {push_float, 8},    /* BINFLOAT */
+    [0x82] = {push_opaque, 1},  /* EXT1 */
+    [0x83] = {push_opaque, 2},  /* EXT2 */
+    [0x84] = {push_opaque, 4},  /* EXT4 */
+    [0x97] = {push_opaque, 0},  /* NEXT_BUFFER */
+
+    ['U'] = {push_text, 1},       /* SHORT_BINSTRING */
+    ['C'] = {push_text, 1},       /* SHORT_BINBYTES */
+    [0x8c] = {push_text, 1},      /* SHORT_BINUNICODE */
+    ['X'] = {push_text, 4},       /* BINUNICODE */
+    [0x8d] = {push_text, 8},      /* BINUNICODE8 */
+    ['T'] = {push_old_string, 4}, /* BINSTRING */
+    ['B'] = {push_bytes, 4},      /* BINBYTES */
+    [0x8e] = {push_bytes, 8},     /* BINBYTES8 */
+    [0x96] = {push_bytes, 8},     /* BYTEARRAY8 */
+
+    [')'] = {push_sequence, 0},       /* EMPTY_TUPLE */
+    [']'] = {push_sequence, 0},       /* EMPTY_LIST */
+    [0x8f] = {push_sequence, 0},      /* EMPTY_SET */
+    [0x85] = {push_sequence, 1},      /* TUPLE1 */
+    [0x86] = {push_sequence, 2},      /* TUPLE2 */
+    [0x87] = {push_sequence, 3},      /* TUPLE3 */
+    ['t'] = {push_sequence, MARKED},  /* TUPLE */
+    ['l'] = {push_sequence, MARKED},  /* LIST */
+    [0x91] = {push_sequence, MARKED}, /* FROZENSET */
+    ['}'] = {push_dict, 0},           /* EMPTY_DICT */
+    ['d'] = {push_dict, MARKED},      /* DICT */
+    ['a'] = {add_values, 1},          /* APPEND */
+    ['e'] = {add_values, MARKED},     /* APPENDS */
+    [0x90] = {add_values, MARKED},    /* ADDITEMS */
+    ['s'] = {add_pairs, 2},           /* SETITEM */
+    ['u'] = {add_pairs, MARKED},      /* SETITEMS */
+
+    ['c'] = {push_global, 2},     /* GLOBAL */
+    [0x93] = {push_global, 0},    /* STACK_GLOBAL */
+    ['R'] = {push_object, 2},     /* REDUCE */
+    [0x81] = {push_object, 2},    /* NEWOBJ */
+    [0x92] = {push_object, 3},    /* NEWOBJ_EX */
+    ['o'] = {push_old_instance},  /* OBJ */
+    ['b'] = {set_state},          /* BUILD */
+    ['Q'] = {push_persistent, 1}, /* BINPERSID */
+
+    [0x94] = {remember, 0}, /* MEMOIZE */
+    ['q'] = {remember, 1},  /* BINPUT */
+    ['r'] = {remember, 4},  /* LONG_BINPUT */
+    ['h'] = {recall, 1},    /* BINGET */
+    ['j'] = {recall, 4},    /* LONG_BINGET */
+};
 
 /* None, False and True are the first nodes, and cell 0 is nobody's, so that it can end a list. */
 static int prepare(machine *m)
@@ -543,14 +574,17 @@ int wfs_pickle_load(wfs_pickle *pickle, wfs_pickle_input *input, wfs_error *erro
     WFS_AUTO(machine) m = {pickle, input, input->at, input->is_roomy ? ROOMY : 1, .error = error};
     WFS_TRY(prepare(&m));
     while (input->instructions++ < MAX_INSTRUCTIONS * m.allowance) {
-        const char *opcode;
-        WFS_TRY(take(&m, 1, &opcode));
-        if (*opcode == WFS_PICKLE_STOP) {
+        const char *next;
+        WFS_TRY(take(&m, 1, &next));
+        uint8_t opcode = (uint8_t)*next;
+        if (opcode == STOP) {
             WFS_TRY(require(&m, 1));
             pickle->root = top(&m);
             return 0;
         }
-        WFS_TRY(step(&m, (uint8_t)*opcode));
+        if (!instructions[opcode].run)
+            return fail_unknown(&m, opcode);
+        WFS_TRY(instructions[opcode].run(&m, instructions[opcode].operand));
     }
     return fail(&m, "the pickle has more instructions than the limit of %ju",
                 (uintmax_t)(MAX_INSTRUCTIONS * m.allowance));
