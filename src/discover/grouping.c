@@ -66,8 +66,10 @@ typedef struct shard {
 static int compare_sets(const shard *a, const shard *b)
 {
     int order = strcmp(a->checkpoint, b->checkpoint);
-    order = order ? order : wfs_compare(a->numbering.total, b->numbering.total);
-    order = order ? order : wfs_compare(a->numbering.start, b->numbering.start);
+    if (!order)
+        order = wfs_compare(a->numbering.total, b->numbering.total);
+    if (!order)
+        order = wfs_compare(a->numbering.start, b->numbering.start);
     /* "-1-of-2" and "-00001-of-00002" are two sets, but "-9-of-12" and "-10-of-12" are one. */
     return order ? order
                  : wfs_compare(a->numbering.length - (size_t)a->numbering.digits,

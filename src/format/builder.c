@@ -47,16 +47,15 @@ static int check_limits(const wfs_builder *builder, const wfs_tensor_spec *spec,
         return wfs_builder_fail(builder, error, "more tensors than the limit of %d",
                                 WFS_MAX_TENSORS);
     if (spec->name.length > WFS_MAX_NAME)
-        return wfs_builder_fail(builder, error, "tensor %.*s: a name longer than the limit of %d",
-                                WFS_SLICE_ARGS(spec->name), WFS_MAX_NAME);
+        return wfs_builder_fail_tensor(builder, spec->name, error,
+                                       "a name longer than the limit of %d", WFS_MAX_NAME);
     if (spec->rank > WFS_MAX_RANK)
-        return wfs_builder_fail(builder, error, "tensor %.*s: more dimensions than the limit of %d",
-                                WFS_SLICE_ARGS(spec->name), WFS_MAX_RANK);
+        return wfs_builder_fail_tensor(builder, spec->name, error,
+                                       "more dimensions than the limit of %d", WFS_MAX_RANK);
     uint64_t elements;
     if (!wfs_shape_elements(spec->shape, spec->rank, &elements) ||
         !wfs_within(spec->decoder ? 0 : spec->source_offset, spec->size, INT64_MAX))
-        return wfs_builder_fail(builder, error, "tensor %.*s: its size overflows",
-                                WFS_SLICE_ARGS(spec->name));
+        return wfs_builder_fail_tensor(builder, spec->name, error, "its size overflows");
     if (!spec->decoder && spec->source_offset + spec->size > wfs_source_size(builder->source))
         return wfs_builder_truncated(builder, spec->source_offset + spec->size, error);
     return 0;
@@ -162,19 +161,19 @@ int wfs_builder_strides(wfs_builder *builder, const wfs_tensor_spec *spec, const
                         wfs_decoder *decoder, wfs_error *error)
 {
     if (!wfs_decoder_set_strides(decoder, spec->shape, strides, spec->rank))
-        return wfs_builder_fail(builder, error,
-                                "tensor %.*s: more dimensions out of order than the limit of %d",
-                                WFS_SLICE_ARGS(spec->name), WFS_MAX_STRIDED_RANK);
+        return wfs_builder_fail_tensor(builder, spec->name, error,
+                                       "more dimensions out of order than the limit of %d",
+                                       WFS_MAX_STRIDED_RANK);
     if (!wfs_decoder_is_strided(decoder))
         return 0;
     uint64_t span = decoder->unit;
     for (size_t i = 0; i < spec->rank; i++)
         span += (spec->shape[i] - 1) * strides[i] * decoder->unit;
     if (!wfs_within(builder->repeated, wfs_sub_sat(spec->size, span), WFS_MAX_REPEATED))
-        return wfs_builder_fail(builder, error,
-                                "tensor %.*s: zero or overlapping strides expand the checkpoint by "
-                                "more than the limit of %s",
-                                WFS_SLICE_ARGS(spec->name), WFS_SIZE(WFS_MAX_REPEATED));
+        return wfs_builder_fail_tensor(builder, spec->name, error,
+                                       "zero or overlapping strides expand the checkpoint by "
+                                       "more than the limit of %s",
+                                       WFS_SIZE(WFS_MAX_REPEATED));
     builder->repeated += wfs_sub_sat(spec->size, span);
     if (!wfs_extent_is_plain(&decoder->stored.extent) && span > WFS_MAX_STRIDED_DEFLATED)
         return wfs_builder_fail(builder, error,

@@ -3,6 +3,7 @@
 
 #include "base/slice.h"
 #include "base/text.h"
+#include "format/io/head.h"
 #include "format/manifest.h"
 
 /* Limits on one checkpoint, far above what any published model needs. */
@@ -27,6 +28,7 @@ typedef struct wfs_builder {
     const struct wfs_fileset *fileset; /* NULL for a shard that is read ahead */
     wfs_table companions; /* each one's number among the sources, by the name that it is given */
     wfs_source *source;   /* the file being read, held meanwhile */
+    const wfs_head *head; /* its start, while its reader runs */
     size_t shard;         /* its place among the checkpoint's files, from 0 */
     size_t shard_count;
     wfs_table metadata_keys; /* each one's number */

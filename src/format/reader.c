@@ -28,5 +28,7 @@ const wfs_reader *wfs_reader_of(const char *path, const wfs_head *head)
 wfs_claim wfs_head_claim(const wfs_head *head)
 {
     const wfs_reader *reader = wfs_reader_for(head);
-    return !reader ? WFS_CLAIM_NONE : reader->claims ? reader->claims(head) : WFS_CLAIM_PRIMARY;
+    if (!reader)
+        return WFS_CLAIM_NONE;
+    return reader->claims ? reader->claims(head) : WFS_CLAIM_PRIMARY;
 }

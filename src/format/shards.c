@@ -54,7 +54,9 @@ static int read_held_shard(wfs_builder *builder, wfs_error *error)
         return wfs_builder_fail(builder, error, "it is %s, but the shards before it are %s",
                                 reader->format, manifest->format);
     manifest->format = reader->format;
+    builder->head = &head;
     int result = reader->read(builder, error);
+    builder->head = NULL;
     /* Some of those start as a file that weightfs reads does. */
     const char *unread = result == -EIO ? unread_format(builder, &head) : NULL;
     if (unread)

@@ -12,7 +12,6 @@ typedef struct comparing {
     const wfs_manifest *const *manifests;
     wfs_slice *names[2]; /* of each tensor, without the prefixes */
     wfs_table by_name[2];
-    bool *paired; /* for each tensor of B */
     wfs_values values[2];
     wfs_layout ahead;
     wfs_bar bar;
@@ -25,7 +24,6 @@ static void comparing_clear(comparing *c)
         wfs_table_clear(&c->by_name[side]);
         wfs_values_clear(&c->values[side]);
     }
-    free(c->paired);
     wfs_layout_clear(&c->ahead);
     wfs_bar_clear(&c->bar);
 }
@@ -219,9 +217,7 @@ int wfs_compare_manifests(wfs_comparison *comparison, const wfs_manifest *const 
 {
     const wfs_manifest *a = manifests[0];
     const wfs_manifest *b = manifests[1];
-    WFS_AUTO(comparing) c = {manifests, .paired = calloc(b->tensor_count + 1, sizeof(bool))};
-    if (!c.paired)
-        return wfs_fail_memory(error);
+    WFS_AUTO(comparing) c = {manifests};
     WFS_TRY(name_tensors(&c, 0, prefixes, error));
     WFS_TRY(name_tensors(&c, 1, prefixes, error));
     WFS_TRY(announce_pairs(&c, error));
@@ -231,7 +227,6 @@ int wfs_compare_manifests(wfs_comparison *comparison, const wfs_manifest *const 
         if (a->tensors[i].info.size >= WFS_MIB)
             wfs_bar_draw(&c.bar, a->tensors[i].info.layout_offset, a->layout_size);
         if (other != WFS_ABSENT) {
-            c.paired[other] = true;
             d.tensors[1] = &b->tensors[other];
             WFS_TRY(judge(&c, &d, error));
         }
@@ -239,7 +234,7 @@ int wfs_compare_manifests(wfs_comparison *comparison, const wfs_manifest *const 
     }
     for (size_t i = 0; i < b->tensor_count; i++) {
         wfs_difference d = {c.names[1][i], {NULL, &b->tensors[i]}, WFS_ONLY_IN_B};
-        if (!c.paired[i])
+        if (!wfs_table_key(&c.by_name[0], d.name.bytes, d.name.length))
             WFS_TRY(record(comparison, d, error));
     }
     if (comparison->count)

@@ -78,9 +78,9 @@ bool wfs_ollama_is_blob(const char *name)
 wfs_nomination wfs_secondary_nomination(const char *name)
 {
     const struct secondary_extension *found = secondary_extension_of(name);
-    return found                      ? found->nomination
-           : wfs_ollama_is_blob(name) ? WFS_NOMINATED_BY_CONTENT
-                                      : WFS_NOT_NOMINATED;
+    if (found)
+        return found->nomination;
+    return wfs_ollama_is_blob(name) ? WFS_NOMINATED_BY_CONTENT : WFS_NOT_NOMINATED;
 }
 
 size_t wfs_stem_length(const char *name)

@@ -28,9 +28,7 @@ typedef struct table {
     wfs_pool pool;
 } table;
 
-#define fail_entry(gguf, e, error, format, ...)                                                    \
-    wfs_builder_fail((gguf)->builder, (error), "tensor %.*s: " format, WFS_SLICE_ARGS((e)->name),  \
-                     ##__VA_ARGS__)
+#define fail_entry(gguf, e, ...) wfs_builder_fail_tensor((gguf)->builder, (e)->name, __VA_ARGS__)
 
 static void table_clear(table *t)
 {
@@ -86,7 +84,7 @@ static int measure(const wfs_gguf *gguf, entry *e, wfs_error *error)
 static int read_entry(wfs_gguf *gguf, table *t, wfs_error *error)
 {
     uint64_t number;
-    WFS_TRY(wfs_gguf_name(gguf, &gguf->string, error));
+    WFS_TRY(wfs_gguf_string(gguf, WFS_MAX_NAME, &gguf->string, error));
     entry e = {
         {wfs_pool_copy(&t->pool, gguf->string.data, gguf->string.length), gguf->string.length}};
     if (!e.name.bytes)
@@ -95,7 +93,7 @@ static int read_entry(wfs_gguf *gguf, table *t, wfs_error *error)
     if (number > WFS_MAX_RANK)
         return fail_entry(gguf, &e, error, "more dimensions than the limit of %d", WFS_MAX_RANK);
     e.rank = (uint32_t)number;
-    e.shape = wfs_pool_new(&t->pool, (e.rank + !e.rank) * sizeof(uint64_t));
+    e.shape = wfs_pool_new(&t->pool, e.rank * sizeof(uint64_t));
     if (!e.shape)
         return wfs_fail_memory(error);
     for (size_t i = e.rank; i-- > 0;)
@@ -121,8 +119,9 @@ static int compare_entries(const void *left, const void *right)
 {
     const entry *a = left;
     const entry *b = right;
-    int order = wfs_compare(a->offset, b->offset);
-    order = order ? order : is_empty(b) - is_empty(a);
+    if (a->offset != b->offset)
+        return wfs_compare(a->offset, b->offset);
+    int order = is_empty(b) - is_empty(a);
     return order ? order : strcmp(a->name.bytes, b->name.bytes);
 }
 
@@ -141,7 +140,7 @@ static uint64_t find_foreign_types(const wfs_gguf *gguf, const table *t)
 {
     _Static_assert(WFS_COUNT(wfs_ggml_types) <= 64, "a bit for each type");
     uint64_t foreign = 0;
-    for (const entry *e = t->entries; t->count && e + 1 < t->entries + t->count; e++) {
+    for (const entry *e = t->entries; e + 1 < t->entries + t->count; e++) {
         uint64_t room = room_of(gguf, t, e);
         if (e->type >= FIRST_CONTESTED_TYPE && dtype_of(e) != WFS_DTYPE_UNKNOWN && room &&
             (room < e->size || room > wfs_round_up(e->size, gguf->alignment)))
@@ -156,11 +155,11 @@ static int add_entry(wfs_gguf *gguf, const table *t, const entry *e, wfs_dtype d
     char type_name[32] = "";
     uint64_t room = room_of(gguf, t, e);
     uint64_t size = e->size;
-    if (!dtype)
-        size = is_empty(e) ? 0 : room;
     bool last = e + 1 == t->entries + t->count;
-    if (!dtype)
+    if (!dtype) {
+        size = is_empty(e) ? 0 : room;
         snprintf(type_name, sizeof(type_name), WFS_GGUF_UNKNOWN_TYPE "%u", e->type);
+    }
     bool lacks_room = !is_empty(e) && (size > room || !size);
     if (lacks_room && last)
         return wfs_builder_truncated(gguf->builder, t->data_start + e->offset + wfs_max(size, 1),

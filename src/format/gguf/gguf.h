@@ -22,7 +22,7 @@ typedef struct wfs_gguf {
 } wfs_gguf;
 
 int wfs_gguf_number(wfs_gguf *gguf, size_t size, uint64_t *number, wfs_error *error);
-/* Replaces the contents of TO with a key or a tensor's name. */
-int wfs_gguf_name(wfs_gguf *gguf, wfs_text *to, wfs_error *error);
+/* Replaces the contents of TO with a string of at most LIMIT bytes. */
+int wfs_gguf_string(wfs_gguf *gguf, uint64_t limit, wfs_text *to, wfs_error *error);
 /* Reads COUNT pairs, and gives them to the builder as JSON. */
 int wfs_gguf_metadata(wfs_gguf *gguf, uint64_t count, wfs_error *error);

@@ -31,7 +31,7 @@ int wfs_gguf_number(wfs_gguf *gguf, size_t size, uint64_t *number, wfs_error *er
     return 0;
 }
 
-static int read_string(wfs_gguf *gguf, uint64_t limit, wfs_text *to, wfs_error *error)
+int wfs_gguf_string(wfs_gguf *gguf, uint64_t limit, wfs_text *to, wfs_error *error)
 {
     uint64_t length;
     WFS_TRY(wfs_gguf_number(gguf, 8, &length, error));
@@ -45,11 +45,6 @@ static int read_string(wfs_gguf *gguf, uint64_t limit, wfs_text *to, wfs_error *
     if (!bytes)
         return wfs_fail_memory(error);
     return wfs_stream_read(&gguf->stream, bytes, length, error);
-}
-
-int wfs_gguf_name(wfs_gguf *gguf, wfs_text *to, wfs_error *error)
-{
-    return read_string(gguf, WFS_MAX_NAME, to, error);
 }
 
 static void add_scalar(wfs_text *json, wfs_gguf_type type, uint64_t bits)
@@ -147,7 +142,7 @@ static int read_value(pair *p, wfs_gguf_type type, int depth, wfs_error *error)
         return read_array(p, depth, error);
     if (type == WFS_GGUF_STRING) {
         /* A byte can take six in JSON. */
-        WFS_TRY(read_string(gguf, MAX_JSON / 4, &gguf->string, error));
+        WFS_TRY(wfs_gguf_string(gguf, MAX_JSON / 4, &gguf->string, error));
         wfs_text_json(&p->json, gguf->string.data, gguf->string.length);
     } else {
         WFS_TRY(read_scalar(p, type, depth, error));
@@ -195,7 +190,7 @@ int wfs_gguf_metadata(wfs_gguf *gguf, uint64_t count, wfs_error *error)
         p.json_before += p.json.length;
         p.integer = WFS_GGUF_UNSET;
         wfs_text_reset(&p.json);
-        WFS_TRY(wfs_gguf_name(gguf, &p.key, error));
+        WFS_TRY(wfs_gguf_string(gguf, WFS_MAX_NAME, &p.key, error));
         uint64_t start = gguf->stream.at;
         WFS_TRY(read_type(&p, &type, error));
         WFS_TRY(read_value(&p, (wfs_gguf_type)type, 0, error));

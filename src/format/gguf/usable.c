@@ -140,10 +140,8 @@ int wfs_gguf_check_usable(const wfs_manifest *manifest, wfs_error *error)
 
 void wfs_type_shares_add(wfs_type_shares *shares, const wfs_manifest_tensor *stored)
 {
-    const wfs_dtype_info *info = wfs_dtype_describe(stored->dtype);
     if (stored->dtype && !wfs_gguf_keeps_float32(stored))
-        shares->elements[stored->dtype] +=
-            stored->info.size / info->block_bytes * info->block_elements;
+        shares->elements[stored->dtype] += wfs_widened_size(stored) / sizeof(float);
 }
 
 wfs_dtype wfs_type_shares_main(const wfs_type_shares *shares)

@@ -7,11 +7,6 @@
 /* A tag and a number. */
 #define MAX_FIELD_START 20
 
-void wfs_protobuf_clear(wfs_protobuf *file)
-{
-    wfs_stream_clear(&file->stream);
-}
-
 bool wfs_field_at(const uint8_t *bytes, size_t length, uint64_t offset, wfs_field *field)
 {
     uint64_t tag;

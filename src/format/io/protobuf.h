@@ -23,7 +23,8 @@ typedef struct wfs_field {
     uint64_t end;
 } wfs_field;
 
-/* Borrows the builder, whose source it reads. Once `result` is an error, nothing more is read. */
+/* Borrows the builder, whose source it reads, and owns the stream. Once `result` is an error,
+ * nothing more is read. */
 typedef struct wfs_protobuf {
     wfs_builder *builder;
     wfs_stream stream;
@@ -32,7 +33,6 @@ typedef struct wfs_protobuf {
     wfs_error *error;
 } wfs_protobuf;
 
-void wfs_protobuf_clear(wfs_protobuf *file);
 /* Reads the field at the start of BYTES, which are at OFFSET. False if it is cut off or invalid. */
 bool wfs_field_at(const uint8_t *bytes, size_t length, uint64_t offset, wfs_field *field);
 /* Moves FIELD to the next one of MESSAGE, or to the first if it is zero. False at the end. */

@@ -174,15 +174,13 @@ static bool recognises(const wfs_head *head)
 
 static int read_file(wfs_builder *builder, wfs_error *error)
 {
-    wfs_head head;
-    WFS_TRY(wfs_head_read(builder->source, &head, error));
-    if (wfs_head_starts(&head, EMPTY_ZIP, strlen(EMPTY_ZIP)))
+    if (wfs_head_starts(builder->head, EMPTY_ZIP, strlen(EMPTY_ZIP)))
         return 0;
     array a = {builder,
                wfs_slice_of("tensor"),
                {.size = wfs_source_size(builder->source)},
                .cost = &(wfs_walk_cost){{0}}};
-    if (is_npy(&head))
+    if (is_npy(builder->head))
         return read_array(&a, error);
     return read_archive(builder, error);
 }

@@ -64,7 +64,7 @@ typedef struct node {
 
 static void wfs_onnx_clear(wfs_onnx *onnx)
 {
-    wfs_protobuf_clear(&onnx->file);
+    wfs_stream_clear(&onnx->file.stream);
     wfs_text_clear(&onnx->name);
     wfs_text_clear(&onnx->key);
     wfs_text_clear(&onnx->value);
@@ -240,15 +240,15 @@ static int add_metadatum(wfs_onnx *onnx, const wfs_field *f)
         return wfs_builder_fail(onnx->file.builder, onnx->file.error,
                                 "a string of metadata is over the limit of %s",
                                 WFS_SIZE(MAX_METADATUM));
-    WFS_TRY(f->number == PROPERTY
-                ? wfs_onnx_read_pair(onnx, f, MAX_METADATUM)
-                : wfs_protobuf_string(&onnx->file, f, MAX_METADATUM, &onnx->value));
+    wfs_slice key = wfs_slice_of(f->number == PRODUCER ? "producer_name" : "producer_version");
+    if (f->number == PROPERTY) {
+        WFS_TRY(wfs_onnx_read_pair(onnx, f, MAX_METADATUM));
+        key = (wfs_slice){onnx->key.data, onnx->key.length};
+    } else {
+        WFS_TRY(wfs_protobuf_string(&onnx->file, f, MAX_METADATUM, &onnx->value));
+    }
     WFS_AUTO(wfs_text) json = {0};
     wfs_text_json(&json, onnx->value.data, onnx->value.length);
-    wfs_slice key =
-        f->number == PROPERTY
-            ? (wfs_slice){onnx->key.data, onnx->key.length}
-            : wfs_slice_of(f->number == PRODUCER ? "producer_name" : "producer_version");
     return json.failed ? wfs_fail_memory(onnx->file.error)
                        : wfs_builder_metadata(onnx->file.builder, key, json.data, onnx->file.error);
 }

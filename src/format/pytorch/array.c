@@ -25,8 +25,7 @@ bool wfs_pickled_array_of(const wfs_pickle *pickle, wfs_value value, wfs_pickled
     if (!is_jax && !is_masked && !wfs_slice_is(name, "_reconstruct"))
         return false;
     /* After a version. */
-    wfs_py_unpack(pickle, is_jax ? v[2] : wfs_py_part(pickle, value, WFS_PY_OBJECT, WFS_PY_STATE),
-                  v, WFS_COUNT(v));
+    wfs_py_unpack(pickle, is_jax ? v[2] : wfs_py_state(pickle, value), v, WFS_COUNT(v));
     int64_t flag = 0;
     wfs_py_integer(pickle, v[3], &flag);
     *array = (wfs_pickled_array){.shape = v[1],
@@ -70,7 +69,7 @@ static bool describe_dtype(const wfs_pickle *pickle, wfs_value dtype, wfs_text *
     wfs_value code;
     wfs_value state[FIELDS];
     wfs_py_arguments(pickle, dtype, &code, 1);
-    wfs_py_unpack(pickle, wfs_py_part(pickle, dtype, WFS_PY_OBJECT, WFS_PY_STATE), state, FIELDS);
+    wfs_py_unpack(pickle, wfs_py_state(pickle, dtype), state, FIELDS);
     wfs_text_printf(descr, "%.*s%.*s", WFS_SLICE_ARGS(wfs_py_string(pickle, state[ORDER])),
                     WFS_SLICE_ARGS(wfs_py_string(pickle, code)));
     if (descr->length > 1 && (descr->data[1] == 'M' || descr->data[1] == 'm'))

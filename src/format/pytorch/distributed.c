@@ -266,7 +266,7 @@ static wfs_torch_type type_of(const wfs_pickle *p, wfs_value description)
     wfs_value properties = wfs_py_member(p, description, "properties");
     wfs_value dtype = wfs_py_member(p, properties, "dtype");
     if (!dtype)
-        wfs_py_unpack(p, wfs_py_part(p, properties, WFS_PY_OBJECT, WFS_PY_STATE), &dtype, 1);
+        wfs_py_unpack(p, wfs_py_state(p, properties), &dtype, 1);
     return wfs_torch_dtype(wfs_torch_name(p, dtype));
 }
 

@@ -120,10 +120,15 @@ size_t wfs_py_arguments(const wfs_pickle *pickle, wfs_value object, wfs_value *i
                          items, room);
 }
 
+wfs_value wfs_py_state(const wfs_pickle *pickle, wfs_value object)
+{
+    return wfs_py_part(pickle, object, WFS_PY_OBJECT, WFS_PY_STATE);
+}
+
 wfs_value wfs_py_member(const wfs_pickle *pickle, wfs_value holder, const char *key)
 {
     if (wfs_py_kind(pickle, holder) == WFS_PY_OBJECT)
-        holder = wfs_py_part(pickle, holder, WFS_PY_OBJECT, WFS_PY_STATE);
+        holder = wfs_py_state(pickle, holder);
     /* An object with slots has a pair for a state: its dict, and those. */
     wfs_value dicts[2] = {holder};
     if (wfs_py_kind(pickle, holder) == WFS_PY_SEQUENCE)

@@ -107,6 +107,8 @@ wfs_slice wfs_py_module(const wfs_pickle *pickle, wfs_value value);
 wfs_slice wfs_py_name(const wfs_pickle *pickle, wfs_value value);
 /* Unpacks the arguments of an object, as wfs_py_unpack does. */
 size_t wfs_py_arguments(const wfs_pickle *pickle, wfs_value object, wfs_value *items, size_t room);
+/* What BUILD has given an object. */
+wfs_value wfs_py_state(const wfs_pickle *pickle, wfs_value object);
 /* The value of KEY in a dict, or in an object's state. Only the first few keys are looked at. */
 wfs_value wfs_py_member(const wfs_pickle *pickle, wfs_value holder, const char *key);
 /* False unless it is an integer and not negative. */

@@ -19,11 +19,6 @@ typedef struct call {
     size_t state_count;
 } call;
 
-static wfs_value state_of(const wfs_pickle *pickle, wfs_value value)
-{
-    return wfs_py_part(pickle, value, WFS_PY_OBJECT, WFS_PY_STATE);
-}
-
 static wfs_value first_of(const wfs_pickle *pickle, wfs_value sequence)
 {
     wfs_value first;
@@ -40,7 +35,7 @@ static bool is_old_variable(wfs_slice name)
 static bool is_old_tensor(const wfs_pickle *pickle, wfs_value value)
 {
     return wfs_slice_ends(wfs_torch_name(pickle, value), "Tensor") &&
-           wfs_torch_is_storage(pickle, first_of(pickle, state_of(pickle, value)));
+           wfs_torch_is_storage(pickle, first_of(pickle, wfs_py_state(pickle, value)));
 }
 
 static bool is_in_tar(const wfs_torch *torch, wfs_value value)
@@ -76,7 +71,7 @@ static call unwrap(const wfs_pickle *pickle, wfs_value value)
     call c = {.subclass = wfs_torch_name(pickle, value), .dtype = {"", 0}};
     enter(pickle, value, &c);
     if (wfs_slice_starts(c.name, "_rebuild_") || wfs_slice_is(c.name, "ShardedTensor"))
-        c.states[c.state_count++] = state_of(pickle, value);
+        c.states[c.state_count++] = wfs_py_state(pickle, value);
     for (int depth = 0; depth < MAX_WRAPPERS; depth++) {
         wfs_value given[4];
         wfs_py_unpack(pickle, c.arguments, given, WFS_COUNT(given));
@@ -94,7 +89,7 @@ static call unwrap(const wfs_pickle *pickle, wfs_value value)
             c.dtype = wfs_torch_name(pickle, given[1]);
             enter(pickle, given[0], &c);
         } else if (is_old_variable(c.name)) {
-            wfs_value data = first_of(pickle, state_of(pickle, c.value));
+            wfs_value data = first_of(pickle, wfs_py_state(pickle, c.value));
             enter(pickle, data ? data : given[0], &c);
         } else {
             break;
@@ -358,7 +353,7 @@ static int add_tensor(wfs_walk *w, call *c)
         wfs_slice_is(c->name, "_rebuild_tensor_v3") || wfs_slice_is(c->name, "_rebuild_tensor"))
         return add_dense(w, c, true);
     if (is_old_tensor(w->pickle, c->value)) {
-        c->arguments = state_of(w->pickle, c->value);
+        c->arguments = wfs_py_state(w->pickle, c->value);
         return add_dense(w, c, true);
     }
     if (is_in_tar(w->torch, c->value) || wfs_torch_is_storage(w->pickle, c->value))

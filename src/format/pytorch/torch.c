@@ -72,10 +72,8 @@ static int read_container(wfs_builder *builder, const wfs_head *head, wfs_error 
 
 static int read_file(wfs_builder *builder, wfs_error *error)
 {
-    wfs_head head;
     size_t first = builder->manifest->tensor_count;
-    WFS_TRY(wfs_head_read(builder->source, &head, error));
-    WFS_TRY(read_container(builder, &head, error));
+    WFS_TRY(read_container(builder, builder->head, error));
     wfs_builder_sort(builder, first);
     return 0;
 }

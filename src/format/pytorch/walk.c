@@ -249,7 +249,7 @@ static int visit_object(wfs_walk *w, wfs_value object)
     }
     WFS_TRY(visit_arguments(w, object));
     WFS_TRY(visit_items(w, object, false));
-    return visit_below(w, NULL, wfs_py_part(w->pickle, object, WFS_PY_OBJECT, WFS_PY_STATE), true);
+    return visit_below(w, NULL, wfs_py_state(w->pickle, object), true);
 }
 
 static wfs_naming naming_of(const wfs_walk *w)

@@ -180,17 +180,12 @@ static int write_span(const wfs_manifest *manifest, wfs_span span, bool converts
     return 0;
 }
 
-static wfs_span span_of_shard(const wfs_manifest *manifest, size_t shard)
-{
-    size_t first = first_of_shard(manifest, shard);
-    return (wfs_span){first, first_of_shard(manifest, shard + 1) - first, shard,
-                      manifest->shard_count};
-}
-
 int wfs_rewrite_layout(const wfs_manifest *manifest, size_t shard, wfs_layout *layout,
                        wfs_error *error)
 {
-    return write_span(manifest, span_of_shard(manifest, shard), is_pickle(manifest), layout, error);
+    size_t first = first_of_shard(manifest, shard);
+    wfs_span span = {first, first_of_shard(manifest, shard + 1) - first};
+    return write_span(manifest, span, is_pickle(manifest), layout, error);
 }
 
 /* Without SPANS it is of a conversion, whose files are the manifest's shards. */

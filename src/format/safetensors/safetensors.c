@@ -143,8 +143,8 @@ static int read_entry(parsing *p, wfs_slice name, entry *e, wfs_error *error)
             continue;
         }
         if (e->seen & 1u << field)
-            return wfs_builder_fail(p->builder, error, "tensor %.*s: %s is given twice",
-                                    WFS_SLICE_ARGS(name), fields[field]);
+            return wfs_builder_fail_tensor(p->builder, name, error, "%s is given twice",
+                                           fields[field]);
         e->seen |= 1u << field;
         if (field == 0)
             wfs_scan_string(&p->scanner, &e->dtype, &p->value);
@@ -157,8 +157,7 @@ static int read_entry(parsing *p, wfs_slice name, entry *e, wfs_error *error)
         return fail_syntax(p, &name, error);
     for (size_t field = 0; field < WFS_COUNT(fields); field++)
         if (!(e->seen & 1u << field))
-            return wfs_builder_fail(p->builder, error, "tensor %.*s: it has no %s",
-                                    WFS_SLICE_ARGS(name), fields[field]);
+            return wfs_builder_fail_tensor(p->builder, name, error, "it has no %s", fields[field]);
     return 0;
 }
 
@@ -169,13 +168,13 @@ static int check_size(const wfs_builder *builder, const wfs_tensor_spec *spec, w
     uint64_t size;
     int result = wfs_dtype_size(spec->dtype, spec->shape, spec->rank, &size);
     if (result < 0)
-        return wfs_builder_fail(builder, error, "tensor %.*s: its %s", WFS_SLICE_ARGS(spec->name),
-                                result == -EINVAL ? "elements do not fill whole bytes"
-                                                  : "shape overflows");
+        return wfs_builder_fail_tensor(builder, spec->name, error, "its %s",
+                                       result == -EINVAL ? "elements do not fill whole bytes"
+                                                         : "shape overflows");
     if (size != spec->size)
-        return wfs_builder_fail(builder, error,
-                                "tensor %.*s: its shape and dtype need %ju bytes, but it has %ju",
-                                WFS_SLICE_ARGS(spec->name), (uintmax_t)size, (uintmax_t)spec->size);
+        return wfs_builder_fail_tensor(builder, spec->name, error,
+                                       "its shape and dtype need %ju bytes, but it has %ju",
+                                       (uintmax_t)size, (uintmax_t)spec->size);
     return 0;
 }
 
@@ -186,12 +185,10 @@ static int read_tensor(parsing *p, wfs_slice name, uint64_t *end, wfs_error *err
     entry e = {0};
     WFS_TRY(read_entry(p, name, &e, error));
     if (e.offset_count != 2 || e.offsets[0] > e.offsets[1])
-        return wfs_builder_fail(p->builder, error,
-                                "tensor %.*s: data_offsets is not a start and a later end",
-                                WFS_SLICE_ARGS(name));
+        return wfs_builder_fail_tensor(p->builder, name, error,
+                                       "data_offsets is not a start and a later end");
     if (!wfs_within(p->data_start, e.offsets[1], INT64_MAX))
-        return wfs_builder_fail(p->builder, error, "tensor %.*s: its offset overflows",
-                                WFS_SLICE_ARGS(name));
+        return wfs_builder_fail_tensor(p->builder, name, error, "its offset overflows");
     wfs_tensor_spec spec = {.name = name,
                             .dtype = wfs_dtype_find(e.dtype.bytes, e.dtype.length),
                             .dtype_name = e.dtype,
@@ -269,7 +266,7 @@ static int check_extents(const parsing *p, size_t first, wfs_error *error)
 static int read_file(wfs_builder *builder, wfs_error *error)
 {
     char field[WFS_SAFETENSORS_LENGTH_FIELD];
-    WFS_TRY(wfs_source_read(builder->source, 0, field, sizeof(field), error));
+    memcpy(field, builder->head->bytes, sizeof(field));
     wfs_extent file = {.size = wfs_source_size(builder->source)};
     if (memcmp(field, WFS_PACKED_MAGIC, sizeof(field)) == 0) {
         WFS_TRY(wfs_packed_open(builder->source, &file, error));
