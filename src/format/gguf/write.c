@@ -54,16 +54,18 @@ static wfs_gguf_type element_type(const json_t *array)
 static bool add_float(wfs_text *out, const json_t *value, wfs_gguf_type type)
 {
     double number = json_number_value(value);
-    if (json_is_string(value))
-        number = strtod(json_string_value(value), NULL);
+    const char *text = json_string_value(value);
+    char *end = NULL;
+    if (text)
+        number = strtod(text, &end);
     float single = (float)number;
     if (type == WFS_GGUF_F32)
         wfs_text_add(out, &single, sizeof(single));
     else
         wfs_text_add(out, &number, sizeof(number));
     /* Only NaN and the infinities are spelt as strings. */
-    if (json_is_string(value))
-        return !isfinite(number);
+    if (text)
+        return !isfinite(number) && !*end && !strpbrk(text, "0123456789");
     return json_is_number(value) && (type == WFS_GGUF_F64 || isfinite(single));
 }
 

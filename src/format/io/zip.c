@@ -46,6 +46,7 @@ typedef struct archive {
     unzFile file;
     wfs_error failure; /* which minizip would report as damage */
     uint64_t name_bytes;
+    uint64_t walked; /* where the last directory record that was read ends, or 0 */
     char name[UINT16_MAX + 1];
     char extra[UINT16_MAX];
 } archive;
@@ -228,6 +229,8 @@ static int add_member(wfs_archive *zip, archive *a, wfs_error *error)
     if (unzGetCurrentFileInfo64(a->file, &info, a->name, sizeof(a->name), a->extra,
                                 sizeof(a->extra), NULL, 0))
         return fail_archive(a, error, "the zip directory is damaged");
+    a->walked = unzGetOffset64(a->file) + DIRECTORY_RECORD + info.size_filename +
+                info.size_file_extra + info.size_file_comment;
     a->name_bytes += info.size_filename;
     if (a->name_bytes > MAX_NAME_BYTES)
         return fail_archive(a, error, "the zip members' names are over the limit of %s",
@@ -286,6 +289,19 @@ static void announce_headers(archive *a, uint64_t count)
     }
 }
 
+/* minizip goes by the count, which wraps at 65,536 in a writer that does not know zip64. */
+static int check_count(archive *a, uint64_t count, wfs_error *error)
+{
+    char next[4];
+    if (read_at(a, a->walked, next, sizeof(next)) &&
+        memcmp(next, count ? DIRECTORY_MAGIC : LOCAL_MAGIC, sizeof(next)) != 0)
+        return 0;
+    return fail_archive(a, error,
+                        "the zip directory is damaged: it counts %ju members, but has more; unpack "
+                        "it with `unzip`, or write it again",
+                        (uintmax_t)count);
+}
+
 int wfs_zip_read(wfs_archive *zip, const wfs_builder *builder, wfs_extent where, wfs_error *error)
 {
     WFS_AUTOPTR(archive) a = malloc(sizeof(*a));
@@ -315,7 +331,7 @@ int wfs_zip_read(wfs_archive *zip, const wfs_builder *builder, wfs_extent where,
             return fail_archive(a, error, "the zip directory is damaged");
         WFS_TRY(add_member(zip, a, error));
     }
-    return 0;
+    return check_count(a, whole.number_entry, error);
 }
 
 bool wfs_zip_first_name(const wfs_head *head, wfs_slice *name)

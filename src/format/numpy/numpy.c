@@ -133,8 +133,9 @@ static int read_archive(wfs_builder *builder, wfs_error *error)
     uint64_t header_bytes = 0;
     for (size_t i = 0; i < zip.count; i++) {
         const wfs_member *member = &zip.members[i];
-        if (!wfs_slice_ends(member->name, SUFFIX) &&
-            wfs_is_named_weights(wfs_path_name(member->name.bytes))) {
+        const char *name = wfs_path_name(member->name.bytes);
+        bool has_weights = wfs_is_named_weights(name) || strcmp(name, "data.pkl") == 0;
+        if (!wfs_slice_ends(member->name, SUFFIX) && has_weights) {
             WFS_TRY(wfs_builder_omit(builder, error, "zip member %.*s is left out; " WFS_UNZIP,
                                      WFS_SLICE_ARGS(member->name)));
             continue;

@@ -11,7 +11,15 @@ static bool is_pickle(const wfs_head *head)
     return head->length > 2 && head->bytes[0] == 0x80 && head->bytes[1] >= 2 && head->bytes[1] <= 5;
 }
 
-/* torch writes the pickle first. Zipping the folder again may put any of its members there. */
+/* torch aligns a member's data with an extra field "FB", which follows its NAME in HEAD. */
+static bool is_aligned_by_torch(const wfs_head *head, wfs_slice name)
+{
+    size_t end = (size_t)(name.bytes + name.length - (const char *)head->bytes);
+    return wfs_slice_starts((wfs_slice){name.bytes + name.length, head->length - end}, "FB");
+}
+
+/* torch writes the pickle first, or TorchScript's extra files. Zipping the folder again may put any
+ * of its members there. */
 static bool is_zip(const wfs_head *head)
 {
     static const char *const signs[] = {
@@ -19,8 +27,10 @@ static bool is_zip(const wfs_head *head)
         "/.data/",    "/.format_version", "/.storage_alignment", "/extra/",
         "/constants", "/archive_format",  "serialized_exported"};
     wfs_slice name;
-    if (!wfs_zip_first_name(head, &name) || memmem(name.bytes, name.length, ".npy", strlen(".npy")))
+    if (!wfs_zip_first_name(head, &name))
         return false;
+    if (wfs_slice_ends(name, ".npy"))
+        return is_aligned_by_torch(head, name);
     for (size_t i = 0; i < WFS_COUNT(signs); i++)
         if (wfs_head_has(head, signs[i]))
             return true;
