@@ -3,6 +3,7 @@ library_sources += files(
   'glob.c',
   'hash.c',
   'json.c',
+  'log.c',
   'path.c',
   'pool.c',
   'set.c',

@@ -35,6 +35,7 @@ static void grant(world *w, client *c, bool as_another_user)
 {
     wfs_error error;
     wfs_attachment attachment = {.layout = &(wfs_layout){.length = 100},
+                                 .asker = "the fuzzer",
                                  .name = "model",
                                  .version = 1,
                                  .device = {WFS_DEVICE_CPU},
@@ -88,8 +89,8 @@ static void evict(world *w)
     for (size_t i = 0; i < CLIENTS; i++)
         held |= w->clients[i].leased;
     wfs_server_sweep(w->server);
-    int result =
-        wfs_residents_evict(&w->table, &(wfs_eviction){"model", &(wfs_layout){0}}, &freed, NULL);
+    int result = wfs_residents_evict(
+        &w->table, &(wfs_eviction){"model", &(wfs_layout){0}, .reason = "fuzzing"}, &freed, NULL);
     require(result == (held ? -EBUSY : 0), "a copy stays exactly while it is held");
     for (size_t i = 0; i < CLIENTS; i++)
         w->clients[i].redeemable &= held;

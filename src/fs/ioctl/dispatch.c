@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/size.h"
 #include "fs/ioctl/call.h"
 #include "os/threads.h"
@@ -9,6 +10,7 @@
 
 typedef struct wfs_command {
     unsigned number; /* as this release defines it */
+    const char *name;
     /* Of the struct when the request was first released. It must never change: programs of that
      * time still send so much, and the fields that came later then read as zero. */
     size_t first_size;
@@ -19,20 +21,22 @@ typedef struct wfs_command {
     size_t reserved_size;
 } wfs_command;
 
+#define NAMED(number) number, #number
 #define RESERVED(type) offsetof(struct type, reserved), sizeof(((struct type *)0)->reserved)
 
 static const wfs_command commands[] = {
-    {WFS_IOC_INFO, 1440, wfs_call_info, false, 0, RESERVED(wfs_ioc_info)},
-    {WFS_IOC_GPU_COPY, 13400, wfs_call_gpu_copy, true, 0, RESERVED(wfs_ioc_gpu_copy)},
-    {WFS_IOC_ATTACH, 2168, wfs_call_attach, true, WFS_IOC_ATTACH_KEEP | WFS_IOC_ATTACH_TICKET,
-     RESERVED(wfs_ioc_attach)},
-    {WFS_IOC_EVICT, 1104, wfs_call_evict, true, WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT,
+    {NAMED(WFS_IOC_INFO), 1440, wfs_call_info, false, 0, RESERVED(wfs_ioc_info)},
+    {NAMED(WFS_IOC_GPU_COPY), 13400, wfs_call_gpu_copy, true, 0, RESERVED(wfs_ioc_gpu_copy)},
+    {NAMED(WFS_IOC_ATTACH), 2168, wfs_call_attach, true,
+     WFS_IOC_ATTACH_KEEP | WFS_IOC_ATTACH_TICKET, RESERVED(wfs_ioc_attach)},
+    {NAMED(WFS_IOC_EVICT), 1104, wfs_call_evict, true, WFS_IOC_EVICT_ALL | WFS_IOC_EVICT_SPARE_KEPT,
      RESERVED(wfs_ioc_evict)},
-    {WFS_IOC_STATS, 1304, wfs_call_stats, true, 0, RESERVED(wfs_ioc_stats)},
-    {WFS_IOC_DESCRIBE, 15416, wfs_call_describe, false, 0, RESERVED(wfs_ioc_describe)},
-    {WFS_IOC_EVICT_NAME, 5200, wfs_call_evict_name, true, WFS_IOC_EVICT_SPARE_KEPT,
+    {NAMED(WFS_IOC_STATS), 1304, wfs_call_stats, true, 0, RESERVED(wfs_ioc_stats)},
+    {NAMED(WFS_IOC_DESCRIBE), 15416, wfs_call_describe, false, 0, RESERVED(wfs_ioc_describe)},
+    {NAMED(WFS_IOC_EVICT_NAME), 5200, wfs_call_evict_name, true, WFS_IOC_EVICT_SPARE_KEPT,
      RESERVED(wfs_ioc_evict)},
-    {WFS_IOC_EXTENT, 5232, wfs_call_extent, false, WFS_IOC_EXTENT_PACKED, RESERVED(wfs_ioc_extent)},
+    {NAMED(WFS_IOC_EXTENT), 5232, wfs_call_extent, false, WFS_IOC_EXTENT_PACKED,
+     RESERVED(wfs_ioc_extent)},
 };
 
 int wfs_call_manifest(const wfs_call *call, bool tensor_will_do, const wfs_manifest **manifest,
@@ -123,7 +127,13 @@ static void finish(wfs_call *call, int result, wfs_error *error)
         result = wfs_fail(error, EINTR, "interrupted; send the request again to go on");
     if (result == -ESTALE)
         call->handle->node->folder->stale = true;
-    call->mount->service.table.errors += result < 0 && result != -EINTR && !call->is_answer;
+    if (result < 0 && result != -EINTR && !call->is_answer) {
+        call->mount->service.table.errors++;
+        wfs_log_failure("failed after %.3f s in %s for uid %u: %s",
+                        wfs_now() - call->request.started,
+                        call->command ? call->command->name : "an unknown ioctl", call->request.uid,
+                        error->message);
+    }
     memset(call->header.message, 0, sizeof(call->header.message));
     if (result < 0)
         memcpy(call->header.message, error->message, strlen(error->message));

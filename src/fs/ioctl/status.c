@@ -55,5 +55,10 @@ void wfs_status_describe(wfs_mount *mount, bool with_names, wfs_text *out)
     wfs_status status = {mount->socket, file ? file : top.real, mount->mountpoint,
                          read_path.failed ? "" : read_path.data, .delegated = &delegated};
     count(mount, &status.stats);
+    const wfs_mount_counters *counters = mount->service.delegation.counters;
+    if (counters) {
+        status.loaded_bytes = counters->loaded_bytes;
+        status.load_seconds = (double)counters->load_microseconds * 1e-6;
+    }
     wfs_status_write(&mount->service.table, &status, with_names, out);
 }

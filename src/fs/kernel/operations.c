@@ -5,6 +5,7 @@
 #include <assert.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "fs/tree/ahead.h"
 #include "fs/tree/attributes.h"
 #include "source/interrupt.h"
@@ -201,7 +202,8 @@ static ssize_t read_into(wfs_buffer *buffer, wfs_handle *handle, uint64_t offset
         return -EIO;
     if (result < 0) {
         if (!atomic_exchange(&handle->has_logged, true))
-            wfs_log("%s", error.message);
+            wfs_log_failure("failed to read %s at byte %ju: %s", WFS_SIZE(size), (uintmax_t)offset,
+                            error.message);
         mount->service.table.errors++;
         return -EIO;
     }

@@ -25,6 +25,7 @@ int wfs_preload(wfs_request *request, wfs_lease_record **lease)
                                  .version = fileset->version,
                                  .device = {WFS_DEVICE_CPU},
                                  .uid = request->uid,
+                                 .asker = "a reader of the mount",
                                  .as_file = true};
     WFS_TRY(wfs_residents_attach(table, &attachment, &(wfs_progress_hook){is_interrupted, request},
                                  &error));

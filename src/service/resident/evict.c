@@ -18,11 +18,11 @@ static bool is_in_use(const wfs_resident *copy)
 
 /* Lets go of the lock if it has to stop a load. One whose source stalls stays listed and charged
  * until it returns, and frees nothing now. */
-static uint64_t evict(wfs_resident *copy, double deadline)
+static uint64_t evict(wfs_resident *copy, const char *reason, double deadline)
 {
     uint64_t bytes = wfs_resident_bytes(copy);
     if (copy->state == WFS_RESIDENT_READY) {
-        wfs_resident_drop(copy);
+        wfs_resident_drop(copy, reason);
         return bytes;
     }
     copy->state = WFS_RESIDENT_STOPPING;
@@ -95,7 +95,7 @@ int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint
         bool is_meant = matches(copy, eviction, &identity);
         is_known |= is_meant;
         if (is_meant && !is_in_use(copy) && !spare(copy, eviction)) {
-            *freed += evict(copy, deadline);
+            *freed += evict(copy, eviction->reason, deadline);
             copy = table->copies;
         } else {
             copy = copy->next;
@@ -132,7 +132,7 @@ void wfs_residents_forget_ended_mounts(wfs_residents *table)
             }
         }
         if (has_lost_names && wfs_resident_is_obsolete(copy))
-            wfs_resident_drop(copy);
+            wfs_resident_drop(copy, "its mount has ended");
     }
 }
 
@@ -159,9 +159,11 @@ void wfs_residents_expire(wfs_residents *table)
     WFS_LOCK(&table->lock);
     for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
         next = copy->next;
-        if (wfs_resident_is_obsolete(copy) ||
-            (wfs_resident_is_idle(copy) && wfs_now() - copy->idle_since >= devices->settings.keep))
-            wfs_resident_drop(copy);
+        if (wfs_resident_is_obsolete(copy))
+            wfs_resident_drop(copy, "it has lost its names and its last holder");
+        else if (wfs_resident_is_idle(copy) &&
+                 wfs_now() - copy->idle_since >= devices->settings.keep)
+            wfs_resident_drop(copy, "it was idle for the time of keep=");
     }
 }
 
@@ -170,7 +172,7 @@ void wfs_residents_clear(wfs_residents *table)
     if (!table->devices)
         return;
     uint64_t freed;
-    wfs_residents_evict(table, &(wfs_eviction){0}, &freed, NULL);
+    wfs_residents_evict(table, &(wfs_eviction){.reason = "the service is ending"}, &freed, NULL);
     WFS_LOCK(&table->lock);
     while (table->copies)
         pthread_cond_wait(&table->changed, &table->lock);

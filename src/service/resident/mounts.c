@@ -79,6 +79,8 @@ void wfs_mounts_count(const wfs_known_mount *mounts, const wfs_labels *labels,
         if (!wfs_labels_chief_in(labels, mount->volume))
             continue;
         mount->counters->loads += added->loads;
+        mount->counters->loaded_bytes += added->loaded_bytes;
+        mount->counters->load_microseconds += added->load_microseconds;
         mount->counters->evictions += added->evictions;
         mount->counters->staged += added->staged;
         mount->counters->mapped += added->mapped;

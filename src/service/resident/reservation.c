@@ -44,7 +44,7 @@ static bool admit_file(wfs_residents *table)
         return true;
     wfs_resident *oldest = longest_idle(table, true);
     if (oldest)
-        wfs_resident_drop(oldest);
+        wfs_resident_drop(oldest, "too many tensors are preloaded");
     return oldest != NULL;
 }
 
@@ -83,7 +83,7 @@ void wfs_reserve_descriptors(wfs_residents *table, uint64_t count)
         if (!oldest)
             return;
         room += descriptors_of(oldest);
-        wfs_resident_drop(oldest);
+        wfs_resident_drop(oldest, "it was idle, and descriptors were needed");
     }
 }
 
@@ -109,7 +109,7 @@ static int admit(wfs_resident *copy, uint64_t needed, const wfs_memory *memory, 
                    ? -EAGAIN
                    : wfs_usage_refuse(copy, needed, use.headroom, error);
     for (size_t i = 0; i < wfs_min(chosen, count); i++)
-        wfs_resident_drop(idle[i].resident);
+        wfs_resident_drop(idle[i].resident, "it was idle, and another copy needed its memory");
     return 0;
 }
 

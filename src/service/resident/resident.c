@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 
 bool wfs_resident_can_be_found(const wfs_resident *copy)
 {
@@ -15,6 +16,7 @@ void wfs_resident_free(wfs_resident *copy)
     wfs_identity_clear(&copy->identity);
     wfs_labels_clear(&copy->labels);
     free(copy->key);
+    free(copy->origin);
     free(copy->chunks);
     free(copy);
 }
@@ -29,25 +31,50 @@ void wfs_resident_discharge(wfs_resident *copy)
         copy->table->devices->host_budget->active -= wfs_resident_bytes(copy);
 }
 
+/* Preloading makes a copy of each tensor that is opened, which is too many for most logs. */
+static bool is_logged(const wfs_resident *copy)
+{
+    return !copy->as_file || copy->table->devices->settings.verbose;
+}
+
 void wfs_resident_set_ready(wfs_resident *copy)
 {
     assert(copy->state == WFS_RESIDENT_LOADING);
     copy->state = WFS_RESIDENT_READY;
     copy->loaded = copy->total;
-    copy->table->loads++;
-    wfs_mounts_count(copy->table->mounts, &copy->labels, &(wfs_mount_counters){.loads = 1});
-    pthread_cond_broadcast(&copy->table->changed);
+    copy->load_seconds = wfs_now() - copy->began;
+    wfs_residents *table = copy->table;
+    table->loads++;
+    table->loaded_bytes += copy->total;
+    table->load_seconds += copy->load_seconds;
+    wfs_mounts_count(
+        table->mounts, &copy->labels,
+        &(wfs_mount_counters){.loads = 1,
+                              .loaded_bytes = copy->total,
+                              .load_microseconds = (uint64_t)(copy->load_seconds * 1e6)});
+    if (is_logged(copy))
+        wfs_log_event("loaded %s onto %s in %.3f s: %s, %s", WFS_SIZE(wfs_resident_bytes(copy)),
+                      wfs_device_name(&copy->device).text, copy->load_seconds,
+                      wfs_resident_name(copy), copy->origin);
+    pthread_cond_broadcast(&table->changed);
 }
 
 void wfs_resident_set_ended(wfs_resident *copy)
 {
     assert(copy->state == WFS_RESIDENT_LOADING || copy->state == WFS_RESIDENT_STOPPING);
+    /* Any request that waits for the loader logs the failure as its own. */
+    bool is_stopped = copy->state == WFS_RESIDENT_STOPPING;
+    if (is_logged(copy) && (is_stopped || copy->key || copy->waiters == 1))
+        wfs_log_failure("gave up loading %s onto %s after %.3f s: %s, %s: %s",
+                        WFS_SIZE(copy->total), wfs_device_name(&copy->device).text,
+                        wfs_now() - copy->began, wfs_resident_name(copy), copy->origin,
+                        is_stopped ? "it was evicted" : copy->error.message);
     copy->state = WFS_RESIDENT_ENDED;
     wfs_resident_discharge(copy);
     pthread_cond_broadcast(&copy->table->changed);
 }
 
-void wfs_resident_drop(wfs_resident *copy)
+void wfs_resident_drop(wfs_resident *copy, const char *reason)
 {
     wfs_resident **link = &copy->table->copies;
     while (*link != copy)
@@ -58,6 +85,11 @@ void wfs_resident_drop(wfs_resident *copy)
     if (copy->state == WFS_RESIDENT_READY) {
         copy->table->evictions++;
         wfs_mounts_count(copy->table->mounts, &copy->labels, &(wfs_mount_counters){.evictions = 1});
+        if (is_logged(copy))
+            wfs_log_event("evicted %s from %s after %.0f s there: %s: %s",
+                          WFS_SIZE(wfs_resident_bytes(copy)), wfs_device_name(&copy->device).text,
+                          wfs_now() - copy->began - copy->load_seconds, wfs_resident_name(copy),
+                          reason);
         wfs_resident_discharge(copy);
     }
     wfs_resident_free(copy);
@@ -67,7 +99,7 @@ void wfs_resident_stop_waiting(wfs_resident *copy)
 {
     copy->idle_since = wfs_now();
     if (--copy->waiters == 0 && copy->state == WFS_RESIDENT_ENDED)
-        wfs_resident_drop(copy);
+        wfs_resident_drop(copy, NULL);
 }
 
 bool wfs_resident_is_obsolete(const wfs_resident *copy)

@@ -64,6 +64,11 @@ typedef struct wfs_resident {
     size_t waiters; /* the loader is one */
     wfs_lease_record *leases;
     double idle_since;
+
+    /* For the log and the status. */
+    char *origin; /* its files and who asked for it, in words */
+    double began;
+    double load_seconds;
 } wfs_resident;
 
 typedef struct wfs_residents {
@@ -73,6 +78,8 @@ typedef struct wfs_residents {
     wfs_resident *copies;
     wfs_known_mount *mounts;
     uint64_t loads;
+    uint64_t loaded_bytes;
+    double load_seconds;
     uint64_t evictions;
     _Atomic uint64_t errors; /* requests that failed, which the table's users count */
 } wfs_residents;
@@ -87,8 +94,9 @@ void wfs_resident_discharge(wfs_resident *copy);
 void wfs_resident_set_ready(wfs_resident *copy);
 /* The same where it has failed, with `error` set. */
 void wfs_resident_set_ended(wfs_resident *copy);
-/* Takes it off the list, voids its pending leases, and frees it. */
-void wfs_resident_drop(wfs_resident *copy);
+/* Takes it off the list, voids its pending leases, and frees it. If it was READY, that is logged as
+ * an eviction with the REASON. */
+void wfs_resident_drop(wfs_resident *copy, const char *reason);
 /* The last waiter of a copy that has ENDED drops it. */
 void wfs_resident_stop_waiting(wfs_resident *copy);
 bool wfs_resident_can_be_found(const wfs_resident *copy);

@@ -151,7 +151,7 @@ static void supersede(wfs_residents *table, const wfs_attachment *a, const wfs_i
         else
             continue;
         if (wfs_resident_is_obsolete(copy))
-            wfs_resident_drop(copy);
+            wfs_resident_drop(copy, "its files have changed");
     }
 }
 
@@ -173,6 +173,19 @@ static int prepare_building(wfs_resident *copy, const wfs_attachment *a,
     return reach_device(copy, false, progress, &memory, error);
 }
 
+static char *describe_origin(const wfs_attachment *a)
+{
+    if (a->key)
+        return wfs_format("published as %s by %s", a->key, a->asker);
+    const char *purpose = a->keep ? "to be kept" : "to be attached";
+    size_t count = a->layout->source_count;
+    const char *first = count ? wfs_source_path(a->layout->sources[0]) : "no file";
+    if (count > 1)
+        return wfs_format("from %s and %zu more, %s for %s", first, count - 1, purpose, a->asker);
+    return wfs_format("from %s, %s for %s", strcmp(first, a->name) == 0 ? "that file" : first,
+                      purpose, a->asker);
+}
+
 /* Starts a load, or a building, unless another caller did while the lock was let go. */
 static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identity *identity,
                       const wfs_progress_hook *progress, wfs_error *error)
@@ -184,9 +197,11 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
                            .device = a->device,
                            .as_file = a->as_file,
                            .builder = a->key ? a->claimant : 0,
-                           .builder_socket = a->socket};
+                           .builder_socket = a->socket,
+                           .origin = describe_origin(a),
+                           .began = wfs_now()};
     WFS_TRY(wfs_identity_copy(&copy->identity, identity, error));
-    if (!wfs_labels_add(&copy->labels, a->name, a->volume, a->version))
+    if (!copy->origin || !wfs_labels_add(&copy->labels, a->name, a->volume, a->version))
         return wfs_fail_memory(error);
     choose_replicas(copy, a);
     if (a->key) {
@@ -235,7 +250,7 @@ static int attach_once(wfs_residents *table, wfs_attachment *attachment,
     if (attachment->builds) {
         int result = grant(copy, attachment, error);
         if (result < 0)
-            wfs_resident_drop(copy);
+            wfs_resident_drop(copy, NULL);
         return result;
     }
     if (!wfs_labels_add(&copy->labels, attachment->name, attachment->volume, attachment->version))
@@ -284,7 +299,7 @@ static void abandon(wfs_resident *copy)
     wfs_error_set(&copy->error, EOWNERDEAD, "its builder has given up");
     wfs_resident_set_ended(copy);
     if (!copy->waiters)
-        wfs_resident_drop(copy);
+        wfs_resident_drop(copy, NULL);
 }
 
 int wfs_lease_activate(wfs_residents *table, wfs_lease_record *lease, pid_t pid)

@@ -16,7 +16,8 @@ typedef struct wfs_attachment {
     pid_t pid;       /* ...for this process */
     uint64_t volume; /* this and the next are as in a wfs_service_request */
     uint64_t claimant;
-    int socket; /* of the claimant */
+    int socket;        /* of the claimant */
+    const char *asker; /* for the log, as in "pid 7" */
 
     wfs_lease_record *lease; /* this and the rest are results */
     bool builds;             /* the published copy is empty, and the caller's to fill */
@@ -45,7 +46,8 @@ typedef struct wfs_eviction {
     const wfs_layout *layout;
     wfs_device device;
     bool spare_kept;
-    uint64_t volume; /* of the name; without one, a mount's confines it to that mount's copies */
+    uint64_t volume;    /* of the name; without one, a mount's confines it to that mount's copies */
+    const char *reason; /* for the log */
 } wfs_eviction;
 
 int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint64_t *freed,

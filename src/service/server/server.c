@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "os/socket.h"
 #include "os/threads.h"
 
@@ -276,6 +277,10 @@ static bool converse(wfs_server *server, entry *connection)
     int fd = take_packet(server, connection, &packet, (size_t)n, &error);
     if (connection->is_busy)
         return true;
+    /* One service taking over from another is no failure. */
+    if (fd < 0 && fd != -EPIPE && (size_t)n != sizeof(WFS_SUCCESSION))
+        wfs_log_failure("refused pid %d: %s", wfs_socket_peer(connection->socket).pid,
+                        error.message);
     struct wfs_lease_reply reply = {.error = fd < 0 ? (uint32_t)-fd : 0};
     if (fd < 0)
         memcpy(reply.message, error.message, strnlen(error.message, sizeof(reply.message) - 1));

@@ -1,10 +1,13 @@
 #include "service/server/service.h"
 
 #include <assert.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "backend/worker/client.h"
+#include "base/clock.h"
+#include "base/log.h"
 #include "layout/wire.h"
 #include "os/socket.h"
 #include "service/resident/reservation.h"
@@ -20,10 +23,28 @@ static int receive_layout(wfs_service *service, int socket, wfs_layout *layout, 
     return wfs_layout_receive(socket, layout, error);
 }
 
+typedef struct asker {
+    char text[32];
+} asker;
+
+/* A mount knows no pid of its callers that would mean anything here. */
+static asker name_asker(const wfs_exchange *exchange)
+{
+    asker name;
+    if (exchange->socket < 0)
+        snprintf(name.text, sizeof(name.text), "uid %u", exchange->uid);
+    else
+        snprintf(name.text, sizeof(name.text), "%spid %d",
+                 exchange->request.flags & WFS_ASK_AS_MOUNT ? "the mount of " : "",
+                 wfs_socket_peer(exchange->socket).pid);
+    return name;
+}
+
 static int attach(wfs_service *service, wfs_exchange *exchange, wfs_layout *layout,
                   const wfs_progress_hook *progress, wfs_error *error)
 {
     const wfs_service_request *request = &exchange->request;
+    asker name = name_asker(exchange);
     wfs_attachment attachment = {.layout = layout,
                                  .name = request->name,
                                  .version = request->version,
@@ -31,7 +52,8 @@ static int attach(wfs_service *service, wfs_exchange *exchange, wfs_layout *layo
                                  .node = (int)request->node,
                                  .uid = exchange->uid,
                                  .keep = request->ask == WFS_ASK_KEEP,
-                                 .volume = request->volume};
+                                 .volume = request->volume,
+                                 .asker = name.text};
     if (request->ask == WFS_ASK_CLAIM) {
         attachment.key = request->key;
         attachment.claimant = request->claimant;
@@ -78,11 +100,14 @@ static int evict(wfs_service *service, wfs_exchange *exchange, const wfs_layout 
                  wfs_error *error)
 {
     const wfs_service_request *request = &exchange->request;
+    char reason[sizeof(asker) + sizeof(" asked for that")];
+    snprintf(reason, sizeof(reason), "%s asked for that", name_asker(exchange).text);
     wfs_eviction eviction = {.name = request->flags & WFS_IOC_EVICT_ALL ? NULL : request->name,
                              .layout = layout,
                              .device = request->device,
                              .spare_kept = request->flags & WFS_IOC_EVICT_SPARE_KEPT,
-                             .volume = request->volume};
+                             .volume = request->volume,
+                             .reason = reason};
     return wfs_residents_evict(&service->table, &eviction, &exchange->report.size, error);
 }
 
@@ -171,16 +196,39 @@ static int receive_and_perform(wfs_service *service, wfs_exchange *exchange, wfs
                    &(wfs_progress_hook){wfs_report_progress, &exchange->socket}, error);
 }
 
+/* The request may be one that `check` has refused. */
+static void log_failure(const wfs_exchange *exchange, double began, const wfs_error *error)
+{
+    const wfs_service_request *request = &exchange->request;
+    const char *verb = "load";
+    if (request->ask == WFS_ASK_EVICT)
+        verb = "evict";
+    else if (request->ask == WFS_ASK_STATUS)
+        verb = "describe";
+    else if (request->ask == WFS_ASK_CLAIM)
+        verb = "publish";
+    char size[sizeof(wfs_size_text) + sizeof(" ()")] = "";
+    if (exchange->report.total)
+        snprintf(size, sizeof(size), " (%s)", WFS_SIZE(exchange->report.total));
+    wfs_log_failure("failed after %.3f s to %s %.*s%s for %s: %s", wfs_now() - began, verb,
+                    (int)sizeof(request->name), request->name[0] ? request->name : "the copies",
+                    size, name_asker(exchange).text, error->message);
+}
+
 static void answer(void *context, wfs_exchange *exchange)
 {
     wfs_service *service = context;
     wfs_error error;
+    double began = wfs_now();
     int result = receive_and_perform(service, exchange, &error);
     if (result < 0 && service->owner.revise_failure)
         service->owner.revise_failure(service->owner.context, exchange->socket, &error);
     if (result < 0)
         wfs_error_set(&exchange->report.error, error.code, "%s", error.message);
-    service->table.errors += result < 0 && result != -ECANCELED;
+    if (result < 0 && result != -ECANCELED) {
+        service->table.errors++;
+        log_failure(exchange, began, &error);
+    }
 }
 
 static bool gives_way(void *context)

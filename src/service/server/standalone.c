@@ -2,6 +2,7 @@
 
 #include <signal.h>
 
+#include "base/log.h"
 #include "os/daemonize.h"
 #include "os/socket.h"
 #include "service/protocol/address.h"
@@ -91,10 +92,13 @@ static int open_and_run(standalone *self, const wfs_settings *settings, const ch
         return wfs_fail(error, errno, "/: %m");
     WFS_TRY(wfs_service_open(
         service, settings, (wfs_service_owner){gives_way, describe, self, revise_failure}, error));
+    if (self->ready >= 0)
+        wfs_log_open_file(self->socket);
     if (!(service->server = wfs_service_listen(service, self->socket, 0600, error)))
         return -error->code;
     if (self->ready >= 0) {
         wfs_background_ready(self->ready);
+        wfs_log_capture_stderr();
     } else {
         WFS_TRY(wfs_address_reserve(self->socket, error));
         wfs_log("serving at %s", self->socket);

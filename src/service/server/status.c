@@ -191,6 +191,10 @@ static void add_copy(wfs_json *json, const wfs_resident *copy, uint64_t volume, 
     wfs_json_number(json, "size", wfs_resident_bytes(copy));
     wfs_json_string(json, "state", copy->state == WFS_RESIDENT_READY ? "ready" : "loading");
     wfs_json_number(json, "loaded", copy->loaded);
+    if (copy->state == WFS_RESIDENT_READY)
+        wfs_json_rounded(json, "load_seconds", copy->load_seconds, 6);
+    else
+        wfs_json_null(json, "load_seconds");
     wfs_json_bool(json, "kept", wfs_labels_keep(&copy->labels));
     wfs_json_number_or_null(json, "idle", (uint64_t)(wfs_now() - copy->idle_since),
                             wfs_resident_is_idle(copy));
@@ -232,6 +236,13 @@ static void add_users_service(wfs_json *json, const wfs_delegated_status *delega
     wfs_json_end(json);
 }
 
+static void add_loading(wfs_json *json, wfs_residents *table, const wfs_status *status)
+{
+    WFS_LOCK(&table->lock);
+    wfs_json_number(json, "loaded_bytes", status->loaded_bytes + table->loaded_bytes);
+    wfs_json_rounded(json, "load_seconds", status->load_seconds + table->load_seconds, 6);
+}
+
 void wfs_status_write(wfs_residents *table, const wfs_status *status, bool with_names,
                       wfs_text *out)
 {
@@ -261,6 +272,7 @@ void wfs_status_write(wfs_residents *table, const wfs_status *status, bool with_
     wfs_json_number(&json, "kernel_bytes", s.kernel_bytes);
     wfs_json_number(&json, "direct_bytes", s.direct_bytes);
     wfs_json_number(&json, "loads", s.loads);
+    add_loading(&json, table, status);
     wfs_json_number(&json, "evictions", s.evictions);
     wfs_json_number(&json, "errors", s.errors);
     wfs_json_end(&json);

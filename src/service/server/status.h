@@ -19,6 +19,8 @@ typedef struct wfs_status {
     const char *mountpoint;
     const char *read_path;
     struct wfs_ioc_stats stats;
+    uint64_t loaded_bytes;
+    double load_seconds;
     const wfs_delegated_status *delegated;
 } wfs_status;
 

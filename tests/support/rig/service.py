@@ -61,7 +61,7 @@ class Service:
             eventually(lambda: has_ended(pid))
 
 
-def request(ask=ATTACH, protocol=3, flags=0, device=1, name=b"/raw", key=b""):
+def request(ask=ATTACH, protocol=4, flags=0, device=1, name=b"/raw", key=b""):
     return struct.pack("<6I16xQ16x4336s288s", protocol, ask, flags, 0, device, 0, 0, name, key)
 
 
