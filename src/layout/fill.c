@@ -1,9 +1,12 @@
 /* Runs a transfer into host memory: threads read straight into the destination. */
 #include <stdatomic.h>
 
+#include "base/clock.h"
 #include "base/size.h"
+#include "base/waits.h"
 #include "layout/transfer.h"
 #include "os/parallel.h"
+#include "os/threads.h"
 #include "source/interrupt.h"
 
 /* Large enough that system calls cost nothing, small enough that threads end together. */
@@ -27,6 +30,7 @@ typedef struct filling {
     atomic_bool is_stopped;
     _Atomic uint64_t filled;
     _Atomic uint64_t direct_bytes;
+    wfs_waits *waits; /* NULL unless they are wanted */
 } filling;
 
 static int fill_window(const wfs_transfer *transfer, uint64_t at, uint64_t end,
@@ -57,6 +61,7 @@ static int fill_chunk(void *context, uint64_t number, void *scratch, wfs_error *
 {
     filling *f = context;
     WFS_INTERRUPTIBLE(is_stopped, f);
+    WFS_COUNT_WAITS(f->waits);
     wfs_reading *reading = scratch;
     reading->io = f->io;
     reading->zeroed = f->zeroed;
@@ -77,9 +82,12 @@ static void clear_reading(void *scratch)
 int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool zeroed,
                       const wfs_progress_hook *progress, wfs_error *error)
 {
+    double began = wfs_now();
     WFS_TRY(wfs_transfer_prepare(transfer, settings, progress, error));
     filling f = {
         transfer, progress, settings->io, zeroed, CHUNK, pthread_self(), .filled = transfer->done};
+    wfs_waits waits = {0};
+    f.waits = settings->verbose ? &waits : NULL;
     uint64_t left = transfer->layout.length - transfer->done;
     uint64_t threads = wfs_min(wfs_divide_up(left, BYTES_PER_THREAD),
                                settings->threads ? settings->threads : DEFAULT_THREADS);
@@ -99,6 +107,11 @@ int wfs_transfer_fill(wfs_transfer *transfer, const wfs_settings *settings, bool
     int result = wfs_loop_run(&loop, NULL, error);
     transfer->traffic.direct += f.direct_bytes;
     WFS_TRY(result);
+    if (settings->verbose && left) {
+        wfs_transfer_log(transfer, "host memory", f.filled - transfer->done, wfs_now() - began,
+                         wfs_processors_find().count);
+        wfs_waits_log(&waits, wfs_min(threads, loop.count));
+    }
     /* The chunks that ran are the first so many. */
     transfer->done = f.filled;
     return transfer->done < transfer->layout.length ? wfs_fail_stopped(error) : 0;

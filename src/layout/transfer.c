@@ -1,6 +1,7 @@
 #include "layout/transfer.h"
 
 #include "base/size.h"
+#include "base/text.h"
 #include "source/interrupt.h"
 
 void wfs_transfer_clear(wfs_transfer *transfer)
@@ -66,6 +67,15 @@ bool wfs_transfer_has_high_latency(const wfs_transfer *transfer)
         if (wfs_source_has_high_latency(transfer->layout.sources[i]))
             return true;
     return false;
+}
+
+void wfs_transfer_log(const wfs_transfer *transfer, const char *destination, uint64_t bytes,
+                      double seconds, size_t processors)
+{
+    const wfs_layout *layout = &transfer->layout;
+    wfs_log("%s: %s to %s in %.3f s (%.2f GB/s); processors: %zu",
+            layout->source_count ? wfs_source_path(layout->sources[0]) : "zeros", WFS_SIZE(bytes),
+            destination, seconds, (double)bytes / seconds / 1e9, processors);
 }
 
 void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more)

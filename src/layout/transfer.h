@@ -63,6 +63,9 @@ size_t wfs_transfer_seek(const wfs_transfer *transfer, uint64_t offset);
 int wfs_transfer_prepare(wfs_transfer *transfer, const wfs_settings *settings,
                          const wfs_progress_hook *progress, wfs_error *error);
 bool wfs_transfer_has_high_latency(const wfs_transfer *transfer);
+/* The first line of what `verbose` says of a copy. */
+void wfs_transfer_log(const wfs_transfer *transfer, const char *destination, uint64_t bytes,
+                      double seconds, size_t processors);
 void wfs_traffic_add(wfs_traffic *sum, const wfs_traffic *more);
 
 /* Runs a transfer whose targets are host memory, on several threads. ZEROED says that the targets

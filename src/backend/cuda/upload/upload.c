@@ -5,6 +5,7 @@
 #include "backend/cuda/upload/staged.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "base/waits.h"
 #include "os/threads.h"
 #include "source/interrupt.h"
 
@@ -44,6 +45,7 @@ typedef struct readers {
     atomic_size_t working;       /* readers of a later rank take no job */
     atomic_bool spin;
     atomic_bool are_done;
+    wfs_waits waits;
     bool may_spin; /* a spinning thread would use up no quota */
 } readers;
 
@@ -57,6 +59,7 @@ typedef struct upload {
     wfs_uploader *uploader;
     const wfs_consumer *consumer;
     const wfs_progress_hook *progress;
+    double link_wait; /* seconds with nothing to do, and bytes in flight */
     bool is_cancelled;
     bool is_closed; /* no more is dealt */
 } upload;
@@ -100,6 +103,7 @@ static void read_jobs(void *context)
     upload *u = context;
     WFS_AUTO(wfs_reading) reading = {.io = u->state.io};
     WFS_INTERRUPTIBLE(wfs_is_flag_set, &u->readers.are_interrupted);
+    WFS_COUNT_WAITS(u->state.gpu->settings.verbose ? &u->readers.waits : NULL);
     size_t rank = u->readers.ranks++;
     for (double since = wfs_now(); !u->readers.are_done && !u->state.readers.failed;) {
         if (rank < u->readers.working &&
@@ -233,6 +237,14 @@ static void close_if_stopping(upload *u)
     u->is_closed = true;
 }
 
+static void pause_sending(upload *u, double since)
+{
+    double began = wfs_now();
+    pause_since(u, since);
+    if (wfs_queue_depth(u->state.link.queue))
+        u->link_wait += wfs_now() - began;
+}
+
 static int send_all(upload *u, wfs_error *error)
 {
     const wfs_transfer *transfer = u->state.transfer;
@@ -253,7 +265,7 @@ static int send_all(upload *u, wfs_error *error)
         if (advanced)
             since = wfs_now();
         else
-            pause_since(u, since);
+            pause_sending(u, since);
         close_if_stopping(u);
         if (u->is_cancelled || wfs_now() < report_at)
             continue;
@@ -272,7 +284,9 @@ static int finish(upload *u, wfs_error *error)
     wfs_link *link = &u->state.link;
     u->readers.are_done = true;
     u->readers.are_interrupted = true;
+    double began = wfs_now();
     int result = wfs_queue_wait(link->queue, error);
+    u->link_wait += wfs_now() - began;
     wfs_thread_group_clear(&u->readers.threads);
     while (wfs_queue_depth(link->queue))
         retire(u);
@@ -315,11 +329,10 @@ static void explain(const upload *u, double seconds)
         [WFS_MAPPING_SLOW] = "mapping is slower here",
         [WFS_LINK_IDLE] = "mapping alone would leave the link idle",
     };
-    const wfs_layout *layout = &u->state.transfer->layout;
     const wfs_link *link = &u->state.link;
-    wfs_log("%s: %s to a GPU in %.3f s (%.1f GB/s); processors: %zu",
-            layout->source_count ? wfs_source_path(layout->sources[0]) : "zeros",
-            WFS_SIZE(link->sent), seconds, (double)link->sent / seconds / 1e9, u->state.processors);
+    wfs_transfer_log(u->state.transfer, "a GPU", link->sent, seconds, u->state.processors);
+    wfs_waits_log(&u->readers.waits, u->readers.ranks);
+    wfs_log("  waited %.3f s for the link", u->link_wait);
     if (link->traffic.mapped)
         wfs_log("  mapped %s, which took %.3f s to register", WFS_SIZE(link->traffic.mapped),
                 u->mapped.registering);
