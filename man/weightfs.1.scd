@@ -25,9 +25,11 @@ mount.
 
 Checkpoints at the top of _SOURCE_ are read before the command returns, and their problems go to
 standard error. One that takes more than 5 seconds is not waited for. The command fails if _SOURCE_
-has no subdirectory and only unreadable checkpoints. Deeper checkpoints are read on first use. By
-then a daemon in the background logs to its standard error if that is a file, and otherwise to the
-system log.
+has no subdirectory and only unreadable checkpoints. Deeper checkpoints are read on first use.
+
+A daemon logs one line for each load, eviction and failure. In the background it logs to its standard
+error if that is a file, and otherwise to the system log. A service that started on demand also logs
+to a file, which *weightfsctl status* names.
 
 A plain mount leaves its resident copies to the user's service, which it starts on demand, so that a
 file is resident once however it is reached. A mount has a service of its own if it is given any
@@ -94,7 +96,9 @@ loads into its own memory follows its own options instead, even in a mount. For 
 	them.
 
 *verbose*
-	Say on standard error, or in the log, which way each copy to a GPU took, and why.
+	Say on standard error, or in the log, how long each copy waited for the network, the disk and the
+	link, and which way a copy to a GPU took, and why. With *preload*, also log each tensor's load and
+	eviction.
 
 # OPTIONS FOR RESIDENT COPIES
 

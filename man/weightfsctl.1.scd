@@ -15,7 +15,7 @@ weightfsctl - list, check, compare, fetch, export, pack and load checkpoints, an
 A _PATH_ is a checkpoint file, an index, or a directory that holds one model, inside a *weightfs*(1)
 mount or outside. Unless a file has that name, it may also be the id of a model in the Hugging Face
 cache. Among several checkpoints _model.safetensors_ is chosen, as transformers would choose it. If
-there is no such favourite, the command fails and lists them.
+there is no such favourite, *ls* describes each, and the other commands fail and name them.
 
 A _PATH_ may also be a URL: *hf://*_ORG_/_NAME_[@_REVISION_][/_PATH_], *s3://*_BUCKET_/_PREFIX_, or
 *http://* or *https://* and the address of a checkpoint's file or index. Each command fetches only the
@@ -70,6 +70,22 @@ status are its own. A wrong option is refused before the program starts, and so 
 
 List the tensors in the order of their data, with their dtypes, sizes and shapes. The JSON is the
 document that a mount shows under _meta_: see *weightfs*(5).
+
+If _PATH_ holds several models, or is your Hugging Face cache, list every checkpoint at or below it
+instead, from the headers alone. Each has its format, the size of its tensors, its parameters, and
+its types with the commonest first. The parameters are the elements of all tensors as they are
+stored, so buffers count, and so does an integer that packs several weights, once. A checkpoint in a
+cache's main revision is named by its id. One that cannot be read is listed with the cause, and makes
+the status 1. Unfinished downloads of huggingface_hub, and weights in formats that weightfs does not
+read, are mentioned at the end.
+
+That JSON has *checkpoints* and *unread*. Each checkpoint has *path*, *id*, *format*, *tensors*,
+*size*, *parameters*, *dtypes* (the parameters of each type) and *error*, which are null where they
+do not apply. Each of the others has *path* and *reason*.
+
+*--all*
+	List the checkpoints even if _PATH_ stands for one model, or has too many directories to search
+	for one. Without _PATH_, list your Hugging Face cache.
 
 *--tree*
 	Split the names at their dots, and show them as a tree with numbers in order. Numbered layers
@@ -263,6 +279,18 @@ cache of remote files is shown too, even if no service is running.
 *--check*
 	Exit with 1 if no service answers. This suits a health probe.
 
+*--prometheus*
+	Print the figures in Prometheus's text format, in bytes and seconds. A figure that is unknown has
+	no series. For a mount, every series has the label *mountpoint*. In a label, a control character
+	becomes \\x and two digits. The names below follow *weightfs\_*.
+
+	*up* is 1 if the service answers, and *build_info* has its *version*. Each of the JSON's
+	*counters* is _NAME_*\_total*. Each *device* has *memory_limit_bytes*, *memory_active_bytes*,
+	*memory_mapped_bytes*, *memory_headroom_bytes* and *memory_staging_bytes*. Each resident copy has
+	*resident_bytes*, *resident_holders* and *resident_load_seconds*, by *checkpoint*, *device* and
+	*key*; copies that agree in those are summed. The cache has *cache_bytes*, *cache_limit_bytes* and
+	*cache_files*.
+
 The JSON has these members:
 
 *version*, *pid*, *socket*
@@ -282,8 +310,8 @@ The JSON has these members:
 	Totals since the start. *reads* and *read_bytes* count reads of mounted files. *gpu_copies* counts
 	the copies made by WFS_IOC_GPU_COPY. *staged_bytes* went through pinned buffers, and *direct_bytes* of those
 	were read with O_DIRECT. *mapped_bytes* went straight from the page cache, and *kernel_bytes* of
-	those by the copy kernel. *loads* and *evictions* count resident copies, and *errors* the reads and
-	ioctls that failed.
+	those by the copy kernel. *loads* and *evictions* count resident copies, and *loaded_bytes* and
+	*load_seconds* sum their loads. *errors* counts the reads and requests that failed.
 
 *devices*
 	An entry for the host and for each GPU that has been used. *device* is cpu or a UUID. *limit*,
@@ -294,8 +322,12 @@ The JSON has these members:
 	An entry for each copy, or none if another user asks. *checkpoint* and *version* are those of its
 	first current name, and *names* lists all. A mount's status has names relative to its _tensors_.
 	*key* is null unless it was published. It also has
-	*device*, *size*, *state* (loading or ready), *loaded*, *kept*, *idle* (seconds, or null) and
-	*holders*, each with a *pid* and a *uid*.
+	*device*, *size*, *state* (loading or ready), *loaded*, *load_seconds* (null until it is ready),
+	*kept*, *idle* (seconds, or null) and *holders*, each with a *pid* and a *uid*.
+
+*log*
+	The file to which services that start on demand at this socket write, or null if there is none.
+	It outlasts them.
 
 *cache*
 	Your cache of remote files: its *path*, its *size* and *limit* in bytes, and the number of *files*.

@@ -34,6 +34,7 @@ typedef struct wfs_arguments {
     bool force;
     bool hashes;
     bool keep_going;
+    bool prometheus;
     bool raw;
     bool npy;
     bool tree;

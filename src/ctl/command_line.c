@@ -117,6 +117,7 @@ static const known_option known[] = {
     {"model", .value = "PATH", take_model},
     {"npy", FLAG(arguments.npy)},
     {"options", 'o', .value = "OPTION,...", take_options},
+    {"prometheus", FLAG(arguments.prometheus)},
     {"raw", FLAG(arguments.raw)},
     {"runs", .value = "N", take_runs},
     {"shard-size", .value = "SIZE", take_shard_size},

@@ -30,6 +30,15 @@ void wfs_text_safe(wfs_text *text, const char *string)
         wfs_text_printable(text, string, strlen(string));
 }
 
+json_t *wfs_described(const char *description, const char *key)
+{
+    char start[64];
+    int length = snprintf(start, sizeof(start), "\n  \"%s\": ", key);
+    const char *member = strstr(description, start);
+    return member ? json_loads(member + length, JSON_DISABLE_EOF_CHECK | JSON_DECODE_ANY, NULL)
+                  : NULL;
+}
+
 void wfs_json_tensor_type(wfs_json *json, const wfs_tensor *tensor)
 {
     wfs_json_string(json, "dtype", tensor->dtype);

@@ -15,6 +15,10 @@ void wfs_print_omissions(const wfs_checkpoint *checkpoint);
 /* Appends a C string with whatever a terminal would act on escaped. */
 void wfs_text_safe(wfs_text *text, const char *string);
 
+/* The member KEY of a checkpoint's DESCRIPTION, or NULL. Only that is parsed: a tree of the whole
+ * document would be ten times its size. */
+json_t *wfs_described(const char *description, const char *key);
+
 /* Adds the members "dtype" and "shape". */
 void wfs_json_tensor_type(wfs_json *json, const wfs_tensor *tensor);
 /* Opens an object with "name" and those two. */

@@ -85,3 +85,40 @@ char *wfs_hub_find_in(const char *cache, const char *id)
 {
     return may_be_id(id) ? find(cache, id, false) : NULL;
 }
+
+char *wfs_hub_id_of(const char *path)
+{
+    const char *repository = strstr(path, "/models--");
+    const char *snapshots = repository ? strstr(repository, "/snapshots/") : NULL;
+    if (!snapshots)
+        return NULL;
+    const char *name = repository + strlen("/models--");
+    const char *rest = strchrnul(snapshots + strlen("/snapshots/"), '/');
+    WFS_AUTOFREE char *id = wfs_format("%.*s%s", (int)(snapshots - name), name, rest);
+    WFS_AUTOFREE char *cache = strndup(path, (size_t)(repository - path));
+    if (!id || !cache)
+        return NULL;
+    char *dashes = memmem(id, (size_t)(snapshots - name), "--", 2);
+    if (dashes) {
+        *dashes = '/';
+        memmove(dashes + 1, dashes + 2, strlen(dashes + 2) + 1);
+    }
+    WFS_AUTOFREE char *found = wfs_hub_find_in(cache, id);
+    return found && strcmp(found, path) == 0 ? WFS_STEAL(id) : NULL;
+}
+
+int wfs_hub_suggest(const char *path, wfs_error *error)
+{
+    static const char allowed[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.";
+    const char *slash = path + strspn(path, allowed);
+    if (error->code != ENOENT || !may_be_id(path) || *slash != '/' || is_shadowed(path, slash))
+        return wfs_fail_with(error, error);
+    const char *end = slash + 1 + strspn(slash + 1, allowed);
+    if (end == slash + 1 || (*end && *end != '/' && *end != '@'))
+        return wfs_fail_with(error, error);
+    return wfs_fail(error, ENOENT,
+                    "%s; an id is looked for only in your Hugging Face cache, so to read it from "
+                    "the Hub, give hf://%s",
+                    error->message, path);
+}

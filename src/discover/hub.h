@@ -21,3 +21,9 @@ bool wfs_hub_read_revision(wfs_store *store, const char *path, char revision[WFS
 char *wfs_hub_find(const char *id);
 /* The same in CACHE, whatever the working directory holds. */
 char *wfs_hub_find_in(const char *cache, const char *id);
+/* The id that stands for PATH, if that lies in a main revision of any such cache; else NULL. The
+ * caller frees it. */
+char *wfs_hub_id_of(const char *path);
+/* If ERROR says that nothing is at PATH, and that looks like an id, adds how to ask the Hub for it.
+ * Returns the error's negated code. */
+int wfs_hub_suggest(const char *path, wfs_error *error);

@@ -282,7 +282,9 @@ int wfs_search(wfs_spot *spot, wfs_store *store, const char *path, wfs_spot_look
     if (spot->is_checkpoint)
         return 0;
     if (is_cut_short)
-        return wfs_fail(error, EINVAL, "%s: too many directories to search; name the model's own",
+        return wfs_fail(error, E2BIG,
+                        "%s: too many directories to search; name the model's own, or list them "
+                        "with `weightfsctl ls --all`",
                         path);
     WFS_AUTO(wfs_text) unread = {0};
     wfs_unread_list(store, spot->mirror ? spot->mirror : spot->path, true, mention, &unread);

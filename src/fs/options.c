@@ -18,6 +18,7 @@ static const char usage[] =
     "Mounts a directory of model weights, or one checkpoint, read-only, with each\n"
     "tensor as a file. SOURCE may be an hf://, s3:// or http(s):// URL.\n"
     "`fusermount3 -u MOUNTPOINT` or `umount` ends the mount.\n"
+    "To list, check, fetch or load a checkpoint, see `weightfsctl --help`.\n"
     "\n"
     "  --serve             mount nothing, and keep this user's resident copies, in the\n"
     "                      foreground; without it, such a service starts on demand\n"
@@ -36,7 +37,7 @@ static const char usage[] =
     "  io=MODE             auto, buffered or direct: how sources are read (auto)\n"
     "  threads=N           threads that read for one copy (chosen for each)\n"
     "  numa=STRATEGY       disabled, distribute, isolate, numactl or mirror (disabled)\n"
-    "  verbose             log the paths that each copy to a GPU took, and why\n"
+    "  verbose             log what each copy waited for, and its way to the GPU\n"
     "  socket=PATH         the socket, or a directory for it\n"
     "\n"
     "Only for a mount:\n"
@@ -150,10 +151,27 @@ static int hide_secrets(char *argument, wfs_error *error)
     return 0;
 }
 
+/* Before the flags are read, since those would be weightfsctl's too. */
+static int refuse_command(const char *word, wfs_error *error)
+{
+    static const char *const commands[] = {"bench",  "cat",   "check",  "diff",  "evict",
+                                           "export", "fetch", "load",   "ls",    "pack",
+                                           "run",    "stats", "status", "unpack"};
+    for (size_t i = 0; i < WFS_COUNT(commands); i++)
+        if (strcmp(word, commands[i]) == 0 && access(word, F_OK) < 0)
+            return wfs_fail(error, EINVAL,
+                            "%s is a command of weightfsctl: run `weightfsctl %s ...`; weightfs "
+                            "only mounts and serves",
+                            word, word);
+    return 0;
+}
+
 int wfs_options_parse(wfs_options *options, int argc, char **argv, wfs_error *error)
 {
     *options = (wfs_options){.refresh = DEFAULT_REFRESH};
     WFS_TRY(wfs_settings_init(&options->settings, error));
+    if (argc > 1)
+        WFS_TRY(refuse_command(argv[1], error));
     int result = parse_flags(options, argc, argv, error);
     if (result)
         return result;

@@ -10,6 +10,7 @@
 
 #include "base/hash.h"
 #include "base/path.h"
+#include "discover/hub.h"
 #include "service/protocol/address.h"
 #include "source/stores/remote_store.h"
 
@@ -54,9 +55,11 @@ static int resolve_source(wfs_mount *mount, wfs_error *error)
         return resolve_in_store(mount, error);
     const char *source = mount->source;
     struct stat status;
-    if (stat(source, &status) < 0)
-        return wfs_fail(error, errno,
-                        "%s: %m; SOURCE is a directory of weights or a checkpoint file", source);
+    if (stat(source, &status) < 0) {
+        wfs_error_set(error, errno, "%s: %m; SOURCE is a directory of weights or a checkpoint file",
+                      source);
+        return wfs_hub_suggest(source, error);
+    }
     if (!S_ISDIR(status.st_mode) && !S_ISREG(status.st_mode))
         return wfs_fail(error, EINVAL, "%s: SOURCE must be a directory or a regular file", source);
     if (S_ISDIR(status.st_mode) ? !realpath(source, mount->directory)

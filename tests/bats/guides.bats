@@ -89,6 +89,7 @@ dtypes() {
 }
 
 @test "guide: inspect, compare and verify" {
+    shows inspecting "List the models in a directory" 0
     shows inspecting "List the tensors" 0
     shows inspecting "Look at the values" 0
     shows inspecting "Compare two checkpoints" 1

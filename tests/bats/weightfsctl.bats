@@ -26,7 +26,7 @@ F32 16 B [4] b
 @test "among several checkpoints, model.safetensors is chosen or else they are listed" {
     checkpoint src/one.safetensors a
     checkpoint src/two.safetensors b
-    run -1 weightfsctl ls src
+    run -1 weightfsctl stats src
     contains "$output" "one.safetensors, two.safetensors"
     checkpoint src/$M c
     same "$(weightfsctl ls --json src | jq -r '.tensors[].name')" c
@@ -80,7 +80,7 @@ F32 16 B [4] b
 @test "wrong usage exits with 2 and says what is wrong" {
     local case
     for case in ":give a command" "dance src:no such command" "ls:takes one path" \
-        "ls src src:takes one path" "ls --colour src:no such option" "ls --all src:does not take" \
+        "ls src src:takes one path" "ls --colour src:no such option" "ls --force src:does not take" \
         "load src --device:needs a value" "load src --device tpu:tpu"; do
         # shellcheck disable=SC2086  # several arguments
         run -2 weightfsctl ${case%:*}

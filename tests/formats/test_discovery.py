@@ -83,7 +83,7 @@ def test_a_secondary_checkpoint_is_the_model_where_there_is_no_other(source, mou
     for top in (source, mounted / "tensors"):
         for number in range(len(SECONDARY)):
             assert listed(weightfsctl, top / str(number)) == ["it"]
-        assert weightfsctl("ls", top / "several", status=1).stderr.endswith(
+        assert weightfsctl("stats", top / "several", status=1).stderr.endswith(
             "name one of a.onnx, b.onnx\n"
         )
 

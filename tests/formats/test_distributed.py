@@ -183,7 +183,7 @@ def test_a_trainers_side_file_never_stands_for_the_directory(source, mount, weig
     assert names(weightfsctl, step / side) == ["rng"]
     torch.save({"x": torch.ones(1)}, step / "unknown.pt")
     for path in paths:
-        assert "several checkpoints" in weightfsctl("ls", path, status=1).stderr
+        assert "several checkpoints" in weightfsctl("stats", path, status=1).stderr
     (step / "unknown.pt").unlink()
     (step / ".metadata").write_bytes(b"")
     for path in paths:

@@ -27,7 +27,7 @@ def listed(weightfsctl):
 def test_a_hub_repository_stands_for_its_main_revision(source, mount, weightfsctl, listed):
     for revision in ("old", "new"):
         write(source / f"repo/snapshots/{revision}/model.safetensors", revision)
-    assert "snapshots/new, snapshots/old" in weightfsctl("ls", source / "repo", status=1).stderr
+    assert "snapshots/new, snapshots/old" in weightfsctl("stats", source / "repo", status=1).stderr
     (source / "repo/refs").mkdir()
     (source / "repo/refs/main").write_text("old")
     mounted = mount(source)
@@ -40,7 +40,7 @@ def test_a_broken_model_is_never_passed_over_for_another(source, mount, weightfs
     os.truncate(write(source / "b/model.safetensors", "x"), 100)
     mounted = mount(source)
     for path in (source, mounted.path):
-        assert "name one of a, b" in weightfsctl("ls", path, status=1).stderr
+        assert "name one of a, b" in weightfsctl("stats", path, status=1).stderr
     assert (
         weightfsctl("ls", mounted / "tensors/b", status=1).stderr
         == weightfsctl("ls", source / "b", status=1).stderr

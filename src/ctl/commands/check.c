@@ -64,22 +64,14 @@ static void finding_clear(finding *self)
     wfs_survey_clear(&self->survey);
 }
 
-/* Only this member is parsed: a tree of the whole document would be ten times its size. */
-static json_t *read_member(const char *json, const char *key)
-{
-    const char *member = strstr(json, key);
-    return member ? json_loads(member + strlen(key), JSON_DISABLE_EOF_CHECK | JSON_DECODE_ANY, NULL)
-                  : NULL;
-}
-
 static int read_description(wfs_checkpoint *checkpoint, finding *found, wfs_error *error)
 {
     WFS_AUTOFREE char *json = wfs_checkpoint_json(checkpoint, error);
     if (!json)
         return wfs_fail_with(error, error);
-    found->warnings = read_member(json, "\n  \"warnings\": ");
-    found->files = read_member(json, "\n  \"files\": ");
-    found->format = read_member(json, "\n  \"format\": ");
+    found->warnings = wfs_described(json, "warnings");
+    found->files = wfs_described(json, "files");
+    found->format = wfs_described(json, "format");
     if (!found->warnings || !found->files || !json_is_string(found->format))
         return wfs_fail(error, EPROTO, "%s: its description cannot be read",
                         checkpoint->location.path);

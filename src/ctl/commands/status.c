@@ -1,9 +1,10 @@
 /* weightfsctl status: a service's counters, memory and resident copies, and the cache. */
 #include <string.h>
 
+#include "base/log.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
-#include "format/io/json_scan.h"
+#include "ctl/show/metrics.h"
 #include "source/http/environment.h"
 
 static const char *string_at(const json_t *object, const char *key)
@@ -74,8 +75,11 @@ static void add_traffic(wfs_text *out, const json_t *counters)
 
 static void add_counters(wfs_text *out, const json_t *counters)
 {
-    wfs_text_printf(out, "loads       %ju\nevictions   %ju\nerrors      %ju\n",
-                    number_at(counters, "loads"), number_at(counters, "evictions"),
+    wfs_text_printf(out, "loads       %ju", number_at(counters, "loads"));
+    if (number_at(counters, "loaded_bytes"))
+        wfs_text_printf(out, " (%s in %.2f s)", size_at(counters, "loaded_bytes").text,
+                        json_number_value(json_object_get(counters, "load_seconds")));
+    wfs_text_printf(out, "\nevictions   %ju\nerrors      %ju\n", number_at(counters, "evictions"),
                     number_at(counters, "errors"));
 }
 
@@ -149,56 +153,88 @@ static void add_report(wfs_text *out, const json_t *status)
         add_copy(out, json_array_get(resident, i));
 }
 
-/* The cache is the caller's own, whatever service has answered. STATUS is a JSON object, or NULL
- * for text. */
-static int add_cache(wfs_text *out, const char *status, wfs_error *error)
+static void add_own_files(wfs_text *out, const json_t *status)
 {
+    const json_t *cache = json_object_get(status, "cache");
+    if (number_at(cache, "files")) {
+        wfs_text_printf(out, "\nThe cache of remote files holds %s of at most %s, in ",
+                        size_at(cache, "size").text, size_at(cache, "limit").text);
+        wfs_text_safe(out, string_at(cache, "path"));
+        wfs_text_puts(out, ".\n");
+    } else {
+        bool is_off = json_is_number(json_object_get(cache, "limit")) && !number_at(cache, "limit");
+        wfs_text_printf(out, "\nThe cache of remote files is %s.\n", is_off ? "off" : "empty");
+    }
+    if (*string_at(status, "log")) {
+        wfs_text_puts(out, "Services that start on demand log to ");
+        wfs_text_safe(out, string_at(status, "log"));
+        wfs_text_puts(out, "\n");
+    }
+}
+
+static int parse(const char *json, json_t **status, wfs_error *error)
+{
+    json_error_t problem;
+    WFS_TRY(wfs_json_load((wfs_slice){json, strlen(json)}, JSON_DECODE_INT_AS_REAL, status,
+                          &problem, error));
+    if (!json_is_object(*status))
+        return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
+    return 0;
+}
+
+/* Writes the service's ANSWER with two more members. The cache is the caller's own, whatever
+ * service has answered, and the log outlasts its service. */
+static int complete(wfs_text *out, const char *answer, wfs_error *error)
+{
+    WFS_AUTOPTR(json_t) status = NULL;
+    WFS_TRY(parse(answer, &status, error));
+    const json_t *service = json_object_get(status, "service");
+    WFS_AUTOFREE char *log = wfs_format(
+        "%s" WFS_LOG_SUFFIX, string_at(json_is_object(service) ? service : status, "socket"));
+    if (!log)
+        return wfs_fail_memory(error);
     wfs_remote_settings settings;
     WFS_TRY(wfs_remote_settings_read(&settings, error));
     wfs_cache_usage usage = wfs_cache_measure(settings.cache_limit);
-    bool has_limit = usage.limit != WFS_CACHE_LIMIT_AUTO;
     WFS_AUTOFREE char *path = wfs_cache_path();
-    if (status) {
-        wfs_text_printf(out, "%.*s, \"cache\": ", (int)(strrchr(status, '}') - status), status);
-        wfs_json json = {out};
-        wfs_json_object(&json, NULL);
-        wfs_json_string(&json, "path", path);
-        wfs_json_number(&json, "size", usage.bytes);
-        wfs_json_number(&json, "files", usage.files);
-        wfs_json_number_or_null(&json, "limit", usage.limit, has_limit);
-        wfs_json_end(&json);
-        wfs_text_puts(out, "}\n");
-    } else if (!usage.limit && !usage.files) {
-        wfs_text_puts(out, "\nThe cache of remote files is off.\n");
-    } else if (!usage.files) {
-        wfs_text_puts(out, "\nThe cache of remote files is empty.\n");
-    } else {
-        wfs_text_printf(out, "\nThe cache of remote files holds %s of at most %s, in ",
-                        WFS_SIZE(usage.bytes), WFS_SIZE(usage.limit));
-        wfs_text_safe(out, path);
-        wfs_text_puts(out, ".\n");
-    }
-    return 0;
+
+    wfs_text_printf(out, "%.*s, \"log\": ", (int)(strrchr(answer, '}') - answer), answer);
+    wfs_json_string(&(wfs_json){out}, NULL, wfs_log_exists(log) ? log : NULL);
+    wfs_text_puts(out, ", \"cache\": ");
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_string(&json, "path", path);
+    wfs_json_number(&json, "size", usage.bytes);
+    wfs_json_number(&json, "files", usage.files);
+    wfs_json_number_or_null(&json, "limit", usage.limit, usage.limit != WFS_CACHE_LIMIT_AUTO);
+    wfs_json_end(&json);
+    wfs_text_puts(out, "}\n");
+    return out->failed ? wfs_fail_memory(error) : 0;
 }
 
 static int show_status(const wfs_arguments *arguments, wfs_error *error)
 {
-    WFS_AUTOFREE char *json = wfs_status_json(arguments->paths[0], error);
-    if (!json)
+    if (arguments->json && arguments->prometheus)
+        return wfs_wrong_usage(&wfs_command_status, "status takes one of --json and --prometheus");
+    WFS_AUTOFREE char *answer = wfs_status_json(arguments->paths[0], error);
+    if (!answer)
         return wfs_fail_with(error, error);
-    json_error_t problem;
+    WFS_AUTO(wfs_text) json = {0};
+    WFS_TRY(complete(&json, answer, error));
     WFS_AUTOPTR(json_t) status = NULL;
-    WFS_TRY(wfs_json_load((wfs_slice){json, strlen(json)}, JSON_DECODE_INT_AS_REAL, &status,
-                          &problem, error));
-    if (!json_is_object(status))
-        return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
+    WFS_TRY(parse(json.data, &status, error));
     if (arguments->check && !number_at(status, "pid"))
         return wfs_fail(error, ECONNREFUSED, "%s: no service is running there",
                         string_at(status, "socket"));
+    if (arguments->json)
+        return wfs_print(&json, error);
     WFS_AUTO(wfs_text) out = {0};
-    if (!arguments->json)
+    if (arguments->prometheus) {
+        wfs_metrics_text(&out, status);
+    } else {
         add_report(&out, status);
-    WFS_TRY(add_cache(&out, arguments->json ? json : NULL, error));
+        add_own_files(&out, status);
+    }
     return wfs_print(&out, error);
 }
 
@@ -212,6 +248,7 @@ const wfs_command wfs_command_status = {
     .options =
         {
             {"check", "fail if no service is running"},
+            {"prometheus", "print metrics in Prometheus's text format"},
             {"json", "print JSON"},
         },
     .example = "status /mnt/weights",

@@ -142,7 +142,9 @@ int wfs_location_find(wfs_location *location, const char *path, wfs_error *error
     WFS_TRY(wfs_location_store(path, &store, &inside, error));
     int result = wfs_location_find_in(location, store, inside, error);
     WFS_AUTOFREE char *cached = result == -ENOENT && !store ? wfs_hub_find(path) : NULL;
-    return cached ? wfs_location_find_in(location, NULL, cached, error) : result;
+    if (cached)
+        result = wfs_location_find_in(location, NULL, cached, error);
+    return result == -ENOENT ? wfs_hub_suggest(path, error) : result;
 }
 
 char *wfs_location_in_view(const char *real, const char *view)

@@ -102,6 +102,8 @@ static void walk_path(const wfs_visitor *self, wfs_store *store, const char *pat
         result = walk_directory(self, store, real, up, &error);
     else
         result = visit_one(self, store, path, &error);
+    if (result == -ENOENT && !store)
+        wfs_hub_suggest(path, &error);
     if (result < 0)
         self->checkpoint(self->context, path, NULL, &error);
 }

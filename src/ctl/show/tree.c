@@ -3,7 +3,7 @@
  * likeness are layers of one kind, and are folded into the first as its twins.
  *
  * The nodes are in the tree's pool, and their labels point into the checkpoint's names. */
-#include "ctl/commands/tree.h"
+#include "ctl/show/tree.h"
 
 #include <ctype.h>
 
