@@ -26,6 +26,10 @@ int wfs_thread_start(pthread_t *thread, void *(*run)(void *), void *context, wfs
     sigset_t before;
     pthread_t started;
     sigfillset(&all);
+    /* A fault whose signal is blocked kills the process without its crash handler's report. */
+    static const int faults[] = {SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+    for (size_t i = 0; i < WFS_COUNT(faults); i++)
+        sigdelset(&all, faults[i]);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int result = pthread_create(&started, NULL, run, context);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

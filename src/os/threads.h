@@ -1,4 +1,5 @@
-/* Threads that work on one job, placed as numa= says. No thread made here receives signals. */
+/* Threads that work on one job, placed as numa= says. They receive no signals but their own faults.
+ */
 #pragma once
 
 #include <pthread.h>

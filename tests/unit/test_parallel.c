@@ -2,10 +2,12 @@
 #include "scratch.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 
 #include "base/clock.h"
 #include "os/parallel.h"
+#include "os/threads.h"
 
 #define STEPS 1000
 
@@ -88,12 +90,29 @@ static void the_caller_watches_and_can_stop_it(void **state)
     assert_false(r.watched_elsewhere);
 }
 
+static void *read_mask(void *mask)
+{
+    pthread_sigmask(SIG_BLOCK, NULL, mask);
+    return NULL;
+}
+
+static void a_thread_takes_no_signal_but_its_faults(void **state)
+{
+    pthread_t thread;
+    sigset_t mask;
+    assert_int_equal(wfs_thread_start(&thread, read_mask, &mask, NULL), 0);
+    pthread_join(thread, NULL);
+    assert_true(sigismember(&mask, SIGINT) && sigismember(&mask, SIGPIPE));
+    assert_false(sigismember(&mask, SIGSEGV) || sigismember(&mask, SIGILL));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_step_runs_once),
         cmocka_unit_test(the_lowest_failure_is_reported_and_ends_the_loop),
         cmocka_unit_test(the_caller_watches_and_can_stop_it),
+        cmocka_unit_test(a_thread_takes_no_signal_but_its_faults),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
