@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 import pytest
+import sanitizers
 
 TOP = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("WEIGHTFS_BUILD", TOP / "build")).resolve()
@@ -17,6 +18,12 @@ PATIENCE = 30  # seconds; generous, since sanitizers and busy machines are slow
 
 # A shell's background job inherits SIGINT as ignored, and so would the programs that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    marker = item.get_closest_marker("unsanitized")
+    if marker and sanitizers.runtime_of(BUILD):
+        pytest.skip(f"not under a sanitizer: {marker.args[0]}")
 
 
 def skip_or_fail(switch, reason):

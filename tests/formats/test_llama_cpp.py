@@ -74,6 +74,7 @@ def run(*command):
     ).stdout
 
 
+@pytest.mark.unsanitized("it spends its time in llama.cpp")
 def test_a_quantised_model_dequantises_as_gguf_does_and_runs_from_aligned(
     unquantised, source, mount, weightfsctl
 ):

@@ -6,7 +6,6 @@ import json
 import os
 import pickle
 import random
-import resource
 import struct
 import subprocess
 import zipfile
@@ -271,14 +270,14 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_a_bad_pickle_is_refused_with_its_cause_in_1_gib(source, build, cause):
-    def limit_memory():
-        if "ASAN_OPTIONS" not in os.environ:  # its shadow memory alone takes terabytes
-            resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
-
+@pytest.mark.parametrize(
+    "limit",
+    ["unlimited", pytest.param(2**30, marks=pytest.mark.unsanitized("it maps terabytes"))],
+)
+def test_a_bad_pickle_is_refused_with_its_cause_in_1_gib(source, build, cause, limit):
     path = write_torch_zip(source / "m.pt", REFUSED[cause](), compression=zipfile.ZIP_DEFLATED)
-    command = [build / "src/ctl/weightfsctl", "ls", path]
-    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_memory)
+    command = ["prlimit", f"--as={limit}", build / "src/ctl/weightfsctl", "ls", path]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert "m.pt" in result.stderr
     assert cause in result.stderr

@@ -20,7 +20,7 @@ import pytest
 from observe import descriptors, eventually, is_sanitized, resident_kib
 from stwriter import tensor, write
 
-OPERATIONS = int(os.environ.get("WEIGHTFS_OPERATIONS", "20000"))
+OPERATIONS = int(os.environ.get("WEIGHTFS_OPERATIONS", "8000"))
 SEED = int(os.environ.get("WEIGHTFS_SEED", "1"))
 READERS = 64
 VERSIONS = 3

@@ -8,7 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from observe import PATIENCE, eventually, fails_with, is_sanitized, read_elsewhere
+from observe import PATIENCE, eventually, fails_with, read_elsewhere
 from stwriter import tensor, write, write_raw, write_shards
 
 STALLED = 32
@@ -139,9 +139,8 @@ def test_ending_with_requests_in_flight_is_clean(faulty, mount, stall, ending):
     assert os.listdir(mounted) == []
 
 
+@pytest.mark.unsanitized("a sanitizer's library must be loaded before any other")
 def test_an_unmount_that_overtakes_a_request_is_clean(source, mount, build):
-    if is_sanitized(build / "src/fs/weightfs"):
-        pytest.skip("a sanitizer's library must be loaded before any other")
     write(source / "good.safetensors", {"w": W})
     mounted = mount(source, env={"LD_PRELOAD": str(build / "tests/faulty/libabortread.so")})
     assert (mounted / "tensors/good.safetensors/w").read_bytes() == W.data

@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-from observe import is_sanitized
 from stwriter import tensor, write
 
 
@@ -23,9 +22,8 @@ def zipped(directory):
 
 
 @pytest.mark.parametrize("make", [escaped_names, zipped])
+@pytest.mark.unsanitized("a sanitizer replaces the allocator")
 def test_a_sound_file_is_not_blamed(make, tmp_path, build, weightfsctl):
-    if is_sanitized(build / "src/fs/weightfs"):
-        pytest.skip("a sanitizer replaces the allocator")
     path = make(tmp_path)
     expected = json.loads(weightfsctl("ls", "--json", path).stdout)
     env = {"LD_PRELOAD": str(build / "tests/faulty/libfailmalloc.so")}

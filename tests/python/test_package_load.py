@@ -217,6 +217,7 @@ MEMORY = """
 """
 
 
+@pytest.mark.unsanitized("a sanitizer holds on to freed memory")
 def test_a_slab_ends_with_its_last_tensor(source):
     write_sparse(source / "model.safetensors", [100 * MIB, 100 * MIB, 300 * MIB, 1])
     script = """
@@ -230,6 +231,7 @@ def test_a_slab_ends_with_its_last_tensor(source):
     assert run(MEMORY + script, source).stdout.split() == ["0", "200", "300"]
 
 
+@pytest.mark.unsanitized("a sanitizer holds on to freed memory")
 def test_iterate_holds_a_few_slabs_however_large_the_model(source):
     write_sparse(source / "model.safetensors", [130 * MIB] * 12)
     script = """

@@ -18,7 +18,10 @@ transformers = need("transformers")
 reference = need("safetensors.torch")
 Auto = transformers.AutoModelForCausalLM
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.unsanitized("they spend their time in transformers"),
+]
 
 
 @pytest.fixture(params=["cpu", "cuda:0"] if torch.cuda.is_available() else ["cpu"])

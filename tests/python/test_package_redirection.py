@@ -18,6 +18,8 @@ from weightfs._integrations.serving import Redirecting  # noqa: E402
 DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 SIDE = 256
 
+pytestmark = pytest.mark.unsanitized("they spend their time in torch")
+
 
 def stored(files):
     for file in files:

@@ -19,6 +19,8 @@ from weightfs._share.changes import Snapshot, replay  # noqa: E402
 from weightfs._share.keys import spell, versions_of  # noqa: E402
 from weightfs._share.publishing import Claim  # noqa: E402
 
+pytestmark = pytest.mark.unsanitized("they spend their time in torch")
+
 
 class Slotted:
     __slots__ = ("__value",)

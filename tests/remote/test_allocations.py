@@ -12,10 +12,9 @@ STRIDE = int(os.environ.get("WEIGHTFS_ALLOCATION_STRIDE", "307"))
 
 
 @pytest.mark.parametrize("url", ["hf://org/model", "s3://bucket"])
+@pytest.mark.unsanitized("a sanitizer replaces the allocator")
 def test_a_failed_allocation_gives_no_wrong_answer(server, build, small, tmp_path, url):
     program = build / "tests/remote/reader"
-    if b"san.so" in program.read_bytes():
-        pytest.skip("a sanitizer has its own allocator")
     server.files["a b"] = small
     first = int(os.environ.get("WEIGHTFS_FIRST_ALLOCATION", "1"))
     for number in itertools.count(first, STRIDE):

@@ -302,9 +302,8 @@ def test_progress_stops_it_while_the_url_is_opened(small_files, fault):
     assert small_files(URL, "stop") == [str(-errno.ECANCELED)]
 
 
+@pytest.mark.unsanitized("a sanitizer replaces the allocator")
 def test_a_failed_allocation_gives_no_wrong_directory(server, build, weightfsctl, tmp_path):
-    if b"san.so" in (build / "src/ctl/weightfsctl").read_bytes():
-        pytest.skip("a sanitizer has its own allocator")
     index = json.dumps({"unet": ["d", "U"]}).encode()
     server.files = {"model_index.json": index, f"unet/{WEIGHTS}": TINY, "unet/config.json": b"{}"}
     first = int(os.environ.get("WEIGHTFS_FIRST_ALLOCATION", "1"))

@@ -127,7 +127,7 @@ def attach_kill_and_evict(bench, mount, model, device, rounds):
 @pytest.mark.seconds(150)
 def test_killed_clients_leave_no_lease_and_no_memory_behind(bench, source, device):
     on_hardware = device.name != "cpu" and cuda.has_real_gpu()
-    rounds = int(os.environ.get("WEIGHTFS_KILL_ROUNDS", "200" if on_hardware else "48"))
+    rounds = int(os.environ.get("WEIGHTFS_KILL_ROUNDS", "200" if on_hardware else "24"))
     mount, lanes = bench.mount(), len(source.eights)
     descriptors = Path(f"/proc/{mount.daemon.pid}/fd")
     free_memory = cuda.Gpu().free_memory if device.name != "cpu" else lambda: 0

@@ -161,9 +161,8 @@ def test_replaced_shards_never_mix_and_a_failure_keeps_a_whole_set(
         assert left == new_files or (status == 1 and left == old_files), number
 
 
+@pytest.mark.unsanitized("a sanitizer replaces the allocator")
 def test_a_lack_of_memory_leaves_no_hidden_file(source, tmp_path, build, weightfsctl):
-    if b"__asan_init" in (build / "src/ctl/weightfsctl").read_bytes():
-        pytest.skip("a sanitizer replaces the allocator")
     out = tmp_path / "out"
     out.mkdir()
     model = write_model(source / "m.safetensors", 1)

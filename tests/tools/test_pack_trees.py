@@ -271,9 +271,8 @@ def test_keep_going_passes_a_file_that_cannot_be_read(source, faultyfs, tmp_path
 
 
 @pytest.mark.parametrize("command", ["pack", "unpack"])
+@pytest.mark.unsanitized("a sanitizer replaces the allocator")
 def test_any_allocation_may_fail(source, tmp_path, build, weightfsctl, command):
-    if b"__asan_init" in (build / "src/ctl/weightfsctl").read_bytes():
-        pytest.skip("a sanitizer replaces the allocator")
     os.link(write_model(source / "sub/m.safetensors", count=9000), source / "blob")
     words, status = [command, source], 0
     if command == "unpack":
