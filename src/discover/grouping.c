@@ -32,6 +32,7 @@ static bool group_by_index(wfs_grouping *g, const wfs_dirent *file, const char *
     }
     if (any)
         return true;
+    /* It moves there from the end of the catalog. */
     if (!WFS_APPEND(g->orphans.filesets, g->orphans.count, fileset))
         return false;
     g->catalog->count--;
