@@ -122,7 +122,8 @@ static int read_header(const wfs_output *output, wfs_damage *damage, wfs_error *
     WFS_TRY(wfs_head_read(written, &head, error));
     if (wfs_reader_for(&head) != &wfs_safetensors_reader)
         return 0;
-    WFS_AUTO(wfs_builder) builder = {wfs_manifest_new(0), .source = written, .shard_count = 1};
+    WFS_AUTO(wfs_builder) builder = {wfs_manifest_new(0), .source = written, .head = &head,
+                                     .shard_count = 1};
     if (!builder.manifest)
         return wfs_fail_memory(error);
     int result = wfs_safetensors_reader.read(&builder, error);
