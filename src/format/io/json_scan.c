@@ -62,20 +62,45 @@ bool wfs_scan_element(wfs_scanner *scanner)
     return step(scanner, ']');
 }
 
+typedef struct feeding {
+    wfs_slice rest;
+    bool lacked_memory;
+} feeding;
+
+/* jansson clears errno for each number, so it gets the text in pieces that end at every digit. */
+static size_t feed(void *buffer, size_t room, void *context)
+{
+    feeding *f = context;
+    f->lacked_memory |= errno == ENOMEM;
+    size_t length = 0;
+    for (bool is_digit = false; !is_digit && length < room && length < f->rest.length; length++)
+        is_digit = f->rest.bytes[length] >= '0' && f->rest.bytes[length] <= '9';
+    if (length)
+        memcpy(buffer, f->rest.bytes, length);
+    f->rest = (wfs_slice){f->rest.bytes + length, f->rest.length - length};
+    return length;
+}
+
+/* Returns whether an allocation may have failed. */
+static bool load(wfs_slice text, size_t flags, json_t **value, json_error_t *problem)
+{
+    feeding f = {text};
+    errno = 0;
+    *value = json_load_callback(feed, &f, flags, problem);
+    return f.lacked_memory || errno == ENOMEM;
+}
+
 /* jansson reports most failed allocations as bad syntax, and after some it goes on with a byte
  * missing, so errno is the only witness. A malloc that succeeds may set that too, which is why a
  * second parse decides. */
 int wfs_json_load(wfs_slice text, size_t flags, json_t **value, json_error_t *problem,
                   wfs_error *error)
 {
-    errno = 0;
-    *value = json_loadb(text.bytes, text.length, flags, problem);
-    if (errno != ENOMEM)
+    if (!load(text, flags, value, problem))
         return 0;
     WFS_AUTOPTR(json_t) first = WFS_STEAL(*value);
-    errno = 0;
-    WFS_AUTOPTR(json_t) second = json_loadb(text.bytes, text.length, flags, problem);
-    if (errno == ENOMEM && !json_equal(first, second))
+    WFS_AUTOPTR(json_t) second = NULL;
+    if (load(text, flags, &second, problem) && !json_equal(first, second))
         return wfs_fail_memory(error);
     *value = WFS_STEAL(second);
     return 0;
