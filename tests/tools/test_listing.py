@@ -7,7 +7,6 @@ import re
 import subprocess
 
 import pytest
-from observe import is_sanitized
 from stwriter import tensor, write, write_shards
 
 M = "model.safetensors"
@@ -136,10 +135,9 @@ def test_weightfs_points_to_weightfsctl_for_each_of_its_commands(cache, build, w
     assert "absent: No such file" in said("export", "absent")
 
 
+@pytest.mark.unsanitized("a sanitizer replaces the allocator")
 @pytest.mark.parametrize("command", ["ls --all", "ls --all --json", "status --prometheus"])
 def test_any_allocation_may_fail_in_a_list_or_the_metrics(cache, build, weightfsctl, command):
-    if is_sanitized(build / "src/ctl/weightfsctl"):
-        pytest.skip("a sanitizer replaces the allocator")
     write(cache / "a" / M, {"w": tensor()})
     env = {"XDG_CACHE_HOME": str(cache / "empty")}
     expected = weightfsctl(*command.split(), env=env).stdout
