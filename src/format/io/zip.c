@@ -240,7 +240,7 @@ static int add_member(wfs_archive *zip, archive *a, wfs_error *error)
         return 0;
     if (wfs_archive_find(zip, "", name))
         return fail_member(a, error, "the name appears twice");
-    wfs_extent extent;
+    wfs_extent extent = {0};
     WFS_TRY(locate(a, &info, &extent, error));
     if (a->builder->verifies)
         WFS_TRY(verify(a, &extent, info.crc, error));
