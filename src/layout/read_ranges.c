@@ -5,6 +5,7 @@
 #include "decode/packed/packed.h"
 #include "layout/layout.h"
 #include "os/pages.h"
+#include "os/prefetch_mark.h"
 
 /* Ranges in one system call. */
 #define RUN_PARTS 256
@@ -85,7 +86,7 @@ static bool wants_direct(wfs_source *source, uint64_t from, uint64_t length, wfs
         return false;
     reading->cached = wfs_source_is_cached(source, from, length) ? source : NULL;
     reading->cached_from = from;
-    return !reading->cached;
+    return !reading->cached && !wfs_has_prefetch_mark(wfs_source_descriptor(source));
 }
 
 _Static_assert(WFS_PACKED_BATCH *WFS_BLOCK_ROOM + 2 * (size_t)WFS_DIRECT_ALIGNMENT <=

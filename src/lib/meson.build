@@ -8,6 +8,8 @@ library_sources += files(
   'fetch/choice.c',
   'fetch/fetch.c',
   'fetch/list.c',
+  'fetch/prefetch.c',
+  'fetch/warming.c',
   'file.c',
   'lease.c',
   'locate/location.c',

@@ -15,6 +15,7 @@
 #include "lib/pointer.h"
 #include "os/mapping.h"
 #include "os/process.h"
+#include "source/memory.h"
 
 /* Seconds within which a second change may get the same time as the first: a tick of the kernel's
  * clock, or of a file system that has no fractions. */
@@ -153,11 +154,26 @@ static int check_source(wfs_transfer *transfer, wfs_error *error)
     return 0;
 }
 
-static int check_pages(const pointer *p, wfs_error *error)
+/* Where /proc does not say which pages the program has changed, as under gVisor, the file may not
+ * have its bytes. The pointer always has them, though they can only be staged from there. */
+static int use_pointer(pointer *p, wfs_error *error)
+{
+    if (p->length < WFS_MIN_POINTER_COPY)
+        return decline(error, WFS_TOO_SHORT);
+    WFS_AUTOPTR(wfs_source) memory =
+        wfs_source_of_memory(wfs_pointer(p->address), p->length, p->mapping.path);
+    if (!memory)
+        return wfs_fail_memory(error);
+    wfs_transfer_clear(&p->transfer);
+    p->transfer = (wfs_transfer){0};
+    return wfs_layout_add(&p->transfer.layout, 0, memory, NULL, 0, p->length, error);
+}
+
+static int check_pages(pointer *p, wfs_error *error)
 {
     int found = p->mapping.is_shared ? 0 : wfs_has_private_pages(p->address, p->length);
     if (found < 0)
-        return decline(error, "/proc/self/pagemap does not say which pages the program changed");
+        return use_pointer(p, error);
     return found ? decline(error, OWN) : 0;
 }
 

@@ -4,4 +4,6 @@
 #include <stdint.h>
 
 uint64_t wfs_cgroup_memory(void);
+/* What is left of that, counting the page cache as free. */
+uint64_t wfs_cgroup_available_memory(void);
 uint64_t wfs_cgroup_processors(void);

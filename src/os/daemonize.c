@@ -4,8 +4,10 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "base/cleanup.h"
@@ -22,6 +24,59 @@ void wfs_close_all_but(int a, int b)
     }
     if (open_files)
         closedir(open_files);
+}
+
+/* Whoever is at the other end of a pipe sees it close when the program closes it. */
+static void leave_the_program(bool keeps_stderr, int a, int b)
+{
+    sigset_t signals;
+    sigfillset(&signals);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    setsid();
+    wfs_close_all_but(a, b);
+    int nothing = open("/dev/null", O_RDWR);
+    int last = keeps_stderr ? STDOUT_FILENO : STDERR_FILENO;
+    for (int fd = STDIN_FILENO; fd <= last; fd++)
+        if (fd != a && fd != b && dup2(nothing, fd) < 0)
+            close(fd);
+    if (nothing > STDERR_FILENO)
+        close(nothing);
+}
+
+/* The first process of a container adopts every orphan, so the one between stays. It may not end
+ * either: after an exec, the kernel sends SIGCHLD for any kind of child. */
+static void stay_for_good(void)
+{
+    wfs_close_all_but(-1, -1);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        close(fd);
+    wait(NULL);
+    for (;;)
+        pause();
+}
+
+/* Through a child that ends at once, and whose orphan must not come back to us. That child has no
+ * exit signal, so none is left pending, and a plain wait does not see it. */
+void wfs_detach(void (*work)(void *), void *context, bool keeps_stderr, int a, int b)
+{
+    bool is_init = getpid() == 1;
+    int adopts = 0;
+    prctl(PR_GET_CHILD_SUBREAPER, &adopts);
+    prctl(PR_SET_CHILD_SUBREAPER, 0);
+    pid_t child = (pid_t)syscall(SYS_clone, 0L, 0L, 0L, 0L, 0L);
+    if (child < 0 && errno == EINVAL) /* QEMU's user mode has no such children */
+        child = fork();
+    if (child == 0) {
+        leave_the_program(keeps_stderr, a, b);
+        if (fork() == 0)
+            work(context);
+        else if (is_init)
+            stay_for_good();
+        _exit(0);
+    }
+    if (child > 0 && !is_init)
+        TEMP_FAILURE_RETRY(waitpid(child, NULL, __WALL));
+    prctl(PR_SET_CHILD_SUBREAPER, adopts);
 }
 
 int wfs_spawn(const char *program, char *const arguments[], int fd, int as_fd, bool detached,

@@ -130,3 +130,16 @@ int wfs_has_private_pages(uint64_t address, uint64_t length)
     }
     return 0;
 }
+
+/* A kernel that does not tell says that even a page far past the end is cached. */
+bool wfs_is_cache_visible(int fd, uint64_t size)
+{
+    off_t past = (off_t)(wfs_round_up(size, WFS_GIB) + WFS_GIB);
+    void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, fd, past);
+    if (page == MAP_FAILED)
+        return false;
+    unsigned char state;
+    bool tells = mincore(page, 1, &state) == 0 && !(state & 1);
+    munmap(page, 1);
+    return tells;
+}

@@ -24,3 +24,6 @@ bool wfs_mapping_is_of(const wfs_mapping *mapping, int fd);
 /* 1 if a page among these bytes is the process's own and no file's, as one of a private mapping is
  * once it has been written; 0 if none is; a negated errno if /proc does not say. */
 int wfs_has_private_pages(uint64_t address, uint64_t length);
+/* Whether mincore tells the truth about FD's file of SIZE bytes. Linux does so only to those who
+ * own the file or may write it. */
+bool wfs_is_cache_visible(int fd, uint64_t size);

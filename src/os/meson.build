@@ -10,6 +10,7 @@ library_sources += files(
   'numa.c',
   'pages.c',
   'parallel.c',
+  'prefetch_mark.c',
   'process.c',
   'self.c',
   'socket.c',

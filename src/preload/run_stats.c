@@ -9,7 +9,9 @@
 #include <sys/syscall.h>
 
 #include "base/cleanup.h"
+#include "base/clock.h"
 #include "base/hash.h"
+#include "lib/pointer.h"
 
 /* NAME may be NULL. */
 static wfs_run_stats *map_stats(const char *name)
@@ -61,6 +63,8 @@ void wfs_run_stats_record(uint64_t length, const char *reason)
     wfs_run_stats *stats = our_stats();
     if (!stats)
         return;
+    if (length >= WFS_MIN_POINTER_COPY && !stats->first_copy)
+        stats->first_copy = wfs_now();
     wfs_count *count = reason ? count_for(stats, reason) : &stats->accelerated;
     count->bytes += length;
     count->copies++;

@@ -26,7 +26,8 @@ typedef struct wfs_count {
 
 typedef struct wfs_run_stats {
     char name[WFS_RUN_STATS_NAME_SIZE];
-    _Atomic uint32_t stage; /* a futex */
+    _Atomic uint32_t stage;    /* a futex */
+    _Atomic double first_copy; /* when one that may be weights was first seen; CLOCK_MONOTONIC */
     wfs_count accelerated;
     struct wfs_left {
         _Atomic uint64_t key; /* whoever sets it writes the reason; the last row has neither */

@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/size.h"
+#include "os/mapping.h"
 
 #define NOT_TRIED (-2)
 
@@ -325,15 +326,8 @@ bool wfs_local_file_is_cached(wfs_local_file *file, uint64_t offset, uint64_t le
     return true;
 }
 
-/* A kernel that does not tell says that even a page far past the end is cached. */
 bool wfs_local_file_is_surely_cached(wfs_local_file *file)
 {
-    off_t past = (off_t)(wfs_round_up(file->stamp.size, WFS_GIB) + WFS_GIB);
-    void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, file->fd, past);
-    if (page == MAP_FAILED)
-        return false;
-    unsigned char state;
-    bool tells = mincore(page, 1, &state) == 0 && !(state & 1);
-    munmap(page, 1);
-    return tells && wfs_local_file_is_cached(file, 0, file->stamp.size);
+    return wfs_is_cache_visible(file->fd, file->stamp.size) &&
+           wfs_local_file_is_cached(file, 0, file->stamp.size);
 }

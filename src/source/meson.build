@@ -15,6 +15,7 @@ library_sources += files(
   'interrupt.c',
   'local_directory.c',
   'local_file.c',
+  'memory.c',
   'source.c',
   'stamp.c',
   'store.c',

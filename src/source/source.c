@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/waits.h"
 #include "os/memory_cache.h"
+#include "os/prefetch_mark.h"
 #include "source/interrupt.h"
 #include "source/streams.h"
 
@@ -288,7 +289,7 @@ int wfs_source_stream(wfs_source *source, unsigned count, wfs_error *error)
         source->file_system =
             wfs_streams_suit(fd, source->stamp.device) ? NEEDS_STREAMS : SEEKS_WELL;
     if (source->file_system == SEEKS_WELL || source->streams ||
-        wfs_local_file_is_surely_cached(source->file))
+        wfs_local_file_is_surely_cached(source->file) || wfs_has_prefetch_mark(fd))
         return 0;
     WFS_LOCK(&source->lock);
     if (!source->streams)
@@ -313,7 +314,8 @@ static int read_held(wfs_source *source, uint64_t offset, struct iovec *vectors,
                      wfs_error *error)
 {
     wfs_local_file *file = source->file;
-    WFS_TIME_READ(file && !source->streams ? WFS_WAIT_DISK : WFS_WAIT_NETWORK);
+    bool is_near = source->kind->is_memory || (file && !source->streams);
+    WFS_TIME_READ(is_near ? WFS_WAIT_DISK : WFS_WAIT_NETWORK);
     if (file && !source->streams)
         return wfs_local_file_read(file, offset, vectors, count, error);
     uint64_t length = 0;
@@ -425,5 +427,7 @@ int wfs_source_read_direct(wfs_source *source, uint64_t offset, void *to, size_t
 bool wfs_source_is_cached(wfs_source *source, uint64_t offset, uint64_t length)
 {
     wfs_local_file *file = source->file;
+    if (source->kind->is_memory)
+        return true;
     return file && !source->streams && wfs_local_file_is_cached(file, offset, length);
 }

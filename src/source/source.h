@@ -23,6 +23,8 @@ typedef struct wfs_source wfs_source;
 typedef struct wfs_source_kind {
     /* Each read waits long, so many should be made at once. */
     bool has_high_latency;
+    /* No read waits for a disk. */
+    bool is_memory;
     /* Fills all of VECTORS, which it may overwrite, with bytes of this version, or fails. The
      * source is held, and the bytes lie within its size and are not none. */
     int (*read)(void *self, uint64_t offset, struct iovec *vectors, size_t count, wfs_error *error);
@@ -118,6 +120,6 @@ bool wfs_source_is_local(const wfs_source *source);
  * ERROR untouched, where the source or its file system does not offer that. */
 int wfs_source_read_direct(wfs_source *source, uint64_t offset, void *to, size_t length,
                            wfs_error *error);
-/* Whether a sample of these bytes is in the page cache. False without a descriptor, and true where
- * the kernel does not tell. */
+/* Whether a sample of these bytes is in the page cache. True for memory, and where the kernel
+ * does not tell; else false without a descriptor. */
 bool wfs_source_is_cached(wfs_source *source, uint64_t offset, uint64_t length);

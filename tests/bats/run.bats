@@ -139,6 +139,8 @@ for last, said in ("exit", ""), ("exec getconf CHAR_BIT", "8\n"):
     child = subprocess.Popen(["weightfsctl", "run", "-v", "sh", "-c", script], text=True, **pipes)
     reporter = int(child.stdout.readline().split("/")[2])
     os.kill(reporter, signal.SIGSTOP)
+    while open(f"/proc/{reporter}/stat").read().rsplit(")")[1].split()[0] != "T":
+        time.sleep(0.001)
     child.stdin.close()
     time.sleep(0.15)
     has_waited = child.poll() is None
@@ -188,7 +190,7 @@ END
 
 @test "the library asks for nothing that an old glibc lacks" {
     local old=(__errno_location __tls_get_addr __stack_chk_fail __stack_chk_guard __snprintf_chk
-        __getauxval close dladdr dlerror dlopen dlvsym fflush ftrylockfile funlockfile getenv getpid
+        __getauxval clock_gettime close dladdr dlerror dlopen dlvsym fflush ftrylockfile funlockfile getenv getpid
         memcpy mmap64 open64 pread64 pthread_mutex_lock pthread_mutex_unlock snprintf stdout strchr
         strcmp strlen strncmp strrchr syscall)
     nm --dynamic "$BUILD/src/preload/libweightfs-run.so" | awk '$1 == "U" { print $2 }' >needed

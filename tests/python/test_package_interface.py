@@ -22,6 +22,7 @@ SIGNATURES = {
     "from_pretrained": "(cls, path, device='cpu', *, shared=False, allow_copy=False,"
     " progress=False, **arguments)",
     "publish": "(path, key, build, device='cpu')",
+    "prefetch": "(*paths)",
     "describe": "(path)",
     "status": "(path=None)",
     "evict": "(path=None, device=None, *, all=False)",

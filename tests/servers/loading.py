@@ -192,6 +192,9 @@ class AbsentKernels:
 def main(server, rank, ranks, directory):
     if server == "sglang":
         sys.meta_path.insert(0, AbsentKernels())
+    from weightfs._integrations import head_start
+    from weightfs._load.prefetching import start_reading
+
     messages = []
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
@@ -200,9 +203,10 @@ def main(server, rank, ranks, directory):
     for arguments in json.loads(Path(directory, "loads").read_text()):
         messages.clear()
         try:
-            prepared = globals()[server](
-                arguments, int(rank), int(ranks), f"file://{directory}/store"
-            )
+            with mock.patch.object(head_start, "start_reading", wraps=start_reading) as started:
+                prepared = globals()[server](
+                    arguments, int(rank), int(ranks), f"file://{directory}/store"
+                )
             log.addHandler(handler)
             log.setLevel(logging.INFO)
             before = bytes_read()
@@ -212,6 +216,7 @@ def main(server, rank, ranks, directory):
             outcomes.append({"error": str(error)})
             continue
         figures |= {"read": bytes_read() - before, "shared": shared_bytes(model)}
+        figures["ahead"] = [str(path) for call in started.call_args_list for path in call.args[1]]
         figures["size"] = sum(parameter.nbytes for parameter in model.parameters())
         outcomes.append(figures | {"state": describe(model), "log": "\n".join(messages)})
     Path(directory, rank).write_text(json.dumps(outcomes))

@@ -13,6 +13,7 @@ def test_each_model_loads_as_with_the_default_loader(models, packed):
     ((*outcomes, unpacked, control),) = load("sglang", *loads, *more)
     for default, ours in zip(outcomes[::2], outcomes[1::2], strict=True):
         assert ours["state"] == default["state"] and moved(ours) > 0.999
+    assert [outcome["ahead"] for outcome in outcomes[:2]] == [[], [str(models.dense)]]
     assert unpacked["state"] == outcomes[0]["state"] != control["state"] and moved(unpacked) == 1
 
 

@@ -26,6 +26,7 @@ def test_each_model_loads_as_with_the_default_loader(models):
     ((*outcomes, control),) = load("vllm", *loads, cases[0] | {"load_format": "dummy"})
     for default, ours in zip(outcomes[::2], outcomes[1::2], strict=True):
         assert ours["state"] == default["state"] and moved(ours) > 0.999
+    assert [outcome["ahead"] for outcome in outcomes[:2]] == [[], [str(models.dense)]]
     assert control["state"] != outcomes[0]["state"]
 
 

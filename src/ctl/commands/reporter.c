@@ -1,21 +1,21 @@
 #include "ctl/commands/reporter.h"
 
 #include <fcntl.h>
+#include <math.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 
+#include "base/clock.h"
 #include "ctl/command.h"
 #include "os/daemonize.h"
 #include "os/process.h"
 #include "os/threads.h"
 #include "preload/run_stats.h"
+#include "source/cache/fetchers.h"
 
 /* Of Linux 5.3, with one number on every architecture. */
 #ifndef SYS_pidfd_open
@@ -25,10 +25,19 @@
 #define LOOK_PERIOD 50
 
 typedef struct reporter {
+    const wfs_reporter_job *job;
     pid_t program;
     int status; /* the program's /proc/PID/stat, which no later process of that pid answers */
     int pidfd;  /* or -1 */
+    int ready;  /* under -v, a pipe for the name of the run stats; else -1 */
     wfs_run_stats *stats;
+
+    pthread_mutex_t lock; /* guards the rest, which is about the head start */
+    wfs_prefetch_state state;
+    wfs_text models; /* the state's */
+    double began;
+    double grew; /* when `read` last did */
+    bool is_reading;
 } reporter;
 
 static wfs_run_stats *make_stats(pid_t program)
@@ -66,67 +75,132 @@ static void report(const wfs_run_stats *stats)
                       sizeof(row->reason));
 }
 
+static void report_head_start(reporter *self)
+{
+    WFS_LOCK(&self->lock);
+    const wfs_prefetch_state *state = &self->state;
+    if (wfs_fetched_bytes)
+        wfs_log("fetched %s ahead", WFS_SIZE(wfs_fetched_bytes));
+    if (!state->size) {
+        const char *why = "no argument names a model; --model names one";
+        if (self->is_reading)
+            why = "the program ended first";
+        else if (*self->job->models || !self->job->arguments)
+            return;
+        wfs_log("read nothing ahead: %s", why);
+        return;
+    }
+    wfs_log("read ahead %s of %s in %.2f s, and %s was cached: %s", WFS_SIZE(state->read),
+            WFS_SIZE(state->size), self->grew - self->began, WFS_SIZE(state->cached),
+            self->models.data ? self->models.data : "");
+    if (state->obstacle)
+        wfs_log("  %s", state->obstacle);
+    double copied = self->stats->first_copy;
+    double lead = (copied ? copied : wfs_now()) - self->grew;
+    if (self->is_reading)
+        wfs_log("  the program ended first");
+    else if (state->read)
+        wfs_log("  that was done %.2f s %s %s", fabs(lead), lead < 0 ? "after" : "before",
+                copied ? "the first large copy to a GPU" : "the program ended");
+}
+
+static int note_state(void *context, const wfs_prefetch_state *state)
+{
+    reporter *self = context;
+    WFS_LOCK(&self->lock);
+    if (state->read > self->state.read)
+        self->grew = wfs_now();
+    if (state->size && !self->models.length)
+        wfs_text_puts(&self->models, state->models);
+    self->state = *state;
+    return 0;
+}
+
+/* Most of the program's arguments are no model, but what --model names has to be one. */
+static void read_ahead(reporter *self)
+{
+    const wfs_reporter_job *job = self->job;
+    wfs_error error;
+    if (wfs_prefetch(job->models, job->arguments, note_state, self, &error) < 0)
+        wfs_log("cannot read ahead: %s", error.message);
+    WFS_LOCK(&self->lock);
+    self->is_reading = false;
+}
+
+/* A thread that waits for a hung mount may outlast the process, and would keep stderr open. */
+static void end(void)
+{
+    close(STDERR_FILENO);
+    _exit(0);
+}
+
 /* For a program that is killed, or that the library is not in. */
 static void *await_program(void *context)
 {
     const reporter *self = context;
     struct pollfd ended = {self->pidfd, POLLIN};
-    while (poll(&ended, 1, self->pidfd < 0 ? LOOK_PERIOD : -1) <= 0)
-        if (wfs_process_has_ended(self->status))
+    while (!wfs_process_has_ended(self->status))
+        if (poll(&ended, 1, self->pidfd < 0 ? LOOK_PERIOD : -1) > 0)
             break;
+    if (!self->stats)
+        end();
     wfs_run_stats_advance(self->stats, WFS_RUN_STATS_ENDED);
     return NULL;
 }
 
-/* Writes the run stats's name to READY, unless it fails. */
-static void serve(reporter *self, int ready)
+static void *await_report(void *context)
 {
-    sigset_t signals;
-    sigfillset(&signals);
-    sigprocmask(SIG_BLOCK, &signals, NULL);
-    setsid();
-    /* Whoever is at the other end of a pipe sees it close when the program closes it. */
-    wfs_close_all_but(self->status, ready);
-    for (int fd = STDIN_FILENO; fd <= STDOUT_FILENO; fd++)
-        if (fd != self->status && fd != ready)
-            close(fd);
-    self->pidfd = (int)syscall(SYS_pidfd_open, self->program, 0);
-    self->stats = make_stats(self->program);
-    if (!self->stats || chdir("/") < 0 || wfs_thread_start(NULL, await_program, self, NULL) < 0 ||
-        write(ready, self->stats->name, sizeof(self->stats->name)) < 0)
-        return;
-    close(ready);
+    reporter *self = context;
     while (!wfs_run_stats_wait(self->stats, WFS_RUN_STATS_COUNTING))
         ;
     report(self->stats);
+    report_head_start(self);
     wfs_run_stats_advance(self->stats, WFS_RUN_STATS_REPORTED);
+    end();
+    return NULL;
 }
 
-/* Through a child that ends at once, and whose orphan must not come back to us. */
-static void detach(reporter *self, int ready)
+/* Writes the run stats's name to `ready`, unless it fails. */
+static bool start_counting(reporter *self, pthread_t *thread)
 {
-    int adopts = 0;
-    prctl(PR_GET_CHILD_SUBREAPER, &adopts);
-    prctl(PR_SET_CHILD_SUBREAPER, 0);
-    pid_t child = fork();
-    if (child == 0) {
-        if (fork() == 0)
-            serve(self, ready);
-        _exit(0);
-    }
-    if (child > 0)
-        TEMP_FAILURE_RETRY(waitpid(child, NULL, 0));
-    prctl(PR_SET_CHILD_SUBREAPER, adopts);
+    if (wfs_thread_start(thread, await_report, self, NULL) < 0 ||
+        write(self->ready, self->stats->name, sizeof(self->stats->name)) < 0)
+        return false;
+    return close(self->ready) == 0;
 }
 
-int wfs_reporter_start(wfs_error *error)
+static void serve(void *context)
+{
+    reporter *self = context;
+    bool is_verbose = self->job->is_verbose;
+    pthread_t reporting;
+    self->pidfd = (int)syscall(SYS_pidfd_open, self->program, 0);
+    if (is_verbose && !(self->stats = make_stats(self->program)))
+        return;
+    if (wfs_thread_start(NULL, await_program, self, NULL) < 0 ||
+        (is_verbose && !start_counting(self, &reporting)))
+        return;
+    if (self->job->arguments)
+        read_ahead(self);
+    /* The program's file system can then be unmounted once the program has left it. */
+    if (is_verbose && chdir("/") == 0)
+        pthread_join(reporting, NULL);
+}
+
+int wfs_reporter_start(const wfs_reporter_job *job, wfs_error *error)
 {
     WFS_AUTOCLOSE int status = open("/proc/self/stat", O_RDONLY | O_CLOEXEC);
-    int ends[2];
-    if (status < 0 || pipe2(ends, O_CLOEXEC) < 0)
+    int ends[2] = {-1, -1};
+    if (job->is_verbose && (status < 0 || pipe2(ends, O_CLOEXEC) < 0))
         return wfs_fail(error, errno, "-v cannot watch the program through /proc: %m");
     WFS_AUTOCLOSE int said = ends[0];
-    detach(&(reporter){getpid(), status}, ends[1]);
+    reporter self = {job, getpid(), status, .ready = ends[1], .lock = PTHREAD_MUTEX_INITIALIZER};
+    self.began = self.grew = wfs_now();
+    self.is_reading = job->arguments && (*job->models || *job->arguments);
+    if (status >= 0 && (job->is_verbose || self.is_reading))
+        wfs_detach(serve, &self, job->is_verbose || *job->models, status, self.ready);
+    if (!job->is_verbose)
+        return 0;
     close(ends[1]);
     char name[WFS_RUN_STATS_NAME_SIZE];
     if (TEMP_FAILURE_RETRY(read(said, name, sizeof(name))) != sizeof(name))

@@ -1,4 +1,5 @@
-/* weightfsctl run: starts a program with the library preloaded that accelerates its copies. */
+/* weightfsctl run: starts a program with the library preloaded that accelerates its copies, and
+ * reads its model meanwhile. */
 #include <dlfcn.h>
 #include <string.h>
 
@@ -7,10 +8,12 @@
 #include "ctl/command.h"
 #include "ctl/commands/reporter.h"
 #include "layout/settings.h"
+#include "lib/fetch/prefetch.h"
 #include "os/beside.h"
 #include "preload/intercepted_copy.h"
 #include "preload/interpose.h"
 #include "preload/run_stats.h"
+#include "source/http/environment.h"
 
 #define PRELOAD "libweightfs-run.so"
 /* glibc's loader replaces this by the processor's name, so a 32-bit program finds an empty library
@@ -43,6 +46,17 @@ static int check_option(void *settings, const char *option, wfs_error *error)
     if (wfs_option_value(option, "keep") || wfs_option_value(option, "gpu_limit"))
         return wfs_fail(error, EINVAL, "%s: run keeps no copy of its own on a GPU", option);
     return wfs_settings_apply(settings, option, error);
+}
+
+/* As far as that needs no look at a file. */
+static int check_models(const char *const *models, const wfs_settings *settings, wfs_error *error)
+{
+    if (*models && settings->io == WFS_IO_DIRECT)
+        return wfs_fail(error, EINVAL,
+                        "--model fills the page cache, which io=direct does not use");
+    for (; *models; models++)
+        WFS_TRY(wfs_prefetch_check(*models, error));
+    return 0;
 }
 
 /* They follow those of an outer run, and so win. */
@@ -103,13 +117,17 @@ static int prepare_environment(bool is_verbose, wfs_error *error)
 
 static int run_program(const wfs_arguments *arguments, wfs_error *error)
 {
-    if (wfs_option_each(arguments->options, check_option, &(wfs_settings){0}, error) < 0)
+    wfs_settings settings = {0};
+    if (wfs_option_each(arguments->options, check_option, &settings, error) < 0 ||
+        check_models(arguments->models, &settings, error) < 0)
         return wfs_wrong_usage(&wfs_command_run, error->message);
     if (arguments->options)
         WFS_TRY(pass_options(arguments->options, error));
     WFS_TRY(prepare_environment(arguments->verbose, error));
-    if (arguments->verbose)
-        WFS_TRY(wfs_reporter_start(error));
+    wfs_reporter_job job = {arguments->models, .is_verbose = arguments->verbose};
+    if (settings.io != WFS_IO_DIRECT && !wfs_getenv_flag(WFS_NO_PREFETCH_VARIABLE))
+        job.arguments = (const char *const *)arguments->command + 1;
+    WFS_TRY(wfs_reporter_start(&job, error));
     execvp(*arguments->command, arguments->command);
     int code = errno;
     wfs_log("%s: %m", *arguments->command);
@@ -125,10 +143,11 @@ const wfs_command wfs_command_run = {
     .most = INT_MAX,
     .expects = "a program",
     .runs_a_program = true,
-    .summary = "run a program unchanged, and speed up its copies to the GPU",
+    .summary = "run a program unchanged, and speed up the loading of its model",
     .options =
         {
-            {"verbose", "say at the end what was accelerated, and why not the rest"},
+            {"model", "read this model while the program starts; may be repeated"},
+            {"verbose", "say at the end what was read ahead and accelerated"},
             {"options", "how to copy, as in threads=8,io=direct"},
         },
     .example = "run -v -- python serve.py",

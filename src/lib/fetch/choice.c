@@ -44,7 +44,7 @@ static const char *const usual_names[] = {
 
 void wfs_choice_clear(wfs_choice *choice)
 {
-    free(choice->entries);
+    free(choice->files);
     wfs_pool_clear(&choice->pool);
 }
 
@@ -55,12 +55,8 @@ static int add_file(wfs_choice *self, const char *directory, const wfs_dirent *f
     WFS_AUTOPTR(wfs_source) source = wfs_dirent_source(directory, file, error);
     if (!source)
         return wfs_fail_with(error, error);
-    const char *path = wfs_pool_string(&self->pool, wfs_source_path(source));
-    if (!path)
-        return wfs_fail_memory(error);
-    wfs_remote_entry entry;
-    WFS_TRY(wfs_remote_store_entry(self->store, path, &file->stamp, &entry, error));
-    return WFS_APPEND(self->entries, self->count, entry) ? 0 : wfs_fail_memory(error);
+    wfs_chosen_file chosen = {wfs_pool_string(&self->pool, wfs_source_path(source)), file->stamp};
+    return chosen.path && WFS_APPEND(self->files, self->count, chosen) ? 0 : wfs_fail_memory(error);
 }
 
 static bool may_hold_weights(const char *name)
@@ -72,6 +68,8 @@ static bool may_hold_weights(const char *name)
 
 static int add_small_files(wfs_choice *self, const char *directory, wfs_error *error)
 {
+    if (!self->wants_small_files)
+        return 0;
     WFS_AUTO(wfs_text) names = {0};
     int result = wfs_store_list(self->store, directory, &names, error);
     bool is_unlisted = result == -ENOTSUP || result == -EACCES;
@@ -122,10 +120,10 @@ static int add_component(wfs_choice *self, const char *name, wfs_error *error)
         result = wfs_spot_look(&spot, self->store, real, error);
     if (result == 0 && self->wants_weights && !spot.fileset)
         result = wfs_search(&spot, self->store, real, wfs_spot_look, error);
-    if (result != -ENOENT)
+    if (result == 0 && spot.fileset)
+        result = add_checkpoint(self, spot.fileset, error);
+    if (result != -ENOENT && !self->skips_components)
         WFS_TRY(result);
-    if (spot.fileset)
-        WFS_TRY(add_checkpoint(self, spot.fileset, error));
     return add_small_files(self, real, error);
 }
 
@@ -174,27 +172,13 @@ static int add_one_model(wfs_choice *self, const char *path, wfs_error *error)
 {
     WFS_AUTO(wfs_spot) spot = {0};
     WFS_TRY(wfs_spot_look(&spot, self->store, path, error));
+    if (self->stays_at_top && !spot.fileset)
+        return wfs_fail(error, ENOENT, "%s: it holds no checkpoint", path);
     WFS_TRY(wfs_search(&spot, self->store, path, wfs_spot_look, error));
     WFS_TRY(add_checkpoint(self, spot.fileset, error));
     if (strcmp(spot.fileset->directory, self->directory) == 0)
         return 0;
     return add_small_files(self, spot.fileset->directory, error);
-}
-
-static int compare_entries(const void *a, const void *b)
-{
-    return strcmp(((const wfs_remote_entry *)a)->name, ((const wfs_remote_entry *)b)->name);
-}
-
-static void remove_repeats(wfs_choice *self)
-{
-    size_t count = self->count;
-    if (count)
-        qsort(self->entries, count, sizeof(*self->entries), compare_entries);
-    self->count = 0;
-    for (size_t i = 0; i < count; i++)
-        if (i + 1 == count || compare_entries(&self->entries[i], &self->entries[i + 1]) != 0)
-            self->entries[self->count++] = self->entries[i];
 }
 
 int wfs_choose_files(wfs_choice *choice, const char *path, wfs_error *error)
@@ -215,8 +199,7 @@ int wfs_choose_files(wfs_choice *choice, const char *path, wfs_error *error)
     if (!is_pipeline && (choice->wants_weights || mode < 0))
         WFS_TRY(add_one_model(choice, path, error));
     WFS_TRY(add_small_files(choice, directory, error));
-    if (is_directory)
+    if (is_directory && choice->wants_small_files)
         WFS_TRY(add_component(choice, "additional_chat_templates", error));
-    remove_repeats(choice);
     return 0;
 }

@@ -22,6 +22,8 @@
 
 typedef struct fetching {
     wfs_choice choice;
+    wfs_remote_entry *entries; /* the chosen files, each once, in the order of their names */
+    size_t count;
     wfs_progress progress;
     void *context;
     pthread_t caller;
@@ -33,6 +35,7 @@ typedef struct fetching {
 
 static void fetching_clear(fetching *self)
 {
+    free(self->entries);
     wfs_choice_clear(&self->choice);
     wfs_store_unref(self->choice.store);
 }
@@ -55,19 +58,41 @@ static int fetch_blob(void *context, uint64_t number, void *scratch, wfs_error *
 {
     fetching *self = context;
     WFS_INTERRUPTIBLE(is_stopped, self);
-    int result = wfs_blob_fetch(&self->choice.entries[number], &self->done, error);
+    int result = wfs_blob_fetch(&self->entries[number], &self->done, error);
     if (result < 0)
         self->is_stopped = true;
     return result == -ECANCELED ? 0 : result;
 }
 
+static int compare_files(const void *a, const void *b)
+{
+    return strcmp(((const wfs_chosen_file *)a)->path, ((const wfs_chosen_file *)b)->path);
+}
+
+static int list_entries(fetching *self, wfs_error *error)
+{
+    wfs_chosen_file *files = self->choice.files;
+    if (files)
+        qsort(files, self->choice.count, sizeof(*files), compare_files);
+    for (size_t i = 0; files && i < self->choice.count; i++) {
+        if (i > 0 && compare_files(&files[i - 1], &files[i]) == 0)
+            continue;
+        wfs_remote_entry entry;
+        WFS_TRY(wfs_remote_store_entry(self->choice.store, files[i].path, &files[i].stamp, &entry,
+                                       error));
+        if (!WFS_APPEND(self->entries, self->count, entry))
+            return wfs_fail_memory(error);
+        self->total += entry.file.size;
+    }
+    return 0;
+}
+
 static int fetch_blobs(fetching *self, wfs_error *error)
 {
-    for (size_t i = 0; i < self->choice.count; i++)
-        self->total += self->choice.entries[i].file.size;
+    WFS_TRY(list_entries(self, error));
     wfs_loop loop = {.step = fetch_blob,
                      .context = self,
-                     .count = self->choice.count,
+                     .count = self->count,
                      .threads = THREADS,
                      .watch = is_stopped,
                      .period = REPORT_PERIOD};
@@ -75,28 +100,29 @@ static int fetch_blobs(fetching *self, wfs_error *error)
 }
 
 /* Without a commit, the files' names and versions name the snapshot, so that it holds no mix. */
-static char *snapshot_path(const wfs_choice *choice, const wfs_folder *folder)
+static char *snapshot_path(const fetching *self, const wfs_folder *folder)
 {
     if (folder->commit)
         return wfs_format("%s/snapshots/%s", folder->path, folder->commit);
     WFS_AUTO(wfs_text) versions = {0};
-    wfs_text_puts(&versions, choice->directory);
-    for (size_t i = 0; i < choice->count; i++)
-        wfs_text_printf(&versions, "\n%s", choice->entries[i].identity.text);
+    wfs_text_puts(&versions, self->choice.directory);
+    for (size_t i = 0; i < self->count; i++)
+        wfs_text_printf(&versions, "\n%s", self->entries[i].identity.text);
     if (versions.failed)
         return NULL;
     wfs_digest digest = wfs_digest_of(versions.data, versions.length);
     return wfs_format("%s/snapshots/%.*s", folder->path, SNAPSHOT_DIGITS, digest.text);
 }
 
-static int make_snapshot(const wfs_choice *choice, const wfs_site *site, char **directory,
+static int make_snapshot(const fetching *self, const wfs_site *site, char **directory,
                          wfs_error *error)
 {
     const wfs_folder *folder = &site->folder;
-    WFS_AUTOFREE char *snapshot = snapshot_path(choice, folder);
+    const wfs_choice *choice = &self->choice;
+    WFS_AUTOFREE char *snapshot = snapshot_path(self, folder);
     if (!snapshot)
         return wfs_fail_memory(error);
-    for (const wfs_remote_entry *at = choice->entries; at < choice->entries + choice->count; at++) {
+    for (const wfs_remote_entry *at = self->entries; at < self->entries + self->count; at++) {
         WFS_AUTOFREE char *blob = wfs_folder_blob(folder, &at->file, &at->identity);
         if (!blob)
             return wfs_fail_memory(error);
@@ -124,7 +150,7 @@ static int fetch_files(fetching *self, const char *path, char **directory, wfs_e
     if (self->is_stopped)
         return wfs_fail_interrupted(error, path);
     WFS_TRY(result);
-    return make_snapshot(&self->choice, site, directory, error);
+    return make_snapshot(self, site, directory, error);
 }
 
 /* Offline, PATH lies in a snapshot that only huggingface_hub has seen, and that is all there is. */
@@ -152,10 +178,11 @@ int wfs_fetch(const char *url, unsigned flags, wfs_progress progress, void *cont
     if (!wfs_is_url(url))
         return wfs_fail(error, EINVAL,
                         "only a URL can be fetched: hf://ORG/NAME, s3://BUCKET/PREFIX or https://");
-    WFS_AUTO(fetching) self = {.choice = {.wants_weights = !(flags & WFS_FETCH_SMALL_FILES)},
-                               .progress = progress,
-                               .context = context,
-                               .caller = pthread_self()};
+    WFS_AUTO(fetching) self = {
+        .choice = {.wants_weights = !(flags & WFS_FETCH_SMALL_FILES), .wants_small_files = true},
+        .progress = progress,
+        .context = context,
+        .caller = pthread_self()};
     WFS_INTERRUPTIBLE(is_stopped, &self);
     WFS_AUTOFREE char *path = NULL;
     WFS_AUTOFREE char *local = NULL;

@@ -114,6 +114,40 @@ static PyObject *fetch_small_files(PyObject *module, PyObject *arguments)
     return result < 0 ? wfs_py_raise(&error) : Py_BuildValue("yy", directory, pinned);
 }
 
+/* A converter from a tuple of bytes to a list that ends with NULL, and which the caller frees. */
+static int to_paths(PyObject *tuple, void *list)
+{
+    Py_ssize_t count = PyTuple_Size(tuple);
+    if (count < 0)
+        return false;
+    char **paths = *(char ***)list = calloc((size_t)count + 1, sizeof(*paths));
+    if (!paths)
+        return PyErr_NoMemory() != NULL;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, i), &paths[i], NULL) < 0)
+            return false;
+    return true;
+}
+
+static int stops_prefetching(void *flag, const wfs_prefetch_state *state)
+{
+    return is_set(flag, state->read, state->size);
+}
+
+static PyObject *prefetch(PyObject *module, PyObject *arguments)
+{
+    WFS_PY_FREED const char **models = NULL;
+    WFS_PY_FREED const char **possible = NULL;
+    PyObject *flag;
+    if (!PyArg_ParseTuple(arguments, "O&O&Y", to_paths, &models, to_paths, &possible, &flag))
+        return NULL;
+    char *stops = PyByteArray_AsString(flag);
+    wfs_error error;
+    if (WFS_UNLOCKED(wfs_prefetch(models, possible, stops_prefetching, stops, &error)) < 0)
+        return wfs_py_raise(&error);
+    return Py_NewRef(Py_None);
+}
+
 static const PyMethodDef functions[] = {
     {"allocate", wfs_py_allocate, METH_VARARGS},
     {"attach", wfs_py_attach, METH_VARARGS},
@@ -135,6 +169,7 @@ static const PyMethodDef functions[] = {
     {"open", wfs_py_open, METH_VARARGS},
     {"origins", wfs_py_origins, METH_VARARGS},
     {"pack", wfs_py_pack, METH_VARARGS},
+    {"prefetch", prefetch, METH_VARARGS},
     {"publish", wfs_py_publish, METH_VARARGS},
     {"start", wfs_py_start, METH_VARARGS},
     {"status", status, METH_VARARGS},

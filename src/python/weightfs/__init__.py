@@ -6,6 +6,7 @@ Importing this package imports no framework.
 from ._integrations.pretrained import from_pretrained
 from ._load.checkpoint import describe
 from ._load.loading import iterate, load
+from ._load.prefetching import prefetch
 from ._native import VERSION as __version__
 from ._share.attach import attach, evict, status
 from ._share.publishing import publish
@@ -18,6 +19,7 @@ __all__ = [
     "from_pretrained",
     "iterate",
     "load",
+    "prefetch",
     "publish",
     "status",
 ]

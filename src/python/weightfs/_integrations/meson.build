@@ -1,6 +1,7 @@
 modules = [
   '__init__.py',
   'fit.py',
+  'head_start.py',
   'hooks.py',
   'model_path.py',
   'plugins.py',

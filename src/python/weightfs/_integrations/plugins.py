@@ -13,6 +13,7 @@ from typing import Any
 
 from .._load.paths import scheme_of
 from .fit import NAME, Misfit, fitting
+from .head_start import start_sglang, start_vllm
 
 
 class _AfterImport:
@@ -85,6 +86,8 @@ def _teach_arguments(module: Any) -> None:
                 from .remote_serving import localise_vllm
 
                 localise_vllm(arguments)
+                if create.__name__ == "create_engine_config":
+                    _unless_changed(start_vllm)(arguments)
             return create(arguments, *given, **named)
 
         return localise_and_create
@@ -99,14 +102,14 @@ def _teach_arguments(module: Any) -> None:
     module.get_model_path = look_unless_url
 
 
-def _unless_changed(act: Callable[[Any], None]) -> Callable[[Any], None]:
-    """No change to a server may break it for those who do not use the plug-in."""
+def _unless_changed(act: Callable[[Any], None], server: str = "vllm") -> Callable[[Any], None]:
+    """No change to a server may break it, in what it can do without."""
 
     def attempt(module: Any) -> None:
         try:
             act(module)
         except Exception as error:
-            print(Misfit("vllm", error), file=sys.stderr)
+            print(Misfit(server, error), file=sys.stderr)
 
     return attempt
 
@@ -133,6 +136,7 @@ def _localise_for_sglang(server_args: Any, usual: Callable[[Any], None]) -> None
 
         if changes := sglang_changes(resolving_view(server_args)):
             declare_resolution(server_args, NAME, **changes)
+        _unless_changed(start_sglang, "sglang")(resolving_view(server_args))
     usual(server_args)
 
 

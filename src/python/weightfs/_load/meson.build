@@ -7,6 +7,7 @@ modules = [
   'loading.py',
   'paths.py',
   'plan.py',
+  'prefetching.py',
   'progress.py',
   'waiting.py',
 ]
