@@ -4,6 +4,7 @@ Every tensor is cut from one pool of seeded random weights, so a load is compare
 what was written, without reading the files again.
 """
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -190,6 +191,19 @@ class Workload:
             list(threads.map(_read if cached else _drop, self.files))
         if abs((part := self.cached_part()) - cached) > 0.01:
             raise OSError(f"{part:.0%} of {self.directory} is in the page cache")
+
+    @contextlib.contextmanager
+    def kept_cached(self):
+        """Locked there if that is allowed, since some virtual machines evict idle pages."""
+        mappings = []
+        for file in self.files:
+            _read(file)
+            mappings.append(mapping := np.memmap(file, mode="r"))
+            ctypes.CDLL(None).mlock(*map(ctypes.c_size_t, (mapping.ctypes.data, mapping.size)))
+        del mapping
+        self.set_cached(True)
+        yield
+        mappings.clear()
 
 
 class Packed(Workload):

@@ -125,6 +125,8 @@ def prepare(name, arguments, mount):
 
 def compare(case, arguments, mount):
     name, cores, state = (*case.split(":"), "", "")[:3]
+    if state == "cold" and name not in ("dense", "experts", "quantised"):
+        raise SystemExit(f"{name} has no cold case")
     usual, ours, size = prepare(name, arguments, mount)
     if state == "aligned":
         usual = ours = ours if name == "packed" else Path(mount, "aligned", ours.name)
@@ -134,6 +136,8 @@ def compare(case, arguments, mount):
         for way in arguments.ways:
             model = {"model": str(ours if WAYS[way] else usual)}
             model |= {"quantization": "fp8"} if name == "quantised" else {}
+            if state == "cold":
+                Workload(arguments.directory, usual.name, arguments.scale).set_cached(False)
             served = control("status", mount)["counters"]["read_bytes"]
             found = in_child(200, run_engine, model | WAYS[way] | arguments.engine, confine)
             if "error" in found:
@@ -156,7 +160,7 @@ def main():
         "--models",
         nargs="+",
         default=MODELS,
-        metavar="MODEL[:CORES[:aligned]]",
+        metavar="MODEL[:CORES[:aligned|cold]]",
         help=f"of {', '.join(MODELS)}; quantised: to FP8, as it loads",
     )
     add("--ways", nargs="+", choices=WAYS, default=list(WAYS))
