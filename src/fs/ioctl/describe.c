@@ -51,24 +51,26 @@ int wfs_call_extent(wfs_call *call, wfs_error *error)
     uint64_t at = extent->offset;
     size_t index = wfs_layout_seek(layout, at);
     const wfs_range *range = index < layout->range_count ? &layout->ranges[index] : NULL;
-    bool is_inside = range && range->offset <= at;
-    at = is_inside ? range->offset : at;
-    uint64_t end = range ? range->offset + (is_inside ? range->length : 0) : layout->length;
-    *extent = (struct wfs_ioc_extent){call->header, at, wfs_sub_sat(end, at)};
-    bool is_packed = is_inside && call->header.flags & WFS_IOC_EXTENT_PACKED &&
-                     wfs_range_only_unpacks(layout, range);
-    if (!is_inside || (range->decoder != WFS_PLAIN && !is_packed))
+    if (!range || range->offset > at) {
+        uint64_t gap_end = range ? range->offset : layout->length;
+        *extent = (struct wfs_ioc_extent){call->header, at, wfs_sub_sat(gap_end, at)};
         return 0;
-    /* Only a local file is of use to the caller, who otherwise reads these bytes from the mount. */
-    if (!wfs_source_is_local(layout->sources[range->source]))
+    }
+    *extent = (struct wfs_ioc_extent){call->header, range->offset, range->length};
+    bool is_packed =
+        call->header.flags & WFS_IOC_EXTENT_PACKED && wfs_range_only_unpacks(layout, range);
+    wfs_source *source = layout->sources[range->source];
+    /* Only bytes that a local file stores are of use to the caller, who otherwise reads them from
+     * the mount. */
+    if ((range->decoder != WFS_PLAIN && !is_packed) || !wfs_source_is_local(source))
         return 0;
     /* The answer has no ctime, by which the caller could see a rewrite that kept the mtime. */
-    if (wfs_source_verify(layout->sources[range->source], error) < 0)
+    if (wfs_source_verify(source, error) < 0)
         return -ESTALE;
-    const char *path = wfs_source_path(layout->sources[range->source]);
+    const char *path = wfs_source_path(source);
     if (snprintf(extent->source, sizeof(extent->source), "%s", path) >= PATH_MAX)
         return wfs_fail(error, ENAMETOOLONG, "%s: the path is too long", path);
-    const wfs_stamp *stamp = wfs_source_stamp(layout->sources[range->source]);
+    const wfs_stamp *stamp = wfs_source_stamp(source);
     extent->source_offset = range->from;
     if (is_packed) {
         const wfs_decoder *decoder = &layout->decoders[range->decoder];
@@ -122,7 +124,8 @@ static int describe_location(const wfs_node *node, wfs_text *out, wfs_error *err
         wfs_text_puts(out, in_checkpoint ? "." : "./");
         return in_checkpoint ? 0 : name_checkpoint(node, out, error);
     }
-    wfs_text_puts(out, in_checkpoint ? "../../" : node->view ? "../" : "");
+    if (node->view)
+        wfs_text_puts(out, in_checkpoint ? "../../" : "../");
     for (const wfs_folder *folder = node->folder; folder->parent; folder = folder->parent)
         wfs_text_puts(out, "../");
     wfs_text_printf(out, "%s/%s", wfs_tensors_view.name, node->folder->path);

@@ -59,11 +59,9 @@ static int build_index(const wfs_content *content, wfs_layout *layout, wfs_error
     WFS_TRY(wfs_parsed_manifest(content->parsed, &manifest, error));
     WFS_AUTO(wfs_text) json = {0};
     wfs_rewrite_index(&json, manifest, names);
-    size_t length = json.length;
-    char *text = wfs_text_take(&json);
-    if (!text)
+    if (json.failed)
         return wfs_fail_memory(error);
-    wfs_layout_set_header(layout, text, length);
+    wfs_layout_set_header(layout, WFS_STEAL(json.data), json.length);
     return 0;
 }
 
