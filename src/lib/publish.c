@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 
+#include "format/describe.h"
 #include "lib/attach.h"
 #include "lib/lease.h"
 #include "lib/waiting.h"
@@ -25,8 +26,14 @@ static int ask(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *key,
         return wfs_fail(error, EINVAL, "a key has 1 to %d bytes", WFS_MAX_KEY);
     if (!wfs_checkpoint_readable(checkpoint, error))
         return wfs_fail_with(error, error);
-    wfs_service_request request = {
-        .ask = WFS_ASK_CLAIM, .device = lease->device, .claimant = this_claimant()};
+    WFS_AUTO(wfs_text) tensors = {0};
+    wfs_describe_records(&tensors, checkpoint->manifest);
+    if (tensors.failed)
+        return wfs_fail_memory(error);
+    wfs_service_request request = {.ask = WFS_ASK_CLAIM,
+                                   .device = lease->device,
+                                   .claimant = this_claimant(),
+                                   .description = wfs_hash(0, tensors.data, tensors.length)};
     memcpy(request.key, key, strlen(key));
     WFS_TRY(wfs_ask_for_copy(checkpoint, &request, progress, &lease->answer, error));
     lease->builds = !lease->answer.report.total;

@@ -1,6 +1,7 @@
 """Publishing: one process fills a copy under a key, and the others attach it."""
 
 import errno
+import json
 import os
 import select
 import signal
@@ -161,6 +162,23 @@ def test_the_key_and_the_checkpoints_version_choose_the_copy(service, tmp_path, 
     Model(tmp_path, "model", {"w": 4096}, seed=1)
     assert published(model.path, device, 4) == {4}
     eventually(lambda: len(service.resident()) == 1)
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+def test_a_copy_is_built_again_after_its_edit_renames_a_tensor(bench, service, tmp_path, mounted):
+    cpu = types.SimpleNamespace(name="cpu")
+    top = tmp_path / "source"
+    stwriter.write(top / "base/model.safetensors", {"w": stwriter.tensor("U8", (4,))})
+    edit = top / "new.safetensors.derive.json"
+    path, where = edit, ()
+    if mounted:
+        mount = bench.mount("refresh=0", source=top)
+        path, where = mount.path / "tensors/new.safetensors", (mount.path,)
+    for value, name in enumerate(["a", "bb"]):
+        steps = [{"add": "base"}, {"rename": "w", "to": name}]
+        edit.write_text(json.dumps({"version": 1, "steps": steps}))
+        assert published(path, cpu, value) == published(path, cpu, 9) == {value}
+    eventually(lambda: len(service.resident(*where)) == 1)
 
 
 def test_what_is_built_while_the_checkpoint_changes_is_not_published(service, tmp_path, device):

@@ -47,8 +47,9 @@ typedef struct wfs_resident {
     int nodes[WFS_MAX_NODES];
     int fds[WFS_MAX_NODES];
 
-    char *key;   /* of a published copy, whose `fds[0]` is its note; else NULL */
-    int *chunks; /* its memory; all but the last have `chunk_size` */
+    char *key;            /* of a published copy, whose `fds[0]` is its note; else NULL */
+    uint64_t description; /* of the claim that it was built for */
+    int *chunks;          /* its memory; all but the last have `chunk_size` */
     size_t chunk_count;
     uint64_t chunk_size;
     uint64_t builder;             /* its claimant */

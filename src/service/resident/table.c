@@ -127,14 +127,21 @@ static void *run_loader(void *argument)
     return NULL;
 }
 
+static bool is_of_same_checkpoint(const wfs_resident *copy, const wfs_attachment *a,
+                                  const wfs_identity *identity)
+{
+    if (copy->key && a->key && copy->description != a->description)
+        return false;
+    return wfs_identity_equal(&copy->identity, identity);
+}
+
 static wfs_resident *find(const wfs_residents *table, const wfs_attachment *a,
                           const wfs_identity *identity)
 {
     for (wfs_resident *copy = table->copies; copy; copy = copy->next)
         if (wfs_resident_can_be_found(copy) && copy->as_file == a->as_file &&
             strcmp(copy->key ? copy->key : "", a->key ? a->key : "") == 0 &&
-            wfs_device_equal(&copy->device, &a->device) &&
-            wfs_identity_equal(&copy->identity, identity))
+            wfs_device_equal(&copy->device, &a->device) && is_of_same_checkpoint(copy, a, identity))
             return copy;
     return NULL;
 }
@@ -146,7 +153,7 @@ static void supersede(wfs_residents *table, const wfs_attachment *a, const wfs_i
         wfs_label *label = wfs_labels_find(&copy->labels, a->name, a->volume);
         if (wfs_identity_is_outdated(&copy->identity, identity))
             wfs_labels_supersede_all(&copy->labels);
-        else if (label && !wfs_identity_equal(&copy->identity, identity))
+        else if (label && !is_of_same_checkpoint(copy, a, identity))
             wfs_label_supersede(label);
         else
             continue;
@@ -197,6 +204,7 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
                            .device = a->device,
                            .as_file = a->as_file,
                            .builder = a->key ? a->claimant : 0,
+                           .description = a->description,
                            .builder_socket = a->socket,
                            .origin = describe_origin(a),
                            .began = wfs_now()};

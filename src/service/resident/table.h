@@ -14,8 +14,9 @@ typedef struct wfs_attachment {
     bool as_file;    /* one host copy, whose descriptor ends where the layout does */
     const char *key; /* for the copy that is published under it, with a lease that is active... */
     pid_t pid;       /* ...for this process */
-    uint64_t volume; /* this and the next are as in a wfs_service_request */
+    uint64_t volume; /* this and the next two are as in a wfs_service_request */
     uint64_t claimant;
+    uint64_t description;
     int socket;        /* of the claimant */
     const char *asker; /* for the log, as in "pid 7" */
 

@@ -57,6 +57,7 @@ static int attach(wfs_service *service, wfs_exchange *exchange, wfs_layout *layo
     if (request->ask == WFS_ASK_CLAIM) {
         attachment.key = request->key;
         attachment.claimant = request->claimant;
+        attachment.description = request->description;
         return wfs_publishing_answer(&service->table, &attachment, exchange, progress, error);
     }
     int result = wfs_residents_attach(&service->table, &attachment, progress, error);
