@@ -126,11 +126,3 @@ void wfs_devices_kill(wfs_devices *devices)
             kill(pid, SIGKILL);
     }
 }
-
-void wfs_devices_count(wfs_devices *devices, const wfs_traffic *traffic)
-{
-    devices->staged += traffic->staged;
-    devices->mapped += traffic->mapped;
-    devices->kernel += traffic->kernel;
-    devices->direct += traffic->direct;
-}

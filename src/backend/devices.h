@@ -27,10 +27,6 @@ typedef struct wfs_devices {
     wfs_known_gpu gpus[WFS_MAX_GPUS];
     atomic_size_t gpu_count;
 
-    _Atomic uint64_t staged; /* the sum of all traffic to GPUs */
-    _Atomic uint64_t mapped;
-    _Atomic uint64_t kernel;
-    _Atomic uint64_t direct;
 } wfs_devices;
 
 int wfs_devices_open(wfs_devices *devices, const wfs_settings *settings, wfs_gpu_opener open_gpu,
@@ -43,4 +39,3 @@ int wfs_devices_get(wfs_devices *devices, const wfs_device *device,
 void wfs_devices_expire(wfs_devices *devices);
 /* Kills every worker, and waits for nothing. */
 void wfs_devices_kill(wfs_devices *devices);
-void wfs_devices_count(wfs_devices *devices, const wfs_traffic *traffic);

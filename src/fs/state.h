@@ -70,7 +70,4 @@ typedef struct wfs_mount {
     pthread_t watchdog;
     atomic_bool has_watchdog;
 
-    _Atomic uint64_t reads;
-    _Atomic uint64_t read_bytes;
-    _Atomic uint64_t gpu_copies;
 } wfs_mount;

@@ -15,12 +15,12 @@ typedef struct wfs_target {
     uint64_t buffer;  /* the allocation: a driver refuses one copy across two, though they touch */
 } wfs_target;
 
-/* Bytes moved, by path. */
+/* Bytes moved, by path. A service sums them for all its threads. */
 typedef struct wfs_traffic {
-    uint64_t staged;
-    uint64_t mapped;
-    uint64_t kernel;
-    uint64_t direct;
+    _Atomic uint64_t staged;
+    _Atomic uint64_t mapped;
+    _Atomic uint64_t kernel;
+    _Atomic uint64_t direct;
 } wfs_traffic;
 
 typedef struct wfs_transfer {

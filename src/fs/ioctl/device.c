@@ -57,8 +57,8 @@ int wfs_call_gpu_copy(wfs_call *call, wfs_error *error)
     progress = wfs_call_progress(call, copy->slice_ms);
     wfs_buffers buffers = {copy->buffers, copy->buffer_count};
     int result = backend->copy(backend, &transfer, &buffers, &progress, error);
-    wfs_devices_count(devices, &transfer.traffic);
-    call->mount->gpu_copies += result == 0;
+    wfs_counters_add(&call->mount->service.table.counters,
+                     &(wfs_counters){.traffic = transfer.traffic, .gpu_copies = result == 0});
     copy->done = transfer.done;
     return result;
 }

@@ -128,7 +128,7 @@ static void finish(wfs_call *call, int result, wfs_error *error)
     if (result == -ESTALE)
         call->handle->node->folder->stale = true;
     if (result < 0 && result != -EINTR && !call->is_answer) {
-        call->mount->service.table.errors++;
+        call->mount->service.table.counters.errors++;
         wfs_log_failure("failed after %.3f s in %s for uid %u: %s",
                         wfs_now() - call->request.started,
                         call->command ? call->command->name : "an unknown ioctl", call->request.uid,

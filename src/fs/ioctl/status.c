@@ -7,22 +7,6 @@
 /* Seconds for which a status waits for the user's service, which itself waits for its GPUs. */
 #define PATIENCE 3.0
 
-static void count(const wfs_mount *mount, struct wfs_ioc_stats *stats)
-{
-    stats->reads = mount->reads;
-    stats->read_bytes = mount->read_bytes;
-    stats->gpu_copies = mount->gpu_copies;
-    const wfs_mount_counters *delegated = mount->service.delegation.counters;
-    if (!delegated)
-        return;
-    stats->loads = delegated->loads;
-    stats->evictions = delegated->evictions;
-    stats->staged_bytes = delegated->staged;
-    stats->mapped_bytes = delegated->mapped;
-    stats->kernel_bytes = delegated->kernel;
-    stats->direct_bytes = delegated->direct;
-}
-
 int wfs_call_stats(wfs_call *call, wfs_error *error)
 {
     WFS_TRY(wfs_call_check_device(call, &call->stats.device, error));
@@ -32,9 +16,9 @@ int wfs_call_stats(wfs_call *call, wfs_error *error)
     WFS_AUTO(wfs_delegated_status) delegated = {0};
     if (wfs_delegation_look(&service->delegation, &progress, &delegated) < 0)
         return wfs_fail_with(error, &delegated.problem);
-    count(call->mount, &call->stats);
+
     wfs_server_sweep(service->server);
-    return wfs_status_count(&service->table, &delegated.state, &call->stats, &progress, error);
+    return wfs_status_count(&service->table, &delegated, &call->stats, &progress, error);
 }
 
 void wfs_status_describe(wfs_mount *mount, bool with_names, wfs_text *out)
@@ -54,11 +38,6 @@ void wfs_status_describe(wfs_mount *mount, bool with_names, wfs_text *out)
     WFS_AUTOFREE char *file = mount->file[0] ? wfs_path_join(top.real, mount->file) : NULL;
     wfs_status status = {mount->socket, file ? file : top.real, mount->mountpoint,
                          read_path.failed ? "" : read_path.data, .delegated = &delegated};
-    count(mount, &status.stats);
-    const wfs_mount_counters *counters = mount->service.delegation.counters;
-    if (counters) {
-        status.loaded_bytes = counters->loaded_bytes;
-        status.load_seconds = (double)counters->load_microseconds * 1e-6;
-    }
+
     wfs_status_write(&mount->service.table, &status, with_names, out);
 }

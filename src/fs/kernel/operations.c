@@ -194,7 +194,7 @@ static void release(fuse_req_t kernel, fuse_ino_t id, struct fuse_file_info *fil
 
 static ssize_t read_into(wfs_buffer *buffer, wfs_handle *handle, uint64_t offset, size_t size)
 {
-    wfs_mount *mount = handle->node->folder->mount;
+    wfs_counters *counters = &handle->node->folder->mount->service.table.counters;
     wfs_error error;
     ssize_t result =
         buffer ? wfs_handle_read(handle, offset, buffer, size, &error) : wfs_fail_memory(&error);
@@ -204,11 +204,11 @@ static ssize_t read_into(wfs_buffer *buffer, wfs_handle *handle, uint64_t offset
         if (!atomic_exchange(&handle->has_logged, true))
             wfs_log_failure("failed to read %s at byte %ju: %s", WFS_SIZE(size), (uintmax_t)offset,
                             error.message);
-        mount->service.table.errors++;
+        counters->errors++;
         return -EIO;
     }
-    mount->reads++;
-    mount->read_bytes += (size_t)result;
+    counters->reads++;
+    counters->read_bytes += (size_t)result;
     return result;
 }
 

@@ -10,7 +10,7 @@
 #include "base/path.h"
 #include "base/size.h"
 
-#define SIZE sizeof(wfs_mount_counters)
+#define SIZE sizeof(wfs_counters)
 /* With fewer, a service that has no descriptor left is busy, rather than too small. */
 #define MANY_FILES 64
 
@@ -90,6 +90,8 @@ int wfs_delegation_look(wfs_delegation *delegation, const wfs_progress_hook *pro
     int result =
         wfs_delegation_ask(delegation, (wfs_question){&request, NULL, progress}, &answer, error);
     memcpy(status->address, answer.address, sizeof(status->address));
+    if (delegation->counters)
+        wfs_counters_add(&status->counters, delegation->counters);
     WFS_TRY(result);
     *error = (wfs_error){0};
     if (result == WFS_NOT_DELEGATED)

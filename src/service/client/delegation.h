@@ -18,7 +18,7 @@ typedef struct wfs_delegation {
     uint64_t volume;
     char *prefix; /* of its names */
     int counters_fd;
-    wfs_mount_counters *counters;
+    wfs_counters *counters;
 } wfs_delegation;
 
 typedef enum wfs_delegated {
@@ -38,6 +38,7 @@ int wfs_delegation_ask(wfs_delegation *delegation, wfs_question question, wfs_an
 typedef struct wfs_delegated_status {
     char address[PATH_MAX];  /* empty if the mount keeps its copies itself */
     wfs_service_state state; /* its pid is 0 if no service has answered */
+    wfs_counters counters;   /* of every service that the mount has had */
     wfs_text copies;         /* a JSON array */
     wfs_error problem;       /* why the service, which runs, has not answered; else its code is 0 */
 } wfs_delegated_status;

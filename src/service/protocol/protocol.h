@@ -46,7 +46,7 @@ typedef enum wfs_ask {
 #define WFS_ASK_BY_NAME 0x100u
 /* Of a claim: `ticket` stands for the layout and the label, and no layout follows. */
 #define WFS_ASK_WITH_TICKET 0x200u
-/* The sender is a mount. Its wfs_mount_counters come before the layout, in a memfd on which it
+/* The sender is a mount. Its wfs_counters come before the layout, in a memfd on which it
  * holds a lock for as long as it runs. Its status is a wfs_service_state, and then the JSON of the
  * copies that have a name of that mount's. */
 #define WFS_ASK_AS_MOUNT 0x400u
@@ -54,17 +54,32 @@ typedef enum wfs_ask {
 /* Makes WFS_IOC_ATTACH grant a ticket. Only the library and the daemon of one protocol share it. */
 #define WFS_IOC_ATTACH_TICKET 0x80000000u
 
-/* What the user's service has done for a mount. The mount owns them, so they outlast a service. */
-typedef struct wfs_mount_counters {
+/* What a service has done. The user's service also adds its work for a mount to a set that the
+ * mount owns, which thus outlasts the service. */
+typedef struct wfs_counters {
     _Atomic uint64_t loads;
-    _Atomic uint64_t evictions;
-    _Atomic uint64_t staged;
-    _Atomic uint64_t mapped;
-    _Atomic uint64_t kernel;
-    _Atomic uint64_t direct;
     _Atomic uint64_t loaded_bytes;
     _Atomic uint64_t load_microseconds;
-} wfs_mount_counters;
+    _Atomic uint64_t evictions;
+    wfs_traffic traffic; /* to GPUs */
+    _Atomic uint64_t errors;
+    _Atomic uint64_t reads; /* this and the rest: of a mount */
+    _Atomic uint64_t read_bytes;
+    _Atomic uint64_t gpu_copies;
+} wfs_counters;
+
+static inline void wfs_counters_add(wfs_counters *sum, const wfs_counters *more)
+{
+    sum->loads += more->loads;
+    sum->loaded_bytes += more->loaded_bytes;
+    sum->load_microseconds += more->load_microseconds;
+    sum->evictions += more->evictions;
+    wfs_traffic_add(&sum->traffic, &more->traffic);
+    sum->errors += more->errors;
+    sum->reads += more->reads;
+    sum->read_bytes += more->read_bytes;
+    sum->gpu_copies += more->gpu_copies;
+}
 
 /* The volume of a mount that uses the user's service is even, and that of any other path odd. */
 static inline bool wfs_is_mount_volume(uint64_t volume)

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#define SIZE sizeof(wfs_mount_counters)
+#define SIZE sizeof(wfs_counters)
 
 bool wfs_mounts_have(const wfs_known_mount *mounts, uint64_t volume)
 {
@@ -70,21 +70,4 @@ void wfs_mounts_clear(wfs_known_mount **mounts)
 {
     while (*mounts)
         remove_first(mounts);
-}
-
-void wfs_mounts_count(const wfs_known_mount *mounts, const wfs_labels *labels,
-                      const wfs_mount_counters *added)
-{
-    for (const wfs_known_mount *mount = mounts; mount; mount = mount->next) {
-        if (!wfs_labels_chief_in(labels, mount->volume))
-            continue;
-        mount->counters->loads += added->loads;
-        mount->counters->loaded_bytes += added->loaded_bytes;
-        mount->counters->load_microseconds += added->load_microseconds;
-        mount->counters->evictions += added->evictions;
-        mount->counters->staged += added->staged;
-        mount->counters->mapped += added->mapped;
-        mount->counters->kernel += added->kernel;
-        mount->counters->direct += added->direct;
-    }
 }

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "service/protocol/protocol.h"
-#include "service/resident/labels.h"
 
 typedef struct wfs_known_mount {
     struct wfs_known_mount *next;
     uint64_t volume;
     int fd; /* of the counters */
-    wfs_mount_counters *counters;
+    wfs_counters *counters;
 } wfs_known_mount;
 
 /* Takes FD over, unless it fails or knows the mount already. */
@@ -16,7 +15,3 @@ int wfs_mounts_add(wfs_known_mount **mounts, uint64_t volume, int *fd, wfs_error
 bool wfs_mounts_have(const wfs_known_mount *mounts, uint64_t volume);
 void wfs_mounts_remove_ended(wfs_known_mount **mounts);
 void wfs_mounts_clear(wfs_known_mount **mounts);
-
-/* Adds to the counters of each mount that has a name among LABELS. */
-void wfs_mounts_count(const wfs_known_mount *mounts, const wfs_labels *labels,
-                      const wfs_mount_counters *added);

@@ -21,7 +21,16 @@ void wfs_resident_free(wfs_resident *copy)
     free(copy);
 }
 
-void wfs_resident_discharge(wfs_resident *copy)
+void wfs_resident_count(const wfs_resident *copy, const wfs_counters *added)
+{
+    wfs_counters_add(&copy->table->counters, added);
+    for (const wfs_known_mount *mount = copy->table->mounts; mount; mount = mount->next)
+        if (wfs_labels_chief_in(&copy->labels, mount->volume))
+            wfs_counters_add(mount->counters, added);
+}
+
+/* Gives back the copy's memory. */
+static void discharge(wfs_resident *copy)
 {
     for (size_t i = 0; i < copy->replicas; i++)
         wfs_cleanup_close(&copy->fds[i]);
@@ -43,20 +52,15 @@ void wfs_resident_set_ready(wfs_resident *copy)
     copy->state = WFS_RESIDENT_READY;
     copy->loaded = copy->total;
     copy->load_seconds = wfs_now() - copy->began;
-    wfs_residents *table = copy->table;
-    table->loads++;
-    table->loaded_bytes += copy->total;
-    table->load_seconds += copy->load_seconds;
-    wfs_mounts_count(
-        table->mounts, &copy->labels,
-        &(wfs_mount_counters){.loads = 1,
-                              .loaded_bytes = copy->total,
-                              .load_microseconds = (uint64_t)(copy->load_seconds * 1e6)});
+    wfs_resident_count(copy,
+                       &(wfs_counters){.loads = 1,
+                                       .loaded_bytes = copy->total,
+                                       .load_microseconds = (uint64_t)(copy->load_seconds * 1e6)});
     if (is_logged(copy))
         wfs_log_event("loaded %s onto %s in %.3f s: %s, %s", WFS_SIZE(wfs_resident_bytes(copy)),
                       wfs_device_name(&copy->device).text, copy->load_seconds,
                       wfs_resident_name(copy), copy->origin);
-    pthread_cond_broadcast(&table->changed);
+    pthread_cond_broadcast(&copy->table->changed);
 }
 
 void wfs_resident_set_ended(wfs_resident *copy)
@@ -70,7 +74,7 @@ void wfs_resident_set_ended(wfs_resident *copy)
                         wfs_now() - copy->began, wfs_resident_name(copy), copy->origin,
                         is_stopped ? "it was evicted" : copy->error.message);
     copy->state = WFS_RESIDENT_ENDED;
-    wfs_resident_discharge(copy);
+    discharge(copy);
     pthread_cond_broadcast(&copy->table->changed);
 }
 
@@ -83,14 +87,13 @@ void wfs_resident_drop(wfs_resident *copy, const char *reason)
     for (wfs_lease_record *lease = copy->leases; lease; lease = lease->next)
         lease->copy = NULL;
     if (copy->state == WFS_RESIDENT_READY) {
-        copy->table->evictions++;
-        wfs_mounts_count(copy->table->mounts, &copy->labels, &(wfs_mount_counters){.evictions = 1});
+        wfs_resident_count(copy, &(wfs_counters){.evictions = 1});
         if (is_logged(copy))
             wfs_log_event("evicted %s from %s after %.0f s there: %s: %s",
                           WFS_SIZE(wfs_resident_bytes(copy)), wfs_device_name(&copy->device).text,
                           wfs_now() - copy->began - copy->load_seconds, wfs_resident_name(copy),
                           reason);
-        wfs_resident_discharge(copy);
+        discharge(copy);
     }
     wfs_resident_free(copy);
 }

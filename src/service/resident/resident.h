@@ -78,19 +78,16 @@ typedef struct wfs_residents {
     pthread_cond_t changed;
     wfs_resident *copies;
     wfs_known_mount *mounts;
-    uint64_t loads;
-    uint64_t loaded_bytes;
-    double load_seconds;
-    uint64_t evictions;
-    _Atomic uint64_t errors; /* requests that failed, which the table's users count */
+    wfs_counters counters; /* which the table's users add to too, without the lock */
 } wfs_residents;
 
 /* Of one that was never listed, or has been dropped. */
 void wfs_resident_free(wfs_resident *copy);
 WFS_DEFINE_AUTOPTR(wfs_resident, wfs_resident_free)
 
-/* The caller of the rest has the lock. Gives back the copy's memory. */
-void wfs_resident_discharge(wfs_resident *copy);
+/* The caller of the rest has the lock. This counts for the service, and for each mount in which
+ * the copy has a name. */
+void wfs_resident_count(const wfs_resident *copy, const wfs_counters *added);
 /* Ends the loading or the building, and wakes its waiters. */
 void wfs_resident_set_ready(wfs_resident *copy);
 /* The same where it has failed, with `error` set. */

@@ -106,19 +106,13 @@ static void *run_loader(void *argument)
     wfs_resident *copy = argument;
     wfs_transfer *transfer = &copy->transfer;
     int result = load(copy, &copy->error);
-    wfs_traffic traffic = {0};
+    wfs_counters added = {0};
     if (copy->device.type == WFS_DEVICE_CUDA)
-        traffic = transfer->traffic;
+        added.traffic = transfer->traffic;
     wfs_transfer_clear(transfer);
 
-    wfs_residents *table = copy->table;
-    WFS_LOCK(&table->lock);
-    wfs_devices_count(table->devices, &traffic);
-    wfs_mounts_count(table->mounts, &copy->labels,
-                     &(wfs_mount_counters){.staged = traffic.staged,
-                                           .mapped = traffic.mapped,
-                                           .kernel = traffic.kernel,
-                                           .direct = traffic.direct});
+    WFS_LOCK(&copy->table->lock);
+    wfs_resident_count(copy, &added);
     if (result < 0 || copy->state == WFS_RESIDENT_STOPPING)
         wfs_resident_set_ended(copy);
     else

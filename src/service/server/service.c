@@ -227,7 +227,7 @@ static void answer(void *context, wfs_exchange *exchange)
     if (result < 0)
         wfs_error_set(&exchange->report.error, error.code, "%s", error.message);
     if (result < 0 && result != -ECANCELED) {
-        service->table.errors++;
+        service->table.counters.errors++;
         log_failure(exchange, began, &error);
     }
 }

@@ -71,17 +71,28 @@ void wfs_status_look(wfs_residents *table, uint64_t volume, wfs_service_state *s
     look(table, volume, &(wfs_progress_hook){wfs_status_is_overdue, &deadline}, state);
 }
 
-static void add_counters(wfs_residents *table, struct wfs_ioc_stats *stats)
+/* DELEGATED may be NULL. */
+static wfs_counters sum_counters(const wfs_residents *table, const wfs_delegated_status *delegated)
 {
-    const wfs_devices *devices = table->devices;
-    WFS_LOCK(&table->lock);
-    stats->errors += table->errors;
-    stats->staged_bytes += devices->staged;
-    stats->mapped_bytes += devices->mapped;
-    stats->kernel_bytes += devices->kernel;
-    stats->direct_bytes += devices->direct;
-    stats->loads += table->loads;
-    stats->evictions += table->evictions;
+    wfs_counters sum = {0};
+    wfs_counters_add(&sum, &table->counters);
+    if (delegated)
+        wfs_counters_add(&sum, &delegated->counters);
+    return sum;
+}
+
+static void set_counters(struct wfs_ioc_stats *stats, wfs_counters counters)
+{
+    stats->reads = counters.reads;
+    stats->read_bytes = counters.read_bytes;
+    stats->gpu_copies = counters.gpu_copies;
+    stats->staged_bytes = counters.traffic.staged;
+    stats->mapped_bytes = counters.traffic.mapped;
+    stats->kernel_bytes = counters.traffic.kernel;
+    stats->direct_bytes = counters.traffic.direct;
+    stats->loads = counters.loads;
+    stats->evictions = counters.evictions;
+    stats->errors = counters.errors;
 }
 
 static void add_totals(const wfs_service_state *state, struct wfs_ioc_stats *stats)
@@ -125,7 +136,7 @@ static void merge_device(wfs_service_state *state, const wfs_device_state *deleg
         state->devices[state->device_count++] = *delegated;
 }
 
-int wfs_status_count(wfs_residents *table, const wfs_service_state *delegated,
+int wfs_status_count(wfs_residents *table, const wfs_delegated_status *delegated,
                      struct wfs_ioc_stats *stats, const wfs_progress_hook *progress,
                      wfs_error *error)
 {
@@ -140,11 +151,11 @@ int wfs_status_count(wfs_residents *table, const wfs_service_state *delegated,
     wfs_service_state own;
     look(table, 0, NULL, &own);
     stats->host = own.devices[0].use;
-    add_counters(table, stats);
+    set_counters(stats, sum_counters(table, delegated));
     add_totals(&own, stats);
-    add_totals(delegated, stats);
-    for (size_t i = 0; i < delegated->device_count; i++) {
-        const wfs_device_state *row = &delegated->devices[i];
+    add_totals(&delegated->state, stats);
+    for (size_t i = 0; i < delegated->state.device_count; i++) {
+        const wfs_device_state *row = &delegated->state.devices[i];
         if (row->device.type == WFS_DEVICE_CPU)
             merge_use(&stats->host, &row->use);
         else if (wfs_device_equal(&row->device, &stats->device))
@@ -236,11 +247,22 @@ static void add_users_service(wfs_json *json, const wfs_delegated_status *delega
     wfs_json_end(json);
 }
 
-static void add_loading(wfs_json *json, wfs_residents *table, const wfs_status *status)
+static void add_counters(wfs_json *json, wfs_counters counters)
 {
-    WFS_LOCK(&table->lock);
-    wfs_json_number(json, "loaded_bytes", status->loaded_bytes + table->loaded_bytes);
-    wfs_json_rounded(json, "load_seconds", status->load_seconds + table->load_seconds, 6);
+    wfs_json_object(json, "counters");
+    wfs_json_number(json, "reads", counters.reads);
+    wfs_json_number(json, "read_bytes", counters.read_bytes);
+    wfs_json_number(json, "gpu_copies", counters.gpu_copies);
+    wfs_json_number(json, "staged_bytes", counters.traffic.staged);
+    wfs_json_number(json, "mapped_bytes", counters.traffic.mapped);
+    wfs_json_number(json, "kernel_bytes", counters.traffic.kernel);
+    wfs_json_number(json, "direct_bytes", counters.traffic.direct);
+    wfs_json_number(json, "loads", counters.loads);
+    wfs_json_number(json, "loaded_bytes", counters.loaded_bytes);
+    wfs_json_rounded(json, "load_seconds", (double)counters.load_microseconds * 1e-6, 6);
+    wfs_json_number(json, "evictions", counters.evictions);
+    wfs_json_number(json, "errors", counters.errors);
+    wfs_json_end(json);
 }
 
 void wfs_status_write(wfs_residents *table, const wfs_status *status, bool with_names,
@@ -251,8 +273,6 @@ void wfs_status_write(wfs_residents *table, const wfs_status *status, bool with_
     wfs_status_look(table, 0, &state);
     for (size_t i = 0; delegated && i < delegated->state.device_count; i++)
         merge_device(&state, &delegated->state.devices[i]);
-    struct wfs_ioc_stats s = status->stats;
-    add_counters(table, &s);
 
     wfs_json json = {out};
     wfs_json_object(&json, NULL);
@@ -263,19 +283,7 @@ void wfs_status_write(wfs_residents *table, const wfs_status *status, bool with_
     wfs_json_string(&json, "socket", status->socket);
     add_users_service(&json, delegated);
     wfs_json_string(&json, "read_path", status->read_path);
-    wfs_json_object(&json, "counters");
-    wfs_json_number(&json, "reads", s.reads);
-    wfs_json_number(&json, "read_bytes", s.read_bytes);
-    wfs_json_number(&json, "gpu_copies", s.gpu_copies);
-    wfs_json_number(&json, "staged_bytes", s.staged_bytes);
-    wfs_json_number(&json, "mapped_bytes", s.mapped_bytes);
-    wfs_json_number(&json, "kernel_bytes", s.kernel_bytes);
-    wfs_json_number(&json, "direct_bytes", s.direct_bytes);
-    wfs_json_number(&json, "loads", s.loads);
-    add_loading(&json, table, status);
-    wfs_json_number(&json, "evictions", s.evictions);
-    wfs_json_number(&json, "errors", s.errors);
-    wfs_json_end(&json);
+    add_counters(&json, sum_counters(table, delegated));
     wfs_json_array(&json, "devices");
     for (size_t i = 0; i < state.device_count; i++)
         add_device(&json, &state.devices[i]);

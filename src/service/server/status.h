@@ -7,8 +7,8 @@
 #include "service/client/delegation.h"
 #include "service/resident/resident.h"
 
-/* Adds to what the owner has counted in STATS. Its device is asked, if that is a GPU. */
-int wfs_status_count(wfs_residents *table, const wfs_service_state *delegated,
+/* Fills in STATS, which is zero but for its input. Its device is asked, if that is a GPU. */
+int wfs_status_count(wfs_residents *table, const wfs_delegated_status *delegated,
                      struct wfs_ioc_stats *stats, const wfs_progress_hook *progress,
                      wfs_error *error);
 
@@ -18,9 +18,7 @@ typedef struct wfs_status {
     const char *source;
     const char *mountpoint;
     const char *read_path;
-    struct wfs_ioc_stats stats;
-    uint64_t loaded_bytes;
-    double load_seconds;
+
     const wfs_delegated_status *delegated;
 } wfs_status;
 
