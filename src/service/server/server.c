@@ -35,7 +35,6 @@ typedef struct entry {
 } entry;
 
 typedef struct job {
-    wfs_server *server;
     entry *connection;
     wfs_exchange exchange;
 } job;
@@ -184,8 +183,9 @@ static bool watch(wfs_server *server, entry *connection)
 }
 
 /* The lease is watched before the client hears of it, so a sweep never misses its end. */
-static void finish(wfs_server *server, entry *connection, wfs_exchange *exchange)
+static void finish(entry *connection, wfs_exchange *exchange)
 {
+    wfs_server *server = exchange->server;
     WFS_AUTOCLOSE int own = exchange->fd;
     wfs_report *report = &exchange->report;
     WFS_LOCK(&server->lock);
@@ -210,13 +210,14 @@ static void *answer(void *argument)
 {
     WFS_AUTOFREE job *j = argument;
     int socket = j->exchange.socket;
-    wfs_server_sweep(j->server);
+    wfs_server *server = j->exchange.server;
+    wfs_server_sweep(server);
     fcntl(socket, F_SETFL, 0);
     wfs_socket_set_timeout(socket, REQUEST_TIMEOUT);
     if (wfs_packet_send(socket, &(struct wfs_lease_reply){0}, sizeof(struct wfs_lease_reply), -1) ==
         0)
-        j->server->owner.answer(j->server->owner.context, &j->exchange);
-    finish(j->server, j->connection, &j->exchange);
+        server->owner.answer(server->owner.context, &j->exchange);
+    finish(j->connection, &j->exchange);
     return NULL;
 }
 
@@ -235,7 +236,7 @@ static int begin(wfs_server *server, entry *connection, const wfs_service_reques
     job *j = malloc(sizeof(*j));
     if (!j)
         return wfs_fail_memory(error);
-    *j = (job){server, connection, {connection->socket, geteuid(), *request, .fd = -1}};
+    *j = (job){connection, {server, connection->socket, geteuid(), *request, .fd = -1}};
     int result = wfs_thread_start(NULL, answer, j, error);
     if (result < 0) {
         free(j);

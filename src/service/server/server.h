@@ -14,8 +14,9 @@ typedef struct wfs_server wfs_server;
 /* One request, on a thread of its own: our own user's on the socket, or that of a mount's caller.
  */
 typedef struct wfs_exchange {
-    int socket; /* -1 if the mount itself calls */
-    uid_t uid;  /* for whom a lease is */
+    wfs_server *server; /* which answers from before its owner has stored it */
+    int socket;         /* -1 if the mount itself calls */
+    uid_t uid;          /* for whom a lease is */
     wfs_service_request request;
     wfs_report report; /* this and the rest are results */
     wfs_lease_record *lease;

@@ -66,13 +66,12 @@ static int attach(wfs_service *service, wfs_exchange *exchange, wfs_layout *layo
     exchange->report.size = attachment.size;
     WFS_TRY(result);
     if (request->ask == WFS_ASK_TOKEN)
-        return wfs_server_offer(service->server, attachment.lease, exchange->report.token, error);
+        return wfs_server_offer(exchange->server, attachment.lease, exchange->report.token, error);
     exchange->lease = attachment.lease;
     return 0;
 }
 
-static int issue_ticket(wfs_service *service, wfs_exchange *exchange, wfs_layout *layout,
-                        wfs_error *error)
+static int issue_ticket(wfs_exchange *exchange, wfs_layout *layout, wfs_error *error)
 {
     assert(layout);
     wfs_ticket *ticket = malloc(sizeof(*ticket));
@@ -80,13 +79,13 @@ static int issue_ticket(wfs_service *service, wfs_exchange *exchange, wfs_layout
         return wfs_fail_memory(error);
     *ticket = (wfs_ticket){exchange->request, *layout};
     *layout = (wfs_layout){0};
-    return wfs_server_deposit(service->server, ticket, exchange->report.token, error);
+    return wfs_server_deposit(exchange->server, ticket, exchange->report.token, error);
 }
 
-static int use_ticket(wfs_service *service, wfs_service_request *claim, wfs_layout *layout,
+static int use_ticket(wfs_server *server, wfs_service_request *claim, wfs_layout *layout,
                       wfs_error *error)
 {
-    WFS_AUTOPTR(wfs_ticket) ticket = wfs_server_withdraw(service->server, claim->ticket);
+    WFS_AUTOPTR(wfs_ticket) ticket = wfs_server_withdraw(server, claim->ticket);
     if (!ticket)
         return wfs_fail(error, ENOKEY, "the mount's ticket is unknown, used or expired");
     memcpy(claim->name, ticket->request.name, sizeof(claim->name));
@@ -119,7 +118,7 @@ static int perform(wfs_service *service, wfs_exchange *exchange, wfs_layout *lay
     if (exchange->request.ask == WFS_ASK_EVICT)
         return evict(service, exchange, layout, error);
     if (exchange->request.ask == WFS_ASK_TICKET)
-        return issue_ticket(service, exchange, layout, error);
+        return issue_ticket(exchange, layout, error);
     return attach(service, exchange, layout, progress, error);
 }
 
@@ -190,7 +189,7 @@ static int receive_and_perform(wfs_service *service, wfs_exchange *exchange, wfs
         return evict(service, exchange, NULL, error);
     WFS_AUTO(wfs_layout) layout = {0};
     if (request->flags & WFS_ASK_WITH_TICKET)
-        WFS_TRY(use_ticket(service, request, &layout, error));
+        WFS_TRY(use_ticket(exchange->server, request, &layout, error));
     else
         WFS_TRY(receive_layout(service, exchange->socket, &layout, error));
     return perform(service, exchange, &layout,
@@ -223,7 +222,7 @@ static void answer(void *context, wfs_exchange *exchange)
     double began = wfs_now();
     int result = receive_and_perform(service, exchange, &error);
     if (result < 0 && service->owner.revise_failure)
-        service->owner.revise_failure(service->owner.context, exchange->socket, &error);
+        service->owner.revise_failure(service->owner.context, exchange, &error);
     if (result < 0)
         wfs_error_set(&exchange->report.error, error.code, "%s", error.message);
     if (result < 0 && result != -ECANCELED) {
@@ -262,7 +261,8 @@ int wfs_service_ask_for_mount(wfs_service *service, wfs_service_request *request
                                        (wfs_question){request, layout, progress}, answer, error);
     if (delegated != WFS_NOT_DELEGATED)
         return delegated == WFS_DELEGATED ? 0 : delegated;
-    wfs_exchange exchange = {.socket = -1, .uid = uid, .request = *request, .fd = -1};
+    wfs_exchange exchange = {service->server, .socket = -1, .uid = uid, .request = *request,
+                             .fd = -1};
     wfs_server_sweep(service->server);
     if (wfs_asks_for_copy(request))
         wfs_reserve_descriptors(&service->table, layout->source_count);

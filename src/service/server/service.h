@@ -9,8 +9,8 @@ typedef struct wfs_service_owner {
     bool (*gives_way)(void *context); /* as for the server */
     void (*describe)(void *context, wfs_text *json);
     void *context;
-    /* May change what the client at SOCKET is told of a failure. May be NULL. */
-    void (*revise_failure)(void *context, int socket, wfs_error *error);
+    /* May change what a client is told of a failure. May be NULL. */
+    void (*revise_failure)(void *context, const wfs_exchange *exchange, wfs_error *error);
 } wfs_service_owner;
 
 /* Zero may be cleared. */

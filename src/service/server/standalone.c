@@ -35,15 +35,15 @@ static bool gives_way(void *context)
 
 /* A hard limit that it has from its starter can only be left behind: without its socket it ends,
  * and the client starts another. */
-static void revise_failure(void *context, int socket, wfs_error *error)
+static void revise_failure(void *context, const wfs_exchange *exchange, wfs_error *error)
 {
     standalone *self = context;
-    const char *option = wfs_ulimit_to_blame(error->code, wfs_socket_peer(socket).pid);
+    const char *option = wfs_ulimit_to_blame(error->code, wfs_socket_peer(exchange->socket).pid);
     if (self->ready < 0 || !option)
         return;
     wfs_error cause = *error;
     if (wfs_residents_are_idle(&self->service.table)) {
-        wfs_listener_unlink(wfs_server_listener(self->service.server));
+        wfs_listener_unlink(wfs_server_listener(exchange->server));
         wfs_error_set(error, EPIPE, "%s", cause.message);
         return;
     }
