@@ -79,12 +79,12 @@ static double entry_timeout(const wfs_directory *directory)
     return left > 0 ? left : 0;
 }
 
-static int make_entry(const wfs_directory *directory, size_t position,
+static int make_entry(const wfs_directory *directory, const wfs_child *child,
                       struct fuse_entry_param *entry)
 {
     wfs_node *node;
     wfs_error error;
-    WFS_TRY(wfs_directory_enter(directory, position, &node, &error));
+    WFS_TRY(wfs_directory_enter(directory, child, &node, &error));
     int result = wfs_node_stat(node, &entry->attr, &error);
     if (result < 0) {
         wfs_node_forget(node, 1);
@@ -104,12 +104,11 @@ static int find_entry(wfs_request *request, const char *name, struct fuse_entry_
         wfs_error error;
         WFS_TRY(wfs_directory_open(&directory, request->node, &error));
         /* A missing name is not cached: there is no bound on how many can be asked for. */
-        ptrdiff_t position = wfs_directory_find(&directory, name);
         wfs_child child;
-        if (position < 0 || !wfs_directory_child(&directory, (size_t)position, &child))
+        if (!wfs_directory_find(&directory, name, &child))
             return -ENOENT;
         if (!child.is_pending)
-            return make_entry(&directory, (size_t)position, entry);
+            return make_entry(&directory, &child, entry);
         wfs_sleep(WFS_POLL_PERIOD);
     } while (!wfs_request_is_unwanted(request));
     return -EINTR;
@@ -260,7 +259,7 @@ static bool add_position(page *p, const wfs_directory *directory, size_t positio
                             : fuse_add_direntry(p->request, NULL, 0, child.name, &entry.attr, 0);
     if (needed > room)
         return false;
-    if (!p->plus || child.costly || make_entry(directory, position - 2, &entry) < 0) {
+    if (!p->plus || child.costly || make_entry(directory, &child, &entry) < 0) {
         bool is_file = child.kind == WFS_NODE_FILE || child.kind == WFS_NODE_TENSOR;
         entry.attr.st_mode = is_file ? S_IFREG : S_IFDIR;
         entry.attr.st_ino = inode_at(node, position, child.name);

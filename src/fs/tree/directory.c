@@ -34,7 +34,7 @@ void wfs_directory_clear(wfs_directory *directory)
     *directory = (wfs_directory){0};
 }
 
-ptrdiff_t wfs_directory_find(const wfs_directory *directory, const char *name)
+bool wfs_directory_find(const wfs_directory *directory, const char *name, wfs_child *child)
 {
     uint32_t position = WFS_ABSENT;
     if (directory->entries) {
@@ -49,10 +49,7 @@ ptrdiff_t wfs_directory_find(const wfs_directory *directory, const char *name)
             if (strcmp(wfs_views[i]->name, name) == 0)
                 position = i;
     }
-    wfs_child child;
-    if (position == WFS_ABSENT || !wfs_directory_child(directory, position, &child))
-        return -ENOENT;
-    return (ptrdiff_t)position;
+    return position != WFS_ABSENT && wfs_directory_child(directory, position, child);
 }
 
 static wfs_node_kind kind_of(const wfs_entry *entry)
@@ -68,6 +65,7 @@ bool wfs_directory_child(const wfs_directory *directory, size_t position, wfs_ch
     const char *name;
     const char *suffix = "";
     child->costly = child->is_pending = false;
+    child->position = position;
     if (directory->entries) {
         const wfs_entry *entry = &directory->entries->entries[position];
         name = entry->name;
@@ -90,16 +88,14 @@ bool wfs_directory_child(const wfs_directory *directory, size_t position, wfs_ch
     return true;
 }
 
-int wfs_directory_enter(const wfs_directory *directory, size_t position, wfs_node **node,
+int wfs_directory_enter(const wfs_directory *directory, const wfs_child *child, wfs_node **node,
                         wfs_error *error)
 {
     const wfs_node *parent = directory->node;
-    wfs_child child;
-    if (!wfs_directory_child(directory, position, &child))
-        return wfs_fail(error, ENOENT, "no such file");
-    wfs_node wanted = {.link.hash = wfs_node_inode(parent, child.name),
+    size_t position = child->position;
+    wfs_node wanted = {.link.hash = wfs_node_inode(parent, child->name),
                        .parent_inode = parent->link.hash,
-                       .kind = child.kind,
+                       .kind = child->kind,
                        .view = parent->view ? parent->view : wfs_views[position],
                        .folder = parent->folder,
                        .size = -1};
@@ -121,5 +117,5 @@ int wfs_directory_enter(const wfs_directory *directory, size_t position, wfs_nod
             wanted.folder = below;
         }
     }
-    return wfs_node_get(&wanted, child.name, node, error);
+    return wfs_node_get(&wanted, child->name, node, error);
 }

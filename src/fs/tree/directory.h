@@ -17,18 +17,19 @@ typedef struct wfs_directory {
 
 int wfs_directory_open(wfs_directory *directory, wfs_node *node, wfs_error *error);
 void wfs_directory_clear(wfs_directory *directory);
-/* The position of NAME, or -ENOENT. */
-ptrdiff_t wfs_directory_find(const wfs_directory *directory, const char *name);
 
 typedef struct wfs_child {
     char name[NAME_MAX + 1];
     wfs_node_kind kind;
     bool costly; /* its attributes would take a look at the source */
     bool is_pending;
+    size_t position;
 } wfs_child;
 
 /* False if POSITION holds nothing. */
 bool wfs_directory_child(const wfs_directory *directory, size_t position, wfs_child *child);
+/* False if there is no NAME. */
+bool wfs_directory_find(const wfs_directory *directory, const char *name, wfs_child *child);
 /* The child's node, with one more lookup counted. */
-int wfs_directory_enter(const wfs_directory *directory, size_t position, wfs_node **node,
+int wfs_directory_enter(const wfs_directory *directory, const wfs_child *child, wfs_node **node,
                         wfs_error *error);
