@@ -15,9 +15,8 @@ static int plan_piece(const wfs_call *call, const wfs_manifest *manifest, size_t
                         "piece %zu: on a tensor file, the tensor must be WFS_COPY_THIS", index);
     if (piece->buffer >= call->copy.buffer_count && piece->length)
         return wfs_fail(error, EINVAL, "piece %zu: there is no buffer %u", index, piece->buffer);
-    uint64_t tensor = on_tensor                        ? node->content.number
-                      : piece->tensor == WFS_COPY_THIS ? WFS_LAYOUT
-                                                       : piece->tensor;
+    uint64_t whole = on_tensor ? node->content.number : WFS_LAYOUT;
+    uint64_t tensor = piece->tensor == WFS_COPY_THIS ? whole : piece->tensor;
     wfs_piece found = {tensor, piece->offset, piece->length, wfs_pointer(piece->to)};
     return wfs_manifest_send_piece(manifest, &found, piece->buffer, transfer, error);
 }

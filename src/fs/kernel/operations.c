@@ -333,8 +333,10 @@ static void get_xattr(fuse_req_t kernel, fuse_ino_t id, const char *name, size_t
         result = wfs_xattr_get(request.node, name, &text);
     else if (result == 0)
         wfs_xattr_list(request.node, &text);
-    if (result == 0)
-        result = text.failed ? -ENOMEM : size && size < text.length ? -ERANGE : 0;
+    if (result == 0 && text.failed)
+        result = -ENOMEM;
+    if (result == 0 && size && size < text.length)
+        result = -ERANGE;
     if (!claim_for(&request, result))
         return;
     if (size)

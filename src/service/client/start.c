@@ -27,8 +27,11 @@ static int spawn(const char *program, const char *address, int log, pid_t *pid)
 int wfs_start_service(const char *address, wfs_error *error)
 {
     WFS_AUTOFREE char *beside = wfs_beside_us(PROGRAM);
-    const char *installed = WFS_BINDIR "/" PROGRAM;
-    const char *program = is_program(beside) ? beside : is_program(installed) ? installed : PROGRAM;
+    const char *program = WFS_BINDIR "/" PROGRAM;
+    if (is_program(beside))
+        program = beside;
+    else if (!is_program(program))
+        program = PROGRAM;
     int ends[2];
     if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0)
         return wfs_fail(error, errno, "%s: cannot start a service there: %m", address);

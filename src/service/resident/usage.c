@@ -39,10 +39,13 @@ void wfs_usage_holders(wfs_text *out, const wfs_resident *copy)
             before = ", ";
         }
     }
-    if (*before != ',')
-        wfs_text_puts(out, wfs_labels_keep(&copy->labels)        ? " kept by `weightfsctl load`"
-                           : copy->state == WFS_RESIDENT_LOADING ? " being loaded"
-                                                                 : " being attached");
+    if (*before == ',')
+        return;
+    if (wfs_labels_keep(&copy->labels))
+        wfs_text_puts(out, " kept by `weightfsctl load`");
+    else
+        wfs_text_puts(out,
+                      copy->state == WFS_RESIDENT_LOADING ? " being loaded" : " being attached");
 }
 
 int wfs_usage_refuse(const wfs_resident *copy, uint64_t needed, uint64_t headroom, wfs_error *error)
