@@ -8,7 +8,7 @@ weightfsctl - list, check, compare, fetch, export, pack and load checkpoints, an
 
 *weightfsctl* _COMMAND_ _PATH_... [_OPTION_...]
 
-*weightfsctl run* [*-v*] [*-o* _OPTION_,...] *--* _PROGRAM_ [_ARGUMENT_...]
+*weightfsctl run* [*-v*] [*--model* _PATH_]... [*-o* _OPTION_,...] *--* _PROGRAM_ [_ARGUMENT_...]
 
 # DESCRIPTION
 
@@ -55,13 +55,22 @@ draw a progress bar if standard error is a terminal.
 Run the program with a preloaded library that speeds up its copies from a memory-mapped checkpoint to
 a GPU, and those of its children. A copy whose result might differ is left to the driver.
 
+While the program starts, its model is read into the page cache. A model is found among the program's
+arguments: a path or the id of a model in the Hugging Face cache, alone or after an equals sign.
+
 The program takes the place of *weightfsctl*, so the pid, the signals, job control and the exit
 status are its own. A wrong option is refused before the program starts, and so are *keep=* and
 *gpu_limit=*, which concern resident copies.
 
+*--model* _PATH_
+	Read this model too, which the program has in its code. It may be repeated. An _hf://_ URL is
+	fetched into the Hub's cache, and the program's own download waits for that. Other URLs are
+	refused. If the model cannot be read, a message says so and the program runs all the same. With
+	*-o io=direct* nothing is read ahead, and this option is refused.
+
 *-v*, *--verbose*
-	Say at the end how many bytes were accelerated, and why the rest were not. The program's exit
-	waits for this report. If the program is killed, or the library could not be loaded into it, the
+	Say at the end how many bytes were accelerated and why the rest were not, and what was read ahead
+	and how early. The program's exit waits for this report. If the program is killed, or the library could not be loaded into it, the
 	report comes just after its end.
 
 # INSPECTING
@@ -405,6 +414,9 @@ These apply to every program that uses weightfs.
 
 *WEIGHTFS_NETWORK_TIMEOUT*
 	The seconds after which a request that gains nothing is given up. The default is 120.
+
+*WEIGHTFS_NO_PREFETCH*
+	If this is 1, no model is read ahead, whether by *run*, the Python package or the servers' plug-ins.
 
 *WEIGHTFS_VERBOSE*
 	Unless this is empty or 0, it sets the option *verbose* of *weightfs*(1).
