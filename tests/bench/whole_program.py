@@ -68,6 +68,7 @@ def diffusion_pipeline(directory, size):
 
     top = directory / "pipeline"
     shape = {"num_attention_heads": 16, "attention_head_dim": 128, "sample_size": 4}
+    shape["out_channels"] = 4
     with torch.device("meta"):
         model = DiTTransformer2DModel(num_layers=max(1, round(size / DIFFUSION_LAYER)), **shape)
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
