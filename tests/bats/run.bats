@@ -132,19 +132,19 @@ END
 @test "the report follows the program's output, and is there when the program has exited" {
     python - <<'END'
 import os, signal, subprocess, time
-# The reporter is stopped, so only a program that waits for it is still there after a while.
+# The sidecar is stopped, so only a program that waits for it is still there after a while.
 for last, said in ("exit", ""), ("exec getconf CHAR_BIT", "8\n"):
     script = f'echo "$WEIGHTFS_RUN_STATS"; read -r _; {last}'
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     child = subprocess.Popen(["weightfsctl", "run", "-v", "sh", "-c", script], text=True, **pipes)
-    reporter = int(child.stdout.readline().split("/")[2])
-    os.kill(reporter, signal.SIGSTOP)
-    while open(f"/proc/{reporter}/stat").read().rsplit(")")[1].split()[0] != "T":
+    sidecar = int(child.stdout.readline().split("/")[2])
+    os.kill(sidecar, signal.SIGSTOP)
+    while open(f"/proc/{sidecar}/stat").read().rsplit(")")[1].split()[0] != "T":
         time.sleep(0.001)
     child.stdin.close()
     time.sleep(0.15)
     has_waited = child.poll() is None
-    os.kill(reporter, signal.SIGCONT)
+    os.kill(sidecar, signal.SIGCONT)
     assert has_waited and child.stdout.read().startswith(f"{said}weightfs: accelerated nothing")
 END
 }

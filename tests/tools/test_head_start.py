@@ -53,7 +53,7 @@ def program(*arguments, options=(), wrapper=(), cwd=None):
     command = [*wrapper, *RUN, "-v", *options, "--", *WAITS, *arguments]
     with subprocess.Popen(command, text=True, cwd=cwd, **pipes) as process:
         try:
-            process.helper = Path("/proc", process.stdout.readline().split("/")[2])
+            process.sidecar = Path("/proc", process.stdout.readline().split("/")[2])
             yield process
             process.log = process.communicate("\n", timeout=60)[1]
         finally:
@@ -62,8 +62,8 @@ def program(*arguments, options=(), wrapper=(), cwd=None):
 
 
 def await_reading(process):
-    """The helper leaves the working directory when it has read all that it will."""
-    eventually(lambda: os.readlink(process.helper / "cwd") == "/")
+    """The sidecar leaves the working directory when it has read all that it will."""
+    eventually(lambda: os.readlink(process.sidecar / "cwd") == "/")
 
 
 def report(*arguments, **more):
@@ -261,7 +261,7 @@ def test_a_model_larger_than_the_memory_is_read_as_the_program_goes_on(tmp_path,
     path = weights(tmp_path / "model.safetensors", 8 * CHUNK)
 
     def chunks_read():
-        return round(int((process.helper / "io").read_text().split()[1]) / CHUNK)
+        return round(int((process.sidecar / "io").read_text().split()[1]) / CHUNK)
 
     def has_read(count, passed):
         """The program reads three quarters into each chunk that it has PASSED."""
@@ -359,7 +359,7 @@ PARENTS = {
 @pytest.mark.parametrize("options", [[], ["-v"]], ids=str)
 @pytest.mark.parametrize("wrapper", PARENTS.values(), ids=PARENTS)
 def test_the_program_gets_no_child_descriptor_or_signal(tmp_path, wrapper, options):
-    """It looks when the helper has written its warning, and without -v has closed its pipe."""
+    """It looks when the sidecar has written its warning, and without -v has closed its pipe."""
     script = """if True:
         import os, signal
         input()

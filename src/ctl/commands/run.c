@@ -6,7 +6,7 @@
 #include "base/path.h"
 #include "base/size.h"
 #include "ctl/command.h"
-#include "ctl/commands/reporter.h"
+#include "ctl/commands/sidecar.h"
 #include "layout/settings.h"
 #include "lib/fetch/prefetch.h"
 #include "os/beside.h"
@@ -124,10 +124,10 @@ static int run_program(const wfs_arguments *arguments, wfs_error *error)
     if (arguments->options)
         WFS_TRY(pass_options(arguments->options, error));
     WFS_TRY(prepare_environment(arguments->verbose, error));
-    wfs_reporter_job job = {arguments->models, .is_verbose = arguments->verbose};
+    wfs_sidecar_job job = {arguments->models, .is_verbose = arguments->verbose};
     if (settings.io != WFS_IO_DIRECT && !wfs_getenv_flag(WFS_NO_PREFETCH_VARIABLE))
         job.arguments = (const char *const *)arguments->command + 1;
-    WFS_TRY(wfs_reporter_start(&job, error));
+    WFS_TRY(wfs_sidecar_start(&job, error));
     execvp(*arguments->command, arguments->command);
     int code = errno;
     wfs_log("%s: %m", *arguments->command);

@@ -1,4 +1,4 @@
-#include "ctl/commands/reporter.h"
+#include "ctl/commands/sidecar.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -24,8 +24,8 @@
 /* Milliseconds between two looks at the program, where the kernel has no pidfd. */
 #define LOOK_PERIOD 50
 
-typedef struct reporter {
-    const wfs_reporter_job *job;
+typedef struct sidecar {
+    const wfs_sidecar_job *job;
     pid_t program;
     int status; /* the program's /proc/PID/stat, which no later process of that pid answers */
     int pidfd;  /* or -1 */
@@ -38,7 +38,7 @@ typedef struct reporter {
     double began;
     double grew; /* when `read` last did */
     bool is_reading;
-} reporter;
+} sidecar;
 
 static wfs_run_stats *make_stats(pid_t program)
 {
@@ -75,7 +75,7 @@ static void report(const wfs_run_stats *stats)
                       sizeof(row->reason));
 }
 
-static void report_head_start(reporter *self)
+static void report_head_start(sidecar *self)
 {
     WFS_LOCK(&self->lock);
     const wfs_prefetch_state *state = &self->state;
@@ -106,7 +106,7 @@ static void report_head_start(reporter *self)
 
 static int note_state(void *context, const wfs_prefetch_state *state)
 {
-    reporter *self = context;
+    sidecar *self = context;
     WFS_LOCK(&self->lock);
     if (state->read > self->state.read)
         self->grew = wfs_now();
@@ -117,9 +117,9 @@ static int note_state(void *context, const wfs_prefetch_state *state)
 }
 
 /* Most of the program's arguments are no model, but what --model names has to be one. */
-static void read_ahead(reporter *self)
+static void read_ahead(sidecar *self)
 {
-    const wfs_reporter_job *job = self->job;
+    const wfs_sidecar_job *job = self->job;
     wfs_error error;
     if (wfs_prefetch(job->models, job->arguments, note_state, self, &error) < 0)
         wfs_log("cannot read ahead: %s", error.message);
@@ -137,7 +137,7 @@ static void end(void)
 /* For a program that is killed, or that the library is not in. */
 static void *await_program(void *context)
 {
-    const reporter *self = context;
+    const sidecar *self = context;
     struct pollfd ended = {self->pidfd, POLLIN};
     while (!wfs_process_has_ended(self->status))
         if (poll(&ended, 1, self->pidfd < 0 ? LOOK_PERIOD : -1) > 0)
@@ -150,7 +150,7 @@ static void *await_program(void *context)
 
 static void *await_report(void *context)
 {
-    reporter *self = context;
+    sidecar *self = context;
     while (!wfs_run_stats_wait(self->stats, WFS_RUN_STATS_COUNTING))
         ;
     report(self->stats);
@@ -161,7 +161,7 @@ static void *await_report(void *context)
 }
 
 /* Writes the run stats's name to `ready`, unless it fails. */
-static bool start_counting(reporter *self, pthread_t *thread)
+static bool start_counting(sidecar *self, pthread_t *thread)
 {
     if (wfs_thread_start(thread, await_report, self, NULL) < 0 ||
         write(self->ready, self->stats->name, sizeof(self->stats->name)) < 0)
@@ -171,7 +171,7 @@ static bool start_counting(reporter *self, pthread_t *thread)
 
 static void serve(void *context)
 {
-    reporter *self = context;
+    sidecar *self = context;
     bool is_verbose = self->job->is_verbose;
     pthread_t reporting;
     self->pidfd = (int)syscall(SYS_pidfd_open, self->program, 0);
@@ -187,14 +187,14 @@ static void serve(void *context)
         pthread_join(reporting, NULL);
 }
 
-int wfs_reporter_start(const wfs_reporter_job *job, wfs_error *error)
+int wfs_sidecar_start(const wfs_sidecar_job *job, wfs_error *error)
 {
     WFS_AUTOCLOSE int status = open("/proc/self/stat", O_RDONLY | O_CLOEXEC);
     int ends[2] = {-1, -1};
     if (job->is_verbose && (status < 0 || pipe2(ends, O_CLOEXEC) < 0))
         return wfs_fail(error, errno, "-v cannot watch the program through /proc: %m");
     WFS_AUTOCLOSE int said = ends[0];
-    reporter self = {job, getpid(), status, .ready = ends[1], .lock = PTHREAD_MUTEX_INITIALIZER};
+    sidecar self = {job, getpid(), status, .ready = ends[1], .lock = PTHREAD_MUTEX_INITIALIZER};
     self.began = self.grew = wfs_now();
     self.is_reading = job->arguments && (*job->models || *job->arguments);
     if (status >= 0 && (job->is_verbose || self.is_reading))
