@@ -171,7 +171,7 @@ checkpoint. In a mount, _PATH_ leaves the source only by links that the source h
 the mounting user's cache. A mount with *allow_other* or *allow_root* reads only a cache inside its source.
 
 A file may have 16 MiB and 4096 steps, and a pattern 1024 bytes and 16 stars. A tensor may be converted
-16 times and be made from 1024 others, and a row may have 1,048,576 scales. Edits may nest 8 deep, and
+16 times and be made from 1024 others, and a row may have 1,048,576 scales. Edits and differences may nest 8 deep, and
 each checkpoint in them is parsed once. An edit and those nested in it may together name 2048 paths.
 The number of steps times the number of tensors may reach 100,000,000, and the steps of regular
 expressions and each 16 bytes that are compared count towards that. They may use 1 GiB of memory to describe
@@ -241,7 +241,7 @@ The file starts with a head:
 	of version 1 ends after these, and its _salt_ is 0.
 
 *32*
-	8 bytes of flags, all zero. A reader refuses a file with a flag that it does not know.
+	8 bytes of flags. The lowest bit marks a difference, which is specified below. A reader refuses a file with a flag that it does not know.
 
 *40*
 	The digest of _X_, in 32 bytes. Its first 8 bytes, as a number, are the _salt_.
@@ -286,6 +286,47 @@ An element's top byte is the one that its code stands for, or its escape byte, O
 planes as the lowest bits, lowest first. Rotating the element right by one bit then restores it.
 
 No block is longer than 65,568 bytes. One whose sums, head or length are wrong is an error.
+
+# DIFFERENCES
+
+A difference is a packed file of version 2 that needs another checkpoint, its base. The file
+_weightfs-base.txt_ in the same directory holds one line, with the base's _PATH_. That is taken as
+in an edit's *add*, with the same limits on where it may lead. It may be a checkpoint of any format,
+an edit, or another difference. Every packed checkpoint in that directory counts this file and the
+base's among its own, so they share in its *version* and in who may read it. _aligned_ leaves the file out.
+
+_X_ is cut into segments: its first 8 bytes with its header, each tensor that is not empty, and each
+run of bytes that is neither. Each segment is cut into blocks of 65,536, of which the last may be
+shorter, and the blocks are numbered through the whole file. Between the head and the offsets of the
+blocks come these numbers of 8 bytes:
+
+. The count of segments.
+. The size of each, in order, plus 2^63 if it uses the base. Such a segment is a tensor, and the base
+  must have one of the same name, type and size.
+. The CRC-32 of the numbers above. That times 2^32 is added to the _salt_.
+
+A block is either as in any packed file or, in a segment that uses the base, a block of changes. That
+stands for the bytes at the same place in the base's tensor, with some replaced. Its head has the same
+two sums, and then:
+
+*16*, *17*
+	128; and _width_, the bytes in an element: 1, 2, 4 or 8.
+
+*18*, *19*
+	Zeros.
+
+*20*
+	The length of the changes, in 4 bytes. It is 0 for a block that is the same as the base's.
+
+*24*
+	The tag, as in the digest, of the base's bytes. A reader must verify it whenever it uses them.
+
+The changes follow, and then zeros up to a multiple of 8 bytes. Each starts with a byte that counts
+the elements that stay as they are, from the start of the block or the end of the last change. If
+that is 255, the next change follows at once. Otherwise the _width_ bytes of one new element do.
+
+So the base is known by the content that is used, and by nothing else. It may be moved, sharded anew,
+converted or packed.
 
 # IOCTLS
 

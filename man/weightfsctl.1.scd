@@ -242,6 +242,15 @@ and each gets _.packed_ if the file is packed.
 
 The JSON has *read* and *size*, the bytes before and after, and *files*, the new paths.
 
+*--base* _BASE_
+	Store each file as its difference from the checkpoint _BASE_, unless that saves less than 4 KiB.
+	The result cannot be read without _BASE_, which it names in a file _weightfs-base.txt_: see
+	*weightfs*(5). *unpack* leaves that file out, and *pack* refuses a _PATH_ that has one.
+
+	_BASE_ is a local path outside _PATH_, or the id of a cached model. A subdirectory of _PATH_ takes the
+	checkpoint in the same place below _BASE_, if there is one. A file with several names, and a file
+	of one rank's pieces, are packed without a base. The JSON gains *bases*, the paths that are needed.
+
 ## unpack PATH OUT
 
 Give back the original files, in the same way and with the same JSON. Nothing is written if anything
@@ -254,6 +263,8 @@ is damaged.
 
 	A truncated file gives the blocks that are there. Damage to the table of offsets alone loses
 	nothing. Nothing is recovered if the version, the size or the salt in the file's head is lost.
+	A difference also needs its table, its list of segments and its header, and loses the blocks
+	whose base has changed.
 
 	The JSON gains *damaged*, with an entry for each such file. It has *error*; *output*, or null if
 	nothing was saved; *lost*, pairs of a first byte and the one past the last; *tensors*, those that

@@ -34,6 +34,7 @@ executable(
   'show/models.c',
   'show/tree.c',
   'write/audience.c',
+  'write/bases.c',
   'write/copying.c',
   'write/inventory.c',
   'write/outputs.c',

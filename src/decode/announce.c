@@ -100,6 +100,20 @@ static int announce_operand(wfs_joined_bytes *joined, const wfs_operand *operand
                                 offset, length, error);
 }
 
+static int announce_difference(wfs_joined_bytes *joined, const wfs_computed *operation,
+                               const wfs_inputs *inputs, uint64_t offset, uint64_t length,
+                               wfs_error *error)
+{
+    const wfs_operand *operands = &inputs->operands[operation->first_operand];
+    const wfs_extent blocks = {.coding.length = operation->difference.table};
+    if (length && operands->source < inputs->source_count)
+        WFS_TRY(announce_packed(joined, &blocks, inputs->sources[operands->source], offset, length,
+                                error));
+    if (operation->operand_count <= WFS_DIFFERENCE_BASE)
+        return 0;
+    return announce_operand(joined, &operands[WFS_DIFFERENCE_BASE], inputs, offset, length, error);
+}
+
 int wfs_announce_decoded(wfs_joined_bytes *joined, const wfs_decoder *decoder,
                          const wfs_inputs *inputs, wfs_source *source, uint64_t offset,
                          uint64_t length, wfs_error *error)
@@ -110,6 +124,9 @@ int wfs_announce_decoded(wfs_joined_bytes *joined, const wfs_decoder *decoder,
     if (decoder->kind == WFS_STORED && !stored->strides.rank)
         return announce_extent(joined, &stored->extent, source,
                                stored->start + first * decoder->unit, count * decoder->unit, error);
+    if (decoder->kind == WFS_OP_DIFFERENCE)
+        return announce_difference(joined, &decoder->operation, inputs, first * decoder->unit,
+                                   count * decoder->unit, error);
     uint64_t total = arranged_size(decoder) / decoder->unit;
     if (decoder->kind == WFS_STORED)
         return count < total ? 0

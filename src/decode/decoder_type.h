@@ -127,13 +127,14 @@ static inline bool wfs_decoder_narrows(const wfs_decoder *decoder)
     return decoder->kind == WFS_OP_SCALE || decoder->kind == WFS_OP_MERGE;
 }
 
-/* Whether some elements of an operation's result take just the same elements of operand WHICH. Any
+/* Whether some elements of an operation's result take about as much of operand WHICH. Any
  * other may be read many times over, so it must not have such operands in turn. */
 static inline bool wfs_operand_is_in_step(const wfs_decoder *decoder, size_t which)
 {
     if (decoder->kind == WFS_OP_MERGE)
         return which == WFS_MERGE_WEIGHTS;
-    return decoder->kind == WFS_OP_CAST || decoder->kind == WFS_OP_AVERAGE;
+    return decoder->kind == WFS_OP_CAST || decoder->kind == WFS_OP_AVERAGE ||
+           decoder->kind == WFS_OP_DIFFERENCE;
 }
 
 bool wfs_decoder_is_plain(const wfs_decoder *decoder);

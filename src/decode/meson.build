@@ -8,6 +8,8 @@ library_sources += files(
   'gather.c',
   'ops/assemble.c',
   'ops/cast.c',
+  'ops/difference.c',
+  'packed/difference.c',
   'packed/packed.c',
   'words.c',
 )
@@ -20,6 +22,7 @@ arithmetic = static_library(
   'ops/merge.c',
   'ops/narrow.c',
   'ops/scale.c',
+  'packed/changes.c',
   'packed/pack.c',
   'packed/unpack.c',
   'widen.c',

@@ -344,7 +344,7 @@ int wfs_catalog_build(wfs_catalog *catalog, wfs_listing *listing, const wfs_scop
         qsort(catalog->filesets, catalog->count, sizeof(wfs_fileset *), compare_filesets);
     if (scope->only)
         keep_only(catalog, scope->only);
-    return 0;
+    return wfs_group_bases(&g) ? 0 : wfs_fail_memory(error);
 }
 
 int wfs_catalog_read(wfs_catalog *catalog, const char *directory, const wfs_scope *scope,

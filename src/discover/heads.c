@@ -33,10 +33,8 @@ static int compare_versions(const void *a, const void *b)
     return strverscmp(((const wfs_dirent *)a)->name, ((const wfs_dirent *)b)->name);
 }
 
-/* Fills FILES with those that INDEX names, each after PREFIX, in the order of their names. POOL
- * keeps the names. */
-static bool look_for(wfs_grouping *g, const wfs_index *index, wfs_slice prefix, wfs_pool *pool,
-                     wfs_dirent *files)
+bool wfs_grouping_look_for(wfs_grouping *g, const wfs_index *index, wfs_slice prefix,
+                           wfs_pool *pool, wfs_dirent *files)
 {
     size_t unlisted = 0;
     for (size_t i = 0, back = index->shard_count; i < index->shard_count; i++) {
@@ -66,7 +64,7 @@ wfs_fileset *wfs_grouping_add_head(wfs_grouping *g, const char *name, const wfs_
     wfs_fileset *fileset = wfs_grouping_add(g, name);
     WFS_AUTOFREE wfs_dirent *files = calloc(index->shard_count + 1, sizeof(*files));
     WFS_AUTO(wfs_pool) names = {0};
-    if (!fileset || !files || !look_for(g, index, prefix, &names, files) ||
+    if (!fileset || !files || !wfs_grouping_look_for(g, index, prefix, &names, files) ||
         (!is_index && !wfs_fileset_add_shard(fileset, file)))
         return NULL;
     fileset->prefix_length = prefix.length;
@@ -89,7 +87,7 @@ static bool add_secondary(wfs_grouping *g, const char *name, const wfs_dirent *f
     return fileset != NULL;
 }
 
-static bool add_members(wfs_grouping *g, wfs_fileset *fileset, const wfs_index *index)
+bool wfs_grouping_add_members(wfs_grouping *g, wfs_fileset *fileset, const wfs_index *index)
 {
     fileset->members = calloc(index->member_count + 1, sizeof(wfs_fileset *));
     fileset->directories = calloc(index->directory_count + 1, sizeof(wfs_dirent));
@@ -117,7 +115,7 @@ bool wfs_group_derived(wfs_grouping *g, const wfs_dirent *file, const char *name
     if (!fileset)
         return false;
     fileset->is_derived = true;
-    return add_members(g, fileset, &sample->index);
+    return wfs_grouping_add_members(g, fileset, &sample->index);
 }
 
 static bool is_nominated(const wfs_dirent *file, wfs_nomination nomination,

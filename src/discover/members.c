@@ -5,10 +5,10 @@
 #include "format/derived/lora/adapter.h"
 #include "format/derived/steps.h"
 #include "format/files/file_name.h"
+#include "format/safetensors/based.h"
 #include "source/stores/hub/home.h"
 #include "source/stores/remote_store.h"
 
-#define MAX_DEPTH 8
 /* In a derivation and all that it leads to. */
 #define MAX_ADDS 2048
 
@@ -242,9 +242,8 @@ static wfs_fileset *find_once(target *t, const char *path, wfs_error *error)
 
 static int add_file(wfs_index *index, const target *t, const char *name, wfs_error *error)
 {
-    uint32_t ignored;
     WFS_AUTOFREE char *path = wfs_format("%s%s", t->relative, name);
-    return path ? wfs_index_add_trusted(index, wfs_slice_of(path), t->from, &ignored, error)
+    return path ? wfs_index_add_own(index, wfs_slice_of(path), t->from, error)
                 : wfs_fail_memory(error);
 }
 
@@ -322,12 +321,11 @@ static int add_revision(wfs_index *index, const target *t, const char *cache, co
     const char *snapshots = strstr(path + strlen(cache), "/snapshots/");
     if (!snapshots)
         return 0;
-    uint32_t ignored;
     WFS_AUTOFREE char *file = wfs_format("%.*s/refs/main", (int)(snapshots - path), path);
     WFS_AUTOFREE char *relative = file ? relative_to(t->from, file) : NULL;
     if (!relative)
         return wfs_fail_memory(error);
-    return wfs_index_add_trusted(index, wfs_slice_of(relative), t->from, &ignored, error);
+    return wfs_index_add_own(index, wfs_slice_of(relative), t->from, error);
 }
 
 static bool may_be_id(const char *path)
@@ -368,6 +366,21 @@ static int add_path(wfs_index *index, const char *directory, const char *path,
     return add_member(index, &t, cached, scope, error);
 }
 
+static int add_base(wfs_index *index, wfs_source *source, const char *directory,
+                    const wfs_scope *scope, const wfs_scope *inner, wfs_error *error)
+{
+    WFS_AUTOFREE char *path = NULL;
+    WFS_TRY(wfs_base_path_read(source, &path, error));
+    if (wfs_is_url(path))
+        return wfs_fail(error, EIO, "%s: a base cannot be a URL; give its path from there",
+                        wfs_source_path(source));
+    int result = add_path(index, directory, path, scope, inner, error);
+    if (result != -EIO)
+        return result;
+    return wfs_fail(error, EIO, "%s: the base that it names cannot be used: %s",
+                    wfs_source_path(source), error->message);
+}
+
 int wfs_members_list(wfs_catalog_reader *read_catalog, wfs_source *source, const wfs_scope *scope,
                      wfs_index *index, wfs_error *error)
 {
@@ -381,11 +394,23 @@ int wfs_members_list(wfs_catalog_reader *read_catalog, wfs_source *source, const
                               read_catalog,
                               up && up->reads_configs,
                               .is_shared = up ? up->is_shared : scope->top && scope->shared};
+    bool names_base = strcmp(wfs_path_name(path), WFS_BASE_FILE) == 0;
+    /* A packed base that lies beside its differences is not one of them. */
+    if (names_base && up && strcmp(up->path, path) == 0)
+        return 0;
     for (const struct wfs_trail *above = up; above; above = above->up)
         if (strcmp(above->path, path) == 0)
             return wfs_fail(error, EIO, "%s is made from itself, which is a cycle", path);
-    if (trail.depth > MAX_DEPTH)
-        return wfs_fail(error, EIO, "derivations nest deeper than the limit of %d", MAX_DEPTH);
+    if (trail.depth > WFS_MAX_NESTING)
+        return wfs_fail(error, EIO, "edits and differences nest deeper than the limit of %d",
+                        WFS_MAX_NESTING);
+    WFS_AUTOFREE char *directory = wfs_path_parent(path);
+    if (!directory)
+        return wfs_fail_memory(error);
+    wfs_scope inner = {
+        .store = scope->store, .fence = scope->fence, .top = scope->top, .trail = &trail};
+    if (names_base)
+        return add_base(index, source, directory, scope, &inner, error);
     WFS_AUTO(wfs_derivation) derivation = {0};
     WFS_TRY(wfs_derivation_read(&derivation, source, error));
     for (size_t i = 0; i < derivation.count; i++) {
@@ -393,11 +418,6 @@ int wfs_members_list(wfs_catalog_reader *read_catalog, wfs_source *source, const
         trail.reads_configs |=
             kind == WFS_STEP_DEQUANTIZE || kind == WFS_STEP_AVERAGE || kind == WFS_STEP_MERGE;
     }
-    WFS_AUTOFREE char *directory = wfs_path_parent(path);
-    if (!directory)
-        return wfs_fail_memory(error);
-    wfs_scope inner = {
-        .store = scope->store, .fence = scope->fence, .top = scope->top, .trail = &trail};
     for (size_t i = 0; i < derivation.count; i++) {
         const wfs_step *step = &derivation.steps[i];
         trail.wants_adapter = step->kind == WFS_STEP_MERGE;

@@ -1,4 +1,5 @@
 library_sources += files(
+  'bases.c',
   'catalog.c',
   'distributed.c',
   'grouping.c',

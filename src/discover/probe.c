@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/path.h"
 #include "base/size.h"
+#include "decode/packed/difference.h"
 #include "discover/ollama.h"
 #include "format/files/file_name.h"
 #include "os/background_call.h"
@@ -109,6 +110,8 @@ static int read_content(const wfs_probe *probe, wfs_source *source, wfs_error *e
     char ignored[NAME_MAX + 1];
     if (wfs_index_name(name, ignored))
         return wfs_index_read(&sample->index, source, NULL, NULL, error);
+    if (strcmp(name, WFS_BASE_FILE) == 0)
+        return probe->list_members(source, &probe->scope, &sample->index, error);
     if (wfs_is_manifest(probe->directory, name))
         return wfs_ollama_read(&sample->index, source, error);
     WFS_TRY(wfs_head_read(source, &sample->head, error));

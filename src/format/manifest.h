@@ -151,9 +151,11 @@ typedef struct wfs_manifest {
     size_t warning_count;
     char **omissions; /* the warnings that are about tensor data which is not served */
     size_t omission_count;
-    struct wfs_manifest **inputs; /* that an edit is made from */
+    struct wfs_manifest **inputs; /* that an edit is made from; or a difference's base */
     size_t input_count;
     wfs_origin *origins; /* of each of an edit's tensors; else NULL */
+    wfs_manifest_tensor
+        original; /* all the bytes that the last shard stands for, if it is a difference */
     wfs_table by_name;
     wfs_table by_file; /* need not hold a file name that is the tensor's name itself */
     wfs_pool pool;

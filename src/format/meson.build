@@ -73,6 +73,7 @@ library_sources += files(
   'pytorch/walk.c',
   'pytorch/zipped.c',
   'reader.c',
+  'safetensors/based.c',
   'safetensors/pieces.c',
   'safetensors/rewrite.c',
   'safetensors/safetensors.c',

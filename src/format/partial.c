@@ -2,6 +2,7 @@
 
 #include "format/files/index.h"
 #include "format/reader.h"
+#include "format/safetensors/based.h"
 
 typedef struct search {
     wfs_index index;
@@ -50,7 +51,8 @@ static wfs_fileset *needed_shards(const search *s, const wfs_fileset *fileset)
                             !wfs_fileset_add_shard(part, file)))
             return NULL;
     }
-    if (!part || !part->shard_count || part->shard_count == fileset->shard_count)
+    if (!part || !part->shard_count || part->shard_count == fileset->shard_count ||
+        !wfs_fileset_share_base(part, fileset))
         return NULL;
     part->version = fileset->version;
     return WFS_STEAL(part);

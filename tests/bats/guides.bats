@@ -128,6 +128,8 @@ dtypes() {
     eval "$(example packing "Store a model in less space")"
     [[ -f packed/model.safetensors.packed ]]
     diff -r models/base restored
+    eval "$(example packing "Store only what a training step changed")"
+    [[ -f step/weightfs-base.txt ]]
 }
 
 @test "guide: find which tensors a fine-tune changed" {

@@ -72,6 +72,17 @@ static wfs_scaling next_scaling(input *in)
     return s;
 }
 
+static wfs_merging next_merging(input *in)
+{
+    wfs_merging m = {.scale = 1};
+    m.rows = next(in);
+    m.columns = next(in);
+    m.rank = next(in);
+    m.is_transposed = (uint16_t)next(in);
+    m.rounding = (uint16_t)(WFS_DTYPE_F32 ^ next(in));
+    return m;
+}
+
 static wfs_decoder next_decoder(input *in)
 {
     wfs_decoder d = wfs_decoder_new((wfs_extent){0}, WFS_DTYPE_UNKNOWN);
@@ -94,6 +105,10 @@ static wfs_decoder next_decoder(input *in)
         d.operation.scale = next_scaling(in);
     else if (d.kind == WFS_OP_CAST)
         d.operation.cast.from = (uint16_t)(WFS_DTYPE_F32 ^ next(in));
+    else if (d.kind == WFS_OP_MERGE)
+        d.operation.merge = next_merging(in);
+    else if (d.kind == WFS_OP_DIFFERENCE)
+        d.operation.difference.table = next(in);
     return d;
 }
 

@@ -42,3 +42,13 @@ def test_edits_that_differ_only_in_a_number_are_different_copies(bench, service,
         clients.append(bench.client(gpu.name))
         clients[-1].call("attach", derive(tmp_path / f"{weight}{scale}", *steps), gpu.name)
     assert len({client.call("checksum") for client in clients}) == 3
+
+
+@pytest.mark.seconds(240)
+def test_a_difference_from_a_packed_base(bench, service, gpu, tmp_path):
+    """The kernel, and the fake driver's stand-in for it, would fail on a block of changes."""
+    expected = operands.write_step(tmp_path, 2_000_003)
+    service.ctl("pack", tmp_path / "base", tmp_path / "packed")
+    service.ctl("pack", tmp_path / "tuned", tmp_path / "step", "--base", tmp_path / "packed")
+    assert (tmp_path / "step/weightfs-base.txt").exists()
+    assert_arrives(bench, gpu, tmp_path, "step/model.safetensors", expected)

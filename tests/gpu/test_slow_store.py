@@ -35,6 +35,7 @@ CHECKPOINTS = [
     "edits/cast.safetensors",
     "edits/decoded.safetensors",
     "combined",
+    "step",
 ]
 
 
@@ -82,6 +83,10 @@ def top(tmp_path_factory):
     write_onnx(top / "exported/model.onnx", values)
     write_edits(top)
     operands.write_combined(top, 5, 20)
+    operands.write_step(top, 5000)
+    subprocess.run(
+        [paths.CTL, "pack", top / "tuned", top / "step", "--base", top / "base"], check=True
+    )
     shards = [{f"t{i}": stwriter.tensor(shape=(2 * MIB + i,), seed=i)} for i in range(6)]
     stwriter.write_shards(top / "large", shards)
     return top

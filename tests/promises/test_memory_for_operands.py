@@ -3,15 +3,14 @@
 import itertools
 
 import pytest
-from observe import is_sanitized
 
 pytest.importorskip("torch")
 import operands
 
+pytestmark = pytest.mark.unsanitized("a sanitizer replaces the allocator")
+
 
 def assert_any_allocation_may_fail(build, weightfsctl, *arguments):
-    if is_sanitized(build / "src/fs/weightfs"):
-        pytest.skip("a sanitizer replaces the allocator")
     expected = weightfsctl(*arguments).stdout
     env = {"LD_PRELOAD": str(build / "tests/faulty/libfailmalloc.so")}
     for number in itertools.count(1):
@@ -28,3 +27,9 @@ def assert_any_allocation_may_fail(build, weightfsctl, *arguments):
 def test_in_an_average_with_merged_adapters(source, build, weightfsctl):
     operands.write_combined(source, 2, 3)
     assert_any_allocation_may_fail(build, weightfsctl, "stats", source / "combined")
+
+
+def test_in_a_difference(source, build, weightfsctl):
+    operands.write_step(source, 5000)
+    weightfsctl("pack", source / "tuned", source / "step", "--base", source / "base")
+    assert_any_allocation_may_fail(build, weightfsctl, "stats", source / "step")

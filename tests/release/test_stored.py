@@ -63,3 +63,22 @@ def test_an_original_keeps_its_digest(tmp_path, weightfsctl):
         for directory in (top, tmp_path / "again")
     )
     assert stored == again and len(set(stored.values())) == 4
+
+
+def test_a_difference(tmp_path, weightfsctl):
+    top = Path(__file__).parent / "difference-2"
+    weightfsctl("unpack", top / "step", tmp_path / "out")
+    packed = (top / "step/model.safetensors.packed").read_bytes()
+    base = safetensors.deserialize(unpacker.unpack((top / "base.safetensors.packed").read_bytes()))
+    independent = unpacker.unpack_difference(packed, {name: t["data"] for name, t in base})
+    for original in (tmp_path / "out/model.safetensors").read_bytes(), independent:
+        assert hashlib.sha256(original).hexdigest() == (top / "SHA256SUMS").read_text().split()[0]
+    kinds = {
+        (*block[16:18], len(block) == 32) for *_, block in unpacker.blocks_of_difference(packed)[1]
+    }
+    assert kinds == {
+        (0, 0, False),
+        (2, 0, False),
+        (128, 1, True),
+        *((128, w, False) for w in (1, 2, 4)),
+    }

@@ -18,3 +18,29 @@ def test_an_average_with_merged_adapters(server, tmp_path, root):
     expected = operands.write_combined(tmp_path / "top")
     publish(server, tmp_path / "top")
     assert_same(load(f"{root}/combined/model.safetensors.derive.json"), expected)
+
+
+def test_only_the_difference_travels_once_its_base_is_cached(server, weightfsctl, tmp_path, root):
+    top = tmp_path / "top"
+    expected = operands.write_step(top, 400_000)
+    weightfsctl("pack", top / "tuned", top / "step", "--base", top / "base")
+    publish(server, top)
+    load(f"{root}/base/model.safetensors")
+    known = len(server.reads)
+    url = f"{root}/step/model.safetensors.packed"
+    assert_same(load(url), expected)
+    assert server.reads[known:] and all("/step/" in read.path for read in server.reads[known:])
+    weightfsctl("unpack", url, tmp_path / "out")
+    assert_same(load(tmp_path / "out"), expected)
+
+
+def test_a_difference_is_fetched_with_its_base_and_stays_in_its_store(
+    server, weightfsctl, tmp_path
+):
+    top = tmp_path / "top"
+    expected = operands.write_step(top)
+    weightfsctl("pack", top / "tuned", top / "step", "--base", top / "base")
+    publish(server, top)
+    assert_same(load(weightfsctl("fetch", "s3://bucket/step").stdout.rstrip("\n")), expected)
+    server.files["step/weightfs-base.txt"] = bytes(top / "base")
+    assert "the base that it names" in weightfsctl("ls", "s3://bucket/step", status=1).stderr

@@ -1,4 +1,4 @@
-"""Averages and merged adapters, and what weightfs(5) says that they give, in every bit."""
+"""Checkpoints that are made from others, and what weightfs(5) says that they give, in every bit."""
 
 import json
 
@@ -34,6 +34,27 @@ def merged(weights, left, right, scaling):
     return (weights.float() + product * torch.tensor(scaling, dtype=torch.float32)).to(
         weights.dtype
     )
+
+
+def stepped(tensor, share, seed=0):
+    """TENSOR with that share of its values drawn anew."""
+    generator = torch.manual_seed(seed)
+    chosen = torch.rand(tensor.shape, generator=generator) < share
+    return torch.where(
+        chosen, torch.randn(tensor.shape, generator=generator).to(tensor.dtype), tensor
+    )
+
+
+def write_step(top, count=100_003):
+    """Writes TOP/base and TOP/tuned, whose difference has each kind of block. Gives the latter."""
+    generator = torch.manual_seed(7)
+    base = {n: torch.randn(count, generator=generator).bfloat16() for n in ("frozen", "few", "all")}
+    base["wide"] = torch.randn(count // 2, generator=generator)
+    tuned = {n: stepped(base[n], share) for n, share in zip(base, (0, 0.01, 1, 0.002), strict=True)}
+    tuned |= {"new": torch.arange(5), "empty": torch.ones(0)}
+    save(top / "base", base)
+    save(top / "tuned", tuned)
+    return tuned
 
 
 def write_combined(top, rows=37, columns=531):

@@ -1,6 +1,7 @@
 """A decoder for X.packed that follows weightfs(5), and shares nothing with the real one."""
 
 import itertools
+import json
 import struct
 import zlib
 
@@ -64,6 +65,58 @@ def unpack(packed):
         unpack_block(packed[start : offsets[n + 1]], n, salt, min(BLOCK, size - n * BLOCK))
         for n, start in enumerate(offsets[:-1])
     )
+
+
+def apply_changes(block, number, salt, base):
+    assert block[:16] == sums_of(block, number, salt)
+    marker, width, zeros, length = struct.unpack_from("<BBHI", block, 16)
+    assert (marker, zeros, len(block)) == (128, 0, 32 + -(-length // 8) * 8)
+    changes = iter(block[32 : 32 + length])
+    result, at = bytearray(base), 0
+    for gap in changes:
+        at += gap * width
+        if gap != 255:
+            result[at : at + width] = bytes(itertools.islice(changes, width))
+            at += width
+    return result
+
+
+def blocks_of_difference(packed):
+    """The salt, and for each block its segment's start, its place there, its length and itself."""
+    magic, version, size, _, flags, salt, _, crc, count = struct.unpack_from("<8s5Q24s2Q", packed)
+    assert (magic, version, flags, crc) == (b"WFSPACKD", 2, 1, zlib.crc32(packed[:72]))
+    *segments, crc = struct.unpack_from(f"<{count + 1}Q", packed, 88)
+    assert crc == zlib.crc32(packed[80 : 88 + 8 * count])
+    sizes = [segment % 2**63 for segment in segments]
+    assert sum(sizes) == size
+    places = [
+        (end - size, at, min(BLOCK, size - at))
+        for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
+        for at in range(0, size, BLOCK)
+    ]
+    offsets = struct.unpack_from(f"<{len(places) + 1}Q", packed, 96 + 8 * count)
+    assert offsets[-1] == len(packed)
+    blocks = (packed[start:end] for start, end in itertools.pairwise(offsets))
+    return salt + (crc << 32), [(*p, b) for p, b in zip(places, blocks, strict=True)]
+
+
+def unpack_difference(packed, base):
+    """BASE has the bytes of each tensor, by name. Its tags are not verified."""
+    salt, blocks = blocks_of_difference(packed)
+    original = bytearray()
+    for number, (start, at, length, block) in enumerate(blocks):
+        if block[16] != 128:
+            original += unpack_block(block, number, salt, length)
+            continue
+        data = 8 + int.from_bytes(original[:8], "little")
+        (name,) = (
+            name
+            for name, entry in json.loads(original[8:data]).items()
+            if name != "__metadata__"
+            and entry["data_offsets"][0] == start - data < entry["data_offsets"][1]
+        )
+        original += apply_changes(block, number, salt, base[name][at : at + length])
+    return bytes(original)
 
 
 def as_version_1(packed):

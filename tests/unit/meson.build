@@ -13,6 +13,7 @@ unit_tests = [
   'layout',
   'mapping',
   'names',
+  'operations',
   'parallel',
   'processors',
   'settings',

@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "base/path.h"
+#include "ctl/ahead.h"
 #include "ctl/command.h"
 #include "ctl/write/copying.h"
 #include "ctl/write/packing.h"
@@ -33,28 +34,35 @@ static int mark_damaged(const wfs_copying *c, size_t number, wfs_output *output,
     return 0;
 }
 
-static int fill(wfs_copying *c, size_t number, const wfs_layout *layout, wfs_error *error)
+static int fill(wfs_copying *c, size_t number, wfs_layout *layout, wfs_error *error)
 {
     wfs_copied_file *f = &c->files[number];
     const wfs_manifest *manifest = c->files[c->inventory.items[number].first].manifest;
     wfs_output *output = &c->outputs.files[f->output];
     if (c->keeps_going) {
-        WFS_TRY(wfs_recover(f->source, &f->content, output, &c->jobs, &f->damage, error));
+        WFS_TRY(wfs_recover(layout, f->source, &f->content, output, &c->jobs, &f->damage, error));
         if (f->damage.lost_count || f->damage.is_uncertain)
             WFS_TRY(mark_damaged(c, number, output, error));
         return 0;
     }
     int result;
+    const wfs_manifest *base = f->base ? f->base->manifest : NULL;
     wfs_source_announce(f->source, 0, wfs_source_size(f->source));
+    if (f->difference && wfs_ahead_start(layout, error) < 0)
+        return wfs_copying_fault(c, f, error);
     if (manifest)
-        result = wfs_pack_file(f->source, manifest, output, &c->jobs, error);
+        result = wfs_pack_file(f->source, manifest, &base, output, &c->jobs, error);
     else
         result = wfs_output_fill(output, layout, &c->jobs, error);
     if (result == -EIO)
         return wfs_copying_fault(c, f, error);
     if (result < 0 || !c->packs)
         return result;
-    return wfs_read_back(output, f->is_converted, f->source, &c->jobs, error);
+    if (f->base && base) {
+        f->base->is_used = true;
+        c->differences++;
+    }
+    return wfs_read_back(output, f->is_converted, base, f->source, &c->jobs, error);
 }
 
 static int write_file(wfs_copying *c, size_t number, const char *path, wfs_error *error)
@@ -62,11 +70,8 @@ static int write_file(wfs_copying *c, size_t number, const char *path, wfs_error
     const wfs_item *item = &c->inventory.items[number];
     wfs_copied_file *f = &c->files[number];
     WFS_AUTO(wfs_layout) layout = {0};
-    wfs_decoder decoder = wfs_decoder_new(f->content, WFS_DTYPE_UNKNOWN);
     struct stat status;
-    WFS_TRY(wfs_layout_add(&layout, 0, f->source,
-                           wfs_extent_is_plain(&f->content) ? NULL : &decoder, 0, f->content.size,
-                           error));
+    WFS_TRY(wfs_content_layout(f->source, &f->content, f->difference, &layout, error));
     if (wfs_layout_hold(&layout, error) < 0)
         return wfs_copying_fault(c, f, error);
     bool is_size_known = c->packs ? !f->is_converted : !c->keeps_going;
@@ -112,6 +117,13 @@ static void report_json(const wfs_copying *c, wfs_text *out)
     wfs_json_number(&json, "read", c->bytes_read);
     wfs_json_number(&json, "size", c->bytes_written);
     wfs_outputs_json(&c->outputs, &json);
+    if (c->base) {
+        wfs_json_array(&json, "bases");
+        for (size_t i = 0; i < c->bases.count; i++)
+            if (c->bases.all[i]->is_used)
+                wfs_json_string(&json, NULL, c->bases.all[i]->path);
+        wfs_json_end(&json);
+    }
     if (c->keeps_going) {
         wfs_json_array(&json, "damaged");
         for (size_t i = 0; i < c->inventory.count; i++)
@@ -137,11 +149,20 @@ static void report_text(const wfs_copying *c, wfs_text *out)
     else
         wfs_text_printf(out, "; %s from %s (%.3f)\n", WFS_SIZE(c->bytes_written),
                         WFS_SIZE(c->bytes_read), (double)c->bytes_written / (double)c->bytes_read);
+    for (size_t i = 0; i < c->bases.count; i++) {
+        if (!c->bases.all[i]->is_used)
+            continue;
+        wfs_text_puts(out, "It cannot be read without its base, so keep ");
+        wfs_text_safe(out, c->bases.all[i]->path);
+        wfs_text_puts(out, "\n");
+    }
+    if (c->base && !c->differences)
+        wfs_text_puts(out, "The base saves nothing, so the result does not need it.\n");
 }
 
 static int copy(const wfs_arguments *arguments, bool packs, wfs_error *error)
 {
-    WFS_AUTO(wfs_copying) c = {packs, arguments->keep_going, arguments->paths[1]};
+    WFS_AUTO(wfs_copying) c = {packs, arguments->keep_going, arguments->paths[1], arguments->base};
     WFS_AUTO(wfs_text) out = {0};
     /* A failure of the network would be taken for damage. */
     if (arguments->keep_going && wfs_is_url(arguments->paths[0]))
@@ -156,6 +177,9 @@ static int copy(const wfs_arguments *arguments, bool packs, wfs_error *error)
             WFS_TRY(add_output(&c, i, error));
         c.damaged += c.files[i].damage.cause != NULL;
     }
+    for (size_t i = 0; i < c.bases.count; i++)
+        if (c.bases.all[i]->is_used)
+            WFS_TRY(wfs_base_record(c.bases.all[i], c.out, &c.outputs, &c.bytes_written, error));
     /* The original may be deleted next. So it is looked at again last, after the long wait. */
     WFS_TRY(wfs_outputs_sync(&c.outputs, error));
     if (!c.damaged)
@@ -191,6 +215,7 @@ const wfs_command wfs_command_pack = {
     .summary = "write a model's directory again, with its safetensors packed",
     .options =
         {
+            {"base", "store only the difference from this checkpoint"},
             {"json", "print JSON"},
         },
     .example = "pack models/llama packed/llama",

@@ -4,10 +4,10 @@
 
 #include "base/path.h"
 #include "ctl/write/audience.h"
-#include "decode/packed/packed.h"
 #include "format/files/file_name.h"
 #include "format/parse.h"
 #include "format/reader.h"
+#include "format/safetensors/based.h"
 #include "format/unfinished.h"
 #include "source/store.h"
 
@@ -18,8 +18,10 @@ void wfs_copying_clear(wfs_copying *c)
     for (size_t i = 0; c->files && i < c->inventory.count; i++) {
         wfs_source_unref(c->files[i].source);
         wfs_manifest_unref(c->files[i].manifest);
+        wfs_manifest_unref(c->files[i].difference);
         wfs_damage_clear(&c->files[i].damage);
     }
+    wfs_bases_clear(&c->bases);
     wfs_inventory_clear(&c->inventory);
     free(c->files);
     free(c->staging);
@@ -113,6 +115,46 @@ static int find_safetensors(wfs_copying *c, wfs_error *error)
     return 0;
 }
 
+/* The base belongs to a directory, so a file with several names gets none. Nor does a rank's file,
+ * since only stored pieces can be joined. */
+static int choose_bases(wfs_copying *c, wfs_error *error)
+{
+    const wfs_item *items = c->inventory.items;
+    bool has_files = false;
+    bool has_base = false;
+    for (size_t i = 0; i < c->inventory.count; i++) {
+        wfs_copied_file *f = &c->files[i];
+        if (items[i].first != i)
+            c->files[items[i].first].base = NULL;
+        if (!f->manifest || wfs_rank_file_name(wfs_path_name(items[i].path), NULL))
+            continue;
+        WFS_TRY(wfs_bases_choose(&c->bases, c->base, &c->inventory, &items[i], c->out, &f->base,
+                                 error));
+        has_files = true;
+        has_base |= f->base->manifest != NULL;
+    }
+    if (has_files && !has_base)
+        return wfs_fail(error, ENOENT, "%s: it holds no checkpoint to be the base", c->base);
+    return 0;
+}
+
+/* Leaves F without a `difference` if SOURCE is none. */
+static int open_difference(wfs_copying *c, const wfs_item *item, wfs_source *source,
+                           wfs_copied_file *f, wfs_error *error)
+{
+    WFS_AUTO(wfs_difference) difference = {0};
+    wfs_base *base;
+    WFS_TRY(wfs_difference_open(source, &difference, error));
+    if (!difference.count)
+        return 0;
+    if (wfs_difference_check_length(source, &difference, error) < 0)
+        WFS_TRY(c->keeps_going ? wfs_damage_note(&f->damage, error) : wfs_fail_with(error, error));
+    WFS_TRY(wfs_bases_find(&c->bases, item, source, &base, error));
+    f->content.size = difference.size;
+    f->difference = wfs_difference_parse(source, base->manifest, error);
+    return f->difference ? 0 : wfs_fail_with(error, error);
+}
+
 static int examine(wfs_copying *c, size_t number, wfs_error *error)
 {
     const wfs_item *item = &c->inventory.items[number];
@@ -122,6 +164,14 @@ static int examine(wfs_copying *c, size_t number, wfs_error *error)
     if (S_ISDIR(item->mode))
         return wfs_outputs_add_directory(&c->outputs, wfs_path_join(c->out, item->below),
                                          wfs_copying_mode(c, item->path), error);
+    bool names_base = strcmp(wfs_path_name(item->path), WFS_BASE_FILE) == 0;
+    if (names_base && c->packs)
+        return wfs_fail(error, EEXIST,
+                        "%s: unpack would not give it back, since it names the base of packed "
+                        "files; unpack those first, or move it away",
+                        item->path);
+    if (names_base)
+        return 0;
     WFS_AUTOPTR(wfs_source) source =
         wfs_store_source(c->inventory.store, item->path, &item->identity.stamp, error);
     if (!source)
@@ -135,9 +185,11 @@ static int examine(wfs_copying *c, size_t number, wfs_error *error)
     f->is_converted = is_packed || c->files[item->first].manifest;
     f->content.size = wfs_source_size(source);
     WFS_TRY(check_rival(c, number, error));
-    if (c->keeps_going) {
+    if (is_packed)
+        WFS_TRY(open_difference(c, item, source, f, error));
+    if (c->keeps_going && !f->difference) {
         WFS_TRY(wfs_recovery_open(source, is_packed, &f->content, &f->damage, error));
-    } else {
+    } else if (!f->difference) {
         WFS_TRY(wfs_source_check_finished(source, error));
         if (is_packed)
             WFS_TRY(wfs_packed_open(source, &f->content, error));
@@ -169,6 +221,8 @@ static int examine_all(wfs_copying *c, const char *path, wfs_error *error)
         return wfs_fail_memory(error);
     if (c->packs)
         WFS_TRY(find_safetensors(c, error));
+    if (c->base)
+        WFS_TRY(choose_bases(c, error));
     bool has_work = false;
     for (size_t i = 0; i < c->inventory.count; i++) {
         wfs_copied_file *f = &c->files[i];

@@ -1,10 +1,10 @@
 /* The plan of pack and unpack: what becomes of each file, settled before a byte is written.
  *
  * `files` runs parallel to the inventory's items. A wfs_copying owns all that it points to, but for
- * `out`. Set the first three members, and leave the rest zero. */
+ * `out` and `base`. Set the first four members, and leave the rest zero. */
 #pragma once
 
-#include "ctl/write/inventory.h"
+#include "ctl/write/bases.h"
 #include "ctl/write/recovery.h"
 
 /* What becomes of the item of the same number. */
@@ -12,8 +12,10 @@ typedef struct wfs_copied_file {
     wfs_source *source; /* NULL if it is not to be written */
     wfs_extent content;
     wfs_manifest *manifest; /* if it is to be packed, under this name and every other that it has */
-    bool is_converted;      /* packed or unpacked, rather than copied */
-    size_t output;          /* its number among those */
+    wfs_base *base;         /* that it may be packed against, or NULL */
+    wfs_manifest *difference; /* if it is to be unpacked, and is one */
+    bool is_converted;        /* packed or unpacked, rather than copied */
+    size_t output;            /* its number among those */
     wfs_damage damage;
 } wfs_copied_file;
 
@@ -21,10 +23,13 @@ typedef struct wfs_copying {
     bool packs;
     bool keeps_going;
     const char *out;
+    const char *base; /* as the user names it, or NULL */
+    wfs_bases bases;
     char *staging;
     wfs_inventory inventory;
     wfs_copied_file *files;
     size_t converted;
+    size_t differences; /* that pack has made */
     size_t linked;
     size_t damaged;
     uint64_t bytes_read;

@@ -200,8 +200,11 @@ static char *find_top(const char *path, wfs_error *error)
     if (cached)
         path = cached;
     char here[PATH_MAX];
-    if (access(path, F_OK) < 0 || (*path != '/' && !getcwd(here, sizeof(here))))
-        return wfs_fail_null(error, errno, "%s: %m", path);
+    if (access(path, F_OK) < 0 || (*path != '/' && !getcwd(here, sizeof(here)))) {
+        wfs_error_set(error, errno, "%s: %m", path);
+        wfs_hub_suggest(path, error);
+        return NULL;
+    }
     char *top = *path == '/' ? strdup(path) : wfs_path_join(here, path);
     return top ? top : wfs_fail_memory_null(error);
 }

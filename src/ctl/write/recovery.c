@@ -10,6 +10,7 @@
 #define DRAW_STEP (64 * WFS_MIB)
 
 typedef struct recovery {
+    const wfs_layout *layout;
     wfs_source *source;
     const wfs_extent *content;
     const wfs_output *output;
@@ -92,11 +93,13 @@ static int recover_blocks(recovery *r, wfs_jobs *jobs, wfs_error *error)
     WFS_AUTOFREE buffers *b = calloc(1, sizeof(*b));
     if (!b)
         return wfs_fail_memory(error);
-    for (uint64_t at = 0; at < r->content->size; at += WFS_BLOCK) {
-        size_t length = wfs_min(r->content->size - at, WFS_BLOCK);
+    for (uint64_t at = 0, length; at < r->content->size; at += length) {
+        /* Each segment of a difference is a range, and starts a block. */
+        const wfs_range *range = &r->layout->ranges[wfs_layout_seek(r->layout, at)];
+        length = wfs_min(range->offset + range->length - at, WFS_BLOCK);
         uint64_t after_last = r->next;
         r->next = 0;
-        bool is_read = wfs_extent_read(r->content, r->source, at, b->bytes, length, error) == 0;
+        bool is_read = wfs_read_ranges(r->layout, at, b->bytes, length, NULL, error) == 0;
         if (!is_read)
             WFS_TRY(wfs_damage_note(r->damage, error));
         if (!is_read && !wfs_extent_is_plain(r->content))
@@ -106,7 +109,7 @@ static int recover_blocks(recovery *r, wfs_jobs *jobs, wfs_error *error)
         else
             WFS_TRY(lose(r->damage, at, at + length, error));
         jobs->done += length;
-        if (at % DRAW_STEP == 0)
+        if (at % DRAW_STEP < WFS_BLOCK)
             wfs_bar_draw(&jobs->bar, jobs->done, jobs->total);
     }
     return 0;
@@ -133,10 +136,10 @@ static int read_header(const wfs_output *output, wfs_damage *damage, wfs_error *
     return result == -ENOMEM ? result : 0;
 }
 
-int wfs_recover(wfs_source *source, const wfs_extent *content, const wfs_output *output,
-                wfs_jobs *jobs, wfs_damage *damage, wfs_error *error)
+int wfs_recover(const wfs_layout *layout, wfs_source *source, const wfs_extent *content,
+                const wfs_output *output, wfs_jobs *jobs, wfs_damage *damage, wfs_error *error)
 {
-    recovery r = {source, content, output, damage};
+    recovery r = {layout, source, content, output, damage};
     if (!wfs_extent_is_plain(content))
         r.next = wfs_packed_entry(content, wfs_packed_blocks(content->size) + 1);
     if (ftruncate(output->fd, (off_t)content->size) < 0)

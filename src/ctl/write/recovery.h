@@ -25,10 +25,10 @@ int wfs_damage_note(wfs_damage *damage, wfs_error *error);
 /* Gives what SOURCE stands for, as far as that can be told. Fails if nothing can be saved. */
 int wfs_recovery_open(wfs_source *source, bool is_packed, wfs_extent *content, wfs_damage *damage,
                       wfs_error *error);
-/* Writes every block of CONTENT that can be read. Fails only if it cannot write, or lacks memory.
- */
-int wfs_recover(wfs_source *source, const wfs_extent *content, const wfs_output *output,
-                wfs_jobs *jobs, wfs_damage *damage, wfs_error *error);
+/* Writes every block of LAYOUT that can be read. That is CONTENT of SOURCE, unless it is a
+ * difference's. Fails only if it cannot write, or lacks memory. */
+int wfs_recover(const wfs_layout *layout, wfs_source *source, const wfs_extent *content,
+                const wfs_output *output, wfs_jobs *jobs, wfs_damage *damage, wfs_error *error);
 
 /* Append some lines, or a JSON object. */
 void wfs_damage_text(const wfs_damage *damage, wfs_text *out);

@@ -16,51 +16,53 @@ static bool is_sound(const wfs_decoder *decoder, const wfs_operand *operands)
     return wfs_narrower_for(decoder->dtype) != NULL;
 }
 
-INLINE void accumulate(float *restrict sums, const wfs_float *restrict terms, float weight,
-                       size_t count)
+/* BF16 is most of what is averaged, and is widened on the way, which saves a pass. */
+INLINE void accumulate(float *restrict sums, const uint8_t *restrict numbers, wfs_dtype dtype,
+                       float weight, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        sums[i] = with_one_nan(sums[i] + weight * terms[i]);
-}
-
-VECTOR_TARGET static void accumulate_in_vectors(float *restrict sums,
-                                                const wfs_float *restrict terms, float weight,
-                                                size_t count)
-{
-    accumulate(sums, terms, weight, count);
-}
-
-/* NUMBERS is room for COUNT floats. */
-static int add_floats(const wfs_operands *operands, size_t which, uint64_t first, size_t count,
-                      uint8_t *numbers, float *sums, wfs_error *error)
-{
-    wfs_operand operand = operands->items[which];
-    wfs_dtype dtype = wfs_operand_defer_widening(&operand);
-    size_t unit = wfs_dtype_describe(dtype)->block_bytes;
-    WFS_TRY(operands->read(&operand, operands->inputs, first * unit, numbers, count * unit, error));
-    _Alignas(64) float room[WFS_STRETCH];
-    for (size_t at = 0; at < count; at += WFS_STRETCH) {
-        size_t n = wfs_min(count - at, WFS_STRETCH);
-        const wfs_float *terms = as_floats(numbers + at * unit, dtype, n, room);
-        if (HAS_VECTOR_TARGET)
-            accumulate_in_vectors(sums + at, terms, (float)operand.weight, n);
-        else
-            accumulate(sums + at, terms, (float)operand.weight, n);
+    if (dtype == WFS_DTYPE_BF16) {
+        for (size_t i = 0; i < count; i++) {
+            uint16_t top;
+            memcpy(&top, numbers + i * sizeof(top), sizeof(top));
+            sums[i] += weight * from_bits((uint32_t)top << 16);
+        }
+        return;
     }
-    return 0;
+    _Alignas(64) float room[WFS_STRETCH];
+    const wfs_float *terms = as_floats(numbers, dtype, count, room);
+    for (size_t i = 0; i < count; i++)
+        sums[i] += weight * terms[i];
 }
 
-/* Each starts from -0, the one number that changes no other. ROOM has two floats an element. */
-static int sum_floats(const wfs_decoder *decoder, const wfs_operands *operands, uint64_t first,
+/* Each sum starts from -0, the one number that changes no other. ROOM has two floats an element. */
+INLINE int sum_floats(const wfs_decoder *decoder, const wfs_operands *operands, uint64_t first,
                       size_t count, void *room, uint8_t *to, wfs_error *error)
 {
     float *sums = room;
+    uint8_t *numbers = (uint8_t *)(sums + count);
     for (size_t i = 0; i < count; i++)
         sums[i] = -0.0F;
-    for (size_t i = 0; i < operands->count; i++)
-        WFS_TRY(add_floats(operands, i, first, count, (uint8_t *)(sums + count), sums, error));
+    for (size_t i = 0; i < operands->count; i++) {
+        wfs_operand operand = operands->items[i];
+        wfs_dtype dtype = wfs_operand_defer_widening(&operand);
+        size_t unit = wfs_dtype_describe(dtype)->block_bytes;
+        WFS_TRY(
+            operands->read(&operand, operands->inputs, first * unit, numbers, count * unit, error));
+        for (size_t at = 0; at < count; at += WFS_STRETCH)
+            accumulate(sums + at, numbers + at * unit, dtype, (float)operand.weight,
+                       wfs_min(count - at, WFS_STRETCH));
+    }
+    for (size_t i = 0; i < count; i++)
+        sums[i] = with_one_nan(sums[i]);
     wfs_narrower_for(decoder->dtype)(sums, to, count);
     return 0;
+}
+
+VECTOR_TARGET static int sum_in_vectors(const wfs_decoder *decoder, const wfs_operands *operands,
+                                        uint64_t first, size_t count, void *room, uint8_t *to,
+                                        wfs_error *error)
+{
+    return sum_floats(decoder, operands, first, count, room, to, error);
 }
 
 static int sum_doubles(const wfs_operands *operands, uint64_t first, size_t count, double *terms,
@@ -95,6 +97,8 @@ static int average(const wfs_decoder *decoder, const wfs_operands *operands, uin
         uint8_t *results = (uint8_t *)to + done * decoder->unit;
         if (decoder->dtype == WFS_DTYPE_F64)
             WFS_TRY(sum_doubles(operands, first + done, n, room, results, error));
+        else if (HAS_VECTOR_TARGET)
+            WFS_TRY(sum_in_vectors(decoder, operands, first + done, n, room, results, error));
         else
             WFS_TRY(sum_floats(decoder, operands, first + done, n, room, results, error));
     }

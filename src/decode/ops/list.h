@@ -17,7 +17,8 @@
     X(CAST, cast, wfs_cast)                                                                        \
     X(SCALE, scale, wfs_scaling)                                                                   \
     X(AVERAGE, average, wfs_averaging)                                                             \
-    X(MERGE, merge, wfs_merging)
+    X(MERGE, merge, wfs_merging)                                                                   \
+    X(DIFFERENCE, difference, wfs_segment_blocks)
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wpadded"
@@ -101,6 +102,20 @@ typedef struct wfs_merging {
     uint16_t is_transposed; /* each factor is stored so */
     uint16_t rounding; /* the wfs_dtype that the scaled product is rounded to, before the sum */
 } wfs_merging;
+
+/* The operands of WFS_OP_DIFFERENCE, of which the last may be missing. */
+enum {
+    WFS_DIFFERENCE_FILE, /* all of it, as it is stored */
+    WFS_DIFFERENCE_BASE,
+    WFS_DIFFERENCE_OPERANDS,
+};
+
+/* Where a difference has the blocks of one segment. */
+typedef struct wfs_segment_blocks {
+    uint64_t table; /* the offset of the first one's entry */
+    uint64_t salt;  /* as if that were block 0 */
+    uint64_t first_block;
+} wfs_segment_blocks;
 
 #pragma GCC diagnostic pop
 

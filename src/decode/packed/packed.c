@@ -29,9 +29,10 @@ static size_t size_of(const wfs_packed_head *head)
     return head->version == 1 ? offsetof(wfs_packed_head, flags) : sizeof(*head);
 }
 
-wfs_packed_head wfs_packed_head_new(uint64_t size, const uint8_t digest[WFS_PACKED_DIGEST_SIZE])
+wfs_packed_head wfs_packed_head_new(uint64_t size, uint64_t flags,
+                                    const uint8_t digest[WFS_PACKED_DIGEST_SIZE])
 {
-    wfs_packed_head head = {.version = WFS_PACKED_VERSION, size, ~size};
+    wfs_packed_head head = {.version = WFS_PACKED_VERSION, size, ~size, flags};
     memcpy(head.magic, WFS_PACKED_MAGIC, sizeof(head.magic));
     memcpy(head.digest, digest, sizeof(head.digest));
     head.crc = crc_of(&head);
@@ -83,7 +84,10 @@ static int check_usable(const wfs_source *source, const wfs_packed_head *head, w
         return fail_head(source, error);
     if (wfs_source_size(source) < size_of(head))
         return fail_truncated(source, error);
-    if (head->version > 1 && head->flags && head->crc == crc_of(head))
+    bool has_flags = head->version > 1 && head->flags && head->crc == crc_of(head);
+    if (has_flags && head->flags == WFS_PACKED_DIFFERENCE)
+        return wfs_fail(error, EIO, "%s: it is a difference, which needs its base", path);
+    if (has_flags)
         return wfs_fail(error, EIO,
                         "%s: it has the flags %#jx, which this weightfs does not know; upgrade it",
                         path, (uintmax_t)head->flags);
@@ -112,11 +116,24 @@ static int read_end(wfs_source *source, uint64_t last, uint64_t *end, wfs_error 
     return result;
 }
 
+int wfs_packed_check_length(wfs_source *source, uint64_t last, wfs_error *error)
+{
+    uint64_t end;
+    if (!wfs_within(last, sizeof(end), wfs_source_size(source)))
+        return fail_truncated(source, error);
+    WFS_TRY(read_end(source, last, &end, error));
+    if (end > wfs_source_size(source))
+        return fail_truncated(source, error);
+    if (end < wfs_source_size(source))
+        return wfs_fail(error, EIO, "%s: it should end after %ju bytes", wfs_source_path(source),
+                        (uintmax_t)end);
+    return 0;
+}
+
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
 {
     const char *path = wfs_source_path(source);
     wfs_packed_head head;
-    uint64_t end;
     WFS_TRY(read_head(source, &head, error));
     if (memcmp(head.magic, WFS_PACKED_MAGIC, sizeof(head.magic)) != 0)
         return wfs_fail(error, EIO, "%s: not a packed file, or its start is damaged", path);
@@ -124,14 +141,8 @@ int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error)
     if (head.version > 1 && head.crc != crc_of(&head))
         return fail_head(source, error);
     wfs_extent all = wfs_packed_original(&head);
-    uint64_t last = wfs_packed_entry(&all, wfs_packed_blocks(head.size));
-    if (!wfs_within(last, sizeof(end), wfs_source_size(source)))
-        return fail_truncated(source, error);
-    WFS_TRY(read_end(source, last, &end, error));
-    if (end > wfs_source_size(source))
-        return fail_truncated(source, error);
-    if (end < wfs_source_size(source))
-        return wfs_fail(error, EIO, "%s: it should end after %ju bytes", path, (uintmax_t)end);
+    WFS_TRY(wfs_packed_check_length(source, wfs_packed_entry(&all, wfs_packed_blocks(head.size)),
+                                    error));
     *original = all;
     return 0;
 }

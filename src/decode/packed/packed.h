@@ -12,6 +12,8 @@
 #define WFS_PACKED_MAGIC "WFSPACKD"
 #define WFS_PACKED_VERSION 2
 #define WFS_PACKED_DIGEST_SIZE 32
+/* The file needs a base, and only difference.h reads it. */
+#define WFS_PACKED_DIFFERENCE 1
 
 typedef struct wfs_packed_head {
     char magic[8];
@@ -19,7 +21,7 @@ typedef struct wfs_packed_head {
     uint64_t size;     /* of the original */
     uint64_t inverted; /* the same, with every bit flipped */
     /* The head of version 1 ends here. */
-    uint64_t flags; /* none is known */
+    uint64_t flags; /* WFS_PACKED_DIFFERENCE, or none */
     uint8_t digest[WFS_PACKED_DIGEST_SIZE];
     uint64_t crc; /* of all before it */
 } wfs_packed_head;
@@ -54,13 +56,16 @@ static inline uint64_t wfs_packed_blocks(uint64_t size)
 }
 
 /* The head of a new file. */
-wfs_packed_head wfs_packed_head_new(uint64_t size, const uint8_t digest[WFS_PACKED_DIGEST_SIZE]);
+wfs_packed_head wfs_packed_head_new(uint64_t size, uint64_t flags,
+                                    const uint8_t digest[WFS_PACKED_DIGEST_SIZE]);
 /* All of the original of a file that has HEAD. */
 wfs_extent wfs_packed_original(const wfs_packed_head *head);
 
 /* Whether a packed extent from anywhere can safely be read from a file of FILE_SIZE. */
 bool wfs_packed_is_sound(const wfs_extent *extent, uint64_t file_size);
 
+/* Fails unless the table's last entry, at LAST, is the length of SOURCE. */
+int wfs_packed_check_length(wfs_source *source, uint64_t last, wfs_error *error);
 /* Checks the head and the length of a packed file, and gives all of its original. */
 int wfs_packed_open(wfs_source *source, wfs_extent *original, wfs_error *error);
 

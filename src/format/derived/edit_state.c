@@ -52,7 +52,7 @@ static bool copy_decoder(wfs_pool *pool, wfs_data *data, wfs_decoder **decoder)
     return data->decoder != NULL;
 }
 
-static bool move_sources(wfs_pool *pool, wfs_data *data, uint32_t first)
+bool wfs_data_move_sources(wfs_pool *pool, wfs_data *data, uint32_t first)
 {
     wfs_decoder *copy;
     data->source += first;
@@ -61,7 +61,7 @@ static bool move_sources(wfs_pool *pool, wfs_data *data, uint32_t first)
     if (!copy_decoder(pool, data, &copy))
         return false;
     for (size_t i = 0; i < copy->operation.operand_count; i++)
-        if (!move_sources(pool, &((wfs_composite *)copy)->parts[i], first))
+        if (!wfs_data_move_sources(pool, &((wfs_composite *)copy)->parts[i], first))
             return false;
     return true;
 }
@@ -81,7 +81,7 @@ int wfs_edit_put(wfs_edit_state *edit, const wfs_manifest *input, size_t index, 
     wfs_origin origin = input->origins ? input->origins[index] : (wfs_origin){input, stored};
     wfs_item item = {*stored, origin};
     wfs_data data = wfs_data_of(stored);
-    if (!move_sources(&edit->manifest->pool, &data, first))
+    if (!wfs_data_move_sources(&edit->manifest->pool, &data, first))
         return wfs_fail_memory(error);
     set_data(&item.stored, &data);
     item.stored.file = NULL;

@@ -54,6 +54,8 @@ wfs_item *wfs_edit_find(const wfs_edit_state *edit, wfs_slice name);
  * they start. */
 int wfs_edit_take_sources(wfs_edit_state *edit, const wfs_manifest *other, uint32_t *first,
                           wfs_error *error);
+/* Makes DATA of such an input refer to those. False when memory runs out. */
+bool wfs_data_move_sources(wfs_pool *pool, wfs_data *data, uint32_t first);
 /* Adds tensor number INDEX of an INPUT whose sources start at FIRST, or puts it in the place of the
  * one of its name. */
 int wfs_edit_put(wfs_edit_state *edit, const wfs_manifest *input, size_t index, uint32_t first,

@@ -35,11 +35,6 @@ int wfs_index_read(wfs_index *index, wfs_source *source, wfs_index_visitor visit
 int wfs_index_add(wfs_index *index, wfs_slice name, const char *path, wfs_error *error);
 /* The same for a name that weightfs has made or checked itself. */
 int wfs_index_add_own(wfs_index *index, wfs_slice name, const char *path, wfs_error *error);
-static inline int wfs_index_add_trusted(wfs_index *index, wfs_slice name, const char *path,
-                                        uint32_t *unused, wfs_error *error)
-{
-    return wfs_index_add_own(index, name, path, error);
-}
 
 /* Parses a file of JSON as users save it. WHAT it is goes into messages, as in "a manifest". */
 int wfs_json_file_load(wfs_source *source, const char *what, uint64_t limit, size_t flags,

@@ -3,10 +3,10 @@
 #include <jansson.h>
 
 #include "base/size.h"
-#include "decode/packed/packed.h"
 #include "format/io/json_scan.h"
 #include "format/io/stream.h"
 #include "format/reader.h"
+#include "format/safetensors/based.h"
 #include "format/safetensors/header.h"
 
 /* A metadata value that is not a string is shown as JSON up to this size, else as its text. */
@@ -268,11 +268,15 @@ static int read_file(wfs_builder *builder, wfs_error *error)
     char field[WFS_SAFETENSORS_LENGTH_FIELD];
     memcpy(field, builder->head->bytes, sizeof(field));
     wfs_extent file = {.size = wfs_source_size(builder->source)};
+    wfs_extent start = file; /* which holds the header */
+    WFS_AUTO(wfs_difference) difference = {0};
     if (memcmp(field, WFS_PACKED_MAGIC, sizeof(field)) == 0) {
-        WFS_TRY(wfs_packed_open(builder->source, &file, error));
+        WFS_TRY(wfs_packed_open_any(builder->source, &difference, &start, error));
+        file = start;
+        file.size = difference.count ? difference.size : start.size;
         if (file.size < sizeof(field))
             return wfs_builder_fail(builder, error, "what is packed in it is not safetensors");
-        WFS_TRY(wfs_extent_read(&file, builder->source, 0, field, sizeof(field), error));
+        WFS_TRY(wfs_extent_read(&start, builder->source, 0, field, sizeof(field), error));
     }
     uint64_t length = wfs_number_at(field, WFS_SAFETENSORS_LENGTH_FIELD, false);
     if (length > WFS_SAFETENSORS_MAX_HEADER)
@@ -283,14 +287,15 @@ static int read_file(wfs_builder *builder, wfs_error *error)
     WFS_AUTOFREE char *text = malloc(length);
     if (!text)
         return wfs_fail_memory(error);
-    WFS_TRY(
-        wfs_extent_read(&file, builder->source, WFS_SAFETENSORS_LENGTH_FIELD, text, length, error));
+    WFS_TRY(wfs_extent_read(&start, builder->source, WFS_SAFETENSORS_LENGTH_FIELD, text, length,
+                            error));
 
     size_t first = builder->manifest->tensor_count;
     WFS_AUTO(parsing) p = {builder, wfs_scan(text, length), WFS_SAFETENSORS_LENGTH_FIELD + length,
                            file};
     WFS_TRY(read_header(&p, error));
-    return check_extents(&p, first, error);
+    WFS_TRY(check_extents(&p, first, error));
+    return difference.count ? wfs_difference_describe(builder, &difference, first, error) : 0;
 }
 
 const wfs_reader wfs_safetensors_reader = {"safetensors", recognises, read_file};

@@ -2,6 +2,7 @@
  * files that derivations describe. */
 #include "decode/packed/packed.h"
 #include "format/files/file_name.h"
+#include "format/safetensors/based.h"
 #include "format/safetensors/rewrite.h"
 #include "format/unfinished.h"
 #include "format/writer.h"
@@ -35,6 +36,14 @@ static int lay_out_unchanged(const wfs_content *content, wfs_layout *layout, wfs
         return -EIO;
     if (!fileset->files->is_packed)
         return wfs_layout_add(layout, 0, source, NULL, 0, wfs_source_size(source), error);
+    WFS_AUTO(wfs_difference) difference = {0};
+    WFS_TRY(wfs_difference_open(source, &difference, error));
+    if (difference.count) {
+        WFS_AUTOPTR(wfs_manifest) manifest = NULL;
+        WFS_TRY(wfs_parsed_manifest(content->parsed, &manifest, error));
+        return wfs_manifest_place(manifest, &manifest->original, 0, difference.size, layout, 0,
+                                  error);
+    }
     wfs_extent original;
     WFS_TRY(wfs_packed_open(source, &original, error));
     wfs_decoder decoder = wfs_decoder_new(original, WFS_DTYPE_UNKNOWN);
@@ -102,6 +111,9 @@ static bool is_shown(const wfs_dir_scan *scan, const wfs_entries *entries, const
     /* A copy of the directory would otherwise hold the same checkpoint twice. */
     if (wfs_writer_for_derivation(file->name))
         return false;
+    /* No file here needs a base. */
+    if (strcmp(file->name, WFS_BASE_FILE) == 0)
+        return false;
     return (S_ISREG(file->mode) || may_be_file) &&
            (!scan->mount->file[0] ||
             (catalog->count && wfs_fileset_has_file(catalog->filesets[0], file->name)));
@@ -113,6 +125,9 @@ static int list_file(const wfs_dir_scan *scan, const wfs_dirent *file, wfs_entri
     if (!is_shown(scan, entries, file))
         return 0;
     WFS_AUTOPTR(wfs_fileset) alone = wfs_fileset_single(scan->catalog->listing.directory, file);
+    ptrdiff_t owner = file->is_packed ? wfs_catalog_owner(scan->catalog, file->name, NULL) : -1;
+    if (alone && owner >= 0 && !wfs_fileset_share_base(alone, scan->catalog->filesets[owner]))
+        return wfs_fail_memory(error);
     WFS_AUTOPTR(wfs_parsed) parsed = alone ? wfs_parsed_get(scan->mount, alone) : NULL;
     if (!parsed)
         return wfs_fail_memory(error);

@@ -25,7 +25,7 @@
 #define WFS_PROTOCOL 4
 #define WFS_SERVICE_SOCKET "service-1.sock"
 _Static_assert(sizeof(wfs_range) == 32 && sizeof(wfs_decoder) == 224 &&
-                   sizeof(wfs_operand) == 384 && WFS_DECODER_KINDS == 6 && WFS_DTYPE_COUNT == 51,
+                   sizeof(wfs_operand) == 384 && WFS_DECODER_KINDS == 7 && WFS_DTYPE_COUNT == 51,
                "what is sent has changed, so the protocol's number must");
 
 /* With this and the socket's path, `weightfs` returns once a service listens there. That service

@@ -130,6 +130,10 @@ int wfs_plan_add_strided(wfs_plan *plan, wfs_item *item, wfs_dtype dtype, const 
         data.decoder
             ? *data.decoder
             : wfs_decoder_new((wfs_extent){data.source_offset, data.size}, item->stored.dtype);
+    if (decoder.kind == WFS_OP_DIFFERENCE)
+        return wfs_plan_doubt(
+            plan, "%s has to be transposed, but lies in a difference; unpack that first",
+            item->stored.info.name);
     if (wfs_decoder_has_operands(&decoder) || wfs_decoder_is_strided(&decoder))
         return wfs_plan_doubt(plan, "%s is cast, or is not stored in order",
                               item->stored.info.name);
