@@ -14,8 +14,7 @@ library_sources += files(
   'words.c',
 )
 
-# Apart, because its loops are vectorised only at -O3, and because a fused multiply-add would round
-# differently from the reference.
+# Apart, because its loops are vectorised only at -O3.
 arithmetic = static_library(
   'arithmetic',
   'ops/average.c',
@@ -26,7 +25,7 @@ arithmetic = static_library(
   'packed/pack.c',
   'packed/unpack.c',
   'widen.c',
-  c_args: direct_calls + ['-ffp-contract=off', '-fno-trapping-math'],
+  c_args: direct_calls + ['-fno-trapping-math'],
   dependencies: library_dependencies,
   kwargs: internal,
   override_options: ['optimization=3'],
