@@ -137,15 +137,14 @@ def test_a_mount_logs_why_it_evicts_and_fails(bench, service, source):
         with Checkpoint(mount.checkpoint(model)) as checkpoint:
             checkpoint.attach("cpu").close()
     load(service, mount.checkpoint(source.large), status=1)
-    mount.daemon.terminate()
-    mount.daemon.wait()
+    service.ctl("evict", "--all", mount.path)
     first, second = (model.name for model in source.eights[:2])
     expected = [
         rf"loaded 8.0 MiB onto cpu in {SECONDS}: {first}, from {source.eights[0].path}, .* uid \d+",
         rf"evicted 8.0 MiB .*: {first}: it was idle, and another copy needed its memory",
         rf"loaded .*: {second}, .*",
         rf"failed after {SECONDS} in WFS_IOC_ATTACH for uid \d+: large.* does not fit on cpu: .*",
-        rf"evicted .*: {second}: the service is ending",
+        rf"evicted .*: {second}: uid \d+ asked for that",
     ]
     for pattern, line in zip(expected, mount.log().splitlines(), strict=True):
         assert re.fullmatch(rf"weightfs: \S+Z {pattern}", line)
