@@ -102,7 +102,8 @@ def test_a_walk_has_its_next_tensor_fetched(source, start, order):
     eventually(lambda: mounted.served() >= 8 * MIB - 4096)
     for path in paths[3:]:
         assert path.read_bytes() == tensors[path.name]
-    assert mounted.served() == 10 * MIB
+    # A kernel that reclaims idle memory may drop a few pages before they are read.
+    assert 0 <= mounted.served() - 10 * MIB < MIB // 4
 
 
 def test_looking_at_the_start_of_each_tensor_is_no_walk(source, start):
