@@ -426,6 +426,10 @@ These apply to every program that uses weightfs.
 *WEIGHTFS_NETWORK_TIMEOUT*
 	The seconds after which a request that gains nothing is given up. The default is 120.
 
+*WEIGHTFS_NO_HEDGING*
+	A request that is far slower than the others is made again on another connection, and the first
+	answer wins. If this is 1, it is waited for, which spares the bytes that could travel twice.
+
 *WEIGHTFS_NO_PREFETCH*
 	If this is 1, no model is read ahead, whether by *run*, the Python package or the servers' plug-ins.
 

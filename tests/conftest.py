@@ -18,6 +18,8 @@ PATIENCE = 30  # seconds; generous, since sanitizers and busy machines are slow
 
 # A shell's background job inherits SIGINT as ignored, and so would the programs that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# On a busy machine any request may seem slow and be made twice, and many tests count them.
+os.environ["WEIGHTFS_NO_HEDGING"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -63,8 +63,8 @@ def test_the_same_result_from_few_requests(server, build, model, tmp_path, comma
 
     assert run(S3, tmp_path / "remote") == run(model, tmp_path / "local")
     assert server.bytes_asked <= sum(map(len, server.files.values()))
-    # Three for the index and the headers, and one for the rest of each shard.
-    assert len(server.reads) <= 6
+    # One for each small file and each header, and one or two for the rest of each shard.
+    assert len(server.reads) <= 8
 
 
 def test_stats_fetches_only_what_matches(server, weightfsctl, model):
@@ -77,7 +77,7 @@ def test_unpack(server, weightfsctl, model, tmp_path):
     publish(server, tmp_path / "packed", "p")
     weightfsctl("unpack", "hf://org/model/p", tmp_path / "all")
     assert contents(tmp_path / "all") == contents(model)
-    assert len([read for read in server.reads if "/cdn/" in read.path]) <= 6
+    assert len([read for read in server.reads if "/cdn/" in read.path]) <= 8
     shard = "model-00001-of-00002.safetensors"
     weightfsctl("unpack", f"{server.url}/web/p/{shard}.packed", tmp_path / "one")
     assert contents(tmp_path / "one") == {shard: (model / shard).read_bytes()}

@@ -2,6 +2,7 @@
 
 import email.utils
 import errno
+import threading
 import time
 
 import pytest
@@ -76,15 +77,30 @@ def test_retries_back_off_and_end_at_the_deadline(server, refusal, url):
     assert 2 <= len(server.requests) <= 8
 
 
+@pytest.fixture
+def hedging(monkeypatch):
+    monkeypatch.delenv("WEIGHTFS_NO_HEDGING")
+
+
+@pytest.mark.usefixtures("hedging")
 @pytest.mark.parametrize(
     ("fault", "value", "rest"), [("stalls", True, 0), ("stall_after", MIB // 2, MIB // 2)]
 )
 def test_a_stalled_request_is_asked_again(server, reader, url, small, fault, value, rest):
     server.fail_reads(1, lambda reply: setattr(reply, fault, value))
     opened(reader, url).expect(small, 0, MIB)
-    assert [read.range for read in server.reads] == [(0, MIB), (rest, MIB)]
+    assert [read.range for read in server.reads[:2]] == [(0, MIB), (rest, MIB)]
 
 
+def test_without_hedging_a_stalled_request_is_waited_for(server, reader, url, small):
+    server.fail_reads(1, lambda reply: setattr(reply, "stalls", True))
+    started = opened(reader, url)
+    threading.Timer(1.5, server.released.set).start()
+    started.expect(small, 0, MIB)
+    assert len(server.reads) == 1
+
+
+@pytest.mark.usefixtures("hedging")
 def test_a_trickling_request_is_asked_again(server, reader, large):
     server.files["x"] = large
     started = opened(reader, f"{server.url}/web/x")

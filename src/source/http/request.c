@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/size.h"
+#include "source/http/environment.h"
 #include "source/http/exchange.h"
 #include "source/http/url.h"
 #include "source/interrupt.h"
@@ -36,6 +37,7 @@ struct call {
     wfs_http_response *response;
     CURLM *multi;
     wfs_exchange exchanges[MAX_EXCHANGES];
+    bool hedges; /* a slow exchange gets a rival */
     bool is_done;
     unsigned failures; /* since the last gain */
     unsigned rivals;
@@ -80,7 +82,7 @@ static int start_if_due(struct call *call, double now, wfs_error *error)
     for (wfs_exchange *at = call->exchanges; at < call->exchanges + MAX_EXCHANGES; at++) {
         if (!at->easy)
             unused = at;
-        else if (is_slow(call, at, now))
+        else if (call->hedges && is_slow(call, at, now))
             is_rival = true;
         else
             return 0;
@@ -333,6 +335,7 @@ int wfs_http_perform(const wfs_http_request *request, wfs_http_response *respons
     struct call call = {.request = request,
                         .response = response,
                         .multi = wfs_curl_take_multi(),
+                        .hedges = !wfs_getenv_flag("WEIGHTFS_NO_HEDGING"),
                         .deadline = wfs_now() + request->timeout,
                         .last_failure = "no answer"};
     if (!call.multi)
