@@ -101,7 +101,7 @@ def test_names_stay_text(source, mount, weightfsctl):
         mounted.log,
         weightfsctl("check", source, status=1).stdout,
         weightfsctl("ls", source / f"{evil}.safetensors").stdout,
-        weightfsctl("ls", source, status=1).stderr,
+        weightfsctl("ls", source, status=1).stdout,
         weightfsctl("status", mounted).stdout,
     ]
     assert all("\\x1b" in text for text in printed)
