@@ -7,6 +7,7 @@
 
 #include "backend/cuda/gpu.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "base/path.h"
 #include "format/files/file_name.h"
 #include "lib/checkpoint.h"
@@ -205,6 +206,40 @@ static int describe_service(wfs_text *json, wfs_error *error)
     return json->failed ? wfs_fail_memory(error) : 0;
 }
 
+/* Writes the service's ANSWER with two more members. The cache is the caller's own, whatever
+ * service has answered, and the log outlasts its service. */
+static int complete(wfs_text *out, const char *answer, wfs_error *error)
+{
+    WFS_AUTOPTR(json_t) status = NULL;
+    json_error_t problem;
+    WFS_TRY(wfs_json_load(wfs_slice_of(answer), JSON_DECODE_INT_AS_REAL, &status, &problem, error));
+    if (!json_is_object(status))
+        return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
+    const json_t *service = json_object_get(status, "service");
+    const char *socket =
+        json_string_value(json_object_get(json_is_object(service) ? service : status, "socket"));
+    WFS_AUTOFREE char *log = wfs_format("%s" WFS_LOG_SUFFIX, socket ? socket : "");
+    if (!log)
+        return wfs_fail_memory(error);
+    wfs_remote_settings settings;
+    WFS_TRY(wfs_remote_settings_read(&settings, error));
+    wfs_cache_usage usage = wfs_cache_measure(settings.cache_limit);
+    WFS_AUTOFREE char *path = wfs_cache_path();
+
+    wfs_text_printf(out, "%.*s, \"log\": ", (int)(strrchr(answer, '}') - answer), answer);
+    wfs_json_string(&(wfs_json){out}, NULL, wfs_log_exists(log) ? log : NULL);
+    wfs_text_puts(out, ", \"cache\": ");
+    wfs_json json = {out};
+    wfs_json_object(&json, NULL);
+    wfs_json_string(&json, "path", path);
+    wfs_json_number(&json, "size", usage.bytes);
+    wfs_json_number(&json, "files", usage.files);
+    wfs_json_number_or_null(&json, "limit", usage.limit, usage.limit != WFS_CACHE_LIMIT_AUTO);
+    wfs_json_end(&json);
+    wfs_text_puts(out, "}\n");
+    return out->failed ? wfs_fail_memory(error) : 0;
+}
+
 char *wfs_status_json(const char *path, wfs_error *error)
 {
     WFS_AUTO(wfs_text) json = {0};
@@ -212,5 +247,6 @@ char *wfs_status_json(const char *path, wfs_error *error)
     int result = fd < 0 ? fd : wfs_mount_describe(fd, path, WFS_DESCRIBE_STATUS, 0, &json, error);
     if (result == -ENOTTY)
         result = describe_service(&json, error);
-    return result < 0 ? NULL : wfs_text_take(&json);
+    WFS_AUTO(wfs_text) whole = {0};
+    return result < 0 || complete(&whole, json.data, error) < 0 ? NULL : wfs_text_take(&whole);
 }

@@ -360,3 +360,10 @@ def test_a_file_that_a_server_would_read_too_is_refused(source, store, top, own,
             served_directory(top, None)
     url = f"{top}/{own}" if is_refused else top
     assert [e.name for e in served_checkpoint(served_directory(url, None)).select()] == [own]
+
+
+def test_status_is_the_commands_with_the_cache(tensors, weightfsctl):
+    printed = json.loads(weightfsctl("status", "--json").stdout)
+    assert weightfs.status().keys() == printed.keys() >= {"cache", "log"}
+    weightfsctl("check", BUCKET)
+    assert weightfs.status()["cache"]["size"] > 16 * MIB

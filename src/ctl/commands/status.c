@@ -1,11 +1,9 @@
 /* weightfsctl status: a service's counters, memory and resident copies, and the cache. */
 #include <string.h>
 
-#include "base/log.h"
 #include "ctl/command.h"
 #include "ctl/output.h"
 #include "ctl/show/metrics.h"
-#include "source/http/environment.h"
 
 static const char *string_at(const json_t *object, const char *key)
 {
@@ -172,46 +170,6 @@ static void add_own_files(wfs_text *out, const json_t *status)
     }
 }
 
-static int parse(const char *json, json_t **status, wfs_error *error)
-{
-    json_error_t problem;
-    WFS_TRY(wfs_json_load((wfs_slice){json, strlen(json)}, JSON_DECODE_INT_AS_REAL, status,
-                          &problem, error));
-    if (!json_is_object(*status))
-        return wfs_fail(error, EPROTO, "the status cannot be read: %s", problem.text);
-    return 0;
-}
-
-/* Writes the service's ANSWER with two more members. The cache is the caller's own, whatever
- * service has answered, and the log outlasts its service. */
-static int complete(wfs_text *out, const char *answer, wfs_error *error)
-{
-    WFS_AUTOPTR(json_t) status = NULL;
-    WFS_TRY(parse(answer, &status, error));
-    const json_t *service = json_object_get(status, "service");
-    WFS_AUTOFREE char *log = wfs_format(
-        "%s" WFS_LOG_SUFFIX, string_at(json_is_object(service) ? service : status, "socket"));
-    if (!log)
-        return wfs_fail_memory(error);
-    wfs_remote_settings settings;
-    WFS_TRY(wfs_remote_settings_read(&settings, error));
-    wfs_cache_usage usage = wfs_cache_measure(settings.cache_limit);
-    WFS_AUTOFREE char *path = wfs_cache_path();
-
-    wfs_text_printf(out, "%.*s, \"log\": ", (int)(strrchr(answer, '}') - answer), answer);
-    wfs_json_string(&(wfs_json){out}, NULL, wfs_log_exists(log) ? log : NULL);
-    wfs_text_puts(out, ", \"cache\": ");
-    wfs_json json = {out};
-    wfs_json_object(&json, NULL);
-    wfs_json_string(&json, "path", path);
-    wfs_json_number(&json, "size", usage.bytes);
-    wfs_json_number(&json, "files", usage.files);
-    wfs_json_number_or_null(&json, "limit", usage.limit, usage.limit != WFS_CACHE_LIMIT_AUTO);
-    wfs_json_end(&json);
-    wfs_text_puts(out, "}\n");
-    return out->failed ? wfs_fail_memory(error) : 0;
-}
-
 static int show_status(const wfs_arguments *arguments, wfs_error *error)
 {
     if (arguments->json && arguments->prometheus)
@@ -219,17 +177,16 @@ static int show_status(const wfs_arguments *arguments, wfs_error *error)
     WFS_AUTOFREE char *answer = wfs_status_json(arguments->paths[0], error);
     if (!answer)
         return wfs_fail_with(error, error);
-    WFS_AUTO(wfs_text) json = {0};
-    WFS_TRY(complete(&json, answer, error));
     WFS_AUTOPTR(json_t) status = NULL;
-    WFS_TRY(parse(json.data, &status, error));
+    json_error_t problem;
+    WFS_TRY(wfs_json_load(wfs_slice_of(answer), JSON_DECODE_INT_AS_REAL, &status, &problem, error));
     if (arguments->check && !number_at(status, "pid"))
         return wfs_fail(error, ECONNREFUSED, "%s: no service is running there",
                         string_at(status, "socket"));
-    if (arguments->json)
-        return wfs_print(&json, error);
     WFS_AUTO(wfs_text) out = {0};
-    if (arguments->prometheus) {
+    if (arguments->json) {
+        wfs_text_puts(&out, answer);
+    } else if (arguments->prometheus) {
         wfs_metrics_text(&out, status);
     } else {
         add_report(&out, status);
