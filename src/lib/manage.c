@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/path.h"
 #include "format/files/file_name.h"
+#include "format/io/json_scan.h"
 #include "lib/checkpoint.h"
 #include "lib/mount.h"
 #include "lib/waiting.h"
