@@ -66,6 +66,7 @@ library_dependencies = [
   dependency('expat'),
   # Only its headers: the library is loaded when the first URL is.
   dependency('libcurl', version: '>=7.66').partial_dependency(compile_args: true, includes: true),
+  dependency('libpcre2-8', version: '>=10.30'),
   dependency('minizip'),
   dependency('nettle'),
   dependency('numa'),
@@ -92,7 +93,7 @@ if get_option('wheel')
   subdir('src/launcher')
 else
   subdir('data')
-  subdir('man')
 endif
+subdir('man')
 subdir('src/python')
 subdir('tests')

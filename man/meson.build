@@ -1,4 +1,10 @@
 scdoc = find_program('scdoc', required: get_option('man'))
+man_directory = get_option('mandir')
+if get_option('wheel')
+  # A wheel's data goes to the environment's top, and man looks in ../share/man from each folder of
+  # the PATH.
+  man_directory = get_option('datadir') / 'share/man'
+endif
 if scdoc.found()
   foreach page : ['weightfs.1', 'weightfsctl.1', 'weightfs.5']
     custom_target(
@@ -8,7 +14,7 @@ if scdoc.found()
       feed: true,
       capture: true,
       install: true,
-      install_dir: get_option('mandir') / 'man' + page.split('.')[1],
+      install_dir: man_directory / ('man' + page.split('.')[1]),
     )
   endforeach
 endif

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shutil
 import signal
@@ -13,6 +14,8 @@ from pathlib import Path
 import pytest
 import stwriter
 from package import DIRECTORY, TOP, need
+
+pytestmark = pytest.mark.unsanitized("the wheel is a build of its own")
 
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv)\.so\.\d|ld-linux.*)")
 FAKE_DRIVER = DIRECTORY.parents[1] / "tests/gpu/fake_driver"
@@ -46,23 +49,28 @@ def venv(wheel, tmp_path_factory):
     return top
 
 
+def binaries_in(venv):
+    return [
+        path
+        for pattern in ("lib/*/site-packages/weightfs*/**/*", "bin/weightfs*")
+        for path in venv.glob(pattern)
+        if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"
+    ]
+
+
 def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
-    assert wheel.name.endswith("-cp310-abi3-manylinux_2_28_x86_64.whl")
+    assert wheel.name.endswith(f"-cp310-abi3-manylinux_2_28_{platform.machine()}.whl")
     names = zipfile.ZipFile(wheel).namelist()
     tops = {name.split("/")[0] for name in names if "dist-info" not in name}
     assert tops == {"weightfs", "weightfs.libs", wheel.name.split("-cp")[0] + ".data"}
     assert "weightfs/py.typed" in names
     (site,) = venv.glob("lib/*/site-packages")
     bundled = {path.name for path in (site / "weightfs.libs").iterdir()}
-    binaries = [
-        path
-        for pattern in ("lib/*/site-packages/weightfs*/**/*", "bin/weightfs*")
-        for path in venv.glob(pattern)
-        if path.is_file() and path.read_bytes()[:4] == b"\x7fELF"
-    ]
+    binaries = binaries_in(venv)
     # libweightfs, its transport, the extension, two programs, their launchers, and a preloaded
     # library for each platform.
-    assert len(binaries) == len(bundled) + 11
+    platforms = {"x86_64": 4, "aarch64": 1}[platform.machine()]
+    assert len(binaries) == len(bundled) + 7 + platforms
     (library,) = site.glob("weightfs/libexec/libweightfs-[0-9]*.so")
     large = {*bundled, library.name, "libweightfs-curl.so"}
     others = [path for path in binaries if path.name not in large]
@@ -74,6 +82,26 @@ def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
     packages |= {"crypto": "openssl", "ssl": "openssl", "expatlib": "expat"}
     stems = {re.match(r"lib(\w+)", name)[1] for name in bundled} | {"curl"}
     assert {packages.get(stem, stem) for stem in stems} <= licensed
+
+
+@pytest.mark.skipif(platform.machine() != "aarch64", reason="only Arm has pages of several sizes")
+def test_it_can_be_mapped_in_pages_of_64_kib(venv):
+    for binary in binaries_in(venv):
+        lines = output("readelf", "--wide", "--segments", binary).splitlines()
+        segments = [line.split() for line in lines if line.startswith("  LOAD")]
+        assert segments
+        for _, offset, address, *_, alignment in segments:
+            assert int(alignment, 16) % 65536 == 0, binary
+            assert (int(address, 16) - int(offset, 16)) % 65536 == 0, binary
+
+
+@pytest.mark.skipif(not shutil.which("man"), reason="there is no man")
+@pytest.mark.parametrize("page", ["weightfs.1", "weightfsctl.1", "weightfs.5"])
+def test_man_finds_its_pages_from_the_path(venv, page):
+    name, section = page.split(".")
+    found = output("man", "--where", section, name, env={"PATH": f"{venv}/bin:/usr/bin:/bin"})
+    assert found == f"{venv}/share/man/man{section}/{page}\n"
+    assert f'.TH "{name}" "{section}"'.lower() in Path(found.strip()).read_text().lower()
 
 
 def test_three_processes_share_a_real_model(venv, hub_model):
