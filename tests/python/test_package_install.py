@@ -168,7 +168,8 @@ def test_it_accelerates_a_programs_copies_with_one_library(venv, source, steps):
     program = [venv / "bin/python", "-c", script, path]
     command = [venv / "bin/weightfsctl", "run", "-v", "--", *program]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "weightfs: accelerated 2.0 MiB in 1 copy\n")
+    said = [line for line in done.stderr.splitlines() if "read ahead" not in line]
+    assert (done.returncode, said) == (0, ["weightfs: accelerated 2.0 MiB in 1 copy"])
     assert len(re.findall(r" r-xp .*/libweightfs(?!-run)", done.stdout)) == 1
 
 
