@@ -6,6 +6,7 @@ from package import assert_same, need
 
 need("torch")
 import operands  # noqa: E402
+import safetensors.torch  # noqa: E402
 from test_formats_by_url import publish  # noqa: E402
 
 
@@ -44,3 +45,15 @@ def test_a_difference_is_fetched_with_its_base_and_stays_in_its_store(
     assert_same(load(weightfsctl("fetch", "s3://bucket/step").stdout.rstrip("\n")), expected)
     server.files["step/weightfs-base.txt"] = bytes(top / "base")
     assert "the base that it names" in weightfsctl("ls", "s3://bucket/step", status=1).stderr
+
+
+def test_both_are_in_a_mount_of_a_url(server, weightfsctl, tmp_path, mount):
+    top = tmp_path / "top"
+    expected = {"combined": operands.write_combined(top), "step": operands.write_step(top)}
+    weightfsctl("pack", top / "tuned", top / "step", "--base", top / "base")
+    publish(server, top)
+    mounted = mount("s3://bucket")
+    for name, tensors in expected.items():
+        # load_file would hold the interpreter's lock, which the server needs.
+        content = (mounted / "aligned" / name / "model.safetensors").read_bytes()
+        assert_same(safetensors.torch.load(content), tensors)
