@@ -220,8 +220,8 @@ These have no effect on the result: *auto_mapping*, *base_model_name_or_path*, *
 *corda_config*, *astra_config*, *loftq_config* and *lora_ga_config*. Any other setting, such as *use_dora*,
 is an error unless it is null, false or empty.
 
-Regular expressions are Python's, with classes, groups, alternatives, greedy and lazy repeats, ^, $,
-\\b and lookaheads. Any other syntax is an error. A module's name may have 127 characters of ASCII.
+Regular expressions are matched by PCRE2. It would read *{,*, *[:*, *\\v* and *\\Z* otherwise than Python
+does, so each of those is an error. A name that is matched may have 1024 bytes.
 
 # PACKED FILES
 

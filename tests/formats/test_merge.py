@@ -187,9 +187,9 @@ def test_every_setting_of_peft_s_is_understood_or_refused_by_name(source, weight
         ({"exclude_modules": ".*q"}, "the exclude_modules leave it out"),
         ({"layers_to_transform": 0}, "the layers_to_transform leave it out"),
         ({"layers_to_transform": 1, "layers_pattern": "a"}, "the layers_to_transform leave it out"),
-        ({"rank_pattern": {r"(q)\1": 2}}, r"(q)\1 is not understood"),
-        ({"rank_pattern": {"(?i)q": 2}}, "is not understood"),
-        ({"rank_pattern": {"(" * 40 + ")" * 40: 2}}, "is not understood"),
+        ({"rank_pattern": {"q{,2}": 2}}, "q{,2} cannot be used: it has {,"),
+        ({"rank_pattern": {"(q": 2}}, "(q cannot be used: missing closing parenthesis"),
+        ({"target_modules": "(?:(?:(?:.*)*)*){99}(?!)"}, "limit exceeded"),
         ({"fan_in_fan_out": True}, "unless fan_in_fan_out is wrong"),
         ({"lora_bias": True}, "no tensor of floats base_model.model.a.h.1.q.lora_B.bias"),
         ({"factors": FACTORS | {"a.h.1.q.lora_B.bias": W[0] + 0}}, "lora_B.bias: no setting gives"),
@@ -235,7 +235,7 @@ def random_pattern(rng, depth=0):
         if depth < 2 and rng.random() < 0.3:
             inner = "|".join(random_pattern(rng, depth + 1) for _ in range(rng.randint(1, 2)))
             atom = f"({rng.choice(['', '?:', '?=', '?!'])}{inner})"
-        repeat = rng.choice(["", "", "", "*", "+", "?", "*?", "{2}", "{1,2}", "{,2}", "{2,}"])
+        repeat = rng.choice(["", "", "", "*", "+", "?", "*?", "{2}", "{1,2}", "{2,}"])
         parts.append(rng.choice([""] * 12 + ["^", "$", r"\b"]) + atom + repeat)
     return "".join(parts)
 

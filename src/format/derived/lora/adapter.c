@@ -5,7 +5,6 @@
 #include "format/derived/among.h"
 #include "format/derived/config.h"
 #include "format/derived/effort.h"
-#include "format/derived/lora/regex.h"
 
 /* What peft takes for r and for lora_alpha if they are left out. */
 #define USUAL 8
@@ -54,9 +53,18 @@ static const char harmless[] =
 /* The others change the base's weights, which the adapter then does not fit. */
 static const char harmless_starts[] = "gaussian eva orthogonal mica nora";
 
+/* What a setting's regular expression has to match of a module's name: all of it, its last parts,
+ * or the part before the number of its layer. */
+static const wfs_regex_frame whole_name = {"", "", true};
+static const wfs_regex_frame end_of_name = {"(.*\\.)?(", ")", true};
+static const wfs_regex_frame before_layer = {"(?:^|.*?\\.)", "\\.(\\d+)\\."};
+/* Without layers_pattern, any part but the first may come before that number. */
+#define ANY_LAYERS "(?!^)[^.]*"
+
 void wfs_adapter_clear(wfs_adapter *adapter)
 {
     json_decref(adapter->settings);
+    wfs_regexes_clear(&adapter->regexes);
 }
 
 static json_t *setting(const wfs_adapter *adapter, const char *key)
@@ -140,6 +148,7 @@ static int check_settings(const wfs_adapter *adapter, wfs_error *error)
 int wfs_adapter_read(wfs_adapter *adapter, const wfs_fileset *tensors, const wfs_fileset *edit,
                      wfs_error *error)
 {
+    adapter->regexes.visits = adapter->visits;
     WFS_TRY(wfs_config_load(tensors->store, tensors->directory, WFS_ADAPTER_CONFIG, edit,
                             &adapter->settings, error));
     if (!adapter->settings)
@@ -151,15 +160,6 @@ int wfs_adapter_read(wfs_adapter *adapter, const wfs_fileset *tensors, const wfs
     return 0;
 }
 
-/* Where each of the names that MODULE is joined from starts. */
-static wfs_places starts_of(wfs_slice module)
-{
-    wfs_places starts = wfs_place(0);
-    for (size_t i = 0; i < module.length; i++)
-        starts |= module.bytes[i] == '.' ? wfs_place(i + 1) : 0;
-    return starts;
-}
-
 static bool ends_in(wfs_slice module, const char *name)
 {
     size_t rest = module.length - strlen(name);
@@ -167,52 +167,36 @@ static bool ends_in(wfs_slice module, const char *name)
 }
 
 /* A string is a regular expression for all of MODULE, and a list has names that it may end in. */
-static int is_named(const wfs_adapter *adapter, const json_t *names, wfs_slice module, bool *is,
+static int is_named(wfs_adapter *adapter, const json_t *names, wfs_slice module, bool *is,
                     wfs_error *error)
 {
-    wfs_places places = json_is_string(names) ? wfs_place(0) : 0;
-    if (places)
-        WFS_TRY(
-            wfs_regex_follow(json_string_value(names), module, &places, adapter->visits, error));
-    *is = places & wfs_place(module.length);
+    wfs_slice found = {0};
+    if (json_is_string(names))
+        WFS_TRY(wfs_regex_match(&adapter->regexes, &whole_name, json_string_value(names), module,
+                                &found, error));
+    *is = found.bytes != NULL;
     for (size_t i = 0; !*is && i < json_array_size(names); i++, ++*adapter->visits)
         *is = ends_in(module, json_string_value(json_array_get(names, i)));
     return 0;
 }
 
-/* The first of MODULE's names that is a number, follows one of PLACES and is not the last; or -1.
- */
-static double number_after(wfs_slice module, wfs_places places)
-{
-    for (size_t i = 0; i < module.length; i++) {
-        const char *name = module.bytes + i + 1;
-        size_t digits = strspn(name, "0123456789");
-        if (places & wfs_place(i) && module.bytes[i] == '.' && digits &&
-            i + 1 + digits < module.length && name[digits] == '.')
-            return (double)strtoull(name, NULL, 10);
-    }
-    return -1;
-}
-
-static int is_in_chosen_layer(const wfs_adapter *adapter, wfs_slice module, bool *is,
-                              wfs_error *error)
+static int is_in_chosen_layer(wfs_adapter *adapter, wfs_slice module, bool *is, wfs_error *error)
 {
     const json_t *patterns = setting(adapter, "layers_pattern");
-    const json_t *item;
-    double layer = -1;
-    if (!is_on(patterns)) {
-        /* It is neither of the first two names. */
-        wfs_places dots = starts_of(module) >> 1;
-        layer = number_after(module, dots & (dots - 1));
-    }
-    for (size_t i = 0; layer < 0 && (item = item_of(patterns, i)); i++) {
-        wfs_places places = starts_of(module);
-        WFS_TRY(wfs_regex_follow(json_string_value(item), module, &places, adapter->visits, error));
-        layer = number_after(module, places);
-    }
     const json_t *layers = setting(adapter, "layers_to_transform");
+    const json_t *item;
+    wfs_slice digits = {0};
+    if (!is_on(patterns))
+        WFS_TRY(
+            wfs_regex_match(&adapter->regexes, &before_layer, ANY_LAYERS, module, &digits, error));
+    for (size_t i = 0; !digits.bytes && (item = item_of(patterns, i)); i++)
+        WFS_TRY(wfs_regex_match(&adapter->regexes, &before_layer, json_string_value(item), module,
+                                &digits, error));
     *is = false;
-    for (size_t i = 0; layer >= 0 && (item = item_of(layers, i)); i++, ++*adapter->visits)
+    if (!digits.bytes)
+        return 0;
+    double layer = (double)strtoull(digits.bytes, NULL, 10);
+    for (size_t i = 0; (item = item_of(layers, i)); i++, ++*adapter->visits)
         *is |= json_number_value(item) == layer;
     return 0;
 }
@@ -226,7 +210,7 @@ static bool is_listed_whole(const wfs_adapter *adapter, const json_t *names, wfs
 }
 
 /* peft would pass over the tensors of a module that the settings leave out. */
-static int check_targeted(const wfs_adapter *adapter, wfs_slice module, wfs_error *error)
+static int check_targeted(wfs_adapter *adapter, wfs_slice module, wfs_error *error)
 {
     const json_t *targets = setting(adapter, "target_modules");
     const char *pattern = json_string_value(targets);
@@ -248,18 +232,17 @@ static int check_targeted(const wfs_adapter *adapter, wfs_slice module, wfs_erro
 
 /* The value of the first of the PATTERNS that fits the end of MODULE, or else of the setting KEY.
  */
-static int number_for(const wfs_adapter *adapter, const char *patterns, const char *key,
-                      wfs_slice module, double *number, wfs_error *error)
+static int number_for(wfs_adapter *adapter, const char *patterns, const char *key, wfs_slice module,
+                      double *number, wfs_error *error)
 {
-    wfs_places starts = starts_of(module);
     const char *pattern;
     const json_t *value;
     *number = setting(adapter, key) ? json_number_value(setting(adapter, key)) : USUAL;
     json_object_foreach(setting(adapter, patterns), pattern, value)
     {
-        wfs_places places = starts;
-        WFS_TRY(wfs_regex_follow(pattern, module, &places, adapter->visits, error));
-        if (places & wfs_place(module.length)) {
+        wfs_slice found;
+        WFS_TRY(wfs_regex_match(&adapter->regexes, &end_of_name, pattern, module, &found, error));
+        if (found.bytes) {
             *number = json_number_value(value);
             break;
         }
@@ -267,12 +250,11 @@ static int number_for(const wfs_adapter *adapter, const char *patterns, const ch
     return 0;
 }
 
-int wfs_adapter_scaling(const wfs_adapter *adapter, wfs_slice module, uint64_t rank,
-                        double *scaling, wfs_error *error)
+int wfs_adapter_scaling(wfs_adapter *adapter, wfs_slice module, uint64_t rank, double *scaling,
+                        wfs_error *error)
 {
     double r;
     double alpha;
-    WFS_TRY(wfs_regex_check_name(module, error));
     WFS_TRY(check_targeted(adapter, module, error));
     WFS_TRY(number_for(adapter, "rank_pattern", "r", module, &r, error));
     WFS_TRY(number_for(adapter, "alpha_pattern", "lora_alpha", module, &alpha, error));

@@ -1,15 +1,17 @@
 /* The settings of a LoRA, from the adapter_config.json that peft writes beside its tensors. */
 #pragma once
 
+#include "format/derived/lora/regex.h"
 #include "format/files/fileset.h"
 #include "format/io/json_scan.h"
 
 #define WFS_ADAPTER_CONFIG "adapter_config.json"
 
-/* Owns the JSON. Set `visits`, to which the work of matching is added, and leave the rest zero. */
+/* Set `visits`, to which the work of matching is added, and leave zero the rest, which it owns. */
 typedef struct wfs_adapter {
     uint64_t *visits;
     json_t *settings;
+    wfs_regexes regexes;
 } wfs_adapter;
 
 void wfs_adapter_clear(wfs_adapter *adapter);
@@ -22,8 +24,8 @@ int wfs_adapter_read(wfs_adapter *adapter, const wfs_fileset *tensors, const wfs
 bool wfs_adapter_has(const wfs_adapter *adapter, const char *key);
 /* Sets SCALING to what the product of MODULE's factors is multiplied by. Fails unless the settings
  * give that module a LoRA of RANK. */
-int wfs_adapter_scaling(const wfs_adapter *adapter, wfs_slice module, uint64_t rank,
-                        double *scaling, wfs_error *error);
+int wfs_adapter_scaling(wfs_adapter *adapter, wfs_slice module, uint64_t rank, double *scaling,
+                        wfs_error *error);
 /* Whether MODULE is, or lies in, one of the modules_to_save. */
 bool wfs_adapter_saves(const wfs_adapter *adapter, wfs_slice module);
 /* Whether the task's model may end in a head that shares the weights of the embedding. */

@@ -8,7 +8,6 @@
 #include "format/derived/among.h"
 #include "format/derived/effort.h"
 #include "format/derived/lora/adapter.h"
-#include "format/derived/lora/regex.h"
 #include "format/derived/schemes/signs.h"
 
 /* What peft puts before each name, and between a module with a LoRA and its own tensors. */
@@ -287,7 +286,6 @@ static int add_new(merging *m, wfs_item *item)
     WFS_TRY(find_replaced(m, item, &old));
     if (wfs_is_among(name, inventions))
         return wfs_plan_doubt(m->plan, "no setting gives it a use");
-    WFS_TRY(wfs_regex_check_name(module, m->plan->error));
     if (!wfs_adapter_saves(&m->adapter, module) && !wfs_is_among(module, heads))
         return fail_missing(m, module);
     return put_whole(m, item, m->dtype);

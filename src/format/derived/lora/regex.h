@@ -1,27 +1,31 @@
-/* As much of Python's regular expressions as adapters use to name their modules.
- *
- * Only where a match can end is asked, never how it went. So a pattern is evaluated as it is read,
- * on the set of all places at once, with nothing to compile or allocate. It has classes, groups,
- * alternatives, repeats, anchors and lookaheads, and anything else is an error. */
+/* Python's regular expressions, by which adapters name their modules, matched by PCRE2. */
 #pragma once
 
-#include <stdint.h>
-
 #include "base/error.h"
+#include "base/hash.h"
+#include "base/pool.h"
 #include "base/slice.h"
 
-/* Bit N stands for the place before byte N of a name. */
-__extension__ typedef unsigned __int128 wfs_places;
-#define WFS_MAX_MATCHED 127
+/* The patterns that have been compiled so far, which it owns. Set `visits`, to which the work is
+ * added until that reaches its limit, and leave the rest zero. */
+typedef struct wfs_regexes {
+    uint64_t *visits;
+    struct wfs_regex *all;
+    size_t count;
+    wfs_table by_pattern;
+    wfs_pool patterns;
+} wfs_regexes;
 
-static inline wfs_places wfs_place(size_t number)
-{
-    return (wfs_places)1 << number;
-}
+/* What a pattern is put between, and whether it has to reach the end of a name. It always starts
+ * at the start. */
+typedef struct wfs_regex_frame {
+    const char *before;
+    const char *after;
+    bool is_whole;
+} wfs_regex_frame;
 
-/* Fails unless NAME is ASCII, and short enough to be matched. */
-int wfs_regex_check_name(wfs_slice name, wfs_error *error);
-/* Moves PLACES in a NAME that has been checked to where PATTERN can end if it starts at one of
- * them. The work is added to VISITS, and ends at the limit on those. */
-int wfs_regex_follow(const char *pattern, wfs_slice name, wfs_places *places, uint64_t *visits,
-                     wfs_error *error);
+void wfs_regexes_clear(wfs_regexes *regexes);
+/* Sets FOUND to the last group that took part in the match, or to all of that if none did. Its
+ * bytes are NULL if PATTERN does not match NAME. */
+int wfs_regex_match(wfs_regexes *regexes, const wfs_regex_frame *frame, const char *pattern,
+                    wfs_slice name, wfs_slice *found, wfs_error *error);
