@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import re
 import subprocess
@@ -25,6 +26,7 @@ MIB = 1 << 20
 gpu = cuda.Gpu()
 path = sys.argv[1]
 """
+DATA_START = mmap.PAGESIZE + 1  # in the file of a Model
 AS_ROOT = pytest.mark.skipif(os.geteuid() != 0, reason="it takes a mount namespace")
 
 
@@ -69,7 +71,7 @@ def other(tmp_path):
 def test_every_kind_of_copy_from_either_kind_of_mapping_is_accelerated(gpu, cached):
     script = """
     for flags in mmap.MAP_PRIVATE, mmap.MAP_SHARED:
-        address = map_file(path, flags, offset=8192)
+        address = map_file(path, flags, offset=2 * mmap.PAGESIZE)
         for n, name in enumerate(["", "Async", "HtoD", "HtoDAsync"]):
             check(address + n * 15 * MIB + n, 3 * MIB + n, "cuMemcpy" + name)
     check(address + 5, 63 * MIB)
@@ -102,10 +104,10 @@ def test_pages_that_the_program_has_written_arrive_as_it_wrote_them(model):
     address = map_file(path)
     check(address, 8 * MIB)
     ctypes.memset(address + 4 * MIB + 17, 0, 100)
-    for start, length in (0, 8 * MIB), (0, 4 * MIB + 18), (4 * MIB + 4095, 2 * MIB):
+    for start, length in (0, 8 * MIB), (0, 4 * MIB + 18), (4 * MIB + mmap.PAGESIZE - 1, 2 * MIB):
         check(address + start, length)
     check(address, 4 * MIB)
-    check(address + 4 * MIB + 4096, 2 * MIB)
+    check(address + 4 * MIB + mmap.PAGESIZE, 2 * MIB)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), 8 * MIB, mmap.PROT_READ) == 0
     check(address, 8 * MIB)
     """
@@ -153,7 +155,7 @@ def test_an_address_that_is_mapped_again_gives_what_is_there_now(model, other):
     address = map_file(path, length=4 * MIB)
     check(address, 4 * MIB)
     check(map_file(sys.argv[2], length=4 * MIB, at=address), 4 * MIB)
-    check(map_file(sys.argv[2], offset=4096, length=4 * MIB, at=address), 4 * MIB)
+    check(map_file(sys.argv[2], offset=mmap.PAGESIZE, length=4 * MIB, at=address), 4 * MIB)
     map_file(path, length=MIB, at=address + MIB)
     check(address, 4 * MIB)
     """
@@ -379,7 +381,9 @@ def test_after_a_reset_of_the_gpu_the_driver_copies(model):
 
 def test_a_file_that_is_not_cached_is_accelerated_and_left_in_the_cache(model):
     drop_cache(model.path)
-    script = "assert upload(map_file(path) + 4097, 8 * MIB) == open(path, 'rb').read()[4097:]"
+    script = f"""
+    assert upload(map_file(path) + {DATA_START}, 8 * MIB) == open(path, "rb").read()[{DATA_START}:]
+    """
     assert_counts(run(script, model.path), 1)
     drop_cache(model.path)
     run("upload(map_file(path), 8 * MIB)", model.path)
@@ -549,7 +553,7 @@ def test_under_aligned_a_source_out_of_reach_is_read_through_the_mount(bench, mi
 
 def test_the_function_copies_or_says_why_not(model):
     stock.settle()
-    address = stock.map_file(model.path) + 4097
+    address = stock.map_file(model.path) + DATA_START
     engine = library.call("engine_new", None)
     with cuda.Memory(8 * MIB) as memory:
         library.call("copy_from_mapping", engine, memory.address, address, 8 * MIB, None)
@@ -572,7 +576,7 @@ def test_what_follows_a_tensor_that_was_not_cached_is_read_ahead_as_far_as_io_al
     model = Model(tmp_path, "long", {"w": 192 * MIB})
     drop_cache(model.path)
     stock.settle()
-    address = stock.map_file(model.path) + 4097
+    address = stock.map_file(model.path) + DATA_START
     engine = library.call("engine_new", options)
     with cuda.Memory(8 * MIB) as memory:
         library.call("copy_from_mapping", engine, memory.address, address, 8 * MIB, None)
