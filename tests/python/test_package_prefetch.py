@@ -10,35 +10,41 @@ import sanitizers
 import stwriter
 from package import built
 from rig.models import cached_fraction, drop_cache
+from rig.mount import eventually
 
 weightfs = built()
 
 
 def cold(path):
-    stwriter.write(path, {"w": stwriter.tensor(shape=(1 << 20,))})
+    stwriter.write(path, {"w": stwriter.tensor(shape=(4 << 20,))})
     drop_cache(path)
     if cached_fraction(path):
         pytest.skip("the temporary directory is in memory")
     return path
 
 
-def read_by(start, *files):
-    """Whether the end of each file is read, which no look at its header does."""
-    start()
-    for thread in threading.enumerate():
-        if thread.name == "weightfs-prefetch":
-            thread.join()
-    found = [cached_fraction(file) > 0.6 for file in files]
-    for file in files:
-        drop_cache(file)
-    return found
+def assert_reads(start, files, *numbers):
+    """Of FILES, just those with these NUMBERS. It tries again, since pages may be evicted."""
+
+    def has_read():
+        for file in files:
+            drop_cache(file)
+        start()
+        for thread in threading.enumerate():
+            if thread.name == "weightfs-prefetch":
+                thread.join()
+        found = {number for number, file in enumerate(files) if cached_fraction(file) == 1}
+        assert found <= set(numbers)
+        return found == set(numbers)
+
+    eventually(has_read)
 
 
 def test_it_reads_each_model_and_warns_of_one_that_it_cannot(tmp_path):
     first, second = (cold(tmp_path / name / "model.safetensors") for name in "ab")
     with pytest.warns(RuntimeWarning, match="absent: No such file"):
         paths = first.parent, tmp_path / "absent", bytes(second)
-        assert read_by(lambda: weightfs.prefetch(*paths), first, second) == [True, True]
+        assert_reads(lambda: weightfs.prefetch(*paths), [first, second], 0, 1)
     for wrong in None, [first], "a\0b":
         with pytest.raises((TypeError, ValueError)):
             weightfs.prefetch(wrong)
@@ -77,12 +83,12 @@ def test_a_server_reads_the_revision_and_the_files_that_it_will_load(tmp_path):
     def vllm(model="org/name", revision=None, draft=None):
         arguments = types.SimpleNamespace(model=model, revision=revision, download_dir=tmp_path)
         arguments.model_loader_extra_config, arguments.speculative_config = {}, draft
-        return read_by(lambda: start_vllm(arguments), *files)
+        return lambda: start_vllm(arguments)
 
-    assert vllm(draft={"model": tmp_path / "draft"}) == [True, False, False, True]
-    assert vllm(revision="c2") == [False, False, True, False]
-    assert vllm("org/absent") == [False] * 4
+    assert_reads(vllm(draft={"model": tmp_path / "draft"}), files, 0, 3)
+    assert_reads(vllm(revision="c2"), files, 2)
+    assert_reads(vllm("org/absent"), files)
     settings = types.SimpleNamespace(model_path="org/name", revision="c2", download_dir=tmp_path)
     settings.speculative_draft_model_path = tmp_path / "draft"
     settings.speculative_draft_model_revision = None
-    assert read_by(lambda: start_sglang(settings), *files) == [False, True, False, True]
+    assert_reads(lambda: start_sglang(settings), files, 1, 3)

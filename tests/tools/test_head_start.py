@@ -1,6 +1,6 @@
 """`weightfsctl run` reads the program's model while the program starts.
 
-What was read is taken from the report, since the kernel may evict a page at any time.
+What was read is taken from the report, or is tried again: a page may be evicted at any time.
 """
 
 import contextlib
@@ -138,9 +138,9 @@ def test_the_arguments_name_the_model(llama, hub_cache, tmp_path, arguments, siz
 def test_only_the_chosen_files_are_read_and_only_if_they_are_not_cached(llama):
     assert "read ahead 3.0 MiB of 3.0 MiB" in (log := report(llama))
     assert re.search(rf": {llama}\n.* s before the program ended", log)
-    assert cached_fraction(llama / "model-00002-of-00002.safetensors") > 0
     assert cached_fraction(llama / "original/model.safetensors") == 0
     shard = llama / "model-00002-of-00002.safetensors"
+    eventually(lambda: report(llama) and cached_fraction(shard) == 1)
     with shard.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
         address = np.frombuffer(mapping, np.uint8).ctypes.data
         if ctypes.CDLL(None).mlock(ctypes.c_void_p(address), len(mapping)):
@@ -296,7 +296,7 @@ def test_a_copy_does_not_read_past_the_cache_what_is_being_read_into_it(build, t
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mark:
         mark.bind(f"\0{mark_of(path)}")
         assert "being read ahead already" in report(path)
-        assert cached_by_a_copy() > 0.5
+        eventually(lambda: cached_by_a_copy() > 0.5, 120)
 
 
 def test_a_file_system_that_forgets_is_not_read_twice(faultyfs, source):
