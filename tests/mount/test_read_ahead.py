@@ -2,6 +2,7 @@
 
 import errno
 import json
+import mmap
 import os
 import random
 import signal
@@ -79,13 +80,13 @@ def test_other_readers_get_nothing_fetched(source, data, start, way):
         subprocess.run(["dd", f"if={path}", "of=/dev/null", "bs=1M", *flags], check=True)
         asked = 8 * MIB if way == "direct" else 2 * MIB
     else:
-        places = list(range(0, SIZE, 8 << 12))
+        places = list(range(0, SIZE, 8 * mmap.PAGESIZE))
         if way == "random":
             random.Random(0).shuffle(places)
         with open(path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             assert all(os.pread(file.fileno(), 4096, at) == data[at : at + 4096] for at in places)
-        asked = len(places) * 4096
+        asked = len(places) * mmap.PAGESIZE
     time.sleep(0.1)
     assert mounted.served() <= asked
 
@@ -99,7 +100,7 @@ def test_a_walk_has_its_next_tensor_fetched(source, start, order):
     paths = [Path(entry) for entry in entries if entry.name != "norm"]
     for path in paths[:3]:
         assert path.read_bytes() == tensors[path.name]
-    eventually(lambda: mounted.served() >= 8 * MIB - 4096)
+    eventually(lambda: mounted.served() >= 8 * MIB - mmap.PAGESIZE)
     for path in paths[3:]:
         assert path.read_bytes() == tensors[path.name]
     # A kernel that reclaims idle memory may drop a few pages before they are read.
