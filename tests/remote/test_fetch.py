@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import filelock
@@ -200,6 +201,31 @@ def test_a_kill_leaves_nothing_that_passes_for_whole(
     assert not (folder / "blobs" / server.sha256(WEIGHTS)).exists()
     fault(lambda *_: None)
     assert contents(fetch(URL)) == model
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_load_waits_for_a_file_that_is_being_fetched(
+    server, start, reader, fault, model, folder, eventually, is_killed
+):
+    def stall(request, reply):
+        reply.stalls = request.is_read and request.range[1] > 17 * MIB
+
+    fault(stall)
+    fetcher = start(URL)
+    eventually(lambda: weights_asked(server) >= len(model[WEIGHTS]))
+    eventually(lambda: any(path.stat().st_size > MIB for path in folder.glob("*/*.incomplete")))
+    fault(lambda *_: None)
+    server.requests.clear()
+    loader = reader(URL)
+    loader("open", WEIGHTS)
+    loader.expect(model[WEIGHTS], 0, 100)  # a part does not wait
+    loader("announce", 0, len(model[WEIGHTS]))
+    loader.send("read", 0, len(model[WEIGHTS]))
+    if is_killed:
+        fetcher.kill()
+    server.released.set()
+    assert int(loader.receive()) == zlib.crc32(model[WEIGHTS])
+    assert (weights_asked(server) > MIB) == is_killed
 
 
 @pytest.mark.parametrize("url", [URL, "s3://bucket"])

@@ -4,7 +4,9 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "source/cache/object.h"
+#include "source/interrupt.h"
 
 typedef struct remote_source {
     wfs_site *site;
@@ -14,6 +16,8 @@ typedef struct remote_source {
     wfs_object *object;
     /* While it is open, either the copy in the site's folder is, or the object. */
     int copy;
+    wfs_remote_use use;
+    atomic_bool awaits_copy; /* so nothing has been announced to the object */
 } remote_source;
 
 int wfs_remote_entry_identify(wfs_remote_entry *entry, wfs_error *error)
@@ -42,11 +46,41 @@ static int fetch(void *context, wfs_http_range *range, wfs_error *error)
     return self->site->protocol->fetch(self->site->self, &self->version, range, error);
 }
 
+static int open_copy(const remote_source *self)
+{
+    return wfs_folder_open_copy(&self->site->folder, self->version.below, &self->version.file,
+                                &self->identity);
+}
+
+/* A fetcher that is stopped keeps its lock, and is waited for as long as a block's claim is. */
+static bool is_being_fetched(const remote_source *self)
+{
+    return wfs_folder_is_fetching(&self->site->folder, &self->version.file, &self->identity,
+                                  self->site->settings.timeout / 2);
+}
+
+/* Sets COPY to a descriptor, or to -1 if the object has to be read after all. */
+static int await_copy(remote_source *self, int *copy, wfs_error *error)
+{
+    *copy = -1;
+    if (!self->awaits_copy)
+        return 0;
+    while (is_being_fetched(self)) {
+        if (wfs_is_interrupted())
+            return wfs_fail_interrupted(error, self->version.name);
+        wfs_sleep(WFS_INTERRUPT_PERIOD);
+    }
+    *copy = open_copy(self);
+    if (*copy < 0 && atomic_exchange(&self->awaits_copy, false))
+        wfs_object_announce(self->object, 0, self->version.file.size);
+    return 0;
+}
+
 static int open_source(void *context, wfs_error *error)
 {
     remote_source *self = context;
-    self->copy = wfs_folder_open_copy(&self->site->folder, self->version.below, &self->version.file,
-                                      &self->identity);
+    self->awaits_copy = false;
+    self->copy = open_copy(self);
     return self->copy >= 0 ? 0 : wfs_object_open(self->object, error);
 }
 
@@ -66,16 +100,26 @@ static int read_source(void *context, uint64_t offset, struct iovec *vectors, si
     /* It is read through find_whole's descriptor, unless there was no room for that. */
     if (self->copy >= 0)
         return wfs_fail(error, EIO, "%s: its fetched copy cannot be opened", self->version.name);
-    for (size_t i = 0; i < count; offset += vectors[i++].iov_len)
-        WFS_TRY(
-            wfs_object_read(self->object, offset, vectors[i].iov_base, vectors[i].iov_len, error));
+    WFS_AUTOCLOSE int copy = -1;
+    WFS_TRY(await_copy(self, &copy, error));
+    for (size_t i = 0; i < count; offset += vectors[i++].iov_len) {
+        void *to = vectors[i].iov_base;
+        size_t length = vectors[i].iov_len;
+        if (copy < 0 || pread(copy, to, length, (off_t)offset) != (ssize_t)length)
+            WFS_TRY(wfs_object_read(self->object, offset, to, length, error));
+    }
     return 0;
 }
 
 static void announce(void *context, uint64_t offset, uint64_t length)
 {
     remote_source *self = context;
-    if (self->copy < 0)
+    if (self->copy >= 0)
+        return;
+    if (self->use == WFS_REMOTE_READ && length > self->version.file.size / 2 &&
+        is_being_fetched(self))
+        self->awaits_copy = true;
+    if (!self->awaits_copy)
         wfs_object_announce(self->object, offset, length);
 }
 
@@ -90,7 +134,11 @@ static int find_whole(void *context)
 static int fetch_whole(void *context, wfs_error *error)
 {
     remote_source *self = context;
-    return self->copy >= 0 ? -ENOTSUP : wfs_object_fetch_whole(self->object, error);
+    if (self->copy >= 0)
+        return -ENOTSUP;
+    int copy;
+    WFS_TRY(await_copy(self, &copy, error));
+    return copy >= 0 ? copy : wfs_object_fetch_whole(self->object, error);
 }
 
 static int check_source(void *context, wfs_error *error)
@@ -122,7 +170,8 @@ static const wfs_source_kind kind = {.has_high_latency = true,
                                      .find_whole = find_whole,
                                      .fetch_whole = fetch_whole};
 
-wfs_source *wfs_remote_source_new(const wfs_remote_entry *entry, bool is_cached, wfs_error *error)
+wfs_source *wfs_remote_source_new(const wfs_remote_entry *entry, wfs_remote_use use,
+                                  wfs_error *error)
 {
     WFS_AUTOPTR(remote_source) self = malloc(sizeof(*self));
     if (!self)
@@ -133,6 +182,7 @@ wfs_source *wfs_remote_source_new(const wfs_remote_entry *entry, bool is_cached,
                                         .below = strdup(entry->below),
                                         .file = entry->file},
                             .identity = entry->identity,
+                            .use = use,
                             .copy = -1};
     if (!self->version.name || !self->version.below)
         return wfs_fail_memory_null(error);
@@ -142,7 +192,7 @@ wfs_source *wfs_remote_source_new(const wfs_remote_entry *entry, bool is_cached,
                                 .fetch = fetch,
                                 .context = self};
     wfs_remote_settings settings = entry->site->settings;
-    if (!is_cached)
+    if (use == WFS_FETCH_PAST_CACHE)
         settings.cache_limit = 0;
     self->object = wfs_object_new(&origin, &settings, error);
     if (!self->object)

@@ -22,5 +22,14 @@ typedef struct wfs_remote_entry {
 /* Sets the last two members from the site, `below` and the file. */
 int wfs_remote_entry_identify(wfs_remote_entry *entry, wfs_error *error);
 
-/* The entry's site outlasts it. Unless IS_CACHED, it reads past the cache's files. */
-wfs_source *wfs_remote_source_new(const wfs_remote_entry *entry, bool is_cached, wfs_error *error);
+typedef enum wfs_remote_use {
+    /* A reader who wants most of a file that is being fetched waits for that copy. */
+    WFS_REMOTE_READ,
+    /* For the fetcher itself. */
+    WFS_FETCH_THROUGH_CACHE,
+    WFS_FETCH_PAST_CACHE,
+} wfs_remote_use;
+
+/* The entry's site outlasts it. */
+wfs_source *wfs_remote_source_new(const wfs_remote_entry *entry, wfs_remote_use use,
+                                  wfs_error *error);

@@ -223,7 +223,7 @@ static wfs_source *source(void *self, const char *below, const char *path, const
     wfs_remote_entry entry;
     if (find_entry(self, path, stamp, &entry, error) < 0)
         return NULL;
-    return wfs_remote_source_new(&entry, true, error);
+    return wfs_remote_source_new(&entry, WFS_REMOTE_READ, error);
 }
 
 static void forget(void *self)

@@ -6,7 +6,6 @@
 #include <sys/file.h>
 
 #include "base/clock.h"
-#include "base/path.h"
 #include "base/size.h"
 #include "source/cache/handover.h"
 #include "source/interrupt.h"
@@ -46,7 +45,7 @@ static void writer_clear(writer *self)
 static int take_lock(writer *self, wfs_error *error)
 {
     const wfs_folder *folder = &self->entry->site->folder;
-    WFS_AUTOFREE char *path = wfs_format("%s/%s.lock", folder->locks, wfs_path_name(self->blob));
+    WFS_AUTOFREE char *path = wfs_folder_lock_of(folder, self->blob);
     if (!path)
         return wfs_fail_memory(error);
     WFS_TRY(wfs_folder_make_room(folder, path, error));
@@ -136,10 +135,10 @@ static int copy_rest(writer *self, wfs_error *error)
     return 0;
 }
 
-static int fetch_rest(writer *self, bool through_cache, wfs_error *error)
+static int fetch_rest(writer *self, wfs_remote_use use, wfs_error *error)
 {
     wfs_source_unref(self->source);
-    self->source = wfs_remote_source_new(self->entry, through_cache, error);
+    self->source = wfs_remote_source_new(self->entry, use, error);
     if (!self->source)
         return wfs_fail_with(error, error);
     WFS_TRY(wfs_source_hold(self->source, error));
@@ -185,12 +184,12 @@ static int write_blob(writer *self, wfs_error *error)
     WFS_TRY(resume(self, error));
     bool is_cached = wfs_cache_bytes_of(&entry->identity) > entry->file.size / 2;
     bool has_old_bytes = is_cached || self->length;
-    WFS_TRY(fetch_rest(self, is_cached, error));
+    WFS_TRY(fetch_rest(self, is_cached ? WFS_FETCH_THROUGH_CACHE : WFS_FETCH_PAST_CACHE, error));
     bool matches = is_right(self);
     wfs_cache_drop(&entry->identity);
     if (!matches && has_old_bytes) {
         start_over(self);
-        WFS_TRY(fetch_rest(self, false, error));
+        WFS_TRY(fetch_rest(self, WFS_FETCH_PAST_CACHE, error));
         matches = is_right(self);
     }
     if (matches)
@@ -214,7 +213,7 @@ static bool is_there(const wfs_remote_entry *entry, _Atomic uint64_t *done)
 /* The Hub hides hashes from those who may not read, and says why when they try. */
 static int fail_without_hash(writer *self, wfs_error *error)
 {
-    self->source = wfs_remote_source_new(self->entry, false, error);
+    self->source = wfs_remote_source_new(self->entry, WFS_FETCH_PAST_CACHE, error);
     if (!self->source)
         return wfs_fail_with(error, error);
     WFS_TRY(wfs_source_read(self->source, 0, self->window, self->entry->file.size > 0, error));
@@ -228,7 +227,7 @@ int wfs_blob_fetch(const wfs_remote_entry *entry, _Atomic uint64_t *done, wfs_er
         return 0;
     WFS_AUTO(writer) self = {.entry = entry, .lock = -1, .fd = -1, .done = done};
     self.blob = wfs_folder_blob(&entry->site->folder, &entry->file, &entry->identity);
-    self.path = self.blob ? wfs_format("%s.weightfs.incomplete", self.blob) : NULL;
+    self.path = self.blob ? wfs_folder_incomplete(self.blob) : NULL;
     self.window = malloc(WINDOW);
     if (!self.path || !self.window)
         return wfs_fail_memory(error);

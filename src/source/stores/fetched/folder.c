@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/random.h>
 #include <sys/stat.h>
+#include <time.h>
 
 #include "base/cleanup.h"
 #include "base/path.h"
@@ -62,6 +64,36 @@ int wfs_folder_open_copy(const wfs_folder *folder, const char *below, const wfs_
     WFS_AUTOFREE char *moved =
         wfs_format("%s/snapshots/%s/%s", folder->path, folder->commit, below);
     return open_whole(moved, file->size);
+}
+
+char *wfs_folder_lock_of(const wfs_folder *folder, const char *blob)
+{
+    return wfs_format("%s/%s.lock", folder->locks, wfs_path_name(blob));
+}
+
+char *wfs_folder_incomplete(const char *blob)
+{
+    return wfs_format("%s.weightfs.incomplete", blob);
+}
+
+bool wfs_folder_is_fetching(const wfs_folder *folder, const wfs_remote_file *file,
+                            const wfs_digest *identity, double seconds)
+{
+    WFS_AUTOFREE char *blob = folder->path ? wfs_folder_blob(folder, file, identity) : NULL;
+    WFS_AUTOFREE char *incomplete = blob ? wfs_folder_incomplete(blob) : NULL;
+    struct stat status;
+    if (!incomplete || stat(incomplete, &status) != 0 ||
+        difftime(time(NULL), status.st_mtime) > seconds)
+        return false;
+    WFS_AUTOFREE char *lock = wfs_folder_lock_of(folder, blob);
+    WFS_AUTOCLOSE int fd = lock ? open(lock, O_RDONLY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return false;
+    if (flock(fd, LOCK_SH | LOCK_NB) != 0)
+        return errno == EWOULDBLOCK;
+    /* A child that was forked meanwhile would keep it. */
+    flock(fd, LOCK_UN);
+    return false;
 }
 
 int wfs_folder_make_room(const wfs_folder *folder, const char *path, wfs_error *error)

@@ -34,6 +34,13 @@ char *wfs_folder_blob(const wfs_folder *folder, const wfs_remote_file *file,
 int wfs_folder_open_copy(const wfs_folder *folder, const char *below, const wfs_remote_file *file,
                          const wfs_digest *identity);
 
+/* The lock that its fetcher holds, and the file that weightfs writes until BLOB is whole. */
+char *wfs_folder_lock_of(const wfs_folder *folder, const char *blob);
+char *wfs_folder_incomplete(const char *blob);
+/* Whether weightfs is fetching that blob, and has written to it within the last SECONDS. */
+bool wfs_folder_is_fetching(const wfs_folder *folder, const wfs_remote_file *file,
+                            const wfs_digest *identity, double seconds);
+
 /* Makes the directories above PATH. */
 int wfs_folder_make_room(const wfs_folder *folder, const char *path, wfs_error *error);
 /* Makes BELOW in the directory SNAPSHOT a link to BLOB, unless it is a file of SIZE bytes. */
