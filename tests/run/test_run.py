@@ -293,8 +293,13 @@ LOCKING = """
         asked = struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0)
         return fcntl.fcntl(file, fcntl.F_OFD_GETLK, asked)[0] != fcntl.F_UNLCK
     def descriptors(name):
-        links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))
-        return sum(os.path.realpath(link).startswith(name) for link in links)
+        count = 0
+        for fd in os.listdir("/proc/self/fd"):
+            try:
+                count += os.readlink(f"/proc/self/fd/{fd}").startswith(name)
+            except FileNotFoundError:  # it was closed meanwhile
+                pass
+        return count
     def unmap(address):
         assert ctypes.CDLL(None).munmap(ctypes.c_void_p(address), os.path.getsize(path)) == 0
     def wait_until_closed(name, left=0):
