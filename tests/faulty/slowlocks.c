@@ -5,14 +5,14 @@
 #include <stdarg.h>
 #include <unistd.h>
 
-int fcntl64(int fd, int command, ...)
+int fcntl64(int fd, int cmd, ...)
 {
     va_list rest;
-    va_start(rest, command);
+    va_start(rest, cmd);
     void *argument = va_arg(rest, void *);
     va_end(rest);
-    if (command == F_OFD_GETLK && gettid() != getpid())
+    if (cmd == F_OFD_GETLK && gettid() != getpid())
         usleep(150000);
     __typeof__(fcntl64) *real = dlsym(RTLD_NEXT, "fcntl64");
-    return real(fd, command, argument);
+    return real(fd, cmd, argument);
 }
