@@ -8,7 +8,7 @@ weightfsctl - list, check, compare, fetch, export, pack and load checkpoints, an
 
 *weightfsctl* _COMMAND_ _PATH_... [_OPTION_...]
 
-*weightfsctl run* [*-v*] [*--model* _PATH_]... [*-o* _OPTION_,...] *--* _PROGRAM_ [_ARGUMENT_...]
+*weightfsctl run* [*-v*] [*--share*] [*--model* _PATH_]... [*-o* _OPTION_,...] *--* _PROGRAM_ [_ARGUMENT_...]
 
 # DESCRIPTION
 
@@ -53,7 +53,8 @@ draw a progress bar if standard error is a terminal.
 ## run -- PROGRAM [ARGUMENT...]
 
 Run the program with a preloaded library that speeds up its copies from a memory-mapped checkpoint to
-a GPU, and those of its children. A copy whose result might differ is left to the driver.
+a GPU, and those of its children. A copy whose result might differ is left to the driver. If an
+allocation on a GPU fails, the idle resident copies there are evicted, and it is made again.
 
 While the program starts, its model is read into the page cache. A model is found among the program's
 arguments: a path or the id of a model in the Hugging Face cache, alone or after an equals sign.
@@ -68,10 +69,18 @@ status are its own. A wrong option is refused before the program starts, and so 
 	refused. If the model cannot be read, a message says so and the program runs all the same. With
 	*-o io=direct* nothing is read ahead, and this option is refused.
 
+*--share*
+	Make the weights that a PyTorch program moves to a GPU parts of a resident copy, which other
+	processes and later runs use too. A tensor that is written becomes the process's own. What cannot
+	be shared loads as without this option. If one GPU is visible, the model is loaded onto it while
+	the program starts. The program needs Python 3.10 or later, and the package *weightfs* unless
+	this command comes from the wheel.
+
 *-v*, *--verbose*
 	Say at the end how many bytes were accelerated and why the rest were not, and what was read ahead
-	and how early. The program's exit waits for this report. If the program is killed, or the library could not be loaded into it, the
-	report comes just after its end.
+	and how early. With *--share*, each process also says what it could not share, and how much it
+	still shares at its end. The program's exit waits for this report. If the program is killed, or
+	the library could not be loaded into it, the report comes just after its end.
 
 # INSPECTING
 

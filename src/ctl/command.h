@@ -37,6 +37,7 @@ typedef struct wfs_arguments {
     bool prometheus;
     bool raw;
     bool npy;
+    bool share;
     bool tree;
     bool values;
     bool verbose;

@@ -121,6 +121,7 @@ static const known_option known[] = {
     {"raw", FLAG(arguments.raw)},
     {"runs", .value = "N", take_runs},
     {"shard-size", .value = "SIZE", take_shard_size},
+    {"share", FLAG(arguments.share)},
     {"strip-prefix", .value = "PREFIX", take_prefix},
     {"tree", FLAG(arguments.tree)},
     {"values", FLAG(arguments.values)},

@@ -194,6 +194,8 @@ int wfs_ask_for_copy(wfs_checkpoint *checkpoint, wfs_service_request *request,
     WFS_TRY(wfs_request_set_path(request, checkpoint->location.path, error));
     if (!checkpoint->location.in_mount)
         return ask_users_service(&a, error);
+    if (request->ask == WFS_ASK_AHEAD)
+        return wfs_fail(error, ENOTSUP, "it lies in a mount");
     if (request->ask == WFS_ASK_KEEP)
         return ask_mount(&a, WFS_IOC_ATTACH_KEEP, error);
     if (request->ask == WFS_ASK_CLAIM)

@@ -9,7 +9,7 @@
 #include "base/hash.h"
 #include "base/size.h"
 #include "format/reader.h"
-#include "lib/engine.h"
+#include "lib/checkpoint.h"
 #include "lib/mount.h"
 #include "lib/open_files.h"
 #include "lib/pointer.h"
@@ -219,4 +219,48 @@ int wfs_copy_from_mapping(wfs_engine *engine, void *to, const void *from, uint64
     wfs_error unwanted;
     return accelerate(engine, (uintptr_t)to, (uintptr_t)from, length, stream,
                       error ? error : &unwanted);
+}
+
+/* The tensor that stores all the bytes of LAYOUT as they are, or NULL. */
+static const wfs_manifest_tensor *find_tensor(const wfs_manifest *manifest,
+                                              const wfs_layout *layout)
+{
+    const wfs_range *range = layout->ranges;
+    if (layout->range_count != 1 || range->decoder != WFS_PLAIN)
+        return NULL;
+    const wfs_stamp *stamp = wfs_source_stamp(layout->sources[range->source]);
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        const wfs_manifest_tensor *tensor = &manifest->tensors[i];
+        if (!tensor->decoder && range->from >= tensor->source_offset &&
+            wfs_within(range->from - tensor->source_offset, range->length, tensor->info.size) &&
+            wfs_stamp_equal(wfs_source_stamp(manifest->sources[tensor->source]), stamp))
+            return tensor;
+    }
+    return NULL;
+}
+
+int wfs_checkpoint_find_mapped(wfs_checkpoint *checkpoint, const void *from, uint64_t length,
+                               uint64_t *layout_offset, wfs_error *error)
+{
+    wfs_error unwanted;
+    error = error ? error : &unwanted;
+    if (!length)
+        return wfs_fail(error, EINVAL, "wfs_checkpoint_find_mapped: the length is 0");
+    const wfs_manifest *manifest = wfs_checkpoint_readable(checkpoint, error);
+    if (!manifest)
+        return wfs_fail_with(error, error);
+    WFS_AUTO(pointer) p = {(uintptr_t)from, length};
+    WFS_TRY(make_layout(checkpoint->engine, &p, error));
+    WFS_TRY(check_source(&p.transfer, error));
+    int found = p.mapping.is_shared ? 0 : wfs_has_private_pages(p.address, length);
+    if (found < 0)
+        return decline(error, "/proc does not say which pages the program has changed");
+    if (found)
+        return decline(error, OWN);
+    const wfs_manifest_tensor *tensor = find_tensor(manifest, &p.transfer.layout);
+    if (!tensor)
+        return decline(error, "no tensor of that version of the checkpoint stores those bytes");
+    *layout_offset =
+        tensor->info.layout_offset + (p.transfer.layout.ranges->from - tensor->source_offset);
+    return 0;
 }

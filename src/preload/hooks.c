@@ -1,4 +1,4 @@
-/* Stands between a program and the CUDA driver's copies to a GPU.
+/* Stands between a program and the CUDA driver's copies to a GPU, and its allocations there.
  *
  * Every CUDA runtime, shared or static, finds cuGetProcAddress with dlsym, and the rest with that.
  * So those two hand out the hooks. A program that links to the driver finds them by their names.
@@ -13,9 +13,11 @@
 
 #include "preload/intercepted_copy.h"
 #include "preload/interpose.h"
+#include "preload/shared_ranges.h"
 
 /* The driver's constants. */
 #define DRIVER "libcuda.so.1"
+#define OUT_OF_MEMORY 2
 #define NOT_FOUND 500
 #define PER_THREAD_STREAM ((void *)2)
 #define WANTS_PER_THREAD_STREAM 2
@@ -23,7 +25,8 @@
 #define FIRST_UNKNOWN_VERSION 14000
 
 /* The symbol; the name that cuGetProcAddress knows it by, from which version on; and whether its
- * default stream is the thread's. Of a name's versions, the later comes first. */
+ * default stream is the thread's. Of a name's versions, the later comes first, and so does the one
+ * for the thread's stream. */
 #define HOOKS(X)                                                                                   \
     X(cuGetProcAddress_v2, "cuGetProcAddress", 12000, false)                                       \
     X(cuGetProcAddress, "cuGetProcAddress", 11030, false)                                          \
@@ -34,7 +37,18 @@
     X(cuMemcpyHtoD_v2_ptds, "cuMemcpyHtoD", 7000, true)                                            \
     X(cuMemcpyHtoD_v2, "cuMemcpyHtoD", 3020, false)                                                \
     X(cuMemcpyHtoDAsync_v2_ptsz, "cuMemcpyHtoDAsync", 7000, true)                                  \
-    X(cuMemcpyHtoDAsync_v2, "cuMemcpyHtoDAsync", 3020, false)
+    X(cuMemcpyHtoDAsync_v2, "cuMemcpyHtoDAsync", 3020, false)                                      \
+    X(cuMemcpyDtoD_v2_ptds, "cuMemcpyDtoD", 7000, true)                                            \
+    X(cuMemcpyDtoD_v2, "cuMemcpyDtoD", 3020, false)                                                \
+    X(cuMemcpyDtoDAsync_v2_ptsz, "cuMemcpyDtoDAsync", 7000, true)                                  \
+    X(cuMemcpyDtoDAsync_v2, "cuMemcpyDtoDAsync", 3020, false)                                      \
+    X(cuMemAlloc_v2, "cuMemAlloc", 3020, false)                                                    \
+    X(cuMemAllocPitch_v2, "cuMemAllocPitch", 3020, false)                                          \
+    X(cuMemAllocAsync_ptsz, "cuMemAllocAsync", 11020, true)                                        \
+    X(cuMemAllocAsync, "cuMemAllocAsync", 11020, false)                                            \
+    X(cuMemAllocFromPoolAsync_ptsz, "cuMemAllocFromPoolAsync", 11020, true)                        \
+    X(cuMemAllocFromPoolAsync, "cuMemAllocFromPoolAsync", 11020, false)                            \
+    X(cuMemCreate, "cuMemCreate", 10020, false)
 
 enum {
 #define NUMBER(symbol, ...) HOOK_##symbol,
@@ -104,10 +118,10 @@ static int hook_address(int result, const char *name, void **found, int version,
 {
     if (result != 0)
         return result;
-    bool is_per_thread = flags & WANTS_PER_THREAD_STREAM && strcmp(name, "cuGetProcAddress") != 0;
+    bool is_per_thread = flags & WANTS_PER_THREAD_STREAM;
     for (hook *h = hooks; h < hooks + HOOK_COUNT && version < FIRST_UNKNOWN_VERSION; h++) {
         if (strcmp(name, h->name) == 0 && version >= h->version &&
-            h->is_per_thread == is_per_thread) {
+            (is_per_thread || !h->is_per_thread)) {
             *found = substitute(h, *found);
             break;
         }
@@ -135,24 +149,37 @@ HOOK(cuGetProcAddress_v2,
      hook_address(real(name, found, version, flags, status), name, found, version, flags),
      const char *name, void **found, int version, uint64_t flags, void *status)
 
-static bool is_taken(size_t number, wfs_intercepted_copy copy)
+static void *stream_of(size_t number, void *stream)
 {
-    if (!copy.stream && hooks[number].is_per_thread)
-        copy.stream = PER_THREAD_STREAM;
-    return wfs_intercepted_copy_is_taken(&copy);
+    return !stream && hooks[number].is_per_thread ? PER_THREAD_STREAM : stream;
+}
+
+static void *drivers(const char *symbol)
+{
+    void *driver = dlopen(DRIVER, RTLD_LAZY | RTLD_NOLOAD);
+    return driver ? wfs_libc_dlsym()(driver, symbol) : NULL;
+}
+
+/* Follows a copy that gave RESULT. shared_ranges.h says why. */
+static int await_if_shared(int result, const void *from, void *stream)
+{
+    if (result != 0 || !wfs_shared_ranges_await(from))
+        return result;
+    int (*await)(void *) = drivers("cuStreamSynchronize");
+    return await ? await(stream) : NOT_FOUND;
 }
 
 /* The engine's own copies come through the hooks too, and so may one that another library passes
  * on. Only the outermost is offered. */
 static _Thread_local unsigned depth;
 
-#define OFFER(symbol, stream, is_upload, call)                                                     \
+#define OFFER(symbol, on, is_upload, call)                                                         \
     ({                                                                                             \
-        wfs_intercepted_copy copy = {to, from, length, stream, is_upload};                         \
+        wfs_intercepted_copy copy = {to, from, length, stream_of(HOOK_##symbol, on), is_upload};   \
         bool is_outermost = depth++ == 0;                                                          \
-        int result = is_outermost && is_taken(HOOK_##symbol, copy) ? 0 : (call);                   \
+        int result = is_outermost && wfs_intercepted_copy_is_taken(&copy) ? 0 : (call);            \
         depth--;                                                                                   \
-        result;                                                                                    \
+        await_if_shared(result, from, copy.stream);                                                \
     })
 #define COPY(symbol, is_upload)                                                                    \
     HOOK(symbol, OFFER(symbol, NULL, is_upload, real(to, from, length)), void *to,                 \
@@ -169,6 +196,63 @@ COPY_ON_STREAM(cuMemcpyAsync, false)
 COPY_ON_STREAM(cuMemcpyAsync_ptsz, false)
 COPY_ON_STREAM(cuMemcpyHtoDAsync_v2, true)
 COPY_ON_STREAM(cuMemcpyHtoDAsync_v2_ptsz, true)
+
+#define WITHIN_GPU(symbol)                                                                         \
+    HOOK(symbol, await_if_shared(real(to, from, length), from, stream_of(HOOK_##symbol, NULL)),    \
+         void *to, const void *from, size_t length)
+#define WITHIN_GPU_ON_STREAM(symbol)                                                               \
+    HOOK(symbol,                                                                                   \
+         await_if_shared(real(to, from, length, stream), from, stream_of(HOOK_##symbol, stream)),  \
+         void *to, const void *from, size_t length, void *stream)
+
+WITHIN_GPU(cuMemcpyDtoD_v2)
+WITHIN_GPU(cuMemcpyDtoD_v2_ptds)
+WITHIN_GPU_ON_STREAM(cuMemcpyDtoDAsync_v2)
+WITHIN_GPU_ON_STREAM(cuMemcpyDtoDAsync_v2_ptsz)
+
+/* The start of the driver's CUmemAllocationProp. */
+typedef struct placement {
+    int type;
+    int handle_types;
+    int location_type;
+    int location;
+} placement;
+
+#define ON_A_GPU 1 /* as a location's type */
+
+/* The number of the GPU that WHERE names, or without it the current context's; or -1. */
+static int gpu_of(const placement *where)
+{
+    if (where)
+        return where->location_type == ON_A_GPU ? where->location : -1;
+    int (*ask)(int *) = drivers("cuCtxGetDevice");
+    int gpu;
+    return ask && ask(&gpu) == 0 ? gpu : -1;
+}
+
+/* An allocation that finds no memory is made again once the idle resident copies have gone. */
+#define ALLOCATION(symbol, where, arguments, ...)                                                  \
+    HOOK(symbol, ({                                                                                \
+             bool is_outermost = depth++ == 0;                                                     \
+             int result = real arguments;                                                          \
+             if (result == OUT_OF_MEMORY && is_outermost && wfs_make_room(gpu_of(where)))          \
+                 result = real arguments;                                                          \
+             depth--;                                                                              \
+             result;                                                                               \
+         }),                                                                                       \
+         __VA_ARGS__)
+
+ALLOCATION(cuMemAlloc_v2, NULL, (made, size), void *made, size_t size)
+ALLOCATION(cuMemAllocPitch_v2, NULL, (made, pitch, width, height, element), void *made,
+           size_t *pitch, size_t width, size_t height, unsigned element)
+ALLOCATION(cuMemAllocAsync, NULL, (made, size, stream), void *made, size_t size, void *stream)
+ALLOCATION(cuMemAllocAsync_ptsz, NULL, (made, size, stream), void *made, size_t size, void *stream)
+ALLOCATION(cuMemAllocFromPoolAsync, NULL, (made, size, pool, stream), void *made, size_t size,
+           void *pool, void *stream)
+ALLOCATION(cuMemAllocFromPoolAsync_ptsz, NULL, (made, size, pool, stream), void *made, size_t size,
+           void *pool, void *stream)
+ALLOCATION(cuMemCreate, where, (made, size, where, flags), void *made, size_t size,
+           const placement *where, unsigned long long flags)
 
 #define ROW(symbol, name, version, is_per_thread)                                                  \
     {#symbol, name, version, is_per_thread, symbol, handed_out_##symbol},

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include <weightfs/checkpoint.h>
+#include <weightfs/resident.h>
 
 #include "lib/pointer.h"
 #include "preload/interpose.h"
@@ -19,6 +19,7 @@
 static struct {
     wfs_once loaded;
     __typeof__(wfs_copy_from_mapping) *copy;
+    __typeof__(wfs_evict) *evict;
     _Atomic(wfs_engine *) engine;
     wfs_error failure; /* why there is none */
 } run;
@@ -32,7 +33,8 @@ static void load_library(void)
              slash ? self.dli_fname : "");
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     __typeof__(wfs_engine_new) *make = library ? dlsym(library, "wfs_engine_new") : NULL;
-    if (make && (run.copy = dlsym(library, "wfs_copy_from_mapping")))
+    if (make && (run.copy = dlsym(library, "wfs_copy_from_mapping")) &&
+        (run.evict = dlsym(library, "wfs_evict")))
         run.engine = make(getenv(WFS_OPTIONS_VARIABLE), &run.failure);
     else
         snprintf(run.failure.message, sizeof(run.failure.message), "%s", dlerror());
@@ -65,4 +67,19 @@ bool wfs_intercepted_copy_is_taken(const wfs_intercepted_copy *copy)
     bool is_taken = try_copy(copy);
     errno = code;
     return is_taken;
+}
+
+/* Even if this frees nothing, another thread's call may just have. */
+bool wfs_make_room(int gpu)
+{
+    if (gpu < 0)
+        return false;
+    int code = errno;
+    wfs_call_once(&run.loaded, load_library);
+    char device[32];
+    snprintf(device, sizeof(device), "cuda:%d", gpu);
+    bool has_asked =
+        run.evict && run.evict(NULL, device, WFS_EVICT_ALL | WFS_EVICT_SPARE_KEPT, NULL, NULL) == 0;
+    errno = code;
+    return has_asked;
 }

@@ -1,4 +1,5 @@
-/* Offering a program's copy to libweightfs, which is loaded for the first that might be weights. */
+/* Offering a program's copy to libweightfs, which is loaded for the first that might be weights, or
+ * for the first allocation that fails. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,3 +18,5 @@ typedef struct wfs_intercepted_copy {
 
 /* Whether the copy has been made. */
 bool wfs_intercepted_copy_is_taken(const wfs_intercepted_copy *copy);
+/* Evicts the idle resident copies on that GPU, which may be -1. False if nobody could be asked. */
+bool wfs_make_room(int gpu);

@@ -8,6 +8,7 @@ preload = shared_module(
   'hooks.c',
   'interpose.c',
   'intercepted_copy.c',
+  'shared_ranges.c',
   run_stats_source,
   '../base/hash.c',
   c_args: foreign_flags + ['-ffunction-sections', '-DWFS_LIBRARY_NAME="@0@"'.format(library_name)],
@@ -46,7 +47,7 @@ foreach platform, library : platforms
   )
 endforeach
 
-foreach file : ['safetensors_hook.py', 'sitecustomize.py']
+foreach file : ['safetensors_hook.py', 'share_hook.py', 'sitecustomize.py']
   import('fs').copyfile(file)
   install_data(file, install_dir: run_directory, install_tag: 'runtime')
 endforeach

@@ -1,5 +1,5 @@
 /* The memory in which the processes under `weightfsctl run -v` count their copies for the sidecar
- * (ctl/commands/sidecar.h). They reach it by a path, since a program may close what its children
+ * (ctl/run/sidecar.h). They reach it by a path, since a program may close what its children
  * would inherit. */
 #pragma once
 

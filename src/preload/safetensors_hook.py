@@ -158,10 +158,10 @@ def _amend(safe_open: Any) -> None:
         _wrap(safe_open, "get_tensors", _get_tensors)
 
 
-def find(ours: object) -> ModuleSpec | None:
+def find(ours: object, name: str) -> ModuleSpec | None:
     """Finds safetensors as the other finders would, with a loader that then amends it."""
     others = (f for f in sys.meta_path if f is not ours and hasattr(f, "find_spec"))
-    spec = next(filter(None, (f.find_spec("safetensors", None) for f in others)), None)
+    spec = next(filter(None, (f.find_spec(name, None) for f in others)), None)
     loader: Any = spec and spec.loader
     if isinstance(loader, SourceFileLoader):
 

@@ -11,15 +11,22 @@ _SELF = sys.modules[__name__]  # Python 2 empties a module that nothing refers t
 
 
 class _Finder:
+    is_to_share = "WEIGHTFS_RUN_SHARE" in os.environ
+
     def find_spec(self, name, path=None, target=None):
         # type: (str, object, object) -> object
-        if name != "safetensors":
+        if name == "safetensors":
+            file = "/safetensors_hook.py"
+        elif self.is_to_share and name in ("torch", "transformers", "diffusers", "weightfs"):
+            file, self.is_to_share = "/share_hook.py", False
+        else:
             return None
         from importlib.machinery import SourceFileLoader
 
         hook = type(sys)("weightfs_run")
-        SourceFileLoader(hook.__name__, _HERE + "/safetensors_hook.py").exec_module(hook)
-        return hook.find(self)
+        hook.__file__ = _HERE + file
+        SourceFileLoader(hook.__name__, hook.__file__).exec_module(hook)
+        return hook.find(self, name)
 
 
 # safetensors itself needs that release.

@@ -38,7 +38,7 @@ code_size() {
     local directory=$LIBDIR/weightfs
     same "$("$PREFIX/bin/weightfsctl" run printenv PYTHONPATH | cut -d : -f 1)" "$(realpath "$directory")"
     cmp "$directory/$HOSTTYPE/libweightfs-run.so" "$BUILD/src/preload/libweightfs-run.so"
-    ls "$directory"/{safetensors_hook,sitecustomize}.py
+    ls "$directory"/{safetensors_hook,share_hook,sitecustomize}.py
     cmp "$directory/libweightfs.so.0" "$LIBDIR/libweightfs.so"
 }
 

@@ -215,6 +215,8 @@ static void converse(int socket, input *in)
             require_message(report.error.message, sizeof(report.error.message));
         else if (report.is_final && request.ask == WFS_ASK_ATTACH)
             check_copy(copy, file, ranges, count);
+        else if (request.ask == WFS_ASK_AHEAD) /* which lasts until we hang up */
+            return;
     }
 }
 

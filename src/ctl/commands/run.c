@@ -6,7 +6,7 @@
 #include "base/path.h"
 #include "base/size.h"
 #include "ctl/command.h"
-#include "ctl/commands/sidecar.h"
+#include "ctl/run/sidecar.h"
 #include "layout/settings.h"
 #include "lib/fetch/prefetch.h"
 #include "os/beside.h"
@@ -19,6 +19,8 @@
 /* glibc's loader replaces this by the processor's name, so a 32-bit program finds an empty library
  * of its own kind. musl's does not, finds nothing, and says nothing. */
 #define PLATFORM "$PLATFORM"
+/* For sitecustomize.py. */
+#define SHARE_VARIABLE "WEIGHTFS_RUN_SHARE"
 /* A shell's statuses. */
 #define CANNOT_RUN 126
 #define NOT_FOUND 127
@@ -124,7 +126,10 @@ static int run_program(const wfs_arguments *arguments, wfs_error *error)
     if (arguments->options)
         WFS_TRY(pass_options(arguments->options, error));
     WFS_TRY(prepare_environment(arguments->verbose, error));
-    wfs_sidecar_job job = {arguments->models, .is_verbose = arguments->verbose};
+    if (arguments->share && setenv(SHARE_VARIABLE, "1", true) < 0)
+        return wfs_fail_memory(error);
+    wfs_sidecar_job job = {arguments->models, .is_verbose = arguments->verbose,
+                           .shares = arguments->share};
     if (settings.io != WFS_IO_DIRECT && !wfs_getenv_flag(WFS_NO_PREFETCH_VARIABLE))
         job.arguments = (const char *const *)arguments->command + 1;
     WFS_TRY(wfs_sidecar_start(&job, error));
@@ -147,6 +152,7 @@ const wfs_command wfs_command_run = {
     .options =
         {
             {"model", "read this model while the program starts; may be repeated"},
+            {"share", "have PyTorch programs share one copy of their weights on the GPU"},
             {"verbose", "say at the end what was read ahead and accelerated"},
             {"options", "how to copy, as in threads=8,io=direct"},
         },

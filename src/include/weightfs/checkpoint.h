@@ -118,5 +118,10 @@ WFS_API int wfs_copy_to_gpu(wfs_checkpoint *checkpoint, const wfs_piece *pieces,
  * that the result is the same. After any failure, make the copy yourself. */
 WFS_API int wfs_copy_from_mapping(wfs_engine *engine, void *to, const void *from, uint64_t length,
                                   void *stream, wfs_error *error);
+/* Finds where a copy of the whole checkpoint has the LENGTH bytes at FROM, which lie in one tensor
+ * of a mapping of one of its files. ENOTSUP, with the reason, if it cannot prove that they are
+ * equal. */
+WFS_API int wfs_checkpoint_find_mapped(wfs_checkpoint *checkpoint, const void *from,
+                                       uint64_t length, uint64_t *layout_offset, wfs_error *error);
 
 #endif

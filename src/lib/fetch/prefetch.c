@@ -184,8 +184,9 @@ static void add_argument(prefetching *self, const char *argument)
     }
 }
 
-int wfs_prefetch(const char *const *models, const char *const *arguments,
-                 wfs_prefetch_progress progress, void *context, wfs_error *error)
+int wfs_prefetch_each(const char *const *models, const char *const *arguments,
+                      wfs_prefetch_progress progress, void (*then)(void *context, const char *file),
+                      void *context, wfs_error *error)
 {
     if (wfs_getenv_flag(WFS_NO_PREFETCH_VARIABLE))
         return 0;
@@ -201,5 +202,13 @@ int wfs_prefetch(const char *const *models, const char *const *arguments,
         first = problem;
     if (wfs_prefetch_stops(&self.report))
         return wfs_fail(error, ECANCELED, "reading ahead was stopped");
+    for (size_t i = 0; then && i < self.count; i++)
+        then(context, self.files[i].path);
     return first.code ? wfs_fail_with(error, &first) : 0;
+}
+
+int wfs_prefetch(const char *const *models, const char *const *arguments,
+                 wfs_prefetch_progress progress, void *context, wfs_error *error)
+{
+    return wfs_prefetch_each(models, arguments, progress, NULL, context, error);
 }

@@ -188,3 +188,18 @@ PyObject *wfs_py_origins(PyObject *module, PyObject *arguments)
             return NULL;
     return Py_XNewRef(origins);
 }
+
+PyObject *wfs_py_find_mapped(PyObject *module, PyObject *arguments)
+{
+    wfs_checkpoint *checkpoint;
+    unsigned long long address;
+    unsigned long long size;
+    if (!PyArg_ParseTuple(arguments, "O&KK", wfs_py_to_checkpoint, &checkpoint, &address, &size))
+        return NULL;
+    uint64_t offset;
+    wfs_error error;
+    if (WFS_UNLOCKED(wfs_checkpoint_find_mapped(checkpoint, wfs_py_pointer(address), size, &offset,
+                                                &error)) < 0)
+        return wfs_py_raise(&error);
+    return PyLong_FromUnsignedLongLong(offset);
+}

@@ -147,7 +147,9 @@ bool wfs_py_entry_init(PyObject *module)
                                .basicsize = sizeof(wfs_entry),
                                .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                                .slots = slots};
-    wfs_py_entry_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    /* Under `run --share`, a process may import the package under two names. */
+    if (!wfs_py_entry_type)
+        wfs_py_entry_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return wfs_py_entry_type && PyModule_AddType(module, wfs_py_entry_type) == 0;
 }
 

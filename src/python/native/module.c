@@ -160,6 +160,7 @@ static const PyMethodDef functions[] = {
     {"export", (PyCFunction)(void (*)(void))wfs_py_export, METH_FASTCALL},
     {"fetch_small_files", fetch_small_files, METH_VARARGS},
     {"find", wfs_py_find, METH_VARARGS},
+    {"find_mapped", wfs_py_find_mapped, METH_VARARGS},
     {"grow", wfs_py_grow, METH_VARARGS},
     {"list_url", list_url, METH_VARARGS},
     {"map", wfs_py_map, METH_VARARGS},

@@ -65,6 +65,7 @@ PyObject *wfs_py_find(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_omissions(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_describe(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_describe_path(PyObject *module, PyObject *arguments);
+PyObject *wfs_py_find_mapped(PyObject *module, PyObject *arguments);
 PyObject *wfs_py_origins(PyObject *module, PyObject *arguments);
 
 PyObject *wfs_py_names(PyObject *module, PyObject *entries);

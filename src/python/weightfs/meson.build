@@ -8,6 +8,7 @@ python.install_sources(package_files, subdir: 'weightfs')
 subdir('_load')
 subdir('_share')
 subdir('_integrations')
+subdir('_unedited')
 
 package_directory = python.get_install_dir(subdir: 'weightfs')
 to_library = run_command(relative_path, prefix / package_directory, prefix / library_directory, check: true)

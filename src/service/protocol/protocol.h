@@ -40,6 +40,9 @@ typedef enum wfs_ask {
     WFS_ASK_CLAIM,
     WFS_ASK_TOKEN,  /* as WFS_ASK_ATTACH, but the final report has a token for the lease */
     WFS_ASK_TICKET, /* holds the layout and its label for one claim; answered with a token too */
+    /* Loads a copy that somebody is likely to attach. The final report comes once somebody has, or
+     * once there is no such copy. Hanging up before that drops it. */
+    WFS_ASK_AHEAD,
 } wfs_ask;
 
 /* Beside WFS_IOC_EVICT_ALL and WFS_IOC_EVICT_SPARE_KEPT: no layout follows. */

@@ -1,11 +1,19 @@
-/* Dropping resident copies: on request, for idleness, and at the end. */
+/* Dropping resident copies: on request, for idleness, for room, and at the end. */
 #include "base/clock.h"
 #include "base/size.h"
 #include "service/resident/table.h"
 #include "service/resident/usage.h"
 
-/* Seconds for which an eviction waits for a load to stop. */
-#define MAX_STOPPING 1.0
+/* Seconds between two looks at the free memory of the GPUs, and for which one waits for a worker.
+ */
+#define LOOK_PERIOD 1.0
+#define MAX_LOOK 2.0
+/* A GPU is running low when less than this part is free of what the copies leave to others. A part
+ * of its whole memory would not let a copy stay that nearly fills it. */
+#define LOW_SHARE 8
+/* Seconds for which a copy stays idle all the same, unless the free memory falls. A process that
+ * ends loses its lease before its own memory, and its successor should find the copy. */
+#define GRACE 15.0
 
 /* A token alone does not count: its owner may have been killed, and can attach again if not. */
 static bool is_in_use(const wfs_resident *copy)
@@ -14,25 +22,6 @@ static bool is_in_use(const wfs_resident *copy)
         if (lease->is_active)
             return true;
     return copy->waiters > (copy->state == WFS_RESIDENT_LOADING);
-}
-
-/* Lets go of the lock if it has to stop a load. One whose source stalls stays listed and charged
- * until it returns, and frees nothing now. */
-static uint64_t evict(wfs_resident *copy, const char *reason, double deadline)
-{
-    uint64_t bytes = wfs_resident_bytes(copy);
-    if (copy->state == WFS_RESIDENT_READY) {
-        wfs_resident_drop(copy, reason);
-        return bytes;
-    }
-    copy->state = WFS_RESIDENT_STOPPING;
-    copy->waiters++;
-    while (copy->state == WFS_RESIDENT_STOPPING && wfs_now() < deadline)
-        wfs_wait_until(&copy->table->changed, &copy->table->lock, deadline);
-    if (copy->state == WFS_RESIDENT_STOPPING)
-        bytes = 0;
-    wfs_resident_stop_waiting(copy);
-    return bytes;
 }
 
 static bool matches(const wfs_resident *copy, const wfs_eviction *e, const wfs_identity *identity)
@@ -90,12 +79,12 @@ int wfs_residents_evict(wfs_residents *table, const wfs_eviction *eviction, uint
         WFS_TRY(wfs_identity_of(&identity, eviction->layout, NULL, error));
     WFS_LOCK(&table->lock);
     bool is_known = !eviction->name || eviction->layout;
-    double deadline = wfs_now() + MAX_STOPPING;
+    double deadline = wfs_now() + WFS_MAX_STOPPING;
     for (wfs_resident *copy = table->copies; copy;) {
         bool is_meant = matches(copy, eviction, &identity);
         is_known |= is_meant;
         if (is_meant && !is_in_use(copy) && !spare(copy, eviction)) {
-            *freed += evict(copy, eviction->reason, deadline);
+            *freed += wfs_resident_evict(copy, eviction->reason, deadline);
             copy = table->copies;
         } else {
             copy = copy->next;
@@ -151,20 +140,79 @@ bool wfs_residents_are_idle(wfs_residents *table)
     return true;
 }
 
-void wfs_residents_expire(wfs_residents *table)
+static void drop_expired(wfs_residents *table)
 {
-    wfs_devices *devices = table->devices;
-    wfs_devices_expire(devices);
-    wfs_residents_forget_ended_mounts(table);
     WFS_LOCK(&table->lock);
     for (wfs_resident *copy = table->copies, *next; copy; copy = next) {
         next = copy->next;
         if (wfs_resident_is_obsolete(copy))
             wfs_resident_drop(copy, "it has lost its names and its last holder");
         else if (wfs_resident_is_idle(copy) &&
-                 wfs_now() - copy->idle_since >= devices->settings.keep)
+                 wfs_now() - copy->idle_since >= table->devices->settings.keep)
             wfs_resident_drop(copy, "it was idle for the time of keep=");
     }
+}
+
+/* The caller has the lock. */
+static wfs_resident *longest_idle_on(const wfs_residents *table, const wfs_device *device)
+{
+    wfs_resident *oldest = NULL;
+    for (wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if (wfs_resident_is_on(copy, device) && wfs_resident_is_idle(copy) &&
+            (!oldest || copy->idle_since < oldest->idle_since))
+            oldest = copy;
+    return oldest;
+}
+
+static int is_late(void *deadline, uint64_t done, uint64_t total)
+{
+    return wfs_now() > *(double *)deadline;
+}
+
+/* Other programs cannot ask for the memory of an idle copy, so it goes before they run out. */
+static void give_way(wfs_residents *table, size_t index)
+{
+    const wfs_known_gpu *gpu = &table->devices->gpus[index];
+    uint64_t was_free = table->free_when_looked[index];
+    table->free_when_looked[index] = 0;
+    WFS_LOCK(&table->lock);
+    if (!longest_idle_on(table, &gpu->device))
+        return;
+    wfs_memory memory;
+    double deadline = wfs_now() + MAX_LOOK;
+    uint64_t evictions = table->counters.evictions;
+    wfs_error error;
+    pthread_mutex_unlock(&table->lock);
+    int result = gpu->backend->memory(gpu->backend, &memory,
+                                      &(wfs_progress_hook){is_late, &deadline}, &error);
+    pthread_mutex_lock(&table->lock);
+    if (result < 0 || evictions != table->counters.evictions)
+        return;
+    uint64_t left = wfs_sub_sat(memory.total, wfs_usage_of(table, &gpu->device, &memory).active);
+    table->free_when_looked[index] = memory.free;
+    double least_idle = memory.free < was_free ? 0 : GRACE;
+    while (memory.free < left / LOW_SHARE) {
+        wfs_resident *copy = longest_idle_on(table, &gpu->device);
+        if (!copy || wfs_now() - copy->idle_since < least_idle)
+            return;
+        memory.free += wfs_resident_bytes(copy);
+        left += wfs_resident_bytes(copy);
+        wfs_resident_drop(copy, "it was idle, and the GPU's free memory ran low");
+    }
+}
+
+void wfs_residents_expire(wfs_residents *table)
+{
+    wfs_devices *devices = table->devices;
+    wfs_devices_expire(devices);
+    wfs_residents_forget_ended_mounts(table);
+    drop_expired(table);
+    if (wfs_now() - table->looked < LOOK_PERIOD)
+        return;
+    for (size_t i = 0; i < devices->gpu_count; i++)
+        if (devices->gpus[i].has_answered)
+            give_way(table, i);
+    table->looked = wfs_now();
 }
 
 void wfs_residents_clear(wfs_residents *table)

@@ -96,7 +96,7 @@ static int admit(wfs_resident *copy, uint64_t needed, const wfs_memory *memory, 
                         wfs_resident_name(copy));
     WFS_AUTOFREE wfs_victim *idle = NULL;
     size_t count = 0;
-    for (wfs_resident *other = table->copies; other; other = other->next) {
+    for (wfs_resident *other = table->copies; other && !copy->ahead_for; other = other->next) {
         wfs_victim victim = {other, wfs_resident_bytes(other), other->idle_since};
         if (wfs_resident_is_on(other, &copy->device) && wfs_resident_is_idle(other) &&
             !WFS_APPEND(idle, count, victim))

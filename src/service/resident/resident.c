@@ -98,6 +98,23 @@ void wfs_resident_drop(wfs_resident *copy, const char *reason)
     wfs_resident_free(copy);
 }
 
+uint64_t wfs_resident_evict(wfs_resident *copy, const char *reason, double deadline)
+{
+    uint64_t bytes = wfs_resident_bytes(copy);
+    if (copy->state == WFS_RESIDENT_READY) {
+        wfs_resident_drop(copy, reason);
+        return bytes;
+    }
+    copy->state = WFS_RESIDENT_STOPPING;
+    copy->waiters++;
+    while (copy->state == WFS_RESIDENT_STOPPING && wfs_now() < deadline)
+        wfs_wait_until(&copy->table->changed, &copy->table->lock, deadline);
+    if (copy->state == WFS_RESIDENT_STOPPING)
+        bytes = 0;
+    wfs_resident_stop_waiting(copy);
+    return bytes;
+}
+
 void wfs_resident_stop_waiting(wfs_resident *copy)
 {
     copy->idle_since = wfs_now();

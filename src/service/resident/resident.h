@@ -12,6 +12,9 @@
 #include "service/resident/labels.h"
 #include "service/resident/mounts.h"
 
+/* Seconds for which an eviction waits for a load to stop. */
+#define WFS_MAX_STOPPING 1.0
+
 /* A lease is pending while its client has only a token, and active once it has the descriptor. */
 typedef struct wfs_lease_record {
     struct wfs_lease_record *next;
@@ -65,6 +68,7 @@ typedef struct wfs_resident {
     size_t waiters; /* the loader is one */
     wfs_lease_record *leases;
     double idle_since;
+    const void *ahead_for; /* the request that has loaded it ahead, until somebody attaches it */
 
     /* For the log and the status. */
     char *origin; /* its files and who asked for it, in words */
@@ -79,6 +83,10 @@ typedef struct wfs_residents {
     wfs_resident *copies;
     wfs_known_mount *mounts;
     wfs_counters counters; /* which the table's users add to too, without the lock */
+
+    /* Only wfs_residents_expire uses these. */
+    double looked;                           /* at the free memory of the GPUs */
+    uint64_t free_when_looked[WFS_MAX_GPUS]; /* 0 where no copy was idle */
 } wfs_residents;
 
 /* Of one that was never listed, or has been dropped. */
@@ -95,6 +103,10 @@ void wfs_resident_set_ended(wfs_resident *copy);
 /* Takes it off the list, voids its pending leases, and frees it. If it was READY, that is logged as
  * an eviction with the REASON. */
 void wfs_resident_drop(wfs_resident *copy, const char *reason);
+/* Drops it, or stops its load, for which it lets go of the lock. One whose source stalls until the
+ * DEADLINE stays listed and charged until its loader returns. Returns the bytes that are free now.
+ */
+uint64_t wfs_resident_evict(wfs_resident *copy, const char *reason, double deadline);
 /* The last waiter of a copy that has ENDED drops it. */
 void wfs_resident_stop_waiting(wfs_resident *copy);
 bool wfs_resident_can_be_found(const wfs_resident *copy);

@@ -10,6 +10,9 @@
 #include "service/resident/reservation.h"
 #include "source/interrupt.h"
 
+/* Seconds between two reports on a head start, which may last as long as its program. */
+#define AHEAD_PERIOD 0.2
+
 void wfs_residents_open(wfs_residents *table, wfs_devices *devices)
 {
     *table = (wfs_residents){.devices = devices, .lock = PTHREAD_MUTEX_INITIALIZER};
@@ -179,6 +182,8 @@ static char *describe_origin(const wfs_attachment *a)
     if (a->key)
         return wfs_format("published as %s by %s", a->key, a->asker);
     const char *purpose = a->keep ? "to be kept" : "to be attached";
+    if (a->is_ahead)
+        purpose = "as a head start";
     size_t count = a->layout->source_count;
     const char *first = count ? wfs_source_path(a->layout->sources[0]) : "no file";
     if (count > 1)
@@ -200,6 +205,7 @@ static int start_load(wfs_residents *table, wfs_attachment *a, const wfs_identit
                            .builder = a->key ? a->claimant : 0,
                            .description = a->description,
                            .builder_socket = a->socket,
+                           .ahead_for = a->is_ahead ? a : NULL,
                            .origin = describe_origin(a),
                            .began = wfs_now()};
     WFS_TRY(wfs_identity_copy(&copy->identity, identity, error));
@@ -239,6 +245,18 @@ static int grant(wfs_resident *copy, wfs_attachment *a, wfs_error *error)
     return 0;
 }
 
+/* The first one on the device that is the checkpoint's, or is made from it. */
+static wfs_resident *find_any(const wfs_residents *table, const wfs_attachment *a,
+                              const wfs_identity *identity, bool only_ahead)
+{
+    for (wfs_resident *copy = table->copies; copy; copy = copy->next)
+        if (wfs_resident_can_be_found(copy) && (copy->ahead_for || !only_ahead) &&
+            wfs_device_equal(&copy->device, &a->device) &&
+            wfs_identity_equal(&copy->identity, identity))
+            return copy;
+    return NULL;
+}
+
 /* EOWNERDEAD if the copy's builder gives up. */
 static int attach_once(wfs_residents *table, wfs_attachment *attachment,
                        const wfs_identity *identity, const wfs_progress_hook *progress,
@@ -246,9 +264,13 @@ static int attach_once(wfs_residents *table, wfs_attachment *attachment,
 {
     WFS_LOCK(&table->lock);
     supersede(table, attachment, identity);
-    wfs_resident *copy;
+    wfs_resident *copy = attachment->key ? find_any(table, attachment, identity, true) : NULL;
+    if (copy)
+        wfs_resident_evict(copy, "it was a head start, and the program converts its tensors",
+                           wfs_now() + WFS_MAX_STOPPING);
     while (!(copy = find(table, attachment, identity)))
         WFS_TRY(start_load(table, attachment, identity, progress, error));
+    copy->ahead_for = NULL;
     if (attachment->builds) {
         int result = grant(copy, attachment, error);
         if (result < 0)
@@ -294,6 +316,37 @@ int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
         result = attach_once(table, attachment, &identity, progress, error);
     while (attachment->key && result == -EOWNERDEAD);
     return result;
+}
+
+int wfs_residents_load_ahead(wfs_residents *table, wfs_attachment *attachment,
+                             const wfs_progress_hook *progress, wfs_error *error)
+{
+    WFS_AUTO(wfs_identity) identity = {0};
+    WFS_TRY(wfs_identity_of(&identity, attachment->layout, progress, error));
+    WFS_LOCK(&table->lock);
+    supersede(table, attachment, &identity);
+    if (find_any(table, attachment, &identity, false))
+        return 0;
+    attachment->is_ahead = true;
+    WFS_TRY(start_load(table, attachment, &identity, progress, error));
+    for (bool stop = false;;) {
+        wfs_resident *copy = table->copies;
+        while (copy && !(copy->ahead_for == attachment && wfs_resident_can_be_found(copy)))
+            copy = copy->next;
+        if (!copy)
+            return 0;
+        if (stop) {
+            wfs_resident_evict(copy, "it was a head start, and the program did not use it", 0);
+            return wfs_fail_stopped(error);
+        }
+        uint64_t loaded = copy->loaded;
+        uint64_t total = copy->total;
+        pthread_mutex_unlock(&table->lock);
+        stop = wfs_progress_stops(progress, loaded, total);
+        pthread_mutex_lock(&table->lock);
+        if (!stop)
+            wfs_wait_until(&table->changed, &table->lock, wfs_now() + AHEAD_PERIOD);
+    }
 }
 
 static void abandon(wfs_resident *copy)

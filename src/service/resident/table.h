@@ -12,6 +12,7 @@ typedef struct wfs_attachment {
     uid_t uid;
     bool keep;       /* until it is evicted, instead of granting a lease */
     bool as_file;    /* one host copy, whose descriptor ends where the layout does */
+    bool is_ahead;   /* set by wfs_residents_load_ahead */
     const char *key; /* for the copy that is published under it, with a lease that is active... */
     pid_t pid;       /* ...for this process */
     uint64_t volume; /* this and the next two are as in a wfs_service_request */
@@ -36,6 +37,12 @@ void wfs_residents_clear(wfs_residents *table);
  * EDEADLK if a claim would wait for its own thread. */
 int wfs_residents_attach(wfs_residents *table, wfs_attachment *attachment,
                          const wfs_progress_hook *progress, wfs_error *error);
+/* Makes the copy for whoever may attach it, unless the device has any copy of that checkpoint. It
+ * takes no other copy's memory. This lasts until the copy is attached or gone. If the hook stops
+ * the wait first, or somebody claims a copy that is made from the checkpoint instead, it is
+ * dropped. */
+int wfs_residents_load_ahead(wfs_residents *table, wfs_attachment *attachment,
+                             const wfs_progress_hook *progress, wfs_error *error);
 /* Returns the copy's descriptor, which stays the table's; -ENOKEY if LEASE is void. */
 int wfs_lease_activate(wfs_residents *table, wfs_lease_record *lease, pid_t pid);
 void wfs_lease_end(wfs_residents *table, wfs_lease_record *lease);
@@ -60,5 +67,6 @@ int wfs_residents_add_mount(wfs_residents *table, uint64_t volume, int *fd, wfs_
 void wfs_residents_forget_ended_mounts(wfs_residents *table);
 bool wfs_residents_are_none(wfs_residents *table);
 bool wfs_residents_are_idle(wfs_residents *table);
-/* Drops the copies, and ends the workers, that have been idle for keep=. */
+/* Drops the copies, and ends the workers, that have been idle for keep=. Drops idle copies sooner
+ * on a GPU that is running out of memory. One thread calls it, several times a second. */
 void wfs_residents_expire(wfs_residents *table);

@@ -60,6 +60,8 @@ static int attach(wfs_service *service, wfs_exchange *exchange, wfs_layout *layo
         attachment.description = request->description;
         return wfs_publishing_answer(&service->table, &attachment, exchange, progress, error);
     }
+    if (request->ask == WFS_ASK_AHEAD)
+        return wfs_residents_load_ahead(&service->table, &attachment, progress, error);
     int result = wfs_residents_attach(&service->table, &attachment, progress, error);
     exchange->report.done = attachment.loaded;
     exchange->report.total = attachment.total;
@@ -152,7 +154,7 @@ static int check(const wfs_service_request *request, wfs_error *error)
     if (request->ask == WFS_ASK_CLAIM)
         flags = WFS_ASK_WITH_TICKET;
     const wfs_device *device = &request->device;
-    if (request->ask < WFS_ASK_ATTACH || request->ask > WFS_ASK_TICKET || request->flags & ~flags)
+    if (request->ask < WFS_ASK_ATTACH || request->ask > WFS_ASK_AHEAD || request->flags & ~flags)
         return wfs_fail(error, EINVAL, "request %u with the flags %#x is unknown", request->ask,
                         request->flags);
     if (!wfs_device_is_valid(device) || (attaches && device->type == WFS_DEVICE_ANY))

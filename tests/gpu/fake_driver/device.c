@@ -319,3 +319,10 @@ CUresult cuCtxGetCurrent(CUcontext *pctx)
     *pctx = current_context();
     return CUDA_SUCCESS;
 }
+
+CUresult cuCtxGetDevice(CUdevice *device)
+{
+    ENTER(true);
+    *device = current_context()->ordinal;
+    return CUDA_SUCCESS;
+}

@@ -1,4 +1,5 @@
-/* What a stock program's runtime asks cuGetProcAddress for: copies from any host memory. */
+/* What a stock program's runtime asks cuGetProcAddress for: copies from any host memory, and
+ * allocations. */
 #include <string.h>
 
 #include "fake.h"
@@ -33,6 +34,12 @@ CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuin
         *pfn = is_per_thread ? at_once_for_thread : cuMemcpyHtoD_v2;
     else if (strcmp(symbol, "cuMemcpyHtoDAsync") == 0 || strcmp(symbol, "cuMemcpyAsync") == 0)
         *pfn = is_per_thread ? on_threads_stream : on_stream;
+    else if (strcmp(symbol, "cuMemcpyDtoDAsync") == 0)
+        *pfn = cuMemcpyDtoDAsync_v2;
+    else if (strcmp(symbol, "cuMemAlloc") == 0)
+        *pfn = cuMemAlloc_v2;
+    else if (strcmp(symbol, "cuMemCreate") == 0)
+        *pfn = cuMemCreate;
     else
         return CUDA_ERROR_NOT_FOUND;
     return CUDA_SUCCESS;

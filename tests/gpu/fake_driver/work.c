@@ -45,7 +45,8 @@ typedef struct work {
     CUcontext context;
     mark place;
     CUdeviceptr to;
-    const char *from; /* NULL to set every byte to `value` */
+    const char *from;        /* NULL to set every byte to `value` */
+    CUdeviceptr from_device; /* in place of `from`, unless it is 0 */
     size_t length;
     unsigned char value;
     bool pinned;
@@ -125,6 +126,11 @@ static CUresult perform(const work *job)
 {
     if (job->job_count)
         return unpack_run(&job->launch, job->job_count);
+    WFS_AUTOFREE char *read = job->from_device ? malloc(job->length) : NULL;
+    if (read) {
+        TRY(device_read(read, job->from_device, job->length));
+        return device_write(job->to, read, job->length);
+    }
     char pattern[16384];
     memset(pattern, job->value, sizeof(pattern));
     for (size_t done = 0; done < job->length;) {
@@ -272,6 +278,7 @@ bool work_touches(uintptr_t base, size_t size)
 {
     for (const work *job = driver.queue; job && !driver.sticky; job = job->next)
         if (overlaps(job->to, job->length, base, size) ||
+            (job->from_device && overlaps(job->from_device, job->length, base, size)) ||
             (job->from && overlaps((uintptr_t)job->from, job->length, base, size)))
             return true;
     return false;
@@ -373,6 +380,14 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr dstDevice, const void *srcHost, size_t
         (!is_excused || region_overlapping(ON_HOST, (uintptr_t)srcHost, ByteCount)))
         return VIOLATION("the source is not inside one pinned or registered range");
     work job = {.to = dstDevice, .from = srcHost, .length = ByteCount, .pinned = true};
+    return enqueue(job, hStream, __func__);
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
+                              CUstream hStream)
+{
+    ENTER(true);
+    work job = {.to = dstDevice, .from_device = srcDevice, .length = ByteCount};
     return enqueue(job, hStream, __func__);
 }
 

@@ -1,5 +1,6 @@
 modules = [
   '__init__.py',
+  'after_import.py',
   'fit.py',
   'head_start.py',
   'hooks.py',

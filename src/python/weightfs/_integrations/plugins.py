@@ -4,49 +4,14 @@ They import nothing that the server has not imported, so one that does not use t
 """
 
 import functools
-import importlib.util
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from .._load.paths import scheme_of
+from .after_import import after_import
 from .fit import NAME, Misfit, fitting
 from .head_start import start_sglang, start_vllm
-
-
-class _AfterImport:
-    """A finder that calls ACT with the module called NAME, once that has been imported."""
-
-    def __init__(self, name: str, act: Callable[[Any], None]) -> None:
-        self._name, self._act = name, act
-        self._is_searching = False
-
-    def find_spec(self, name: str, *rest: object) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                execute(module)
-                self._act(module)
-
-            vars(spec.loader)["exec_module"] = execute_and_act
-        return spec
-
-
-def _after_import(name: str, act: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        act(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, act))
 
 
 def _register_with_vllm(loaders: Any) -> None:
@@ -115,9 +80,9 @@ def _unless_changed(act: Callable[[Any], None], server: str = "vllm") -> Callabl
 
 
 def vllm() -> None:
-    _after_import("vllm.engine.arg_utils", _unless_changed(_teach_arguments))
-    _after_import("vllm.model_executor.model_loader", _unless_changed(_register_with_vllm))
-    _after_import("vllm.v1.worker.gpu_worker", _unless_changed(_teach_worker))
+    after_import("vllm.engine.arg_utils", _unless_changed(_teach_arguments))
+    after_import("vllm.model_executor.model_loader", _unless_changed(_register_with_vllm))
+    after_import("vllm.v1.worker.gpu_worker", _unless_changed(_teach_worker))
 
 
 def _name_the_class(load_config: Any) -> None:

@@ -28,7 +28,7 @@ def _model(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result  # with output_loading_info
 
 
-def _modules(result: Any, arguments: dict[str, Any]) -> list[Any]:
+def modules_of(result: Any, arguments: dict[str, Any]) -> list[Any]:
     """The model, or those of a pipeline that the caller has not given among the ARGUMENTS."""
     import torch
 
@@ -72,21 +72,17 @@ def _read_config(cls: Any, arguments: dict[str, Any]) -> None:
 
 def _copied_share(modules: list[Any], supply: Supply) -> float:
     """The part of the parameters' bytes that is this process's own."""
+    from .._share.pickling import tensors_inside
+
     raw = {t.data_ptr() for tensors in supply.in_place.values() for t in tensors.values()}
     copied = total = 0
-    for tensor in (t for module in modules for p in module.parameters() for t in _inside(p)):
+    weights = (weight for module in modules for weight in module.parameters())
+    for tensor in (inner for weight in weights for inner in tensors_inside(weight).values()):
         address = tensor.data_ptr()
         is_shared = address in raw or any(address in span for span in supply.published)
         total += tensor.nbytes
         copied += 0 if is_shared else tensor.nbytes
     return copied / max(total, 1)
-
-
-def _inside(tensor: Any) -> list[Any]:
-    """The tensors that hold the bytes of one that may be a quantised wrapper."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    return [t for name in tensor.__tensor_flatten__()[0] for t in _inside(getattr(tensor, name))]
 
 
 def _leave_stand_in(model: Any, name: str) -> None:
@@ -103,12 +99,12 @@ def _share(
 ) -> Any:
     """The library's result, with its parameters in the raw copy or in published ones."""
     result, supply = load("if need be")
-    copied = _copied_share(_modules(result, arguments), supply)
+    copied = _copied_share(modules_of(result, arguments), supply)
     if copied > MAX_COPIED and supply.in_place and supply.seen:
         # The shapes were the stored ones, but the library has made other tensors all the same.
         del result, supply
         result, supply = load("always")
-        copied = _copied_share(_modules(result, arguments), supply)
+        copied = _copied_share(modules_of(result, arguments), supply)
     if copied > MAX_COPIED:
         raise Unshareable(
             f"{name}: {copied:.0%} of the model would be this process's own copy, because its "
@@ -169,6 +165,6 @@ def from_pretrained(
             result = load("never")[0]
     except Unshareable as error:
         raise ValueError(f"{error}. allow_copy=True accepts a private copy") from error
-    for module in _modules(result, arguments) if shared else ():
+    for module in modules_of(result, arguments) if shared else ():
         module.requires_grad_(False)
     return result

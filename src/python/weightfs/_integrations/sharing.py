@@ -37,7 +37,7 @@ class _Loading(NamedTuple):
     arguments: dict[str, Any]
 
 
-def _understand(call: dict[str, Any]) -> _Loading | None:
+def understand(call: dict[str, Any]) -> _Loading | None:
     """None for a load that cannot be published: one to several devices, or not from files."""
     call = call | getattr(call.get("load_config"), "__dict__", {})
     files = call.get("checkpoint_files") or call.get("resolved_model_file")
@@ -55,7 +55,7 @@ def _understand(call: dict[str, Any]) -> _Loading | None:
     return _Loading(call["model"], files, device, call.get("hf_quantizer"), shaping)
 
 
-def _is_stored_as_wanted(loading: _Loading, checkpoint: Checkpoint) -> bool:
+def is_stored_as_wanted(loading: _Loading, checkpoint: Checkpoint) -> bool:
     """By types and shapes alone, since the library renames tensors."""
     if loading.quantizer:
         return False
@@ -97,13 +97,13 @@ def load_or_attach(supply: Supply, call: dict[str, Any], load: Callable[[], Any]
     from .._share.changes import Snapshot, replay
     from .._share.publishing import Claim, Unshareable
 
-    loading = _understand(call)
+    loading = understand(call)
     # The second time that a model comes, it is for an adapter.
     if not loading or id(loading.model) in supply.seen:
         return load()
     supply.seen[id(loading.model)] = model = loading.model
     checkpoint = supply.open(loading.files[0])
-    if supply.publish != "always" and _is_stored_as_wanted(loading, checkpoint):
+    if supply.publish != "always" and is_stored_as_wanted(loading, checkpoint):
         return load()
     others = [file for file in loading.files if supply.open(file) is not checkpoint]
     try:

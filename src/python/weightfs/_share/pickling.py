@@ -40,6 +40,15 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def tensors_inside(tensor: Any, name: str = "") -> dict[str, Any]:
+    """The tensors that hold the bytes of one that may be a quantised wrapper, named after NAME."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {name: tensor}
+    parts = [part for part in tensor.__tensor_flatten__()[0] if getattr(tensor, part) is not None]
+    found = (tensors_inside(getattr(tensor, part), f"{name}/{part}") for part in parts)
+    return {path: inner for inside in found for path, inner in inside.items()}
+
+
 def _tensor(cls: type, storage: torch.UntypedStorage, form: Form, requires_grad: bool) -> Any:
     plain = view_of(storage, form)
     return plain if cls is torch.Tensor else torch.Tensor._make_subclass(cls, plain, requires_grad)

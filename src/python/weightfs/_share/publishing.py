@@ -25,37 +25,43 @@ class Claim:
     """The copy of CHECKPOINT on DEVICE under KEY, or else the duty to build it.
 
     LABEL is for `status`. Leaving the `with` block without having published passes the duty on.
+    WAITING is called while another process builds, and may raise.
     """
 
-    def __init__(self, checkpoint: Checkpoint, label: str, key: str, device: object) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        label: str,
+        key: str,
+        device: object,
+        waiting: Callable[[int, int], None] = lambda *_: None,
+    ) -> None:
         self._framework = Torch(device_name(device), None)
         self._location = checkpoint.location
         whole = repr((_native.VERSION, key)).encode()
         shown = label.encode(errors="replace")[:160].decode(errors="ignore").replace("\0", " ")
         name = f"{shown} {hashlib.sha256(whole).hexdigest()}"
-        self._slab = Slab(
-            *_native.attach(checkpoint.handle, self._framework.device, lambda *_: None, name)
-        )
-        self._note, self.size = _native.note(self._slab.owner)
+        self.slab = Slab(*_native.attach(checkpoint.handle, self._framework.device, waiting, name))
+        self.note, self.size = _native.note(self.slab.owner)
 
     def __enter__(self) -> "Claim":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _native.publish(self._slab.owner, None)
+        _native.publish(self.slab.owner, None)
 
     @property
     def is_published(self) -> bool:
-        return self._note is not None
+        return self.note is not None
 
     @property
     def addresses(self) -> range:
-        return range(self._slab.address, self._slab.address + self.size)
+        return range(self.slab.address, self.slab.address + self.size)
 
     @property
     def forms(self) -> list[str]:
         """What the publisher said of the model that it loaded."""
-        forms: list[str] = pickle.loads(self._note or b"")[2]
+        forms: list[str] = pickle.loads(self.note or b"")[2]
         return forms
 
     def refusal(self, why: object) -> Unshareable:
@@ -67,30 +73,36 @@ class Claim:
 
         from .pickling import bytes_of, form_of, view_of
 
-        there = self._framework.bytes_at(self._slab, at, block.size)
+        there = self._framework.bytes_at(self.slab, at, block.size)
         there.copy_(bytes_of(block.tensors[0].untyped_storage()))
         for tensor in block.tensors:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = view_of(there.untyped_storage(), form_of(tensor))
 
-    def _fill(self, blocks: list["Block"]) -> dict[int, int]:
-        """Returns their places. In the order of addresses, torch's segments empty soon."""
+    def fill(self, sizes: list[int], move: Callable[[int, int], None]) -> list[int]:
+        """Grows the copy by each of SIZES, and calls MOVE(index, place). Returns the places."""
         import torch
 
-        total = sum(block.size + -block.size % ALIGNMENT for block in blocks) or 1
-        places, end, freed = {}, 0, -FREED_TOGETHER
-        for block in blocks:
+        total = sum(size + -size % ALIGNMENT for size in sizes) or 1
+        places, end, freed = [], 0, -FREED_TOGETHER
+        for index, size in enumerate(sizes):
             if self._framework.on_gpu and end - freed >= FREED_TOGETHER:
                 torch.cuda.empty_cache()
                 freed = end
-            at = places[block.number] = end
-            end += block.size + -block.size % ALIGNMENT
-            self._slab = Slab(self._slab.owner, _native.grow(self._slab.owner, end or 1, total))
-            self._move(block, at)
-        _native.grow(self._slab.owner, total, total)
+            places.append(end)
+            end += size + -size % ALIGNMENT
+            self.slab = Slab(self.slab.owner, _native.grow(self.slab.owner, end or 1, total))
+            self.size = _native.note(self.slab.owner)[1]
+            move(index, places[-1])
+        _native.grow(self.slab.owner, total, total)
         if self._framework.on_gpu:
             torch.cuda.empty_cache()
         return places
+
+    def finish(self, note: bytes) -> None:
+        """Publishes the copy that has been filled."""
+        _native.publish(self.slab.owner, note)
+        self.note, self.size = _native.note(self.slab.owner)
 
     def publish(
         self,
@@ -120,21 +132,22 @@ class Claim:
             block.number >= shared or any(id(tensor) in private for tensor in block.tensors)
             for block in blocks
         ]
-        places = self._fill([block for _, block in sorted(packer.blocks.items())])
+        # In the order of addresses, torch's segments empty soon.
+        ordered = [block for _, block in sorted(packer.blocks.items())]
+        filled = self.fill([b.size for b in ordered], lambda i, at: self._move(ordered[i], at))
+        places = {block.number: at for block, at in zip(ordered, filled, strict=True)}
         records = [(places[b.number], b.size, is_cloned[b.number]) for b in blocks]
-        note = pickle.dumps((records, packer.file.getvalue(), list(forms)))
-        _native.publish(self._slab.owner, note)
-        self._note, self.size = _native.note(self._slab.owner)
+        self.finish(pickle.dumps((records, packer.file.getvalue(), list(forms))))
 
     def read(self, find: Callable[[Any], Any] | None = None) -> Any:
         """The published value. FIND turns the name of a known object into this process's own."""
         from .pickling import Unpacker
 
-        records, data, _ = pickle.loads(self._note or b"")
+        records, data, _ = pickle.loads(self.note or b"")
         storages = []
         with uncollected():
             for at, size, is_cloned in records:
-                block = self._framework.bytes_at(self._slab, at, size)
+                block = self._framework.bytes_at(self.slab, at, size)
                 storages.append((block.clone() if is_cloned else block).untyped_storage())
             unpacker = Unpacker(data, self._framework.device, storages, find)
             unpacker.load()

@@ -1,4 +1,4 @@
-#include "ctl/commands/sidecar.h"
+#include "ctl/run/sidecar.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -11,6 +11,8 @@
 
 #include "base/clock.h"
 #include "ctl/command.h"
+#include "ctl/run/gpu_ahead.h"
+#include "lib/fetch/prefetch.h"
 #include "os/daemonize.h"
 #include "os/process.h"
 #include "os/threads.h"
@@ -31,6 +33,7 @@ typedef struct sidecar {
     int pidfd;  /* or -1 */
     int ready;  /* under -v, a pipe for the name of the run stats; else -1 */
     wfs_run_stats *stats;
+    wfs_gpu_ahead gpu;
 
     pthread_mutex_t lock; /* guards the rest, which is about the head start */
     wfs_prefetch_state state;
@@ -116,12 +119,19 @@ static int note_state(void *context, const wfs_prefetch_state *state)
     return 0;
 }
 
+static void load_ahead(void *context, const char *file)
+{
+    sidecar *self = context;
+    wfs_gpu_ahead_add(&self->gpu, file);
+}
+
 /* Most of the program's arguments are no model, but what --model names has to be one. */
 static void read_ahead(sidecar *self)
 {
     const wfs_sidecar_job *job = self->job;
     wfs_error error;
-    if (wfs_prefetch(job->models, job->arguments, note_state, self, &error) < 0)
+    if (wfs_prefetch_each(job->models, job->arguments, note_state, job->shares ? load_ahead : NULL,
+                          self, &error) < 0)
         wfs_log("cannot read ahead: %s", error.message);
     WFS_LOCK(&self->lock);
     self->is_reading = false;
@@ -155,6 +165,7 @@ static void *await_report(void *context)
         ;
     report(self->stats);
     report_head_start(self);
+    wfs_gpu_ahead_report(&self->gpu);
     wfs_run_stats_advance(self->stats, WFS_RUN_STATS_REPORTED);
     end();
     return NULL;
@@ -183,7 +194,10 @@ static void serve(void *context)
     if (self->job->arguments)
         read_ahead(self);
     /* The program's file system can then be unmounted once the program has left it. */
-    if (is_verbose && chdir("/") == 0)
+    if (chdir("/") < 0)
+        return;
+    wfs_gpu_ahead_wait(&self->gpu);
+    if (is_verbose)
         pthread_join(reporting, NULL);
 }
 
@@ -194,7 +208,12 @@ int wfs_sidecar_start(const wfs_sidecar_job *job, wfs_error *error)
     if (job->is_verbose && (status < 0 || pipe2(ends, O_CLOEXEC) < 0))
         return wfs_fail(error, errno, "-v cannot watch the program through /proc: %m");
     WFS_AUTOCLOSE int said = ends[0];
-    sidecar self = {job, getpid(), status, .ready = ends[1], .lock = PTHREAD_MUTEX_INITIALIZER};
+    sidecar self = {job,
+                    getpid(),
+                    status,
+                    .ready = ends[1],
+                    .gpu.lock = PTHREAD_MUTEX_INITIALIZER,
+                    .lock = PTHREAD_MUTEX_INITIALIZER};
     self.began = self.grew = wfs_now();
     self.is_reading = job->arguments && (*job->models || *job->arguments);
     if (status >= 0 && (job->is_verbose || self.is_reading))

@@ -4,8 +4,8 @@
  * The program takes over weightfsctl's own process, so its pid, parent, signals and job control are
  * what they would have been. The sidecar is no child of it, has a session of its own, and is the
  * only one to touch the model's path, which may hang. It ends with the program, or without -v as
- * soon as it has read. It writes when the program is about to exit (preload/ending.c), or else as
- * soon as that has ended. */
+ * soon as its head start is over. It writes when the program is about to exit (preload/ending.c),
+ * or else as soon as that has ended. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,6 +17,7 @@ typedef struct wfs_sidecar_job {
     const char *const *models;
     const char *const *arguments; /* NULL for no head start */
     bool is_verbose;
+    bool shares; /* the head start goes on to the GPU */
 } wfs_sidecar_job;
 
 /* Starts it for the calling process, if there is work for it. For -v, it puts the run stats's name
