@@ -1,5 +1,5 @@
 /* Another library that hooks the CUDA driver, as a memory limiter does: it has a dlsym of its own,
- * hands out its own allocation, and counts copies. It also plays a program that links to the
+ * hands out its own allocation, and counts calls. It also plays a program that links to the
  * driver, since its calls go to the first symbol of their name. */
 #include <dlfcn.h>
 #include <stdint.h>
@@ -11,6 +11,7 @@ int limited_allocation(void);
 int find_as_linked(const char *name, void **found);
 int copy_as_linked(void *to, const void *from, size_t length);
 
+int limiter_allocations;
 int limiter_copies;
 
 static void *libc_dlsym(void *handle, const char *name)
@@ -33,8 +34,10 @@ static void *of_driver(const char *name)
     return libc_dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name);
 }
 
+/* It is always out of memory. */
 int limited_allocation(void)
 {
+    limiter_allocations++;
     return 2;
 }
 

@@ -93,14 +93,3 @@ def test_no_folder_is_crowded():
         path.parent for path in SOURCE.rglob("*") if path.suffix in (".c", ".cu", ".py")
     )
     assert counts and {folder: n for folder, n in counts.items() if n > MOST_FILES} == {}
-
-
-def test_a_folder_of_the_package_imports_only_those_below_it():
-    order = ["_native", "_load", "_share", "_integrations", "_unedited"]
-    pattern = re.compile(r"^ *from \.\.(?: import )?(\w+)", re.MULTILINE)
-    imports = [
-        (path.parent.name, imported)
-        for path in (SOURCE / "python/weightfs").glob("*/*.py")
-        for imported in pattern.findall(path.read_text())
-    ]
-    assert imports and [p for p in imports if order.index(p[0]) <= order.index(p[1])] == []

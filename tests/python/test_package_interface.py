@@ -51,7 +51,7 @@ def test_the_extension_uses_public_names_alone():
 def test_imports_point_one_way():
     """Those inside functions count too."""
     top = TOP / "src/python/weightfs"
-    rooms = ["_load", "_share", "_integrations"]
+    rooms = ["_load", "_share", "_integrations", "_unedited"]
     graph = {
         path: {
             Path(path.parents[node.level - 1], *node.module.split(".")).with_suffix(".py")

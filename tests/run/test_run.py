@@ -266,7 +266,8 @@ def test_another_hooking_library_sees_every_call_that_it_would_have(model):
     script = """
     linked, found, address = ctypes.CDLL(None), ctypes.c_void_p(), map_file(path)
     linked.find_as_linked(b"cuMemAlloc", ctypes.byref(found))
-    assert found.value == ctypes.cast(linked.limited_allocation, ctypes.c_void_p).value
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(found.value)() == cuda.OUT_OF_MEMORY
+    assert ctypes.c_int.in_dll(linked, "limiter_allocations").value == 2, "and once more"
     check(address, 8 * MIB)
     with cuda.Memory(MIB) as memory:
         arguments = [*map(ctypes.c_size_t, (memory.address, address, 9))]

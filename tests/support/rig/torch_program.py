@@ -65,6 +65,7 @@ def main(names):
             names.clear()
             names.update(globals())
             gc.collect()
+            gc.freeze()  # or each collection would go through all that has been imported
             torch.cuda.empty_cache()
             answer = {"value": None}
         else:
