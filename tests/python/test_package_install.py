@@ -164,6 +164,7 @@ def test_it_accelerates_a_programs_copies_with_one_library(venv, source, steps):
         "LD_LIBRARY_PATH": str(FAKE_DRIVER),
         "WFS_FAKE_MACHINE": os.urandom(8).hex(),
         "PYTHONPATH": str(TOP / "tests/support"),
+        "WEIGHTFS_NO_PREFETCH": "1",  # whose report depends on what is cached
     }
     program = [venv / "bin/python", "-c", script, path]
     command = [venv / "bin/weightfsctl", "run", "-v", "--", *program]

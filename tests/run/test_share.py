@@ -442,6 +442,21 @@ def test_arguments_of_a_move_keep_their_meaning(programs, stock, tmp_path):
     agree(programs, code, path=tmp_path / "a.pt")
 
 
+def test_subclasses_still_know_the_functions_that_they_override(programs):
+    code = """
+    seen, known = [], [torch.Tensor.to, torch.Tensor.cuda, torch._grouped_mm]
+    class Noting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *rest, **named):
+            seen.append(function in known and known.index(function))
+    noting = torch.ones(2, 2).as_subclass(Noting)
+    noting.to(GPU), noting.cuda(), torch._grouped_mm(noting, noting)
+    # Its parameters have a list of the methods that they allow, from the time of torch's import.
+    [*seen, str(torch.nn.LazyLinear(3).to(GPU).cuda().weight.device)]
+    """
+    assert agree(programs, code) == [0, 1, 2, "cuda:0"]
+
+
 def test_bytes_that_the_program_has_changed_arrive_as_it_changed_them(programs, first, tensors):
     code = """
     import safetensors.torch

@@ -48,6 +48,8 @@ def write_back(tensor, host):
 
 
 def copy(to, source, non_blocking=False):
+    if not to.numel():
+        return to
     is_alike = to.dtype == source.dtype and to.shape == source.shape
     if is_alike and to.is_contiguous() and source.is_contiguous():
         return aten.copy_.default.redispatch(HOST, to, source)
@@ -83,8 +85,16 @@ def emulated(operator):
     return kernel
 
 
+def register(name, kernel):
+    def hidden(*given, **named):
+        with torch._C.DisableTorchFunction():  # as a real kernel is from subclasses and modes
+            return kernel(*given, **named)
+
+    library.impl(name, hidden, "CUDA")
+
+
 def install():
-    library.impl("copy_", copy, "CUDA")
+    register("copy_", copy)
     for whole in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         space, _, name = whole.partition("::")
         if space != "aten" or name.startswith((*NATIVE, "copy_")):
@@ -93,7 +103,7 @@ def install():
         operator = getattr(getattr(aten, packet), overload or "default")
         on_host_too = torch._C._dispatch_has_computed_kernel_for_dispatch_key(whole, "CPU")
         if on_host_too and not operator.is_view:
-            library.impl(name, emulated(operator), "CUDA")
+            register(name, emulated(operator))
 
 
 with warnings.catch_warnings():

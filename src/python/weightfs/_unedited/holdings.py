@@ -98,10 +98,14 @@ class Holding:
             _process.shared += size
         return storage
 
+    @functools.cached_property
+    def whole(self) -> torch.UntypedStorage:
+        """The memory as it is: a write to it does not copy."""
+        return Torch(str(self.device), None).bytes_at(self.slab, 0, self.size).untyped_storage()
+
     def plain(self, at: int, size: int) -> torch.Tensor:
-        """Those bytes as they are: a write to them does not copy."""
-        plain: torch.Tensor = Torch(str(self.device), None).bytes_at(self.slab, at, size)
-        return plain
+        empty = torch.empty(0, dtype=torch.uint8, device=self.device)
+        return empty.set_(self.whole, at, (size,))
 
 
 class _Share(NamedTuple):
@@ -127,11 +131,11 @@ def is_shared(tensor: torch.Tensor) -> bool:
 
 def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
     """For an operator that only reads TENSOR, but asks for a pointer to write through."""
-    share = _share_of(tensor.untyped_storage())
+    share = _share_of(tensor.untyped_storage()) if tensor.layout == torch.strided else None
     if not share:
         return tensor
-    plain = share.holding.plain(share.state.address - share.holding.slab.address, share.size)
-    return lazy.view(plain.untyped_storage(), tensor, int(tensor.storage_offset()))
+    start = (share.state.address - share.holding.slab.address) // tensor.element_size()
+    return lazy.view(share.holding.whole, tensor, start + int(tensor.storage_offset()))
 
 
 def sweep() -> None:

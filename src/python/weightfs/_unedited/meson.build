@@ -5,6 +5,7 @@ modules = [
   'holdings.py',
   'lazy.py',
   'loads.py',
+  'moves.py',
   'report.py',
   'start.py',
   'stored.py',

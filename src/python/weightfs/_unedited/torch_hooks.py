@@ -10,14 +10,18 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._share.attach import status
-from . import holdings, loads, stored
+from . import holdings, loads, moves, stored
 from .report import tolerated
 from .wrapping import wrap
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 # The methods of a module whose function may be tried on an empty tensor.
 _CONVERSIONS = tuple(f"Module.{name}." for name in ("to", "cuda", "half", "bfloat16", "float"))
+# These ask for pointers to write through, though they only read their first two arguments. That
+# would give each process its own experts.
+_ONLY_READING = ("_grouped_mm",)
 
+_kernels = torch.library.Library("aten", "IMPL")
 _unpickling: set[int] = set()  # the threads that are in torch.load
 
 _is_compiling = torch.compiler.is_compiling
@@ -29,12 +33,11 @@ def _is_plain(tensor: Any) -> bool:
     return not _is_compiling() and type(tensor) in _PLAIN and not _is_overridden(tensor)
 
 
-def _needs_gradient(tensor: torch.Tensor) -> bool:
-    return bool(tensor.requires_grad and torch.is_grad_enabled())
-
-
-def _moved(tensor: torch.Tensor, given: Any, named: dict[str, Any]) -> torch.Tensor | None:
-    if _needs_gradient(tensor) or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+def _moved(tensor: Any, given: tuple[Any, ...], named: dict[str, Any]) -> torch.Tensor | None:
+    if not (_is_plain(tensor) and tensor.is_cpu):
+        return None
+    is_recorded = tensor.requires_grad and torch.is_grad_enabled()
+    if is_recorded or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
         return None
     try:
         target, dtype, _, order = torch._C._nn._parse_to(*given, **named)
@@ -44,28 +47,6 @@ def _moved(tensor: torch.Tensor, given: Any, named: dict[str, Any]) -> torch.Ten
         return None
     device = holdings.gpu_of(target) if order in (None, torch.preserve_format) else None
     return stored.moved(tensor, device) if device else None
-
-
-def _wrap_moves() -> None:
-    """These are called often, so they have no second wrapper."""
-    real_to, real_cuda = torch.Tensor.to, torch.Tensor.cuda
-
-    def to(self: Any, *given: Any, **named: Any) -> Any:
-        moved = _moved(self, given, named) if _is_plain(self) and self.is_cpu else None
-        return real_to(self, *given, **named) if moved is None else moved
-
-    def cuda(self: Any, device: Any = None, *given: Any, **named: Any) -> Any:
-        moved = None
-        if _is_plain(self) and self.is_cpu and "memory_format" not in named:
-            moved = _moved(self, ("cuda" if device is None else device, *given), named)
-        return real_cuda(self, device, *given, **named) if moved is None else moved
-
-    for wrapper, real in (to, real_to), (cuda, real_cuda):
-        wrapper.__doc__, wrapper.__qualname__ = real.__doc__, f"Tensor.{wrapper.__name__}"
-        wrapper.__module__ = "torch"
-        setattr(torch.Tensor, wrapper.__name__, wrapper)
-        # torch.compile knows a method of tensors by finding it there, under any name.
-        setattr(torch.Tensor, f"_unwrapped_{wrapper.__name__}", real)
 
 
 def _from_file(real: Any, filename: Any, *given: Any, **named: Any) -> Any:
@@ -118,12 +99,15 @@ def _load_state_dict(real: Any, module: Any, state_dict: Any, *given: Any, **nam
     return result
 
 
-def _grouped_mm(real: Any, *given: Any, **named: Any) -> Any:
-    """It asks for pointers to write through, which would give each process its own experts."""
-    tensors = [value for value in (*given, *named.values()) if isinstance(value, torch.Tensor)]
-    if _is_compiling() or not all(_is_plain(t) and not _needs_gradient(t) for t in tensors):
-        return real(*given, **named)
-    return real(*map(holdings.plain_alias, given[:2]), *given[2:], **named)
+def _let_only_read(operator: Any) -> None:
+    """The kernel lies below autograd and all that Python can override, so nothing else sees it."""
+    select = torch._C.DispatchKey.BackendSelect
+
+    def kernel(keys: Any, first: Any, second: Any, *given: Any, **named: Any) -> Any:
+        first, second = holdings.plain_alias(first), holdings.plain_alias(second)
+        return operator.redispatch(keys.remove(select), first, second, *given, **named)
+
+    _kernels.impl(operator, kernel, select.name, with_keyset=True)
 
 
 def _empty_cache(real: Any) -> Any:
@@ -137,7 +121,7 @@ def _after_step(*_: object) -> None:
 
 
 def _before_graphs(real: Any, *given: Any, **named: Any) -> Any:
-    holdings.stop("a CUDA graph or a memory pool needs weights whose addresses never change")
+    holdings.stop("a CUDA graph needs weights whose addresses never change")
     return real(*given, **named)
 
 
@@ -168,16 +152,16 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     for module in torch.cuda, torch.cuda.memory:
         wrap(module, "mem_get_info", _mem_get_info)
-    if hasattr(torch, "_grouped_mm"):
-        wrap(torch, "_grouped_mm", _grouped_mm)
+    for name in _ONLY_READING:
+        if hasattr(torch.ops.aten, name):
+            _let_only_read(getattr(torch.ops.aten, name).default)
     wrap(torch.UntypedStorage, "to", _move_storage)
     wrap(torch.serialization, "_load", _unpickle)
     wrap(torch.TypedStorage, "_data_ptr", _typed_address)
     wrap(torch.nn.Module, "_apply", _apply)
     wrap(torch.nn.Module, "load_state_dict", _load_state_dict)
     # The first stands for all that `wrap` has made.
-    _leave_uncompiled(torch.nn.Module._apply, _after_step)
-    _wrap_moves()
-    _leave_uncompiled(torch.Tensor.to, torch.Tensor.cuda)
+    _leave_uncompiled(torch.nn.Module._apply, _after_step, torch.Tensor.to, torch.Tensor.cuda)
+    moves.intercept(_moved)
     # This comes last, since the others share nothing until a file has been mapped.
     wrap(torch.UntypedStorage, "from_file", _from_file)
