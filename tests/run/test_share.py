@@ -432,7 +432,10 @@ def test_arguments_of_a_move_keep_their_meaning(programs, stock, tmp_path):
     ]
     with torch.device("meta"), torch.inference_mode():
         moved.append(w.to(GPU))
-    moved.append(torch.nn.Parameter(w).to(GPU))
+    moved += [torch.nn.Parameter(w).to(GPU), torch.vmap(lambda row: row.to(GPU))(w)]
+    from torch.autograd import forward_ad
+    with forward_ad.dual_level():
+        moved.append(forward_ad.unpack_dual(forward_ad.make_dual(w, w * 2).cuda()).tangent)
     try:
         w.cuda("cpu")
     except RuntimeError as error:

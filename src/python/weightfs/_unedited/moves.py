@@ -18,9 +18,12 @@ def _leave(tensor: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
 _interceptor: Interceptor = _leave
 
 
-def intercept(interceptor: Interceptor) -> None:
+def intercept(tensor_class: Any, interceptor: Interceptor) -> None:
+    """Once torch has been imported, and has documented its methods."""
     global _interceptor
     _interceptor = interceptor
+    for name in "to", "cuda":
+        getattr(tensor_class, name).__doc__ = getattr(tensor_class, f"_unwrapped_{name}").__doc__
 
 
 def wrap_moves(module: Any) -> None:

@@ -18,7 +18,7 @@ from .._load.checkpoint import Checkpoint
 from .._load.frameworks import Slab
 from . import holdings, lazy
 from .holdings import ALIGNMENT, LEAST, Holding
-from .report import Unshared, say_unshared, tolerated
+from .report import Unshared, say_unshared
 
 # A program that drops a mapping's tensors more often than this is streaming or offloading them.
 MOST_ATTACHMENTS = 2
@@ -126,6 +126,10 @@ def stored_in(file: str) -> Stored:
         return stored
 
 
+def has_mappings() -> bool:
+    return bool(_mappings)
+
+
 def _mapping_of(tensor: torch.Tensor) -> _Mapping | None:
     if not (_mappings and tensor.is_cpu and lazy.is_dense(tensor)):
         return None
@@ -140,12 +144,13 @@ def file_of(tensor: torch.Tensor) -> str | None:
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor | None:
-    """What `tensor.to(device)` gives, but shared; or None."""
+    """What `tensor.to(device)` gives, but shared; or None. It raises what is worth saying."""
     mapping = _mapping_of(tensor)
     if not mapping or mapping.is_no_checkpoint or tensor.nbytes < LEAST:
         return None
-    with tolerated():
+    try:
         mapping.stored = mapping.stored or stored_in(mapping.file)
-        return mapping.stored.moved(tensor, device)
-    mapping.is_no_checkpoint = not mapping.stored
-    return None
+    except OSError:
+        mapping.is_no_checkpoint = True
+        raise
+    return mapping.stored.moved(tensor, device)

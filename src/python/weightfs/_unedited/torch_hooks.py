@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._share.attach import status
@@ -33,11 +34,19 @@ def _is_plain(tensor: Any) -> bool:
     return not _is_compiling() and type(tensor) in _PLAIN and not _is_overridden(tensor)
 
 
+def _is_watched(tensor: torch.Tensor) -> bool:
+    """Whether autograd, a transformation or a tracer has to see what is done with it."""
+    return bool(
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.jit.is_tracing()
+    )
+
+
 def _moved(tensor: Any, given: tuple[Any, ...], named: dict[str, Any]) -> torch.Tensor | None:
-    if not (_is_plain(tensor) and tensor.is_cpu):
-        return None
-    is_recorded = tensor.requires_grad and torch.is_grad_enabled()
-    if is_recorded or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+    if not (_is_plain(tensor) and tensor.is_cpu and stored.has_mappings()):
         return None
     try:
         target, dtype, _, order = torch._C._nn._parse_to(*given, **named)
@@ -45,8 +54,11 @@ def _moved(tensor: Any, given: tuple[Any, ...], named: dict[str, Any]) -> torch.
         return None
     if target is None or dtype not in (None, tensor.dtype):
         return None
-    device = holdings.gpu_of(target) if order in (None, torch.preserve_format) else None
-    return stored.moved(tensor, device) if device else None
+    with tolerated():
+        if order in (None, torch.preserve_format) and not _is_watched(tensor):
+            device = holdings.gpu_of(target)
+            return stored.moved(tensor, device) if device else None
+    return None
 
 
 def _from_file(real: Any, filename: Any, *given: Any, **named: Any) -> Any:
@@ -162,6 +174,6 @@ def install() -> None:
     wrap(torch.nn.Module, "load_state_dict", _load_state_dict)
     # The first stands for all that `wrap` has made.
     _leave_uncompiled(torch.nn.Module._apply, _after_step, torch.Tensor.to, torch.Tensor.cuda)
-    moves.intercept(_moved)
+    moves.intercept(torch.Tensor, _moved)
     # This comes last, since the others share nothing until a file has been mapped.
     wrap(torch.UntypedStorage, "from_file", _from_file)
