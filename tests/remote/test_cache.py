@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from observe import open_files
 
 MIB = 1 << 20
 BLOCK = 256 << 10
@@ -57,7 +58,7 @@ def test_a_descriptor_can_be_had_whether_or_not_the_cache_has_room(reader, url, 
     started = reader(url, WEIGHTFS_CACHE_LIMIT=limit)
     started("open")
     started("fetch")
-    [*files] = (os.readlink(fd) for fd in Path(f"/proc/{started.process.pid}/fd").iterdir())
+    files = open_files(started.process.pid)
     assert any("memfd" in file for file in files) == (limit != "1G")
     started.expect(large)
 

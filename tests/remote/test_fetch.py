@@ -100,6 +100,12 @@ def weights_asked(server):
     return sum(read.range[1] - read.range[0] for read in reads)
 
 
+def has_begun(server, folder):
+    """Only the weights are looked at, since the small files are renamed at any moment."""
+    partial = folder / "blobs" / f"{server.sha256(WEIGHTS)}.weightfs.incomplete"
+    return partial.exists() and partial.stat().st_size > MIB
+
+
 def test_one_format_comes_once_and_is_kept_once(server, fetch, weightfsctl, model, url, tmp_path):
     directory = fetch(url)
     assert contents(directory) == model
@@ -194,7 +200,7 @@ def test_a_kill_leaves_nothing_that_passes_for_whole(
 
     fault(stall)
     process = start(URL)
-    eventually(lambda: any(path.stat().st_size > MIB for path in folder.glob("*/*.incomplete")))
+    eventually(lambda: has_begun(server, folder))
     process.send_signal(ending)
     assert process.wait(5) == -ending
     assert [path.name for path in folder.iterdir()] == ["blobs"]
@@ -213,7 +219,7 @@ def test_a_load_waits_for_a_file_that_is_being_fetched(
     fault(stall)
     fetcher = start(URL)
     eventually(lambda: weights_asked(server) >= len(model[WEIGHTS]))
-    eventually(lambda: any(path.stat().st_size > MIB for path in folder.glob("*/*.incomplete")))
+    eventually(lambda: has_begun(server, folder))
     fault(lambda *_: None)
     server.requests.clear()
     loader = reader(URL)

@@ -196,8 +196,10 @@ def test_a_head_start_takes_no_other_copys_memory(starting, service, source):
 def test_a_head_start_never_guesses_among_gpus(starting, service, source, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
-    def says_why():
-        return "there are several" in starting(source.aligned).communicate("", 60)[1]
+    def says_why(seconds):
+        program = starting(source.aligned)
+        time.sleep(seconds)  # nothing shows when its head start is over
+        return "there are several" in program.communicate()[1]
 
-    eventually(says_why)
+    assert any(map(says_why, (0.2, 2, 20)))
     assert service.processes() == []

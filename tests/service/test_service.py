@@ -7,9 +7,9 @@ import resource
 import signal
 import subprocess
 import zlib
-from pathlib import Path
 
 import pytest
+from observe import open_files
 from rig import paths
 from rig.checks import refused
 from rig.library import Checkpoint
@@ -97,8 +97,8 @@ def test_it_keeps_nothing_of_its_starter(service, source, tmp_path):
     with (tmp_path / "inherited").open("w") as file:
         command = [paths.CTL, "load", source.mixed.path, "--device", "cpu"]
         subprocess.run(command, pass_fds=[file.fileno()], stdout=file, cwd=tmp_path, check=True)
-    process = Path(f"/proc/{service.status()['pid']}")
-    links = [os.path.realpath(link) for link in [process / "cwd", *(process / "fd").iterdir()]]
+    pid = service.status()["pid"]
+    links = [os.readlink(f"/proc/{pid}/cwd"), *open_files(pid)]
     assert not [link for link in links if link.startswith((str(tmp_path), str(source.path)))]
 
 

@@ -4,7 +4,7 @@ import errno
 import os
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -24,6 +24,15 @@ def eventually(condition):
                 raise
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def open_files(pid):
+    """Where its descriptors lead, but for those that it closes meanwhile."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.append(os.readlink(link))
+    return found
 
 
 @contextmanager
