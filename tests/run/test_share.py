@@ -76,8 +76,8 @@ def start(programs):
     """Starts one more, for a test that ends it or changes it for good."""
     started = []
 
-    def start(*arguments, env=None):
-        started.append(Replica(*SHARE, arguments=arguments, env=env))
+    def start(*arguments):
+        started.append(Replica(*SHARE, arguments=arguments))
         return started[-1]
 
     yield start

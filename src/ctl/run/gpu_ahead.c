@@ -1,7 +1,5 @@
 #include "ctl/run/gpu_ahead.h"
 
-#include <string.h>
-
 #include "backend/cuda/gpu.h"
 #include "base/size.h"
 #include "lib/attach.h"

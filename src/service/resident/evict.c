@@ -153,17 +153,6 @@ static void drop_expired(wfs_residents *table)
     }
 }
 
-/* The caller has the lock. */
-static wfs_resident *longest_idle_on(const wfs_residents *table, const wfs_device *device)
-{
-    wfs_resident *oldest = NULL;
-    for (wfs_resident *copy = table->copies; copy; copy = copy->next)
-        if (wfs_resident_is_on(copy, device) && wfs_resident_is_idle(copy) &&
-            (!oldest || copy->idle_since < oldest->idle_since))
-            oldest = copy;
-    return oldest;
-}
-
 static int is_late(void *deadline, uint64_t done, uint64_t total)
 {
     return wfs_now() > *(double *)deadline;
@@ -176,7 +165,7 @@ static void give_way(wfs_residents *table, size_t index)
     uint64_t was_free = table->free_when_looked[index];
     table->free_when_looked[index] = 0;
     WFS_LOCK(&table->lock);
-    if (!longest_idle_on(table, &gpu->device))
+    if (!wfs_longest_idle(table, &gpu->device, false))
         return;
     wfs_memory memory;
     double deadline = wfs_now() + MAX_LOOK;
@@ -192,7 +181,7 @@ static void give_way(wfs_residents *table, size_t index)
     table->free_when_looked[index] = memory.free;
     double least_idle = memory.free < was_free ? 0 : GRACE;
     while (memory.free < left / LOW_SHARE) {
-        wfs_resident *copy = longest_idle_on(table, &gpu->device);
+        wfs_resident *copy = wfs_longest_idle(table, &gpu->device, false);
         if (!copy || wfs_now() - copy->idle_since < least_idle)
             return;
         memory.free += wfs_resident_bytes(copy);

@@ -22,16 +22,6 @@ void wfs_reservation_unpin(wfs_devices *devices, const wfs_progress_hook *progre
             devices->gpus[i].backend->unpin(devices->gpus[i].backend, progress);
 }
 
-static wfs_resident *longest_idle(const wfs_residents *table, bool only_files)
-{
-    wfs_resident *oldest = NULL;
-    for (wfs_resident *copy = table->copies; copy; copy = copy->next)
-        if ((copy->as_file || !only_files) && wfs_resident_is_idle(copy) &&
-            (!oldest || copy->idle_since < oldest->idle_since))
-            oldest = copy;
-    return oldest;
-}
-
 /* Keeps the count of files within bounds, by dropping the one that has been idle for longest. */
 static bool admit_file(wfs_residents *table)
 {
@@ -42,7 +32,7 @@ static bool admit_file(wfs_residents *table)
         count += copy->as_file && copy->size;
     if (count < wfs_min(MAX_FILES, files.rlim_cur / DESCRIPTOR_SHARE))
         return true;
-    wfs_resident *oldest = longest_idle(table, true);
+    wfs_resident *oldest = wfs_longest_idle(table, NULL, true);
     if (oldest)
         wfs_resident_drop(oldest, "too many tensors are preloaded");
     return oldest != NULL;
@@ -79,7 +69,7 @@ void wfs_reserve_descriptors(wfs_residents *table, uint64_t count)
     if (room + idle < count)
         return;
     while (wfs_sub_sat(room, SPARE_DESCRIPTORS) <= count) {
-        wfs_resident *oldest = longest_idle(table, false);
+        wfs_resident *oldest = wfs_longest_idle(table, NULL, false);
         if (!oldest)
             return;
         room += descriptors_of(oldest);

@@ -7,6 +7,19 @@ bool wfs_resident_is_on(const wfs_resident *copy, const wfs_device *device)
     return copy->state != WFS_RESIDENT_ENDED && wfs_device_equal(&copy->device, device);
 }
 
+wfs_resident *wfs_longest_idle(const wfs_residents *table, const wfs_device *device,
+                               bool only_files)
+{
+    wfs_resident *oldest = NULL;
+    for (wfs_resident *copy = table->copies; copy; copy = copy->next) {
+        if ((device && !wfs_resident_is_on(copy, device)) || (only_files && !copy->as_file))
+            continue;
+        if (wfs_resident_is_idle(copy) && (!oldest || copy->idle_since < oldest->idle_since))
+            oldest = copy;
+    }
+    return oldest;
+}
+
 struct wfs_ioc_memory wfs_usage_of(const wfs_residents *table, const wfs_device *device,
                                    const wfs_memory *memory)
 {

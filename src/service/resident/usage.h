@@ -4,6 +4,9 @@
 #include "service/resident/resident.h"
 
 bool wfs_resident_is_on(const wfs_resident *copy, const wfs_device *device);
+/* The copy that has been idle for longest, on DEVICE unless that is NULL; or NULL. */
+wfs_resident *wfs_longest_idle(const wfs_residents *table, const wfs_device *device,
+                               bool only_files);
 /* MEMORY is what the back end says of DEVICE; the host needs none. */
 struct wfs_ioc_memory wfs_usage_of(const wfs_residents *table, const wfs_device *device,
                                    const wfs_memory *memory);

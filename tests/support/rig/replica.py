@@ -16,7 +16,7 @@ SHARE = "run", "-v", "--share"
 
 
 class Replica:
-    def __init__(self, *command, arguments=(), env=None):
+    def __init__(self, *command, arguments=()):
         """COMMAND is weightfsctl's, if there is to be one."""
         variables = {"PYTHONPATH": f"{paths.BUILD / 'src/python'}:{paths.SUPPORT}"}
         # Where transformers sees a GPU, it would download kernels.
@@ -34,7 +34,7 @@ class Replica:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            env=os.environ | variables | (env or {}),
+            env=os.environ | variables,
         )
         self.pid = self.process.pid
 

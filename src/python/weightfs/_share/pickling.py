@@ -31,8 +31,22 @@ def view_of(storage: torch.UntypedStorage, form: Form) -> torch.Tensor:
     return torch.empty(0, dtype=form[0], device=storage.device).set_(storage, *form[1:])
 
 
+def view_like(storage: torch.UntypedStorage, like: torch.Tensor, offset: int = 0) -> torch.Tensor:
+    return view_of(storage, (like.dtype, offset, tuple(like.shape), like.stride()))
+
+
+def move_into(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> None:
+    """Whoever has TENSOR then reads STORAGE, from that element on."""
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = view_like(storage, tensor, offset)
+
+
+def bytes_in(storage: torch.UntypedStorage, at: int, size: int) -> torch.Tensor:
+    return view_of(storage, (torch.uint8, at, (size,), (1,)))
+
+
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return view_of(storage, (torch.uint8, 0, (storage.nbytes(),), (1,)))
+    return bytes_in(storage, 0, storage.nbytes())
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

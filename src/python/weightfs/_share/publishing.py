@@ -69,15 +69,12 @@ class Claim:
 
     def _move(self, block: "Block", at: int) -> None:
         """Its tensors go with it, so that whoever else has them does not keep the old memory."""
-        import torch
-
-        from .pickling import bytes_of, form_of, view_of
+        from .pickling import bytes_of, move_into
 
         there = self._framework.bytes_at(self.slab, at, block.size)
         there.copy_(bytes_of(block.tensors[0].untyped_storage()))
         for tensor in block.tensors:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = view_of(there.untyped_storage(), form_of(tensor))
+            move_into(tensor, there.untyped_storage(), int(tensor.storage_offset()))
 
     def fill(self, sizes: list[int], move: Callable[[int, int], None]) -> list[int]:
         """Grows the copy by each of SIZES, and calls MOVE(index, place). Returns the places."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._share.pickling import is_wrapper, tensors_inside
+from .._share.pickling import bytes_in, is_wrapper, move_into, tensors_inside
 from .._share.publishing import Claim
 from . import holdings, lazy
 from .holdings import ALIGNMENT, LEAST, Holding
@@ -33,9 +33,8 @@ def _weights_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     start = int(tensor.storage_offset()) * tensor.element_size()
-    return empty.set_(tensor.untyped_storage(), start, (tensor.nbytes,))
+    return bytes_in(tensor.untyped_storage(), start, tensor.nbytes)
 
 
 def _are_equal(own: torch.Tensor, published: torch.Tensor) -> bool:
@@ -107,7 +106,7 @@ class Conversion:
                 if size == tensor.nbytes and _are_equal(
                     _bytes_of(tensor), self._holding.plain(at, size)
                 ):
-                    lazy.replace(tensor, self._holding.storage(at, size))
+                    move_into(tensor, self._holding.storage(at, size), 0)
                     self._used += size
 
     def _publish(self, claim: Claim) -> None:
@@ -120,7 +119,7 @@ class Conversion:
             tensor = named[index][1]
             self._holding = self._holding or Holding(claim.slab, claim.size, self._device)
             self._holding.plain(at, tensor.nbytes).copy_(_bytes_of(tensor))
-            lazy.replace(tensor, self._holding.storage(at, tensor.nbytes))
+            move_into(tensor, self._holding.storage(at, tensor.nbytes), 0)
 
         places = claim.fill([tensor.nbytes for _, tensor in named], move)
         note = {name: (at, t.nbytes) for (name, t), at in zip(named, places, strict=True)}

@@ -10,8 +10,8 @@ import torch
 
 from .._integrations.pretrained import modules_of
 from .._load.frameworks import Slab
-from .._share.pickling import tensors_inside
-from . import holdings, lazy
+from .._share.pickling import move_into, tensors_inside
+from . import holdings
 from .holdings import Holding
 from .loads import this_thread
 from .report import tolerated
@@ -32,7 +32,7 @@ def _let_write(model: torch.nn.Module) -> None:
         for storage in storages:
             own = holding.storage(storage.data_ptr() - start, storage.nbytes())
             for tensor in by_storage[storage]:
-                lazy.replace(tensor, own, int(tensor.storage_offset()))
+                move_into(tensor, own, int(tensor.storage_offset()))
 
 
 def from_pretrained(real: Any, *given: Any, **named: Any) -> Any:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._load.frameworks import Slab, Torch
+from .._share.pickling import bytes_in, view_like
 from . import lazy
 from .report import Unshared, say, size_text
 
@@ -104,8 +105,7 @@ class Holding:
         return Torch(str(self.device), None).bytes_at(self.slab, 0, self.size).untyped_storage()
 
     def plain(self, at: int, size: int) -> torch.Tensor:
-        empty = torch.empty(0, dtype=torch.uint8, device=self.device)
-        return empty.set_(self.whole, at, (size,))
+        return bytes_in(self.whole, at, size)
 
 
 class _Share(NamedTuple):
@@ -135,7 +135,7 @@ def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
     if not share:
         return tensor
     start = (share.state.address - share.holding.slab.address) // tensor.element_size()
-    return lazy.view(share.holding.whole, tensor, start + int(tensor.storage_offset()))
+    return view_like(share.holding.whole, tensor, start + int(tensor.storage_offset()))
 
 
 def sweep() -> None:
@@ -173,7 +173,7 @@ def _try_sharing(device: torch.device) -> bool:
     values = torch.arange(1024, dtype=torch.int32, device="cpu")
     original = values.to(device)
     holding = Holding(Slab(original, original.data_ptr()), original.nbytes, device)
-    tensor = lazy.view(holding.storage(0, original.nbytes), original)
+    tensor = view_like(holding.storage(0, original.nbytes), original)
     is_read = tensor.untyped_storage().nbytes() == values.nbytes and tensor.cpu().equal(values)
     if not (is_read and is_shared(tensor)):
         return False

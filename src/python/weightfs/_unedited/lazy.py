@@ -1,11 +1,11 @@
 """Storages that read memory which torch has not allocated, and copy it at their first write.
 
 Torch has such storages (`_lazy_clone`), but only over its own memory. Its memory pools could bring
-other memory in, but newer releases clone that at once. So one byte of torch's is cloned, and the
+other memory in, but newer releases clone that at once. So a little of torch's is cloned, and the
 clone is then given another address and size. Those are two words of the storage's C++ object, which
 are found by their values in each one, so nothing is assumed of its layout.
 
-That byte, the anchor, has to outlive the clone, since the last owner would take the memory over.
+The original, its anchor, must outlive the clone, since the last owner would take the memory over.
 """
 
 import ctypes
@@ -59,16 +59,6 @@ def storage_at(
 
 def make_private(storage: torch.UntypedStorage) -> None:
     storage.data_ptr()  # for writing, as far as torch can tell
-
-
-def view(storage: torch.UntypedStorage, like: torch.Tensor, offset: int = 0) -> torch.Tensor:
-    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
-    return empty.set_(storage, offset, like.shape, like.stride())
-
-
-def replace(tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int = 0) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data = view(storage, tensor, offset)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -16,17 +16,14 @@ import torch
 from .. import _native
 from .._load.checkpoint import Checkpoint
 from .._load.frameworks import Slab
+from .._share.keys import versions_of
+from .._share.pickling import view_like
 from . import holdings, lazy
 from .holdings import ALIGNMENT, LEAST, Holding
 from .report import Unshared, say_unshared
 
 # A program that drops a mapping's tensors more often than this is streaming or offloading them.
 MOST_ATTACHMENTS = 2
-
-
-def _version_of(file: str) -> tuple[int, ...]:
-    found = os.stat(file)
-    return found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns
 
 
 class Stored:
@@ -37,7 +34,7 @@ class Stored:
         self.size = sum(entry.size for entry in self.checkpoint.select())
         names = self.checkpoint.file_names | {os.path.basename(file)}
         files = (os.path.join(os.path.dirname(file), name) for name in names)
-        self._versions = {file: _version_of(file) for file in files if os.path.exists(file)}
+        self._versions = {file: versions_of([file]) for file in files if os.path.exists(file)}
         self._attaching = threading.Lock()  # never taken inside the lock of `holdings`
         self._holdings: dict[torch.device, weakref.ref[Holding]] = {}
         self._attachments: collections.Counter[torch.device] = collections.Counter()
@@ -45,7 +42,7 @@ class Stored:
         self._conversions = 0
 
     def has(self, file: str) -> bool:
-        return file in self._versions and self._versions[file] == _version_of(file)
+        return file in self._versions and self._versions[file] == versions_of([file])
 
     def refuse(self, reason: str) -> None:
         self._refused.add(None)
@@ -89,7 +86,7 @@ class Stored:
         at = _native.find_mapped(self.checkpoint.handle, tensor.data_ptr(), tensor.nbytes)
         if at % ALIGNMENT:
             return None
-        return lazy.view(self._holding(device).storage(at, tensor.nbytes), tensor)
+        return view_like(self._holding(device).storage(at, tensor.nbytes), tensor)
 
 
 class _Mapping:
