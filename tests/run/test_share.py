@@ -1,16 +1,21 @@
 """Under `run --share`, PyTorch programs use one copy of their weights, and cannot tell."""
 
+import contextlib
+import importlib.util
 import os
 import re
 import signal
 
 import pytest
+from rig.fixtures import REAL
 from rig.mount import eventually, has_ended
 from rig.paths import MIB
 from rig.replica import SHARE, Replica
 
 pytestmark = [pytest.mark.unsanitized("they spend their time in torch"), pytest.mark.seconds(120)]
+with_kernels = pytest.mark.skipif(not REAL, reason="the fake driver runs no kernels of torch's")
 
+COMMANDS = (), SHARE, SHARE
 SIZES = {"vocab_size": 1024, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 MAKE = """
@@ -38,7 +43,7 @@ CAST = "model = language_model(path, device_map=GPU, dtype=torch.float32)"
 
 @pytest.fixture(scope="module")
 def lasting(first_gpu):
-    programs = Replica(), Replica(*SHARE), Replica(*SHARE)
+    programs = [Replica(*command) for command in COMMANDS]
     yield programs
     for program in programs:
         program.kill()
@@ -47,12 +52,15 @@ def lasting(first_gpu):
 @pytest.fixture
 def programs(lasting, service):
     """One by itself, and two under --share."""
+    for number, program in enumerate(lasting):
+        if program.process.poll() is not None:  # so that one failure does not fail the rest
+            lasting[number] = Replica(*COMMANDS[number])
     yield lasting
     for program in lasting:
         program.send(None)
-    for program in lasting:
-        program.receive()
-        print(program.said())
+    with contextlib.ExitStack() as stack:
+        for program in lasting:
+            stack.callback(lambda program=program: print(program.receive() or program.said()))
     eventually(lambda: service.holders() == [])
 
 
@@ -340,6 +348,25 @@ def test_training_ends_the_lease(programs, stock, first, second, service, make):
     eventually(lambda: service.holders() == [second.pid])
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        "torch._foreach_mul_([w], 2)",
+        "torch._foreach_add_([w], [w], alpha=0.5)",
+        "torch._foreach_copy_([w], [torch.ones_like(w)])",
+        "torch.ops.aten._foreach_neg_.default(self=[w])",
+        "torch.split_with_sizes_copy(torch.ones_like(w), [512], out=[w])",
+        "w.grad = torch.ones_like(w); torch.optim.AdamW([w], fused=True).step()",
+        "with torch.inference_mode(): torch._foreach_zero_([w[3]])",
+        "torch.compile(lambda: torch._foreach_mul_([w], 2), backend='aot_eager')()",
+    ],
+)
+def test_a_write_to_a_list_of_tensors_is_private(programs, stock, first, second, tensors, write):
+    before = agree(programs, f"{LOAD_FILE}; w = t['w']; digest(w)", path=tensors)
+    assert agree([stock, first], f"{write}\ndigest(w)") != before == second("digest(w)")
+    assert first("[shared([w]), shared([t['b']])]") == [0, 1]
+
+
 def test_a_merged_adapter_is_private(programs, stock, first, second, make):
     pytest.importorskip("peft")
     before = agree(programs, f"{BY_MAP}; logits(model)", path=make())
@@ -416,6 +443,57 @@ def test_compiling_gives_the_same_graphs(programs, first, make):
     [logits(compiled), digest(converted), len(graphs)]
     """
     agree(programs[:2], code, path=make("mixtral", num_hidden_layers=1))
+
+
+@with_kernels
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_gives_the_same_logits(stock, start, make, mode):
+    code = f"""
+    {BY_MAP}
+    torch.compiler.reset()
+    compiled = torch.compile(model, mode=mode)
+    before = [logits(compiled) for _ in range(4)]
+    model.lm_head.weight.data.mul_(2)
+    [*before, logits(compiled)]
+    """
+    found = agree([stock, start()], code, path=make(num_hidden_layers=1), mode=mode)
+    assert found[0] != found[-1]
+
+
+@with_kernels
+def test_a_graph_sees_a_later_write(stock, start, make):
+    code = f"""
+    {BY_MAP}
+    layer, given = model.model.layers[0].mlp, torch.ones(4, 128, dtype=torch.bfloat16, device=GPU)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        layer(given)
+        with torch.cuda.graph(graph):
+            result = layer(given)
+    graph.replay()
+    before = digest(result)
+    layer.up_proj.weight.data.mul_(2)
+    graph.replay()
+    [before, digest(result)]
+    """
+    before, after = agree([stock, start()], code, path=make())
+    assert before != after
+
+
+def test_sentence_transformers_shares(programs, stock, second, service, tmp_path):
+    if not importlib.util.find_spec("sentence_transformers"):
+        pytest.skip("sentence-transformers is not installed")
+    save = f"""{MAKE.replace("ForCausalLM", "")}
+transformers.BertTokenizer({{word: n for n, word in enumerate(words)}}).save_pretrained(path)"""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "copy"]
+    stock(save, path=tmp_path, family="bert", seed=0, settings=TEXT, words=words)
+    code = """
+    import sentence_transformers
+    model = sentence_transformers.SentenceTransformer(path, device=GPU)
+    digest(model.encode(["one copy"], convert_to_tensor=True))
+    """
+    agree(programs, code, path=tmp_path)
+    assert second("shared(model)") > 0.9 and len(service.holders()) == 2
 
 
 def test_arguments_of_a_move_keep_their_meaning(programs, stock, tmp_path):

@@ -2,7 +2,7 @@
 
 Torch's allocator, streams, plain copies and copying on write stay its own. An operator's inputs are
 copied to the host, and what it writes is copied back, so it reads and writes the GPU's memory just
-where its schema says. Which real kernels ask for more than that, only a GPU can tell.
+where its schema says. Which real kernels ask for more or less than that, only a GPU can tell.
 """
 
 import warnings
@@ -58,6 +58,10 @@ def copy(to, source, non_blocking=False):
     return to.copy_(on_host(source))
 
 
+def is_list(argument):
+    return isinstance(argument.type, torch.ListType)
+
+
 def emulated(operator):
     def kernel(*given, **named):
         devices = [getattr(v, "device", v) for v in tree_leaves((given, named))]
@@ -71,6 +75,9 @@ def emulated(operator):
             key = (1, argument.name) if argument.name in named else (0, place)
             if argument.is_write and (key[0] or place < len(given)):
                 pairs = [tree_leaves(side[key[0]][key[1]]) for side in ((given, named), hosts)]
+                # The real kernels write to a list through pointers that they got for reading.
+                if is_list(argument) and any(map(torch._C._is_cow_tensor, pairs[0])):
+                    raise RuntimeError("CUDA error: an illegal memory access was encountered")
                 for tensor, host in zip(*pairs, strict=True):
                     written[id(host)] = tensor if tensor is host else write_back(tensor, host)
 

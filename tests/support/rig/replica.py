@@ -18,7 +18,9 @@ SHARE = "run", "-v", "--share"
 class Replica:
     def __init__(self, *command, arguments=()):
         """COMMAND is weightfsctl's, if there is to be one."""
-        variables = {"PYTHONPATH": f"{paths.BUILD / 'src/python'}:{paths.SUPPORT}"}
+        places = paths.BUILD / "src/python", paths.SUPPORT, os.environ.get("PYTHONPATH")
+        variables = {"PYTHONPATH": ":".join(map(str, filter(None, places)))}
+        variables["PYTHONFAULTHANDLER"] = "1"
         # Where transformers sees a GPU, it would download kernels.
         variables |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
         if fixtures.FAKE_DRIVER and FAKE_RUNTIME.exists():

@@ -138,6 +138,13 @@ def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
     return view_like(share.holding.whole, tensor, start + int(tensor.storage_offset()))
 
 
+def before_writing(tensors: list[torch.Tensor]) -> None:
+    """For an operator that writes to TENSORS, but asks only for pointers to read through."""
+    for tensor in tensors if _process.storages else ():
+        if tensor.layout == torch.strided and is_shared(tensor):
+            lazy.make_private(tensor.untyped_storage())
+
+
 def sweep() -> None:
     """Ends the holdings that only written storages have."""
     ended = []  # outside the lock

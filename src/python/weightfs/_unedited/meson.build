@@ -6,6 +6,7 @@ modules = [
   'lazy.py',
   'loads.py',
   'moves.py',
+  'operators.py',
   'report.py',
   'start.py',
   'stored.py',

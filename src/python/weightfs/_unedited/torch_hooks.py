@@ -11,18 +11,14 @@ from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._share.attach import status
-from . import holdings, loads, moves, stored
+from . import holdings, loads, moves, operators, stored
 from .report import tolerated
 from .wrapping import wrap
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 # The methods of a module whose function may be tried on an empty tensor.
 _CONVERSIONS = tuple(f"Module.{name}." for name in ("to", "cuda", "half", "bfloat16", "float"))
-# These ask for pointers to write through, though they only read their first two arguments. That
-# would give each process its own experts.
-_ONLY_READING = ("_grouped_mm",)
 
-_kernels = torch.library.Library("aten", "IMPL")
 _unpickling: set[int] = set()  # the threads that are in torch.load
 
 _is_compiling = torch.compiler.is_compiling
@@ -111,17 +107,6 @@ def _load_state_dict(real: Any, module: Any, state_dict: Any, *given: Any, **nam
     return result
 
 
-def _let_only_read(operator: Any) -> None:
-    """The kernel lies below autograd and all that Python can override, so nothing else sees it."""
-    select = torch._C.DispatchKey.BackendSelect
-
-    def kernel(keys: Any, first: Any, second: Any, *given: Any, **named: Any) -> Any:
-        first, second = holdings.plain_alias(first), holdings.plain_alias(second)
-        return operator.redispatch(keys.remove(select), first, second, *given, **named)
-
-    _kernels.impl(operator, kernel, select.name, with_keyset=True)
-
-
 def _empty_cache(real: Any) -> Any:
     holdings.sweep()
     return real()
@@ -164,9 +149,7 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     for module in torch.cuda, torch.cuda.memory:
         wrap(module, "mem_get_info", _mem_get_info)
-    for name in _ONLY_READING:
-        if hasattr(torch.ops.aten, name):
-            _let_only_read(getattr(torch.ops.aten, name).default)
+    operators.correct()
     wrap(torch.UntypedStorage, "to", _move_storage)
     wrap(torch.serialization, "_load", _unpickle)
     wrap(torch.TypedStorage, "_data_ptr", _typed_address)
