@@ -61,6 +61,13 @@ static void a_pause_ends_once_staging_proves_slower_and_is_not_tried_again(void 
     assert_true(going_on(lost, 100, 15e9, 4).paused_until == 0);
 }
 
+static void a_slow_start_does_not_keep_mapping_paused(void **state)
+{
+    wfs_balancer paused = {.register_rate = 18e9, .shared_rate = 3e9, .paused_until = 1};
+    wfs_balancer lost = staging(paused, 30, 7e9);
+    assert_false(wfs_balancer_is_paused(&lost, 0.03, 2));
+}
+
 static void on_ample_processors_mapping_waits_until_staging_proves_slow(void **state)
 {
     wfs_balancer fast = after_staging(100, 40e9);
@@ -121,6 +128,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(mapping_pauses_only_where_staging_alone_is_faster),
         cmocka_unit_test(a_pause_ends_once_staging_proves_slower_and_is_not_tried_again),
+        cmocka_unit_test(a_slow_start_does_not_keep_mapping_paused),
         cmocka_unit_test(on_ample_processors_mapping_waits_until_staging_proves_slow),
         cmocka_unit_test(what_staging_reached_counts_for_more_than_what_its_readers_promise),
         cmocka_unit_test(few_readers_get_a_small_ring),

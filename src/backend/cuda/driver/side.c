@@ -175,6 +175,18 @@ static void request(wfs_side *side)
         side->refused_until = wfs_now() + LINGER;
 }
 
+bool wfs_side_is_coming(const wfs_side *side)
+{
+    return side->state == COMING;
+}
+
+bool wfs_side_request(wfs_side *side)
+{
+    if (!sides.destroying)
+        request(side);
+    return wfs_side_is_coming(side);
+}
+
 bool wfs_sides_allow_allocation(void)
 {
     WFS_LOCK(&sides.lock);

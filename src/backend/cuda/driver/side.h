@@ -7,8 +7,8 @@
  *
  * A context takes a tenth of a second to make, and some hundred MiB of the GPU. So it is made only
  * for a load that repays that, and a thread destroys it soon after its last use. Destroying waits
- * for the program's kernels too, but holds up only allocations. The load waits while it is made:
- * staging meanwhile slows the making by as much as it gains.
+ * for the program's kernels too, but holds up only allocations. The making needs a processor to
+ * itself, and the load may stage on the others meanwhile.
  *
  * There is one for each GPU, whatever the number of engines, and one lock guards them all. */
 #pragma once
@@ -42,6 +42,9 @@ bool wfs_side_is_ready(const wfs_side *side);
 /* Has it made if need be, and waits a bounded time for that. Returns whether it is ready. The GPU's
  * primary context is current. */
 bool wfs_side_await(wfs_side *side);
+/* The same without waiting. Returns whether it is being made. */
+bool wfs_side_request(wfs_side *side);
+bool wfs_side_is_coming(const wfs_side *side);
 /* False while pinning or allocating would wait for the program's kernels. */
 bool wfs_sides_allow_allocation(void);
 

@@ -101,7 +101,10 @@ void wfs_balancer_note_alone(wfs_balancer *balancer, double now, double elapsed,
     if (alone->length < ALONE_PERIOD)
         return;
     balancer->alone_rate = (double)alone->sent / alone->length;
-    bool has_lost = now < balancer->paused_until && balancer->alone_rate < balancer->shared_rate;
+    /* The periods that led to the pause may have been slowed by the ring's first use. */
+    bool has_lost =
+        now < balancer->paused_until && (balancer->alone_rate < balancer->shared_rate ||
+                                         balancer->alone_rate < balancer->register_rate);
     if (has_lost)
         balancer->paused_until = 0;
     if (has_lost || balancer->alone_rate < register_rate(balancer) * SHARING_GAIN)

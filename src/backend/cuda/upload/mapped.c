@@ -16,6 +16,10 @@
 /* How far the cursor may run ahead of a span that waits, which a stopped copy would do again. */
 #define MAX_LEAD (256 * WFS_MIB)
 
+/* With fewer processors, staging while the side context is made slows that by as much as it gains.
+ */
+#define MIN_MEANWHILE 3
+
 /* With `pin`, a file is cut into this many windows, within these sizes. */
 #define KEPT_WINDOWS 32
 #define MAX_KEPT_WINDOW (128 * WFS_MIB)
@@ -58,10 +62,12 @@ void wfs_mapped_begin(wfs_mapped *self)
         transfer->series && transfer->layout.length < MAX_SERIES_PIECE && !gpu->host_tables;
     self->is_on_grid = (settings->pin || self->has_no_reader) && !gpu->host_tables;
     self->shares = is_auto && !self->is_on_grid && !gpu->host_tables;
+    self->stages_meanwhile =
+        self->shares && self->state->processors > 1 && !getenv("XWAIT") && !settings->tuning.side;
     /* What is read now should be in the page cache for the next copy, or the program's next run. */
     bool caches = (settings->pin || transfer->series) && self->unmappable != WFS_BY_OPTION;
     self->state->io = caches && settings->io == WFS_IO_AUTO ? WFS_IO_BUFFERED : settings->io;
-    self->state->link.noted_at = wfs_now();
+    wfs_link_mark(&self->state->link);
 }
 
 static size_t staging_processors(const wfs_mapped *self)
@@ -74,6 +80,8 @@ wfs_reason wfs_mapped_obstacle(const wfs_mapped *self)
 {
     if (self->unmappable)
         return self->unmappable;
+    if (self->stages_meanwhile && wfs_side_is_coming(self->state->gpu->side))
+        return WFS_SIDE_COMING;
     if (self->shares &&
         wfs_balancer_is_paused(&self->state->link.balancer, wfs_now(), staging_processors(self)))
         return WFS_MAPPING_SLOW;
@@ -311,9 +319,11 @@ static wfs_reason register_pin(wfs_mapped *self, wfs_pin *pin)
         return obstacle;
     /* Only now, since a load of which nothing is cached has no use for it. */
     if (!wfs_side_is_ready(gpu->side)) {
+        if (self->stages_meanwhile && wfs_side_request(gpu->side))
+            return WFS_SIDE_COMING;
         if (!wfs_side_await(gpu->side))
             return WFS_NO_SIDE;
-        link->noted_at = wfs_now();
+        wfs_link_mark(link);
     }
     double began = wfs_now();
     if (!wfs_pin_reserve(self->pins, pin, &self->state->transfer->layout))
@@ -335,8 +345,7 @@ static wfs_reason register_pin(wfs_mapped *self, wfs_pin *pin)
                              .reader_rate = reading > 0 ? (double)totals->bytes / reading : 0,
                              .processors = staging_processors(self)});
     self->registering += now - reserved;
-    link->noted_at = now;
-    link->noted_sent = link->sent;
+    wfs_link_mark(link);
     return WFS_NO_REASON;
 }
 

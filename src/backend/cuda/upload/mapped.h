@@ -30,9 +30,10 @@ typedef struct wfs_mapped {
     wfs_mapper *mapper;
     bool wants_side; /* the side context is there, or worth its making */
     bool has_consumer;
-    CUfunction kernel;  /* that copies the pages, in the side context; NULL for a copy engine */
-    bool shares;        /* staging may take what could be mapped */
-    bool is_on_grid;    /* so that later copies find the windows' pins */
+    CUfunction kernel;     /* that copies the pages, in the side context; NULL for a copy engine */
+    bool shares;           /* staging may take what could be mapped */
+    bool stages_meanwhile; /* while the side context is made, on the other processors */
+    bool is_on_grid;       /* so that later copies find the windows' pins */
     bool has_no_reader; /* the mapper makes the windows, since starting a reader takes too long */
 
     /* The sender's. */

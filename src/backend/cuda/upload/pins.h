@@ -18,6 +18,7 @@ typedef enum wfs_reason {
     WFS_REFUSED,
     WFS_OLD_MODULE,
     WFS_TOO_FEW_BYTES,
+    WFS_SIDE_COMING,
     WFS_NO_SIDE,
     WFS_MAPPING_SLOW,
     WFS_LINK_IDLE,

@@ -7,6 +7,7 @@
 #define BUSY_DEPTH 2
 #define FULL_DEPTH 3
 #define DISK_SAMPLES 8
+#define FEW_READERS 4
 
 /* Whether a sample of what is left will have to come from the disk. */
 static bool needs_disk(const wfs_transfer *transfer, wfs_io io)
@@ -43,7 +44,8 @@ static wfs_reason reason_at_cursor(const wfs_staged *self, size_t readers)
 }
 
 /* Beside the mapped path it has to last through a registration. By itself, half is enough, and
- * stays in the processor's cache, from where the link then takes the bytes. */
+ * half of that for few readers. It then stays in the processor's cache, from where the link takes
+ * the bytes. */
 static void size_ring(wfs_staged *self, size_t readers, bool is_alone)
 {
     wfs_ring *ring = self->ring;
@@ -51,6 +53,8 @@ static void size_ring(wfs_staged *self, size_t readers, bool is_alone)
     uint64_t size = whole;
     if (ring->kind == WFS_RING_CACHE)
         size = is_alone ? whole / 2 : wfs_balancer_ring(readers, whole);
+    if (ring->kind == WFS_RING_CACHE && is_alone && readers <= FEW_READERS)
+        size /= 2;
     ring->slot_count = wfs_max(size / ring->slot_size, 2);
 }
 
@@ -176,8 +180,7 @@ static void note_alone(wfs_staged *self)
     if (self->jobs.sent > 2 * self->ring->capacity)
         wfs_balancer_note_alone(&link->balancer, now, now - link->noted_at,
                                 link->sent - link->noted_sent);
-    link->noted_at = now;
-    link->noted_sent = link->sent;
+    wfs_link_mark(link);
 }
 
 int wfs_staged_send(wfs_staged *self, wfs_error *error)
@@ -214,6 +217,8 @@ int wfs_staged_send(wfs_staged *self, wfs_error *error)
     link->sent += batch.length;
     if (self->is_alone)
         note_alone(self);
+    else if (wfs_mapped_obstacle(self->mapped) == WFS_SIDE_COMING)
+        wfs_link_mark(link);
     WFS_TRY(wfs_queue_issue(link->queue, batch, error));
     return 1;
 }

@@ -6,6 +6,7 @@
 #include "backend/cuda/upload/balancer.h"
 #include "backend/cuda/upload/pins.h"
 #include "backend/cuda/upload/queue.h"
+#include "base/clock.h"
 #include "base/size.h"
 
 #define WFS_CACHE_LINE 64
@@ -91,6 +92,13 @@ typedef struct wfs_link {
     double noted_at; /* when the balancer last heard of it, and `sent` then */
     uint64_t noted_sent;
 } wfs_link;
+
+/* The balancer has heard of all so far, or is not to. */
+static inline void wfs_link_mark(wfs_link *link)
+{
+    link->noted_at = wfs_now();
+    link->noted_sent = link->sent;
+}
 
 typedef struct wfs_upload_state {
     wfs_reader_totals readers;

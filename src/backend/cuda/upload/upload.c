@@ -24,11 +24,14 @@
 #define MIN_NAP 50e-6
 #define MAX_NAP 2e-3
 #define NAP_SHARE 8
+/* A sender that takes its time from the readers naps this long, divided by their number. In that
+ * time they fill about a third of the ring, which one round then sends. */
+#define STAGING_NAP 1e-3
 /* Bytes in flight that the driver is left to wait for, which it does by spinning. */
 #define LAST_BYTES (8 * WFS_MIB)
 
-/* What a processor stages, beyond what mapping would send, while a side context is made. */
-#define STAGING_BREAK_EVEN (768 * WFS_MIB)
+/* For each processor, the bytes on which mapping wins back the making of a side context. */
+#define STAGING_BREAK_EVEN WFS_GIB
 /* A series starts its readers anew for each piece, and is no faster on more processors than this.
  */
 #define MAX_SERIES_PROCESSORS 2
@@ -124,7 +127,9 @@ static size_t count_readers(const upload *u, bool is_mapping)
         return ring->readers;
     if (threads)
         return threads;
-    size_t count = state->processors - (is_mapping || state->processors >= MANY_PROCESSORS);
+    bool spares_one = is_mapping || state->processors >= MANY_PROCESSORS ||
+                      wfs_mapped_obstacle(&u->mapped) == WFS_SIDE_COMING;
+    size_t count = state->processors - spares_one;
     if (is_mapping && !state->cursor.skipped_count)
         count = wfs_min(count, MAX_SHARING_READERS);
     uint64_t busy = state->readers.processor_time;
@@ -237,10 +242,21 @@ static void close_if_stopping(upload *u)
     u->is_closed = true;
 }
 
+static bool is_in_readers_way(const upload *u)
+{
+    const wfs_upload_state *state = &u->state;
+    return state->processors < MANY_PROCESSORS && !u->consumer && u->staged.ring &&
+           u->staged.ring->kind != WFS_RING_SMALL && !wfs_jobs_pending(&u->mapped.jobs) &&
+           state->cursor.at < state->cursor.end;
+}
+
 static void pause_sending(upload *u, double since)
 {
     double began = wfs_now();
-    pause_since(u, since);
+    if (is_in_readers_way(u))
+        wfs_sleep(STAGING_NAP / (double)u->state.processors);
+    else
+        pause_since(u, since);
     if (wfs_queue_depth(u->state.link.queue))
         u->link_wait += wfs_now() - began;
 }
@@ -325,6 +341,7 @@ static void explain(const upload *u, double seconds)
         [WFS_REFUSED] = "the file system or the driver refuses to map it",
         [WFS_OLD_MODULE] = "NVIDIA's kernel module is not known to be 570 or later",
         [WFS_TOO_FEW_BYTES] = "mapping needs a second context, which this load would not repay",
+        [WFS_SIDE_COMING] = "mapping needs a second context, which was being made",
         [WFS_NO_SIDE] = "mapping needs a second context, which could not be had",
         [WFS_MAPPING_SLOW] = "mapping is slower here",
         [WFS_LINK_IDLE] = "mapping alone would leave the link idle",
