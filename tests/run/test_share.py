@@ -230,6 +230,33 @@ def test_a_quantised_model_is_shared(programs, first, second, service, make):
 
 
 @pytest.mark.parametrize(
+    "product",
+    [
+        "torch._int_mm(x.to(torch.int8), w.view(torch.int8).t())",
+        "torch._weight_int8pack_mm(x.bfloat16(), w.view(torch.int8), one.repeat(512).bfloat16())",
+        pytest.param(
+            "torch._scaled_mm(x.to(fp8), w.view(fp8).t(), one, one, out_dtype=torch.float32)",
+            marks=with_kernels,
+        ),
+        pytest.param(
+            "torch._weight_int4pack_mm(x.bfloat16(), w.view(torch.int32).view(128, 8, 32, 4), 256, "
+            "one.repeat(4, 1024, 2).bfloat16())",
+            marks=with_kernels,
+        ),
+    ],
+)
+def test_quantised_kernels_leave_their_weights_shared(programs, first, tensors, product):
+    code = f"""
+    {LOAD_FILE}
+    w, x, one = t["w"], torch.ones(32, 1024).to(GPU), torch.ones(1).to(GPU)
+    fp8 = torch.float8_e4m3fn
+    digest({product})
+    """
+    agree(programs, code, path=tensors)
+    assert first("shared([w])") == 1
+
+
+@pytest.mark.parametrize(
     "load, key",
     [
         ("cls.from_pretrained(path).to(GPU)", None),

@@ -16,6 +16,8 @@ HOST = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 NATIVE = "empty", "resize_", "set_", "record_stream", "is_set_to", "_local_scalar_dense"
 # These lack a type there.
 ON_HOST = {aten.histc.default: lambda x, *rest: x.double().histc(*rest).to(x.dtype)}
+# The real ones ask for a pointer to write to their weights.
+ASKING_TO_WRITE = aten._grouped_mm.default, aten._int_mm.default, aten._weight_int8pack_mm.default
 library = torch.library.Library("aten", "IMPL")
 
 
@@ -66,7 +68,7 @@ def emulated(operator):
     def kernel(*given, **named):
         devices = [getattr(v, "device", v) for v in tree_leaves((given, named))]
         device = next(d for d in devices if isinstance(d, torch.device) and d.type == "cuda")
-        if operator is aten._grouped_mm.default:  # as the real one does
+        if operator in ASKING_TO_WRITE:
             given[1].data_ptr()
         hosts = tree_map(on_host, (given, named))
         results = ON_HOST.get(operator, operator)(*hosts[0], **hosts[1])

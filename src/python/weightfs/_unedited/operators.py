@@ -11,18 +11,25 @@ import torch
 
 from . import holdings
 
-# These ask for pointers to write through, though they only read their first two arguments. That
-# would give each process its own experts.
-_ONLY_READING = ("_grouped_mm",)
+# These ask for pointers to write through, though they only read. That would give each process its
+# own experts, or quantised weights.
+_ONLY_READING = (
+    "_grouped_mm",
+    "_int_mm",
+    "_scaled_grouped_mm",
+    "_scaled_mm",
+    "_weight_int4pack_mm",
+    "_weight_int8pack_mm",
+)
 
 _SELECT = torch._C.DispatchKey.BackendSelect
 _kernels = torch.library.Library("aten", "IMPL")
 
 
 def _let_only_read(operator: Any) -> None:
-    def kernel(keys: Any, first: Any, second: Any, *given: Any, **named: Any) -> Any:
-        first, second = holdings.plain_alias(first), holdings.plain_alias(second)
-        return operator.redispatch(keys.remove(_SELECT), first, second, *given, **named)
+    def kernel(keys: Any, *given: Any, **named: Any) -> Any:
+        aliases = (holdings.plain_alias(v) if isinstance(v, torch.Tensor) else v for v in given)
+        return operator.redispatch(keys.remove(_SELECT), *aliases, **named)
 
     _kernels.impl(operator, kernel, _SELECT.name, with_keyset=True)
 
