@@ -14,6 +14,8 @@ typedef struct restoring {
     const wfs_decoder *decoder;
     const wfs_operands *operands;
     uint64_t first; /* the batch's block, counted in the segment */
+    uint64_t whole; /* the blocks before this end within what is wanted */
+    uint64_t based; /* the blocks before this have the base's bytes in their places */
     uint64_t offsets[BATCH + 1];
     uint8_t *blocks;
     uint8_t *edge; /* room for a block of which only a part is wanted */
@@ -70,13 +72,32 @@ static int read_batch(restoring *r, uint64_t first, size_t count, wfs_error *err
     return read_file(r, r->offsets[0], r->blocks, size, error);
 }
 
+static const uint8_t *block_of(const restoring *r, uint64_t number)
+{
+    return r->blocks + (r->offsets[number - r->first] - r->offsets[0]);
+}
+
+/* Reads the LENGTH bytes of the base for block NUMBER. If it is wanted whole, those of the batch's
+ * next blocks of changes come too, since many short reads of one file hold each other up. */
+static int read_base(restoring *r, uint64_t number, uint8_t *to, size_t length, wfs_error *error)
+{
+    if (number < r->based)
+        return 0;
+    uint64_t most = to == r->edge ? 0 : wfs_min(r->whole, r->first + BATCH);
+    for (r->based = number + 1; r->based < most && wfs_block_is_changes(block_of(r, r->based));
+         r->based++)
+        length += WFS_BLOCK;
+    return r->operands->read(&r->operands->items[WFS_DIFFERENCE_BASE], r->operands->inputs,
+                             number * WFS_BLOCK, to, length, error);
+}
+
 /* Gives COUNT bytes from SKIP in block NUMBER, which is in the batch. */
 static int restore_block(restoring *r, uint64_t number, size_t skip, uint8_t *to, size_t count,
                          wfs_error *error)
 {
     const wfs_operands *operands = r->operands;
     const uint64_t *bounds = r->offsets + (number - r->first);
-    const uint8_t *block = r->blocks + (bounds[0] - r->offsets[0]);
+    const uint8_t *block = block_of(r, number);
     size_t length = wfs_min(r->decoder->operation.size - number * WFS_BLOCK, WFS_BLOCK);
     uint64_t seed = r->decoder->operation.difference.salt + number + 1;
     bool uses_base = operands->count > WFS_DIFFERENCE_BASE && wfs_block_is_changes(block);
@@ -91,8 +112,7 @@ static int restore_block(restoring *r, uint64_t number, size_t skip, uint8_t *to
     if (count < length && !r->edge && !(r->edge = malloc(WFS_BLOCK)))
         return wfs_fail_memory(error);
     uint8_t *bytes = count < length ? r->edge : to;
-    WFS_TRY(operands->read(&operands->items[WFS_DIFFERENCE_BASE], operands->inputs,
-                           number * WFS_BLOCK, bytes, length, error));
+    WFS_TRY(read_base(r, number, bytes, length, error));
     if (!wfs_changes_apply(block, bytes, length))
         return wfs_fail(error, EIO,
                         "%s: its base %s is not the one that it was packed against; put the path "
@@ -106,7 +126,7 @@ static int restore_block(restoring *r, uint64_t number, size_t skip, uint8_t *to
 static int restore(const wfs_decoder *decoder, const wfs_operands *operands, uint64_t offset,
                    void *to, size_t length, wfs_error *error)
 {
-    WFS_AUTO(restoring) r = {decoder, operands};
+    WFS_AUTO(restoring) r = {decoder, operands, .whole = (offset + length) / WFS_BLOCK};
     uint64_t end = wfs_packed_blocks(offset + length);
     for (size_t done = 0, n; done < length; done += n) {
         uint64_t number = (offset + done) / WFS_BLOCK;
