@@ -32,18 +32,18 @@ def pool():
     return (values.view(np.uint32) >> 16).astype(np.int16)
 
 
-def llama(scale):
+def llama(scale, width=3072, inner=8192, layers=28):
     """The config and shapes of Llama 3.2 3B: 6.4 GB in 254 tensors at scale 1."""
-    width, narrow, inner = 3072, 1024, 8192
+    narrow = 1024
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
         "hidden_size": width,
         "intermediate_size": inner,
-        "num_attention_heads": 24,
+        "num_attention_heads": width // 128,
         "num_key_value_heads": 8,
-        "num_hidden_layers": max(1, round(28 * scale)),
+        "num_hidden_layers": max(1, round(layers * scale)),
         "vocab_size": max(256, round(128256 * scale)),
         "tie_word_embeddings": True,
     }
@@ -62,6 +62,11 @@ def llama(scale):
     for number in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{number}.{name}.weight": shape for name, shape in layer.items()}
     return config, shapes | {"model.norm.weight": [width]}
+
+
+def wide_llama(scale):
+    """Those of Llama 3.1 8B, with tied embeddings: 15 GB in 290 tensors at scale 1."""
+    return llama(scale, 4096, 14336, 32)
 
 
 def mixtral(scale):
@@ -94,7 +99,7 @@ class Workload:
     def __init__(self, directory, name, scale, shapes=None):
         self.name = name
         self.directory = directory / name
-        self.config, self.shapes = (mixtral if name == "experts" else llama)(scale)
+        self.config, self.shapes = {"experts": mixtral, "wide": wide_llama}.get(name, llama)(scale)
         self.shapes = shapes or self.shapes
         if name == "small":
             self.shapes = {f"experts.{i}.weight": [96, 256] for i in range(round(40_000 * scale))}

@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Starts three replicas of a stock transformers program: alone, under `run`, and with --share.
+"""Starts a stock transformers program: alone, under `run`, and three replicas with --share.
 
-Each starts when the one before has its model, which is in the page cache. The wait runs from the
-end of the imports until the model is on the GPU. Memory is what the whole GPU has in use, less the
-replicas' CUDA contexts, in copies of the weights. The peak is the most while the first one loads.
+All import together, and each loads when the one before has its model, which is in the page cache.
+The wait runs from then until the model is on the GPU. Memory is what the whole GPU has in use for
+a way, less its programs' CUDA contexts, in copies of the weights. The peak is the most while its
+first program loads. Last, the stock program and the replicas generate in turns.
 """
 
 import argparse
@@ -21,14 +22,18 @@ import torch
 from loaders import CTL, own_service, program_environment
 from loaders_data import Workload
 
-# It answers each line of its stdin with the tokens a second of one generation, a digest, and the
-# memory that torch has reserved.
+# It makes its context at the first line of its stdin, and loads at the second. It answers each
+# later one with the tokens a second of one generation, a digest, and the memory that torch has.
 PROGRAM = """
 import hashlib, json, sys, time
 import torch
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, MixtralForCausalLM
 
+print("null", flush=True)
+sys.stdin.readline()
 torch.zeros(1, device="cuda")
+print("null", flush=True)
+sys.stdin.readline()
 imported = time.monotonic()
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], device_map="cuda")
 torch.cuda.synchronize()
@@ -43,9 +48,10 @@ for line in sys.stdin:
     digest = hashlib.sha256(logits.tobytes()).hexdigest()
     print(json.dumps([speed, digest, torch.cuda.memory_reserved()]), flush=True)
 """
-WAYS = {"stock": [], "run": [CTL, "run", "--"], "run --share": [CTL, "run", "-v", "--share", "--"]}
+SHARE = "run --share"
+WAYS = {"stock": [], "run": [CTL, "run", "--"], SHARE: [CTL, "run", "-v", "--share", "--"]}
 # The bytes of each model at scale 1.
-MODELS = {"dense": 6.43e9, "experts": 6.6e9}
+MODELS = {"wide": 15e9, "experts": 6.6e9}
 REPLICAS = 3
 
 
@@ -75,45 +81,73 @@ def answer(process):
     return json.loads(process.stdout.readline() or sys.exit(f"{process.args[0]} has failed"))
 
 
-def generate(process, tokens):
-    print(tokens, file=process.stdin, flush=True)
+def ask(process, line):
+    print(line, file=process.stdin, flush=True)
     return answer(process)
 
 
-def measure(way, workload, arguments, environment):
-    with own_service(), contextlib.ExitStack() as stack:
-        environment = environment | {"WEIGHTFS_SOCKET": os.environ["WEIGHTFS_SOCKET"]}
-        command = [*WAYS[way], sys.executable, "-c", PROGRAM, workload.directory]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        before, peaks, waits, reserved = used(), [], [], 0
-        for number in range(REPLICAS):
-            with watching(peaks) if number == 0 else contextlib.nullcontext():
-                process = stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
-                waits.append(answer(process))
-            reserved += generate(process, arguments.tokens)[2]
-        found = {"waits": waits, "peak": max(peaks) - before, "used": used() - before}
-        runs = [generate(process, arguments.tokens) for _ in range(arguments.runs)]
-    time.sleep(1)  # until the driver has the memory back
-    speed = statistics.median(run[0] for run in runs)
-    return found | {"speed": speed, "digest": runs[0][1], "reserved": reserved}
+def start(stack, way, workload, environment):
+    """The programs last as long as STACK."""
+    environment = environment | {"WEIGHTFS_SOCKET": os.environ["WEIGHTFS_SOCKET"]}
+    command = [*WAYS[way], sys.executable, "-c", PROGRAM, workload.directory]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return [
+        stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
+        for _ in range(REPLICAS if way == SHARE else 1)
+    ]
+
+
+def load(programs, ahead):
+    """AHEAD is the memory that the head start has taken for them."""
+    for program in programs:
+        ask(program, "context")
+    before, peaks = used() - ahead, []
+    with watching(peaks):
+        waits = [ask(programs[0], "load")]
+    waits += [ask(program, "load") for program in programs[1:]]
+    _, digests, reserved = zip(*(ask(program, 4) for program in programs), strict=True)
+    time.sleep(1)  # until second contexts have ended
+    memory = {"peak": max(peaks) - before, "used": used() - before, "reserved": sum(reserved)}
+    return memory | {"waits": waits, "digests": digests}
+
+
+def print_loads(programs, ahead, size):
+    print("| | programs | copies | the peak | waits s |")
+    print("| --- " * 5 + "|")
+    found = {}
+    for way, each in programs.items():
+        row = found[way] = load(each, ahead if way == SHARE else 0)
+        kernels = found["stock"]["used"] - found["stock"]["reserved"]
+        copies, peak = (row["used"] - len(each) * kernels) / size, row["peak"] / size
+        waits = ", ".join(f"{wait:.2f}" for wait in row["waits"])
+        print(f"| {way} | {len(each)} | {copies:.2f} | {peak:.2f} | {waits} |", flush=True)
+    assert len({d for row in found.values() for d in row["digests"]}) == 1, "the logits differ"
+
+
+def print_speeds(programs, arguments):
+    speeds = {"stock": [], SHARE: []}
+    for number in range(arguments.runs):
+        for way, each in speeds.items():
+            each.append(ask(programs[way][number % len(programs[way])], arguments.tokens)[0])
+    for way, each in speeds.items():
+        middle, spread = statistics.median(each), f"{min(each):.1f} to {max(each):.1f}"
+        print(f"{way}: {middle:.1f} tokens a second ({spread})", flush=True)
 
 
 def compare(name, arguments, environment):
     workload = Workload(arguments.directory, name, arguments.gigabytes * 1e9 / MODELS[name])
     workload.generate()
-    with workload.kept_cached():
-        found = {way: measure(way, workload, arguments, environment) for way in WAYS}
-    context = (found["stock"]["used"] - found["stock"]["reserved"]) / REPLICAS
-    print(f"\n{name}, {workload.size / 1e9:.2f} GB; a context takes {context / 1e9:.2f} GB\n")
-    print("| | copies | the peak | first wait s | later wait s | tokens a second |")
-    print("| --- " * 6 + "|")
-    for way, figures in found.items():
-        first, *later = figures["waits"]
-        copies = (figures["used"] - REPLICAS * context) / workload.size
-        peak = (figures["peak"] - context) / workload.size
-        cells = copies, peak, first, statistics.median(later), figures["speed"]
-        print(f"| {way} |", *(f"{cell:.2f} |" for cell in cells), flush=True)
-    assert len({figures["digest"] for figures in found.values()}) == 1, "the logits differ"
+    print(f"\n{name}, {workload.size / 1e9:.2f} GB in {len(workload.shapes)} tensors\n")
+    with workload.kept_cached(), own_service(), contextlib.ExitStack() as stack:
+        before = used()
+        programs = {way: start(stack, way, workload, environment) for way in WAYS}
+        everyone = [program for each in programs.values() for program in each]
+        for program in everyone:
+            answer(program)
+        print_loads(programs, used() - before, workload.size)
+        print_speeds(programs, arguments)
+        for program in everyone:
+            program.stdin.close()
 
 
 def main():
@@ -122,13 +156,13 @@ def main():
     add("directory", type=lambda path: Path(path).resolve(), help="where the models are generated")
     add("--gigabytes", type=float, default=15, help="of each model, roughly (15)")
     add("--only", nargs="+", choices=MODELS, default=list(MODELS), help="these models")
-    add("--tokens", type=int, default=64, help="in each generation (64)")
-    add("--runs", type=int, default=5, help="generations for the median (5)")
+    add("--tokens", type=int, default=32, help="in each generation (32)")
+    add("--runs", type=int, default=15, help="generations for each median (15)")
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with program_environment() as environment:
         for name in arguments.only:
-            compare(name, arguments, environment | {"USE_HUB_KERNELS": "0"})
+            compare(name, arguments, environment | {"USE_HUB_KERNELS": "0", "TQDM_DISABLE": "1"})
 
 
 if __name__ == "__main__":
