@@ -1,7 +1,6 @@
 """What is fetched once stays, within the limit, and nothing that is not whole passes for whole."""
 
 import os
-import random
 import re
 import signal
 import subprocess
@@ -112,8 +111,7 @@ def test_a_lost_fetchers_blocks_pass_on(server, reader, url, large, eventually, 
 def tracing(log):
     if subprocess.run(["sh", "-c", "strace true"], capture_output=True, check=False).returncode:
         pytest.skip("strace is missing, or may not trace")
-    calls = "pwrite64,fdatasync,fallocate,process_vm_readv,sched_getaffinity"
-    return ["strace", "-f", "-s0", "-o", log, "-e", f"trace={calls}"]
+    return ["strace", "-f", "-s0", "-o", log, "-e", "trace=pwrite64,fdatasync"]
 
 
 @pytest.mark.parametrize(("call", "size"), [("fdatasync", 17 * MIB), ("pwrite64", 160 * MIB)])
@@ -122,7 +120,7 @@ def test_a_reader_does_not_wait_for_the_caches_disk(server, reader, tmp_path, ca
     server.files["zeros"] = zeros = bytes(size)
     server.sha256 = lambda name: "1"
     log = tmp_path / "calls"
-    stuck = [*tracing(log), "--seccomp-bpf", "-e", f"inject={call},fallocate:delay_enter=60s"]
+    stuck = [*tracing(log), "--seccomp-bpf", "-e", f"inject={call}:delay_enter=60s"]
     started = reader(f"{server.url}/web/zeros", before=stuck, WEIGHTFS_CONNECTIONS="1")
     pid = started.process.pid
     try:
@@ -132,26 +130,6 @@ def test_a_reader_does_not_wait_for_the_caches_disk(server, reader, tmp_path, ca
         os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGKILL)
         started.process.kill()
         started.process.wait()
-
-
-@pytest.mark.parametrize("failing", [None, "fallocate", "process_vm_readv"])
-def test_helpers_store_what_the_writer_is_too_slow_for(server, reader, cache, tmp_path, failing):
-    server.files["x"] = content = random.Random(3).randbytes(72 * MIB + 12345)
-    log = tmp_path / "calls"
-    slow = [*tracing(log), "--seccomp-bpf", "-e", "inject=pwrite64:delay_enter=1s:when=1"]
-    slow += ["-e", "inject=sched_getaffinity:poke_exit=@arg3=ff"]  # eight processors
-    slow += ["-e", f"inject={failing}:error=EPERM"] * bool(failing)
-    url = f"{server.url}/web/x"
-    reader(url, before=slow, ASAN_OPTIONS="detect_leaks=0").load(content).close()
-    assert [path.read_bytes() == content for path in copies(cache)] == [True]
-    kind = subprocess.check_output(["stat", "-fc%T", cache], text=True).strip()
-    if kind not in ("ext2/ext3", "xfs", "overlayfs", "tmpfs"):
-        pytest.skip(f"there are no helpers on {kind}")
-    quota = Path("/sys/fs/cgroup/cpu.max")
-    if quota.exists() and not quota.read_text().startswith("max"):
-        pytest.skip("a quota of processors may leave none for helpers")
-    ending = "INJECTED" if failing else r"= [1-9]\d*$"
-    assert re.search(f"{failing or 'process_vm_readv'}.*{ending}", log.read_text(), re.MULTILINE)
 
 
 def test_a_block_is_recorded_only_after_it_is_flushed(reader, url, large, tmp_path):

@@ -2,17 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
-#include <sys/vfs.h>
 
 #include "base/cleanup.h"
-#include "os/pages.h"
 
 #define RECORDED 1
 
@@ -65,16 +60,6 @@ static bool open_whole(wfs_block_file *file, int directory)
     return true;
 }
 
-/* A write through a mapping dirties its whole folio. On a network file system, that could put zeros
- * over the blocks that another machine has written beside it. */
-static bool suits_mapped_writes(int fd)
-{
-    struct statfs system;
-    return fstatfs(fd, &system) == 0 &&
-           (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC ||
-            system.f_type == OVERLAYFS_SUPER_MAGIC || system.f_type == TMPFS_MAGIC);
-}
-
 static void open_partial(wfs_block_file *file, int directory)
 {
     partial_name name = partial_name_of(file);
@@ -94,10 +79,8 @@ static void open_partial(wfs_block_file *file, int directory)
     if (writer < 0 || (!exists && ftruncate(writer, size) != 0))
         return;
     file->reader = openat(directory, name.text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
-    if (file->reader < 0)
-        return;
-    file->takes_many_writers = suits_mapped_writes(writer);
-    file->writer = wfs_steal_fd(&writer);
+    if (file->reader >= 0)
+        file->writer = wfs_steal_fd(&writer);
 }
 
 wfs_block_file wfs_block_file_open(const wfs_digest *name, uint64_t size)
@@ -157,31 +140,6 @@ bool wfs_block_file_write(const wfs_block_file *file, size_t first, const void *
                           size_t length)
 {
     return pwrite(file->writer, bytes, length, (off_t)(first * WFS_BLOCK_SIZE)) == (ssize_t)length;
-}
-
-/* The kernel does the copying, so a full disk or a file that has been cut raises no SIGBUS. */
-static bool write_mapped(int fd, off_t offset, const void *bytes, size_t length)
-{
-    /* Or each fault would look for its blocks by itself, under a lock of the file. */
-    if (fallocate(fd, FALLOC_FL_KEEP_SIZE, offset, (off_t)length) != 0)
-        return false;
-    struct iovec from = {(void *)bytes, length};
-    struct iovec to = {mmap(NULL, length, PROT_WRITE, MAP_SHARED, fd, offset), length};
-    if (to.iov_base == MAP_FAILED)
-        return false;
-    madvise(to.iov_base, length, MADV_DONTFORK);
-    madvise(to.iov_base, length, MADV_HUGEPAGE);
-    madvise(to.iov_base, length, MADV_POPULATE_WRITE);
-    bool is_written = process_vm_readv(getpid(), &to, 1, &from, 1, 0) == (ssize_t)length;
-    munmap(to.iov_base, length);
-    return is_written;
-}
-
-bool wfs_block_file_write_beside(const wfs_block_file *file, size_t first, const void *bytes,
-                                 size_t length)
-{
-    return write_mapped(file->writer, (off_t)(first * WFS_BLOCK_SIZE), bytes, length) ||
-           wfs_block_file_write(file, first, bytes, length);
 }
 
 bool wfs_block_file_flush(const wfs_block_file *file)

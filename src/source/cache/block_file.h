@@ -22,7 +22,6 @@ typedef struct wfs_block_file {
     int reader;    /* -1 if the object is not cached */
     int writer;    /* holds the claims; -1 if nothing can be added */
     bool is_whole; /* when it was opened */
-    bool takes_many_writers;
     uint64_t size;
     wfs_digest name;
 } wfs_block_file;
@@ -46,10 +45,6 @@ void wfs_block_file_unclaim(const wfs_block_file *file, size_t first, size_t cou
 /* Writes claimed blocks. They can be read at once, but are not safe until the file is flushed. */
 bool wfs_block_file_write(const wfs_block_file *file, size_t first, const void *bytes,
                           size_t length);
-/* The same for a file that `takes_many_writers`. It needs more of the processor, but does not wait
- * for the other writes to end. */
-bool wfs_block_file_write_beside(const wfs_block_file *file, size_t first, const void *bytes,
-                                 size_t length);
 bool wfs_block_file_flush(const wfs_block_file *file);
 /* Records claimed blocks that were written before a flush that succeeded. */
 void wfs_block_file_record(const wfs_block_file *file, size_t first, size_t count);

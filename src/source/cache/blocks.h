@@ -62,8 +62,7 @@ typedef struct wfs_run {
     enum {
         WFS_RUN_QUEUED,
         WFS_RUN_ACTIVE,  /* a fetcher has it */
-        WFS_RUN_FETCHED, /* it is in line to be written */
-        WFS_RUN_WRITING,
+        WFS_RUN_FETCHED, /* it is being written, or is in line for that */
         WFS_RUN_KEPT,    /* whole, and in memory alone */
         WFS_RUN_DROPPED, /* out of the list; its last reader frees it */
     } state;

@@ -1,38 +1,20 @@
 #include "source/cache/storing.h"
 
-#include <math.h>
 #include <sys/resource.h>
 
 #include "base/clock.h"
-#include "os/threads.h"
 
 /* With what is read ahead, this keeps a load's buffers within 400 MiB. */
 #define LONGEST_LINE (128 * WFS_MIB)
-/* The bytes in line from which the writer gets help, and the most that its helpers may have. The
- * rest is left to the writer, which alone notices a disk that is behind. */
-#define LONG_LINE (32 * WFS_MIB)
-#define MOST_HELPED (LONGEST_LINE / 2)
 /* Seconds for which the disk may hold up a line. Less would take a journal's commit for a slow
  * disk. */
 #define DISK_PATIENCE 2.0
-/* Seconds for which a write may wait for the others beside it, and not for the disk. */
-#define LOCK_WAIT 0.03
 #define ROOM_POLL 0.1
-/* A flush slows the writes beside it. So it waits while they go on at this many bytes a second,
- * which it looks at so often, and for so many seconds at most. */
-#define FAST_WRITING 1e9
-#define WRITING_POLL 0.05
-#define MAX_FLUSH_DELAY 4.0
 
 static struct storing {
-    uint64_t line;   /* bytes */
-    uint64_t helped; /* those of them that helpers are writing */
-    size_t helpers;
-    size_t processors;  /* 0 until a helper is first wanted */
-    double write_began; /* 0 if no thread is the writer */
+    uint64_t line;      /* bytes */
+    double write_began; /* 0 if no thread is writing */
     double disk_waited; /* by the writer, since the line was last empty */
-    uint64_t written;   /* bytes, since this time: */
-    double counted_at;
     bool is_flushing;
 } storing;
 
@@ -106,7 +88,7 @@ static long count_sleeps(void)
 }
 
 /* A write that never slept has waited only for a processor, which does not count in *WAITED. */
-static bool write_arrived(const wfs_run *run, bool is_beside, double *waited)
+static bool write_arrived(const wfs_run *run, double *waited)
 {
     WFS_BLOCKS_UNLOCKED;
     const struct wfs_object *object = run->object;
@@ -115,8 +97,7 @@ static bool write_arrived(const wfs_run *run, bool is_beside, double *waited)
         return false;
     long sleeps = count_sleeps();
     double idle = wfs_now() - wfs_clock(CLOCK_THREAD_CPUTIME_ID);
-    bool is_written = (is_beside ? wfs_block_file_write_beside : wfs_block_file_write)(
-        &object->file, run->first, run->range.to, length);
+    bool is_written = wfs_block_file_write(&object->file, run->first, run->range.to, length);
     if (count_sleeps() > sleeps)
         *waited = wfs_now() - wfs_clock(CLOCK_THREAD_CPUTIME_ID) - idle;
     return is_written;
@@ -125,33 +106,16 @@ static bool write_arrived(const wfs_run *run, bool is_beside, double *waited)
 static void write_run(wfs_run *run)
 {
     struct wfs_object *object = run->object;
-    bool is_helper = storing.write_began != 0;
-    run->state = WFS_RUN_WRITING;
-    if (is_helper) {
-        storing.helpers++;
-        storing.helped += run->range.length;
-    } else {
-        storing.write_began = wfs_now();
-    }
-    /* A plain write would keep the helpers out of the file. */
-    bool is_beside = storing.helpers && object->file.takes_many_writers;
+    storing.write_began = wfs_now();
     double waited = 0;
-    bool is_written = !object->file_has_failed && write_arrived(run, is_beside, &waited);
-    if (is_helper || (is_beside && waited < LOCK_WAIT))
-        waited = 0;
-    if (is_helper) {
-        storing.helpers--;
-        storing.helped -= run->range.length;
-    } else {
-        storing.write_began = 0;
-    }
+    bool is_written = !object->file_has_failed && write_arrived(run, &waited);
+    storing.write_began = 0;
     storing.line -= run->range.length;
     storing.disk_waited = storing.line ? storing.disk_waited + waited : 0;
     if (!is_written) {
         leave_uncached(run);
         return;
     }
-    storing.written += run->range.length;
     wfs_run_drop(run, run->arrived);
     /* The first run that awaits a flush passes its count on to that. */
     if (object->has_unflushed)
@@ -178,33 +142,12 @@ static void finish_file(const struct wfs_object *object)
     wfs_block_file_finish(&object->file);
 }
 
-/* Since the last call. */
-static bool has_written_fast(void)
-{
-    double seconds = fmax(wfs_now() - storing.counted_at, WRITING_POLL);
-    bool is_fast = (double)storing.written >= FAST_WRITING * seconds;
-    storing.counted_at = wfs_now();
-    storing.written = 0;
-    return is_fast;
-}
-
-/* Whoever needs a whole file waits for its flush too, which then had better begin. */
-static void await_lull(void)
-{
-    double deadline = wfs_now() + MAX_FLUSH_DELAY;
-    while (has_written_fast() && !are_whole_files_needed() && wfs_now() < deadline) {
-        WFS_BLOCKS_UNLOCKED;
-        wfs_sleep(WRITING_POLL);
-    }
-}
-
 /* The kernel reports a failed write once, and perhaps to the flush before its own. So after one
  * failure nothing more is recorded. */
 static void flush_written(struct wfs_object *object)
 {
     wfs_block *blocks = object->blocks;
     storing.is_flushing = true;
-    await_lull();
     object->has_unflushed = false;
     for (size_t i = 0; i < object->block_count; i++)
         if (blocks[i].state == WFS_BLOCK_WRITTEN)
@@ -228,23 +171,14 @@ static void flush_written(struct wfs_object *object)
     end_work(object);
 }
 
-static bool needs_helper(const wfs_run *run)
-{
-    if (storing.line < LONG_LINE || storing.helped + run->range.length > MOST_HELPED ||
-        !run->object->file.takes_many_writers)
-        return false;
-    if (!storing.processors)
-        storing.processors = wfs_processors_find().count;
-    /* Half of them are left to the network and the readers. */
-    return 1 + storing.helpers < storing.processors / 2;
-}
-
 static wfs_run *next_to_write(void)
 {
-    wfs_run *run = storing.line ? TAILQ_FIRST(&wfs_blocks.runs) : NULL;
-    while (run && run->state != WFS_RUN_FETCHED)
+    if (storing.write_began || !storing.line)
+        return NULL;
+    wfs_run *run = TAILQ_FIRST(&wfs_blocks.runs);
+    while (run->state != WFS_RUN_FETCHED)
         run = TAILQ_NEXT(run, link);
-    return run && (!storing.write_began || needs_helper(run)) ? run : NULL;
+    return run;
 }
 
 static struct wfs_object *next_to_flush(void)

@@ -1,10 +1,9 @@
 /* Takes fetched runs to the cache's files, without holding up the network.
  *
- * Runs wait in line, in memory. One thread at a time is the writer, which takes them to the page
- * cache, and another flushes and records them. A file takes one write at a time, so where the
- * network is faster than that, helpers write through mappings. While the line is full, fetchers
- * wait for the writer, but not for a disk that holds the writer back: then their runs go uncached,
- * and a later load adds them. wfs_blocks.lock is held for each function. */
+ * Runs wait in line, in memory. One thread at a time writes them to the page cache, since a file
+ * takes one write at a time anyway, and another flushes and records them. While the line is full,
+ * fetchers wait for the writer, but not for a disk that holds the writer back: then their runs go
+ * uncached, and a later load adds them. wfs_blocks.lock is held for each function. */
 #pragma once
 
 #include "source/cache/blocks.h"
