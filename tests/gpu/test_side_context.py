@@ -157,7 +157,7 @@ def test_by_default_a_small_load_makes_no_context(control, gpu, cached, packed, 
 
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_by_default_a_large_load_makes_one(gpu, cached, packed, is_packed):
-    script = f"copy_repeatedly({(192 if is_packed else 1024) * MIB}); verify()"
+    script = f"copy_repeatedly({(192 if is_packed else 512) * MIB}); verify()"
     log = program(script, packed if is_packed else cached.large.path, "threads=1", "")
     assert ("decoded on the GPU" if is_packed else "  mapped ") in log
 

@@ -135,13 +135,18 @@ static int run(unpacking *u, wfs_transfer *transfer, wfs_error *error)
     return result;
 }
 
+static uint64_t decoding_break_even(uint64_t processors)
+{
+    return DECODING_BREAK_EVEN * processors;
+}
+
 /* The kernel runs in the side context. */
 static bool has_side(const wfs_uploader *uploader, const wfs_transfer *transfer)
 {
     wfs_side *side = uploader->gpu->side;
     if (wfs_side_is_ready(side))
         return true;
-    bool is_repaid = wfs_upload_repays_side(uploader, transfer, DECODING_BREAK_EVEN);
+    bool is_repaid = wfs_upload_repays_side(uploader, transfer, decoding_break_even);
     if (is_repaid && wfs_side_await(side))
         return true;
     if (uploader->gpu->settings.verbose)

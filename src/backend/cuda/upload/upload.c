@@ -30,8 +30,11 @@
 /* Bytes in flight that the driver is left to wait for, which it does by spinning. */
 #define LAST_BYTES (8 * WFS_MIB)
 
-/* For each processor, the bytes on which mapping wins back the making of a side context. */
-#define STAGING_BREAK_EVEN WFS_GIB
+/* The bytes on which mapping wins back the making of a side context, on one processor. They grow
+ * with the square of the processors, since staging also nears mapping's speed, which it has on so
+ * many. */
+#define STAGING_BREAK_EVEN (512 * WFS_MIB)
+#define RIVAL_PROCESSORS 4
 /* A series starts its readers anew for each piece, and is no faster on more processors than this.
  */
 #define MAX_SERIES_PROCESSORS 2
@@ -367,7 +370,7 @@ static bool continues_a_load(const wfs_uploader *uploader)
 }
 
 bool wfs_upload_repays_side(const wfs_uploader *uploader, const wfs_transfer *transfer,
-                            uint64_t break_even)
+                            uint64_t (*break_even)(uint64_t processors))
 {
     const wfs_settings *settings = &uploader->gpu->settings;
     if (settings->copy == WFS_PATH_MAPPED || settings->pin || settings->tuning.side)
@@ -377,14 +380,19 @@ bool wfs_upload_repays_side(const wfs_uploader *uploader, const wfs_transfer *tr
     uint64_t expected = before + layout->length - transfer->done;
     if ((transfer->series || before >= MIN_SERIAL_LOAD) && layout->source_count)
         expected += wfs_source_size(layout->sources[0]);
-    if (expected < break_even)
+    if (expected < break_even(1))
         return false;
     uint64_t processors = wfs_processors_find().count;
     if (settings->threads)
         processors = wfs_min(processors, settings->threads);
     if (transfer->series)
         processors = wfs_min(processors, MAX_SERIES_PROCESSORS);
-    return expected >= processors * break_even;
+    return expected >= break_even(processors);
+}
+
+static uint64_t staging_break_even(uint64_t processors)
+{
+    return STAGING_BREAK_EVEN * processors * wfs_min(processors, RIVAL_PROCESSORS);
 }
 
 static wfs_balancer recall_balancer(wfs_uploader *uploader)
@@ -415,7 +423,7 @@ static void begin(upload *u, const wfs_transfer *transfer)
     u->mapped.pins = &uploader->pins;
     u->mapped.mapper = &uploader->mapper;
     u->mapped.wants_side = wfs_side_is_ready(uploader->gpu->side) ||
-                           wfs_upload_repays_side(uploader, transfer, STAGING_BREAK_EVEN);
+                           wfs_upload_repays_side(uploader, transfer, staging_break_even);
     u->mapped.has_consumer = u->consumer != NULL;
     wfs_mapped_begin(&u->mapped);
 }

@@ -34,9 +34,9 @@ void wfs_uploader_init(wfs_uploader *uploader, const wfs_gpu *gpu);
 void wfs_uploader_clear(wfs_uploader *uploader, bool was_reset);
 
 /* Whether the options ask for a path that needs the side context, or the load that TRANSFER belongs
- * to has at least BREAK_EVEN bytes for each processor that could do the work without it. */
+ * to has at least BREAK_EVEN bytes for the processors that could do the work without it. */
 bool wfs_upload_repays_side(const wfs_uploader *uploader, const wfs_transfer *transfer,
-                            uint64_t break_even);
+                            uint64_t (*break_even)(uint64_t processors));
 
 /* One who uses a transfer's bytes as they arrive, and so frees their place for later ones. */
 typedef struct wfs_consumer {
