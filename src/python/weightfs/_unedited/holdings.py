@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._load.frameworks import Slab, Torch
-from .._share.pickling import bytes_in, view_like
+from .._share.pickling import bytes_in, view_like, view_of
 from . import lazy
 from .report import Unshared, say, size_text
 
@@ -79,6 +79,7 @@ class Holding:
     def __init__(self, slab: Slab, size: int, device: torch.device) -> None:
         self.slab, self.size, self.device = slab, size, device
         self._anchors: list[torch.Tensor] = []
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
         table = _ranges()
         with _process.lock:
             place = next((i for i in range(_MOST_RANGES) if not table.ranges[i][1]), None)
@@ -107,6 +108,15 @@ class Holding:
     def plain(self, at: int, size: int) -> torch.Tensor:
         return bytes_in(self.whole, at, size)
 
+    def alias(self, like: torch.Tensor, at: int) -> torch.Tensor:
+        """LIKE, with its storage at AT. This is on the way to each token, so it is one call."""
+        dtype = like.dtype
+        if (typed := self._typed.get(dtype)) is None:
+            form = dtype, 0, (self.size // dtype.itemsize,), (1,)
+            typed = self._typed[dtype] = view_of(self.whole, form)
+        start = at // dtype.itemsize + like.storage_offset()
+        return typed.as_strided(like.shape, like.stride(), start)
+
 
 class _Share(NamedTuple):
     holding: Holding
@@ -134,8 +144,7 @@ def plain_alias(tensor: torch.Tensor) -> torch.Tensor:
     share = _share_of(tensor.untyped_storage()) if tensor.layout == torch.strided else None
     if not share:
         return tensor
-    start = (share.state.address - share.holding.slab.address) // tensor.element_size()
-    return view_like(share.holding.whole, tensor, start + int(tensor.storage_offset()))
+    return share.holding.alias(tensor, share.state.address - share.holding.slab.address)
 
 
 def before_writing(tensors: list[torch.Tensor]) -> None:

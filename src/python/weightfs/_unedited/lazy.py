@@ -28,7 +28,7 @@ class Lazy(NamedTuple):
     address: int
 
     def holds_for(self, storage: torch.UntypedStorage) -> bool:
-        return bool(_words_of(storage)[self.word] == self.address)
+        return ctypes.c_uint64.from_address(storage._cdata + 8 * self.word).value == self.address
 
 
 def _words_of(storage: torch.UntypedStorage) -> Any:

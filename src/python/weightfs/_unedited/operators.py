@@ -28,7 +28,7 @@ _kernels = torch.library.Library("aten", "IMPL")
 
 def _let_only_read(operator: Any) -> None:
     def kernel(keys: Any, *given: Any, **named: Any) -> Any:
-        aliases = (holdings.plain_alias(v) if isinstance(v, torch.Tensor) else v for v in given)
+        aliases = [holdings.plain_alias(v) if isinstance(v, torch.Tensor) else v for v in given]
         return operator.redispatch(keys.remove(_SELECT), *aliases, **named)
 
     _kernels.impl(operator, kernel, _SELECT.name, with_keyset=True)
