@@ -67,6 +67,7 @@ library_dependencies = [
   # Only its headers: the library is loaded when the first URL is.
   dependency('libcurl', version: '>=7.66').partial_dependency(compile_args: true, includes: true),
   dependency('libpcre2-8', version: '>=10.30'),
+  dependency('libxxhash', version: '>=0.8'),
   dependency('minizip'),
   dependency('nettle'),
   dependency('numa'),

@@ -250,7 +250,7 @@ The file starts with a head:
 	The CRC-32 of all before it, as gzip computes it, in 8 bytes.
 
 The digest is the SHA-256 of the size of _X_, in 8 bytes, followed by the tag of each block's bytes
-of _X_. A tag is the 8 bytes of UMAC-64 (RFC 4418), with a key of 16 zero bytes and a nonce of 8 zero bytes. So
+of _X_. A tag is the 64-bit XXH3 of xxHash 0.8, with its default secret and no seed, as a number of 8 bytes. So
 the digest depends on _X_ alone, and tells files apart unless someone has made them to collide. A
 reader need not compute it.
 

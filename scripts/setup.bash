@@ -2,8 +2,8 @@
 
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/weightfs
 BUILD_PACKAGES=(gcc libc6-dev meson ninja-build pkgconf fuse3 libfuse3-dev libjansson-dev
-    libcurl4-openssl-dev libexpat1-dev libminizip-dev libnuma-dev libpcre2-dev nettle-dev zlib1g-dev
-    python3-dev)
+    libcurl4-openssl-dev libexpat1-dev libminizip-dev libnuma-dev libpcre2-dev libxxhash-dev nettle-dev
+    zlib1g-dev python3-dev)
 # shellcheck disable=SC2034  # for the scripts
 TEST_PACKAGES=("${BUILD_PACKAGES[@]}" abigail-tools attr acl bats binutils ca-certificates git jq
     libcmocka-dev man-db musl-tools openssl procps python3-venv rsync scdoc strace)

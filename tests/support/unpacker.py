@@ -6,6 +6,7 @@ import struct
 import zlib
 
 import numpy as np
+import xxhash
 
 BLOCK = 65536
 
@@ -69,7 +70,8 @@ def unpack(packed):
 
 def apply_changes(block, number, salt, base):
     assert block[:16] == sums_of(block, number, salt)
-    marker, width, zeros, length = struct.unpack_from("<BBHI", block, 16)
+    marker, width, zeros, length, tag = struct.unpack_from("<BBHIQ", block, 16)
+    assert tag == xxhash.xxh3_64_intdigest(base)
     assert (marker, zeros, len(block)) == (128, 0, 32 + -(-length // 8) * 8)
     changes = iter(block[32 : 32 + length])
     result, at = bytearray(base), 0

@@ -86,8 +86,7 @@ static wfs_block_kind kind_at(const wfs_manifest *manifest, uint64_t start, uint
     return chosen;
 }
 
-/* SHA-256 of all the bytes would take more than half as long as the rest of packing, and UMAC
- * takes an eighth of that. */
+/* SHA-256 of all the bytes would take more than half as long as the rest of packing. */
 static int hash_window(void *context, uint64_t window, void *scratch, uint64_t *done,
                        wfs_error *error)
 {

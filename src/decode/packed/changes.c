@@ -1,7 +1,10 @@
 /* A block of changes: for each, a byte that counts the elements that stay, and the new element. */
-#include <nettle/umac.h>
-#include <pthread.h>
 #include <string.h>
+#include <xxhash.h>
+/* Where the library has it, this makes XXH3_64bits use the processor's widest vectors. */
+#if __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>
+#endif
 
 #include "decode/packed/difference.h"
 
@@ -20,23 +23,9 @@ typedef struct changes_head {
 } changes_head;
 _Static_assert(sizeof(changes_head) == sizeof(wfs_block_head), "all blocks have one size of head");
 
-static struct umac64_ctx keyed;
-
-static void set_key(void)
-{
-    umac64_set_key(&keyed, (const uint8_t[UMAC_KEY_SIZE]){0});
-}
-
 uint64_t wfs_block_tag(const uint8_t *bytes, size_t length)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, set_key);
-    struct umac64_ctx umac = keyed;
-    uint64_t tag;
-    umac64_set_nonce(&umac, sizeof(uint64_t), (const uint8_t[sizeof(uint64_t)]){0});
-    umac64_update(&umac, length, bytes);
-    umac64_digest(&umac, sizeof(tag), (uint8_t *)&tag);
-    return tag;
+    return XXH3_64bits(bytes, length);
 }
 
 bool wfs_block_is_changes(const uint8_t *block)
@@ -122,8 +111,10 @@ static bool walk(const uint8_t *block, const changes_head *head, uint8_t *bytes,
             continue;
         if (width > (size_t)(end - next) || at + width > length)
             return false;
-        for (size_t i = 0; bytes && i < width; i++)
-            bytes[at + i] = next[i];
+        if (bytes && width == sizeof(uint16_t))
+            memcpy(bytes + at, next, sizeof(uint16_t)); /* the usual case, without a call */
+        else if (bytes)
+            memcpy(bytes + at, next, width);
         at += width;
         next += width;
     }

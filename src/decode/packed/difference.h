@@ -47,7 +47,7 @@ int wfs_difference_check_length(wfs_source *source, const wfs_difference *differ
 /* A segment has the form of a whole packed file, as long as no block of it uses the base. */
 wfs_extent wfs_segment_extent(const wfs_difference *difference, const wfs_segment *segment);
 
-/* The UMAC-64 of LENGTH BYTES. Its key is no secret, so it guards against accidents alone. */
+/* The XXH3 of LENGTH BYTES, which guards against accidents alone. */
 uint64_t wfs_block_tag(const uint8_t *bytes, size_t length);
 
 /* Whether a block of a possible size holds changes to the base. */
