@@ -156,8 +156,8 @@ class Bench:
         """prepare() gives the function to time, which returns the tensors or None."""
         self.scratch.mkdir(exist_ok=True)
         self.count_reads()
-        if self.touches:
-            touch_memory(2 * self.size + (1 << 30))
+        if self.is_shaped and self.touches:
+            touch_memory(3 * self.size)
         ours, theirs = multiprocessing.Pipe(duplex=False)
         fork = multiprocessing.get_context("fork")
         process = fork.Process(target=self.child, args=(prepare, settings, theirs))

@@ -163,18 +163,11 @@ def test_by_default_a_large_load_makes_one(gpu, cached, packed, is_packed):
 
 
 @pytest.mark.fake_driver
-@pytest.mark.unsanitized("its leak check does not work under strace")
 def test_with_processors_to_spare_a_load_is_staged_while_it_is_made(control, gpu, cached):
-    eight = ["strace", "-f", "--seccomp-bpf", "-o/dev/null", "-etrace=sched_getaffinity"]
-    eight += ["-einject=sched_getaffinity:poke_exit=@arg3=ff"]
-    if subprocess.run([*eight, "true"], capture_output=True, check=False).returncode:
-        pytest.skip("strace may not trace")
     with Fault(control, "cuCtxCreate_v2", delay=50):
-        log = program(
-            "copy_repeatedly(1 << 30); verify()", cached.large.path, "threads=1", "", eight
-        )
-    if "processors: 8" not in log:
-        pytest.skip("a quota leaves no processors to spare")
+        log = program("copy_repeatedly(1 << 30); verify()", cached.large.path, "threads=1", "")
+    if "processors: 1\n" in log:
+        pytest.skip("there is no processor to spare")
     assert "which was being made" in log and "  mapped " in log
 
 

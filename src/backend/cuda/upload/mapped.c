@@ -16,10 +16,6 @@
 /* How far the cursor may run ahead of a span that waits, which a stopped copy would do again. */
 #define MAX_LEAD (256 * WFS_MIB)
 
-/* With fewer processors, staging while the side context is made slows that by as much as it gains.
- */
-#define MIN_MEANWHILE 3
-
 /* With `pin`, a file is cut into this many windows, within these sizes. */
 #define KEPT_WINDOWS 32
 #define MAX_KEPT_WINDOW (128 * WFS_MIB)
@@ -62,8 +58,7 @@ void wfs_mapped_begin(wfs_mapped *self)
         transfer->series && transfer->layout.length < MAX_SERIES_PIECE && !gpu->host_tables;
     self->is_on_grid = (settings->pin || self->has_no_reader) && !gpu->host_tables;
     self->shares = is_auto && !self->is_on_grid && !gpu->host_tables;
-    self->stages_meanwhile =
-        self->shares && self->state->processors > 1 && !getenv("XWAIT") && !settings->tuning.side;
+    self->stages_meanwhile = self->shares && self->state->processors > 1 && !settings->tuning.side;
     /* What is read now should be in the page cache for the next copy, or the program's next run. */
     bool caches = (settings->pin || transfer->series) && self->unmappable != WFS_BY_OPTION;
     self->state->io = caches && settings->io == WFS_IO_AUTO ? WFS_IO_BUFFERED : settings->io;

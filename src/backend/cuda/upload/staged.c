@@ -51,10 +51,9 @@ static void size_ring(wfs_staged *self, size_t readers, bool is_alone)
     wfs_ring *ring = self->ring;
     uint64_t whole = ring->capacity * ring->slot_size;
     uint64_t size = whole;
+    uint64_t alone = readers <= FEW_READERS ? whole / 4 : whole / 2;
     if (ring->kind == WFS_RING_CACHE)
-        size = is_alone ? whole / 2 : wfs_balancer_ring(readers, whole);
-    if (ring->kind == WFS_RING_CACHE && is_alone && readers <= FEW_READERS)
-        size /= 2;
+        size = is_alone ? alone : wfs_balancer_ring(readers, whole);
     ring->slot_count = wfs_max(size / ring->slot_size, 2);
 }
 
