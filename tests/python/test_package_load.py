@@ -272,6 +272,7 @@ def test_ctrl_c_from_another_thread_stops_a_load(source):
     assert int(run(MEMORY + script, source).stdout) < 4096
 
 
+@pytest.mark.unsanitized("a forked child may find its allocator locked")
 def test_a_forked_child_can_load(file):
     script = """
     import os

@@ -265,6 +265,7 @@ def test_a_bad_setting_is_named(refusal, url, name, value):
     assert f"{name}={value}: expected" in str(refusal(url, **{name: value}))
 
 
+@pytest.mark.unsanitized("a forked child may find its allocator locked")
 def test_a_forked_child_has_connections_of_its_own(server, reader, large):
     server.files["x"] = large
     started = opened(reader, f"{server.url}/web/x")

@@ -228,6 +228,7 @@ def test_several_threads_copy_at_once(gpu, cached):
     assert found.accelerated + found.left.get("the stream was busy", 0) == 30 and found.accelerated
 
 
+@pytest.mark.unsanitized("a forked child may find its allocator locked")
 def test_children_that_fork_or_exec_are_accelerated_and_counted(model):
     script = f"""
     import subprocess
@@ -346,6 +347,7 @@ def test_a_locked_file_that_keeps_changing_costs_one_descriptor(model):
     run(script, model.path, preload=paths.BUILD / "tests/faulty/libslowlocks.so")
 
 
+@pytest.mark.unsanitized("a forked child may find its allocator locked")
 def test_a_file_is_opened_once_and_kept_neither_deleted_nor_by_a_child(model):
     script = f"""{LOCKING}
     libc, address = ctypes.CDLL(None), map_file(path)

@@ -109,6 +109,7 @@ def test_a_killed_builders_child_does_not_block_its_key(bench, service, served, 
         os.kill(child, signal.SIGKILL)
 
 
+@pytest.mark.unsanitized("a forked child may find its allocator locked")
 def test_a_builders_child_that_releases_the_lease_keeps_its_own_memory(bench, service, source):
     builder = bench.client()
     assert builder.call("claim", source.mixed.path, "key", "cpu")
