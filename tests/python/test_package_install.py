@@ -17,7 +17,8 @@ from package import DIRECTORY, TOP, need
 
 pytestmark = pytest.mark.unsanitized("the wheel is a build of its own")
 
-GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv)\.so\.\d|ld-linux.*)")
+# glibc, and for a program with torch the compiler's runtime, which that needs too.
+SYSTEMS = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|gcc_s)\.so\.\d|ld-linux.*)")
 FAKE_DRIVER = DIRECTORY.parents[1] / "tests/gpu/fake_driver"
 
 
@@ -67,16 +68,18 @@ def test_it_needs_only_glibc_and_has_a_licence_for_the_rest(wheel, venv):
     (site,) = venv.glob("lib/*/site-packages")
     bundled = {path.name for path in (site / "weightfs.libs").iterdir()}
     binaries = binaries_in(venv)
-    # libweightfs, its transport, the extension, two programs, their launchers, and a preloaded
-    # library for each platform.
+    # libweightfs, its transport, the extension, two programs, their launchers, the library for
+    # torch's first writes, and a preloaded library for each platform.
     platforms = {"x86_64": 4, "aarch64": 1}[platform.machine()]
-    assert len(binaries) == len(bundled) + 7 + platforms
+    assert len(binaries) == len(bundled) + 8 + platforms
     (library,) = site.glob("weightfs/libexec/libweightfs-[0-9]*.so")
     large = {*bundled, library.name, "libweightfs-curl.so"}
     others = [path for path in binaries if path.name not in large]
     assert sum(path.stat().st_size for path in others) < library.stat().st_size
     needed = set(re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "-d", *binaries)))
-    assert {name for name in needed if not GLIBC.fullmatch(name)} == {*bundled, library.name}
+    assert {name for name in needed if not SYSTEMS.fullmatch(name)} == {*bundled, library.name}
+    needing = [p.name for p in binaries if "libgcc_s" in output("readelf", "-d", p)]
+    assert needing == ["_first_write.so"]
     licensed = {path.name.removeprefix("lib") for path in site.glob("*.dist-info/licenses/*/")}
     packages = dict.fromkeys(["com_err", "gssapi_krb5", "k5crypto", "krb5support"], "krb5")
     packages |= {"crypto": "openssl", "ssl": "openssl", "expatlib": "expat"}

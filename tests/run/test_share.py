@@ -337,6 +337,47 @@ def test_a_write_on_another_stream_keeps_the_other_values(programs, first, tenso
     agree(programs, code, path=tensors)
 
 
+def test_threads_may_be_the_first_to_write_to_one_tensor(stock, start, tmp_path):
+    path, program = tmp_path / "model.safetensors", start()
+    made = "{str(n): torch.randn(4, 1 << 19) for n in range(8)}"
+    stock(f"import safetensors.torch as st; st.save_file({made}, path)", path=path)
+    agree([stock, program], LOAD_FILE, path=path)
+    assert program("shared(t.values())") == 1
+    code = """
+    import concurrent.futures, threading
+    together = threading.Barrier(4, timeout=20)
+    def write(row):
+        for tensor in t.values():
+            together.wait()
+            torch.Tensor.copy_(tensor[row, :8], torch.full([8], float(row)))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(4)))
+    digest(*t.values())
+    """
+    agree([stock, program], code)
+    program.end()
+
+
+def test_a_first_write_that_finds_no_memory_can_be_made_again(stock, start, tmp_path):
+    path, program = tmp_path / "model.safetensors", start()
+    stock(
+        "import safetensors.torch as st; st.save_file({'w': torch.randn(8 << 20)}, path)", path=path
+    )
+    before = agree([stock, program], f"{LOAD_FILE}; digest(t['w'])", path=path)
+    code = """
+    import pytest
+    torch.cuda.set_per_process_memory_fraction((8 << 20) / torch.cuda.mem_get_info()[1])
+    for _ in range(3):
+        with pytest.raises(torch.OutOfMemoryError):
+            t["w"].data_ptr()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    [digest(t["w"]), shared([t["w"]])]
+    """
+    assert program(code) == [before, 1]
+    assert agree([stock, program], "t['w'][:8].copy_(torch.ones(8)); digest(t['w'])") != before
+    program.end()
+
+
 def test_rwkv_writes_to_its_weights(programs, first, make):
     path = make("rwkv", rescale_every=1)
     agree(programs, f"{BY_MAP}; [logits(model), logits(model)]", path=path)

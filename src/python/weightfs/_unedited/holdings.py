@@ -17,7 +17,7 @@ import torch
 
 from .._load.frameworks import Slab, Torch
 from .._share.pickling import bytes_in, view_like, view_of
-from . import lazy
+from . import first_write, lazy
 from .report import Unshared, say, size_text
 
 # A smaller tensor is not worth a look at /proc, and is often written or given to Triton.
@@ -193,10 +193,10 @@ def _try_sharing(device: torch.device) -> bool:
     is_read = tensor.untyped_storage().nbytes() == values.nbytes and tensor.cpu().equal(values)
     if not (is_read and is_shared(tensor)):
         return False
-    waits = _ranges().waits
+    waits, writes = _ranges().waits, first_write.count()
     tensor[:1].copy_(values[-1:])
     written = torch.cat([values[-1:], values[1:]])
-    is_own = not is_shared(tensor) and _ranges().waits > waits
+    is_own = not is_shared(tensor) and _ranges().waits > waits and first_write.count() > writes
     return is_own and tensor.cpu().equal(written) and original.cpu().equal(values)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._integrations.after_import import after_import
+from . import first_write
 from .moves import wrap_moves
 from .report import say, say_unshared
 from .wrapping import wrap
@@ -96,6 +97,7 @@ def _from_pretrained(real: Any, *given: Any, **named: Any) -> Any:
 
 
 def start() -> None:
+    first_write.load()
     own = functools.partial(wrap, name="from_pretrained", hook=_from_pretrained)
     after_import("weightfs", own)
     after_import("torch._tensor", wrap_moves)
