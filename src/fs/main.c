@@ -7,14 +7,33 @@
 
 #include "backend/worker/client.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "fs/kernel/session.h"
+#include "os/beside.h"
 #include "os/daemonize.h"
 #include "os/watch.h"
 #include "service/server/standalone.h"
 #include "source/stores/remote_store.h"
 
+/* A program under `weightfsctl run` may have started us. The GPUs' workers must not get its library,
+ * which would count their copies as the program's, and evict every idle copy if memory ran out. */
+static void leave_run(void)
+{
+    const char *given = getenv("LD_PRELOAD");
+    WFS_AUTOFREE char *list = given && strstr(given, WFS_RUN_PRELOAD) ? strdup(given) : NULL;
+    if (!list)
+        return;
+    WFS_AUTO(wfs_text) others = {0};
+    for (char *rest = list, *item; (item = strsep(&rest, ": "));)
+        if (*item && strcmp(basename(item), WFS_RUN_PRELOAD) != 0)
+            wfs_text_printf(&others, "%s%s", others.length ? ":" : "", item);
+    if (!others.failed)
+        setenv("LD_PRELOAD", others.length ? others.data : "", true);
+}
+
 static void prepare_process(void)
 {
+    leave_run();
     /* A closed standard descriptor would be taken by the first file opened. */
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0)

@@ -51,14 +51,14 @@ def python(script, *arguments, command=(), **settings):
     )
 
 
-def leave_idle(model, device="cuda:0"):
+def leave_idle(model, device="cuda:0", command=()):
     script = """
     import sys
     from rig import library
     checkpoint = library.call("checkpoint_open", None, sys.argv[1].encode())
     library.call("attach", checkpoint, sys.argv[2].encode(), 0, None, None)
     """
-    with python(script, model.path, device) as process:
+    with python(script, model.path, device, command=command) as process:
         assert process.wait() == 0
 
 
@@ -125,6 +125,12 @@ def test_a_copy_outlasts_the_memory_of_its_last_holder(small_gpus, service, tmp_
     with python(script, model.path) as process:
         assert process.wait() == 0
     assert names(service) == [model.name]
+
+
+def test_a_service_that_a_program_starts_is_not_under_its_run(gpu, service, source, capfd):
+    leave_idle(source.aligned, command=(paths.CTL, "run", "-v", "--"))
+    assert names(service) == [source.aligned.name]
+    assert "no copy to a GPU was seen" in capfd.readouterr().err
 
 
 @pytest.fixture

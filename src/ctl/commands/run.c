@@ -15,7 +15,6 @@
 #include "preload/run_stats.h"
 #include "source/http/environment.h"
 
-#define PRELOAD "libweightfs-run.so"
 /* glibc's loader replaces this by the processor's name, so a 32-bit program finds an empty library
  * of its own kind. musl's does not, finds nothing, and says nothing. */
 #define PLATFORM "$PLATFORM"
@@ -98,7 +97,7 @@ static int prepare_environment(bool is_verbose, wfs_error *error)
         return wfs_fail(error, EINVAL, "%s: nothing can be preloaded from a path with : ; or $",
                         directory);
     WFS_AUTOFREE char *folder = wfs_path_join(directory, PLATFORM);
-    WFS_AUTOFREE char *library = folder ? wfs_path_join(folder, PRELOAD) : NULL;
+    WFS_AUTOFREE char *library = folder ? wfs_path_join(folder, WFS_RUN_PRELOAD) : NULL;
     if (!library)
         return wfs_fail_memory(error);
     /* Some sandboxes name no platform. The loader would then complain in every process. */
@@ -111,7 +110,7 @@ static int prepare_environment(bool is_verbose, wfs_error *error)
     bool has_space = strchr(directory, ' ');
     if (has_space)
         WFS_TRY(extend("LD_LIBRARY_PATH", folder, false, error));
-    WFS_TRY(extend("LD_PRELOAD", has_space ? PRELOAD : library, false, error));
+    WFS_TRY(extend("LD_PRELOAD", has_space ? WFS_RUN_PRELOAD : library, false, error));
     /* For a program that has default options of its own, which hide those of interpose.c. */
     WFS_TRY(extend("ASAN_OPTIONS", WFS_ASAN_OPTION, true, error));
     return extend("PYTHONPATH", directory, true, error);
