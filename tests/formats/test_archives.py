@@ -7,6 +7,7 @@ import json
 import lzma
 import os
 import pickle
+import subprocess
 import tarfile
 import zipfile
 
@@ -73,6 +74,28 @@ def test_weights_are_found_behind_a_member_of_over_8_gib(source, weightfsctl, ki
         file.write(tarred({"model_weights.ckpt": saved()}))
     (source / "m.pt").write_bytes(saved())
     assert "2 equal" in weightfsctl("diff", source / "m.nemo", source / "m.pt").stdout
+
+
+@pytest.mark.parametrize("kind", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+def test_a_link_in_a_tar_is_what_unpacking_leaves(source, tmp_path, weightfsctl, kind):
+    first, stale = "./" + "d" * 120 + "/best", io.BytesIO()
+    torch.save({"a.weight": torch.zeros(3)}, stale)
+
+    def with_link(link_kind, target):
+        members = {first: saved(), "model_weights.ckpt": stale.getvalue()}
+        (source / "m.nemo").write_bytes(tarred(members, format=kind))
+        link = tarfile.TarInfo("./model_weights.ckpt")
+        link.type, link.linkname = link_kind, target
+        with tarfile.open(source / "m.nemo", "a", format=kind) as tar:
+            tar.addfile(link)
+        return source / "m.nemo"
+
+    subprocess.run(["tar", "-xf", with_link(tarfile.LNKTYPE, first), "-C", tmp_path], check=True)
+    unpacked = tmp_path / "model_weights.ckpt"
+    assert "2 equal" in weightfsctl("diff", source / "m.nemo", unpacked).stdout
+    for link in (tarfile.LNKTYPE, "absent"), (tarfile.SYMTYPE, first):
+        said = weightfsctl("ls", with_link(*link), status=1).stderr
+        assert "m.nemo" in said and "model_weights.ckpt is a" in said and "link" in said
 
 
 def test_a_distributed_checkpoint_in_a_nemo_archive_is_joined(source, tmp_path, mount):

@@ -12,7 +12,10 @@
 /* The types of a member. */
 #define REGULAR '0'
 #define OLD_REGULAR '\0'
+#define HARD_LINK '1'
+#define SYMBOLIC_LINK '2'
 #define PAX_RECORDS 'x'
+#define GNU_LONG_TARGET 'K'
 #define GNU_LONG_NAME 'L'
 #define GNU_SPARSE 'S'
 
@@ -38,6 +41,7 @@ typedef struct header {
 /* What extensions say of the next member. */
 typedef struct overrides {
     char name[MAX_NAME + 1];
+    char target[MAX_NAME + 1]; /* of a link */
     bool has_size;
     uint64_t size;
     bool is_sparse;
@@ -64,9 +68,9 @@ static uint64_t size_of(const header *h)
     return strtoull(memcpy(digits, h->size, sizeof(h->size)), NULL, 8);
 }
 
-static bool set_name(overrides *next, const char *name)
+static bool set_name(char to[MAX_NAME + 1], const char *name)
 {
-    return snprintf(next->name, sizeof(next->name), "%s", name) <= MAX_NAME;
+    return snprintf(to, MAX_NAME + 1, "%s", name) <= MAX_NAME;
 }
 
 /* Each is "LENGTH KEY=VALUE\n", and its length counts all of that. TEXT ends in a NUL. */
@@ -79,7 +83,10 @@ static bool read_records(char *text, size_t size, overrides *next)
             return false;
         text[at + length - 1] = '\0';
         wfs_slice record = wfs_slice_of(key);
-        if (wfs_slice_starts(record, "path=") && !set_name(next, key + strlen("path=")))
+        if (wfs_slice_starts(record, "path=") && !set_name(next->name, key + strlen("path=")))
+            return false;
+        if (wfs_slice_starts(record, "linkpath=") &&
+            !set_name(next->target, key + strlen("linkpath=")))
             return false;
         if (wfs_slice_starts(record, "size=")) {
             next->has_size = true;
@@ -98,7 +105,9 @@ static int read_extension(const wfs_builder *builder, char type, wfs_extent data
         if (!text)
             return wfs_fail_memory(error);
         WFS_TRY(wfs_source_read(builder->source, data.file_offset, text, data.size, error));
-        if (type == GNU_LONG_NAME && set_name(next, text))
+        if (type == GNU_LONG_NAME && set_name(next->name, text))
+            return 0;
+        if (type == GNU_LONG_TARGET && set_name(next->target, text))
             return 0;
         if (type == PAX_RECORDS && read_records(text, data.size, next))
             return 0;
@@ -109,14 +118,38 @@ static int read_extension(const wfs_builder *builder, char type, wfs_extent data
                             (uintmax_t)data.file_offset, WFS_SIZE(MAX_EXTENSION), MAX_NAME);
 }
 
-static int add_member(wfs_archive *tar, const header *h, overrides *next, wfs_extent data,
-                      wfs_error *error)
+static int add_hard_link(wfs_archive *tar, const wfs_builder *builder, const header *h,
+                         overrides *next, wfs_error *error)
+{
+    if (!next->target[0])
+        snprintf(next->target, sizeof(next->target), "%.*s", (int)sizeof(h->link), h->link);
+    const wfs_member *target =
+        wfs_archive_find(tar, "", wfs_path_undotted(wfs_slice_of(next->target)));
+    if (!target)
+        return wfs_builder_fail(builder, error,
+                                "its member %s is a link to %s, which is no earlier file in it",
+                                next->name, next->target);
+    return wfs_archive_add(tar, wfs_path_undotted(wfs_slice_of(next->name)), target->extent, error);
+}
+
+static int add_member(wfs_archive *tar, const wfs_builder *builder, const header *h,
+                      overrides *next, wfs_extent data, wfs_error *error)
 {
     int prefix = h->magic[strlen(POSIX_MAGIC)] ? 0 : (int)strnlen(h->prefix, sizeof(h->prefix));
     if (!next->name[0])
         snprintf(next->name, sizeof(next->name), "%.*s%s%.*s", prefix, h->prefix, prefix ? "/" : "",
                  (int)sizeof(h->name), h->name);
-    return wfs_archive_add(tar, wfs_path_undotted(wfs_slice_of(next->name)), data, error);
+    wfs_slice name = wfs_path_undotted(wfs_slice_of(next->name));
+    if (h->type == REGULAR || h->type == OLD_REGULAR)
+        return wfs_archive_add(tar, name, data, error);
+    if (h->type == HARD_LINK)
+        return add_hard_link(tar, builder, h, next, error);
+    if (h->type == SYMBOLIC_LINK && wfs_archive_find(tar, "", name))
+        return wfs_builder_fail(
+            builder, error,
+            "its member %s is a file and then a symbolic link; unpack it with `tar -xf`",
+            next->name);
+    return 0;
 }
 
 int wfs_tar_read(wfs_archive *tar, const wfs_builder *builder, wfs_error *error)
@@ -146,12 +179,11 @@ int wfs_tar_read(wfs_archive *tar, const wfs_builder *builder, wfs_error *error)
             return wfs_builder_truncated(builder, at + BLOCK + wfs_min(data.size, INT64_MAX),
                                          error);
         at = data.file_offset + wfs_round_up(data.size, BLOCK);
-        if (h.type == PAX_RECORDS || h.type == GNU_LONG_NAME) {
+        if (h.type == PAX_RECORDS || h.type == GNU_LONG_NAME || h.type == GNU_LONG_TARGET) {
             WFS_TRY(read_extension(builder, h.type, data, &next, error));
             continue;
         }
-        if (h.type == REGULAR || h.type == OLD_REGULAR)
-            WFS_TRY(add_member(tar, &h, &next, data, error));
+        WFS_TRY(add_member(tar, builder, &h, &next, data, error));
         next = (overrides){0};
     }
     return 0;

@@ -1,4 +1,4 @@
-/* Lists the regular files in a tar archive, without "./" at the start of their names. */
+/* Lists the files and hard links in a tar archive, without "./" at the start of their names. */
 #pragma once
 
 #include "format/io/archive.h"

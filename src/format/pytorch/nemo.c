@@ -29,7 +29,9 @@ static int omit_others(wfs_builder *builder, const wfs_archive *tar, const wfs_m
 {
     for (size_t i = 0; i < tar->count; i++) {
         const wfs_member *member = &tar->members[i];
-        if (member == weights || !wfs_is_named_weights(wfs_path_name(member->name.bytes)))
+        bool is_replaced = wfs_archive_find(tar, "", member->name) != member;
+        if (member == weights || is_replaced ||
+            !wfs_is_named_weights(wfs_path_name(member->name.bytes)))
             continue;
         if (folder && wfs_slice_starts(member->name, folder))
             continue;
