@@ -72,6 +72,12 @@ void wfs_describe_json(wfs_text *out, const wfs_fileset *fileset, const wfs_mani
     wfs_json_finish(&json);
 }
 
+wfs_slice wfs_described_metadata(const char *json)
+{
+    const char *before = strstr(json, "\n  \"metadata\":");
+    return before ? (wfs_slice){before + 1, strcspn(before + 1, "\n")} : wfs_slice_of("");
+}
+
 static size_t record_content(const struct wfs_ioc_tensor *record)
 {
     return sizeof(*record) + record->rank * sizeof(uint64_t) + record->name_length +

@@ -19,6 +19,20 @@ static uint64_t this_claimant(void)
     return number + (uint64_t)getpid();
 }
 
+/* Of all that a builder can see besides the bytes. The JSON has the metadata even for a process
+ * that cannot read a mount's source. */
+static int hash_description(wfs_checkpoint *checkpoint, uint64_t *hash, wfs_error *error)
+{
+    WFS_AUTOFREE char *json = wfs_checkpoint_json(checkpoint, error);
+    if (!json)
+        return wfs_fail_with(error, error);
+    wfs_slice metadata = wfs_described_metadata(json);
+    WFS_AUTO(wfs_text) tensors = {0};
+    wfs_describe_records(&tensors, checkpoint->manifest);
+    *hash = wfs_hash(wfs_hash(0, tensors.data, tensors.length), metadata.bytes, metadata.length);
+    return tensors.failed ? wfs_fail_memory(error) : 0;
+}
+
 static int ask(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *key,
                const wfs_progress_hook *progress, wfs_error *error)
 {
@@ -26,14 +40,9 @@ static int ask(wfs_lease *lease, wfs_checkpoint *checkpoint, const char *key,
         return wfs_fail(error, EINVAL, "a key has 1 to %d bytes", WFS_MAX_KEY);
     if (!wfs_checkpoint_readable(checkpoint, error))
         return wfs_fail_with(error, error);
-    WFS_AUTO(wfs_text) tensors = {0};
-    wfs_describe_records(&tensors, checkpoint->manifest);
-    if (tensors.failed)
-        return wfs_fail_memory(error);
-    wfs_service_request request = {.ask = WFS_ASK_CLAIM,
-                                   .device = lease->device,
-                                   .claimant = this_claimant(),
-                                   .description = wfs_hash(0, tensors.data, tensors.length)};
+    wfs_service_request request = {
+        .ask = WFS_ASK_CLAIM, .device = lease->device, .claimant = this_claimant()};
+    WFS_TRY(hash_description(checkpoint, &request.description, error));
     memcpy(request.key, key, strlen(key));
     WFS_TRY(wfs_ask_for_copy(checkpoint, &request, progress, &lease->answer, error));
     lease->builds = !lease->answer.report.total;

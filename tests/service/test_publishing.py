@@ -166,7 +166,8 @@ def test_the_key_and_the_checkpoints_version_choose_the_copy(service, tmp_path, 
 
 
 @pytest.mark.parametrize("mounted", [False, True])
-def test_a_copy_is_built_again_after_its_edit_renames_a_tensor(bench, service, tmp_path, mounted):
+@pytest.mark.parametrize("step", ["rename", "metadata"])
+def test_a_copy_is_built_again_after_an_edit_of_no_bytes(bench, service, tmp_path, step, mounted):
     cpu = types.SimpleNamespace(name="cpu")
     top = tmp_path / "source"
     stwriter.write(top / "base/model.safetensors", {"w": stwriter.tensor("U8", (4,))})
@@ -176,7 +177,8 @@ def test_a_copy_is_built_again_after_its_edit_renames_a_tensor(bench, service, t
         mount = bench.mount("refresh=0", source=top)
         path, where = mount.path / "tensors/new.safetensors", (mount.path,)
     for value, name in enumerate(["a", "bb"]):
-        steps = [{"add": "base"}, {"rename": "w", "to": name}]
+        change = {"rename": "w", "to": name} if step == "rename" else {"metadata": {"scale": name}}
+        steps = [{"add": "base"}, change]
         edit.write_text(json.dumps({"version": 1, "steps": steps}))
         assert published(path, cpu, value) == published(path, cpu, 9) == {value}
     eventually(lambda: len(service.resident(*where)) == 1)

@@ -100,8 +100,9 @@ typedef struct wfs_service_request {
     uint64_t volume;   /* in which the name lies; in an eviction, 0 for any */
     uint64_t claimant; /* of a claim: a number that only the calling thread has */
     char name[PATH_MAX + 216];
-    /* Of a claim: a hash of the tensors' names, dtypes and shapes. What is built depends on those,
-     * and an edit or an index can change them and leave the layout as it is. */
+    /* Of a claim: a hash of the tensors' names, dtypes and shapes, and of the metadata. What is
+     * built depends on those, and an edit or an index can change them and leave the layout as it
+     * is. */
     uint64_t description;
     uint8_t ticket[WFS_TOKEN_SIZE];
     char key[WFS_MAX_KEY + 33]; /* of a claim, with room for what the library adds */
