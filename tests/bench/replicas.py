@@ -4,13 +4,15 @@
 All import together, and each loads when the one before has its model, which is in the page cache.
 The wait runs from then until the model is on the GPU. Memory is what the whole GPU has in use for
 a way, less its programs' CUDA contexts, in copies of the weights. The peak is the most while its
-first program loads. Last, the stock program and the replicas generate in turns.
+first program loads. Last, they generate in short turns, in a random order and on one core, since
+Python sets the pace and cores differ. Each turn is compared with the stock program's of that round.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -125,13 +127,23 @@ def print_loads(programs, ahead, size):
 
 
 def print_speeds(programs, arguments):
-    speeds = {"stock": [], SHARE: []}
-    for number in range(arguments.runs):
-        for way, each in speeds.items():
-            each.append(ask(programs[way][number % len(programs[way])], arguments.tokens)[0])
-    for way, each in speeds.items():
-        middle, spread = statistics.median(each), f"{min(each):.1f} to {max(each):.1f}"
-        print(f"{way}: {middle:.1f} tokens a second ({spread})", flush=True)
+    """Plain `run` shares nothing, so its row shows how much two processes differ anyway."""
+    takers = [(way, program) for way, each in programs.items() for program in each]
+    for _, program in takers:
+        os.sched_setaffinity(program.pid, {max(os.sched_getaffinity(0))})
+        ask(program, arguments.tokens)
+    speeds, order = {program: [] for _, program in takers}, random.Random(0)
+    for _ in range(arguments.runs):
+        for _, program in order.sample(takers, len(takers)):
+            speeds[program].append(ask(program, arguments.tokens)[0])
+    stock = speeds[programs["stock"][0]]
+    print("\n| | tokens a second | of stock | quartiles |")
+    print("| --- " * 4 + "|")
+    for way, program in takers:
+        ratios = [own / other for own, other in zip(speeds[program], stock, strict=True)]
+        low, middle, high = statistics.quantiles(ratios, method="inclusive")
+        speed = statistics.median(speeds[program])
+        print(f"| {way} | {speed:.1f} | {middle:.3f} | {low:.3f} to {high:.3f} |", flush=True)
 
 
 def compare(name, arguments, environment):
@@ -156,13 +168,14 @@ def main():
     add("directory", type=lambda path: Path(path).resolve(), help="where the models are generated")
     add("--gigabytes", type=float, default=15, help="of each model, roughly (15)")
     add("--only", nargs="+", choices=MODELS, default=list(MODELS), help="these models")
-    add("--tokens", type=int, default=32, help="in each generation (32)")
-    add("--runs", type=int, default=15, help="generations for each median (15)")
+    add("--tokens", type=int, default=8, help="in each turn (8)")
+    add("--runs", type=int, default=30, help="rounds of turns, two or more (30)")
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    settings = {"USE_HUB_KERNELS": "0", "TQDM_DISABLE": "1", "PYTHONHASHSEED": "0"}
     with program_environment() as environment:
         for name in arguments.only:
-            compare(name, arguments, environment | {"USE_HUB_KERNELS": "0", "TQDM_DISABLE": "1"})
+            compare(name, arguments, environment | settings)
 
 
 if __name__ == "__main__":
