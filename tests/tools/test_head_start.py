@@ -280,6 +280,24 @@ def test_a_model_larger_than_the_memory_is_read_as_the_program_goes_on(tmp_path,
     assert chosen(process.log) == 512 and "as the program went on" in process.log
 
 
+@AS_ROOT
+def test_when_the_program_grows_the_farthest_chunks_go_and_are_read_later(tmp_path):
+    path = weights(tmp_path / "model.safetensors", 8 * CHUNK)
+
+    def leave(mebibytes):
+        with (tmp_path / "meminfo").open("r+") as file:
+            file.write(f"MemAvailable: {mebibytes << 10} kB\n")
+
+    with program(path, wrapper=with_files(tmp_path, **LIMITS[""])) as process:
+        eventually(lambda: cached_chunks(path) == {0, 1, 2, 3})
+        leave(100)
+        eventually(lambda: cached_chunks(path) == {0, 1})
+        leave(900)
+        await_reading(process)
+    assert cached_chunks(path) == set(range(8))
+    assert "read ahead 512.0 MiB of 512.0 MiB" in process.log
+
+
 def test_a_copy_does_not_read_past_the_cache_what_is_being_read_into_it(build, tmp_path):
     def cached_by_a_copy():
         drop_cache(path)

@@ -252,11 +252,16 @@ static void note_passed(warming *self, chunk *c)
 }
 
 /* What the program still maps is not dropped. */
+static void drop(const chunk *c)
+{
+    WFS_AUTOCLOSE int fd = open_file(c->file);
+    posix_fadvise(fd, (off_t)c->offset, (off_t)c->length, POSIX_FADV_DONTNEED);
+}
+
 static void drop_oldest(warming *self)
 {
     const chunk *c = self->oldest_passed;
-    WFS_AUTOCLOSE int fd = open_file(c->file);
-    posix_fadvise(fd, (off_t)c->offset, (off_t)c->length, POSIX_FADV_DONTNEED);
+    drop(c);
     self->kept += count_cached(c->file, c->offset, c->length);
     self->behind -= c->length;
     self->oldest_passed = c->next_passed;
@@ -277,12 +282,33 @@ static uint64_t find_lead(warming *self)
     return wfs_max(wfs_sub_sat(room, self->kept + self->behind), slack);
 }
 
+/* For a program that has grown, the kernel would evict the chunk that it needs first, and then each
+ * next one to make room for that. So the farthest go instead, and NEXT moves back to them. */
+static void shorten_lead(warming *self, uint64_t lead, size_t *next)
+{
+    while (self->ahead > lead + CHUNK) {
+        chunk *c = &self->chunks[--*next];
+        if (c->state != AHEAD)
+            continue;
+        drop(c);
+        c->state = UNREAD;
+        self->ahead -= c->length;
+        self->read -= c->missing;
+    }
+}
+
 /* Fills the round from the chunk NEXT on, and moves that past them. Returns their number. */
 static size_t deal_round(warming *self, size_t *next)
 {
     uint64_t lead = find_lead(self);
+    size_t most = ROUND;
+    if (self->follows) {
+        shorten_lead(self, lead, next);
+        /* The less memory there is, the sooner the program's growth has to be seen. */
+        most = wfs_min(lead / 4 / CHUNK + 1, ROUND);
+    }
     size_t count = 0;
-    for (; *next < self->chunk_count && count < ROUND; ++*next) {
+    for (; *next < self->chunk_count && count < most; ++*next) {
         chunk *c = &self->chunks[*next];
         if (c->state == PASSED)
             continue;
