@@ -15,6 +15,7 @@ import transformers
 import weightfs
 from conftest import SIZES, save
 from loading import ENVIRONMENT
+from urls import BUCKET, HUB
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 
@@ -57,15 +58,20 @@ class Server:
 
 
 @pytest.fixture
-def serve(tmp_path):
+def model(tmp_path):
     model = save(tmp_path / "model", "mixtral", num_local_experts=4)
     words = tokenizers.models.WordLevel({str(n): n for n in range(SIZES["vocab_size"])}, "0")
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(model)
+    return model
+
+
+@pytest.fixture
+def serve(model, tmp_path):
     servers = []
 
-    def start(arguments):
+    def start(arguments, model=model):
         servers.append(Server(model, tmp_path / str(len(servers)), arguments))
         return servers[-1]
 
@@ -88,3 +94,14 @@ def test_replicas_and_a_restart_answer_as_the_default_loader_does(serve):
         server.kill()
     restarted = serve(SHARED)
     assert restarted.answer() == expected and "copied none" in restarted.log.read_text()
+
+
+def test_a_model_at_a_url_answers_as_its_files_do(serve, model, store):
+    store.show(model)
+    default, *remote = serve([]), serve(OURS, BUCKET), serve(OURS, HUB)
+    expected = default.answer()
+    assert expected["tokens"]
+    for url, server in zip((BUCKET, HUB), remote, strict=True):
+        assert server.answer() == expected and "weightfs moved" in server.log.read_text()
+        (served,) = server.client.get("http://localhost/v1/models").json()["data"]
+        assert served["id"] == url
