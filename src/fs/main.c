@@ -15,8 +15,8 @@
 #include "service/server/standalone.h"
 #include "source/stores/remote_store.h"
 
-/* A program under `weightfsctl run` may have started us. The GPUs' workers must not get its library,
- * which would count their copies as the program's, and evict every idle copy if memory ran out. */
+/* A program under `weightfsctl run` may have started us. In the GPUs' workers, its library would
+ * count their copies as the program's, and evict every idle copy if memory ran out. */
 static void leave_run(void)
 {
     const char *given = getenv("LD_PRELOAD");

@@ -4,8 +4,8 @@
  * ran out of memory. That function allows neither, since it expects one call for each storage. So
  * threads take turns here, and a failed call is undone.
  *
- * This is loaded before torch, whose libraries then find it first. It is a library of
- * its own because torch's exceptions pass through it, which needs the compiler's runtime. */
+ * This is loaded before torch, whose libraries then find it first. It is a library of its own
+ * because torch's exceptions pass through it, which needs the compiler's runtime. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -92,7 +92,8 @@ static function *find(symbol *wanted, const void *caller)
     Dl_info info;
     void *library = dladdr(caller, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
     function *found = library ? dlsym(library, wanted->name) : NULL;
-    return wanted->found = found ? found : dlsym(RTLD_NEXT, wanted->name);
+    wanted->found = found ? found : dlsym(RTLD_NEXT, wanted->name);
+    return wanted->found;
 }
 
 /* NULL once the storage has memory of its own. */
