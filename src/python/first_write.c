@@ -119,7 +119,7 @@ static void materialize_in_turn(void **storage, symbol *real, function *undo, co
     /* Until a storage has been understood, they may be those of an unknown torch. */
     if (self.context || !wfs_first_writes)
         find(real, caller)(storage);
-    self.undo = NULL;
+    self.undo = NULL; /* NOLINT(clang-analyzer-core.StackAddressEscape): end_turn unlists it */
 }
 
 EXPORTED void materialize(void **storage) __asm__(MATERIALIZE);
