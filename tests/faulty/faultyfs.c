@@ -10,11 +10,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fuse.h>
+#include <fuse_lowlevel.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 
 #include "base/cleanup.h"
+#include "fs/kernel/late_interrupts.h"
 
 #define DELAY_US 20000
 
@@ -103,6 +105,21 @@ static void *on_init(struct fuse_conn_info *connection, struct fuse_config *conf
     return NULL;
 }
 
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 14)
+static ssize_t receive(int fd, void *to, size_t size, void *context)
+{
+    ssize_t result = read(fd, to, size);
+    if (result >= (ssize_t)sizeof(struct fuse_in_header))
+        wfs_excuse_if_interrupt(to);
+    return result;
+}
+
+static ssize_t send_parts(int fd, struct iovec *parts, int count, void *context)
+{
+    return writev(fd, parts, count);
+}
+#endif
+
 int main(int argc, char **argv)
 {
     static const struct fuse_operations operations = {.getattr = on_getattr,
@@ -114,6 +131,12 @@ int main(int argc, char **argv)
     struct fuse *fuse = fuse_new(&args, &operations, sizeof(operations), NULL);
     if (argc != 2 || !fuse || fuse_mount(fuse, argv[1]) != 0)
         return 1;
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 14)
+    struct fuse_session *session = fuse_get_session(fuse);
+    struct fuse_custom_io io = {.writev = send_parts, .read = receive};
+    if (fuse_session_custom_io(session, &io, fuse_session_fd(session)) < 0)
+        return 1;
+#endif
     struct fuse_loop_config *loop = fuse_loop_cfg_create();
     /* More than weightfs stalls, so that this file system is never what blocks a healthy read. */
     fuse_loop_cfg_set_max_threads(loop, 1000);

@@ -2,6 +2,8 @@
 
 #include <linux/fuse.h>
 
+#include "fs/kernel/late_interrupts.h"
+
 #if FUSE_VERSION < FUSE_MAKE_VERSION(3, 14)
 int wfs_channel_amend(struct fuse_session *session, wfs_error *error)
 {
@@ -28,23 +30,6 @@ static bool offers_passthrough(const uint32_t *words, size_t size)
            words[OFFERED_MORE_FLAGS] & MORE_FLAG_PASSTHROUGH;
 }
 
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/lsan_interface.h>
-
-/* libfuse keeps an interrupt that comes too late until the next request, and does not free it if
- * none follows. So the leak check passes over what this thread allocates for an interrupt, and
- * still sees any other request that was left unanswered. */
-static void excuse_leaks(bool is_interrupt)
-{
-    static _Thread_local bool is_excused;
-    if (is_interrupt != is_excused)
-        (is_interrupt ? __lsan_disable : __lsan_enable)();
-    is_excused = is_interrupt;
-}
-#else
-#define excuse_leaks(is_interrupt) ((void)0)
-#endif
-
 static ssize_t receive(int fd, void *to, size_t size, void *context)
 {
     wfs_mount *mount = context;
@@ -54,7 +39,7 @@ static ssize_t receive(int fd, void *to, size_t size, void *context)
     struct fuse_in_header *header = to;
     if (result < (ssize_t)sizeof(*header))
         return result;
-    excuse_leaks(header->opcode == FUSE_INTERRUPT);
+    wfs_excuse_if_interrupt(header);
     if (header->opcode == OPCODE_STATX)
         header->opcode = OPCODE_NONE;
     if (header->opcode == FUSE_INIT)
