@@ -227,15 +227,15 @@ static void add_line(wfs_text *out, const char *label, const char *message)
 
 static void add_text(wfs_text *out, const char *path, const finding *found, bool with_hashes)
 {
+    const char *hashes = "";
+    if (with_hashes)
+        hashes = found->hashed ? ", SHA-256 as named" : ", no SHA-256 to compare with";
     wfs_text_safe(out, path);
     if (found->problem)
         add_line(out, ": FAILED\n  error: ", found->problem);
     else
         wfs_text_printf(out, ": ok, %zu tensor%s, %s%s\n", found->tensors,
-                        found->tensors == 1 ? "" : "s", WFS_SIZE(found->size),
-                        !with_hashes    ? ""
-                        : found->hashed ? ", SHA-256 as named"
-                                        : ", no SHA-256 to compare with");
+                        found->tensors == 1 ? "" : "s", WFS_SIZE(found->size), hashes);
     wfs_survey_text(out, &found->survey);
     for (size_t i = 0; i < json_array_size(found->warnings); i++)
         add_line(out, "  warning: ", json_string_value(json_array_get(found->warnings, i)));

@@ -46,8 +46,10 @@ static bool find_hash(const char *path, char hash[HEX_DIGITS])
             return false;
         if (is_ollama || (is_hash && wfs_has_suffix(real, "/blobs")))
             return true;
+        if (!is_link)
+            return false;
         free(at);
-        at = !is_link ? NULL : *target == '/' ? strdup(target) : wfs_format("%s/%s", real, target);
+        at = *target == '/' ? strdup(target) : wfs_format("%s/%s", real, target);
     }
     return false;
 }
