@@ -13,7 +13,6 @@
 
 #include "preload/intercepted_copy.h"
 #include "preload/interpose.h"
-#include "preload/shared_ranges.h"
 
 /* The driver's constants. */
 #define DRIVER "libcuda.so.1"
@@ -38,10 +37,6 @@
     X(cuMemcpyHtoD_v2, "cuMemcpyHtoD", 3020, false)                                                \
     X(cuMemcpyHtoDAsync_v2_ptsz, "cuMemcpyHtoDAsync", 7000, true)                                  \
     X(cuMemcpyHtoDAsync_v2, "cuMemcpyHtoDAsync", 3020, false)                                      \
-    X(cuMemcpyDtoD_v2_ptds, "cuMemcpyDtoD", 7000, true)                                            \
-    X(cuMemcpyDtoD_v2, "cuMemcpyDtoD", 3020, false)                                                \
-    X(cuMemcpyDtoDAsync_v2_ptsz, "cuMemcpyDtoDAsync", 7000, true)                                  \
-    X(cuMemcpyDtoDAsync_v2, "cuMemcpyDtoDAsync", 3020, false)                                      \
     X(cuMemAlloc_v2, "cuMemAlloc", 3020, false)                                                    \
     X(cuMemAllocPitch_v2, "cuMemAllocPitch", 3020, false)                                          \
     X(cuMemAllocAsync_ptsz, "cuMemAllocAsync", 11020, true)                                        \
@@ -160,15 +155,6 @@ static void *drivers(const char *symbol)
     return driver ? wfs_libc_dlsym()(driver, symbol) : NULL;
 }
 
-/* Follows a copy that gave RESULT. shared_ranges.h says why. */
-static int await_if_shared(int result, const void *from, void *stream)
-{
-    if (result != 0 || !wfs_shared_ranges_await(from))
-        return result;
-    int (*await)(void *) = drivers("cuStreamSynchronize");
-    return await ? await(stream) : NOT_FOUND;
-}
-
 /* The engine's own copies come through the hooks too, and so may one that another library passes
  * on. Only the outermost is offered. */
 static _Thread_local unsigned depth;
@@ -179,7 +165,7 @@ static _Thread_local unsigned depth;
         bool is_outermost = depth++ == 0;                                                          \
         int result = is_outermost && wfs_intercepted_copy_is_taken(&copy) ? 0 : (call);            \
         depth--;                                                                                   \
-        await_if_shared(result, from, copy.stream);                                                \
+        result;                                                                                    \
     })
 #define COPY(symbol, is_upload)                                                                    \
     HOOK(symbol, OFFER(symbol, NULL, is_upload, real(to, from, length)), void *to,                 \
@@ -196,19 +182,6 @@ COPY_ON_STREAM(cuMemcpyAsync, false)
 COPY_ON_STREAM(cuMemcpyAsync_ptsz, false)
 COPY_ON_STREAM(cuMemcpyHtoDAsync_v2, true)
 COPY_ON_STREAM(cuMemcpyHtoDAsync_v2_ptsz, true)
-
-#define WITHIN_GPU(symbol)                                                                         \
-    HOOK(symbol, await_if_shared(real(to, from, length), from, stream_of(HOOK_##symbol, NULL)),    \
-         void *to, const void *from, size_t length)
-#define WITHIN_GPU_ON_STREAM(symbol)                                                               \
-    HOOK(symbol,                                                                                   \
-         await_if_shared(real(to, from, length, stream), from, stream_of(HOOK_##symbol, stream)),  \
-         void *to, const void *from, size_t length, void *stream)
-
-WITHIN_GPU(cuMemcpyDtoD_v2)
-WITHIN_GPU(cuMemcpyDtoD_v2_ptds)
-WITHIN_GPU_ON_STREAM(cuMemcpyDtoDAsync_v2)
-WITHIN_GPU_ON_STREAM(cuMemcpyDtoDAsync_v2_ptsz)
 
 /* The start of the driver's CUmemAllocationProp. */
 typedef struct placement {

@@ -8,7 +8,6 @@ preload = shared_module(
   'hooks.c',
   'interpose.c',
   'intercepted_copy.c',
-  'shared_ranges.c',
   run_stats_source,
   '../base/hash.c',
   c_args: foreign_flags + ['-ffunction-sections', '-DWFS_LIBRARY_NAME="@0@"'.format(library_name)],

@@ -20,4 +20,5 @@ native_sources = files(
   'native/module.c',
   'native/plan.c',
 )
+first_write_sources = files('first_write/redirect.c', 'first_write/turns.c', 'first_write/waits.c')
 subdir('weightfs')

@@ -20,7 +20,7 @@ SIGNATURES = {
     " options='')",
     "attach": f"({SELECTION}, progress=False)",
     "from_pretrained": "(cls, path, device='cpu', *, shared=False, allow_copy=False,"
-    " progress=False, **arguments)",
+    " writable=True, progress=False, **arguments)",
     "publish": "(path, key, build, device='cpu')",
     "prefetch": "(*paths)",
     "describe": "(path)",
@@ -51,17 +51,19 @@ def test_the_extension_uses_public_names_alone():
 def test_imports_point_one_way():
     """Those inside functions count too."""
     top = TOP / "src/python/weightfs"
-    rooms = ["_load", "_share", "_integrations", "_unedited"]
+    rooms = ["_load", "_share", "_cow", "_integrations", "_unedited"]
     graph = {
         path: {
-            Path(path.parents[node.level - 1], *node.module.split(".")).with_suffix(".py")
+            file
             for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.ImportFrom)
-            and node.level
-            and node.module not in (None, "_native")
+            if isinstance(node, ast.ImportFrom) and node.level
+            for named in [Path(path.parents[node.level - 1], *(node.module or "").split("."))]
+            for module in (named, *(named / each.name for each in node.names))
+            if (file := module.with_suffix(".py")).exists()
         }
         for path in top.glob("*/*.py")
     }
+    assert top / "_cow/holdings.py" in graph[top / "_unedited/loads.py"]
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
     for path, imported in graph.items():
         allowed = rooms[: rooms.index(path.parent.name) + 1]

@@ -97,6 +97,11 @@ def test_a_real_model_gives_the_same_logits_loaded_and_shared(hub_model, served)
     eventually(lambda: holders(mounted) == [])
 
 
+def test_only_a_shared_model_can_be_read_only(source):
+    with pytest.raises(ValueError, match="writable=False needs shared=True"):
+        weightfs.from_pretrained(Auto, source, writable=False)
+
+
 def test_arguments_reach_the_config_and_the_model(source):
     save_model(source, "llama")
     (source / "generation_config.json").write_text('{"max_new_tokens": 3}')

@@ -84,8 +84,8 @@ def start(programs):
     """Starts one more, for a test that ends it or changes it for good."""
     started = []
 
-    def start(*arguments):
-        started.append(Replica(*SHARE, arguments=arguments))
+    def start(*arguments, command=SHARE):
+        started.append(Replica(*command, arguments=arguments))
         return started[-1]
 
     yield start
@@ -339,7 +339,7 @@ def test_a_write_on_another_stream_keeps_the_other_values(programs, first, tenso
 
 def test_threads_may_be_the_first_to_write_to_one_tensor(stock, start, tmp_path):
     path, program = tmp_path / "model.safetensors", start()
-    made = "{str(n): torch.randn(4, 1 << 19) for n in range(8)}"
+    made = "{str(n): torch.randn(4, 1 << (19 if n < 8 else 14)) for n in range(200)}"
     stock(f"import safetensors.torch as st; st.save_file({made}, path)", path=path)
     agree([stock, program], LOAD_FILE, path=path)
     assert program("shared(t.values())") == 1
@@ -402,6 +402,66 @@ def test_a_model_from_our_own_function_may_write(stock, first, service, make, ar
     """
     assert first(code, path=path) == [True, expected, True]
     assert keys(service) == [key] and service.holders() == [first.pid]
+
+
+ON_REQUEST = """
+import transformers, warnings, weightfs
+transformers.logging.disable_progress_bar()
+def ask(path, **arguments):
+    cls = transformers.AutoModelForCausalLM
+    return weightfs.from_pretrained(cls, path, GPU, shared=True, **arguments)
+def warned(act):
+    with warnings.catch_warnings(record=True) as found:
+        act()
+    return " ".join(str(each.message) for each in found)
+torch.ones(2).to(GPU).cpu()
+None
+"""
+
+
+def test_such_a_model_may_write_without_run(stock, start, service, make):
+    """Torch has been at work before weightfs comes."""
+    path, program = make("rwkv", rescale_every=1), start(command=())
+    program(ON_REQUEST)
+    for arguments in "", "dtype=torch.float32":
+        stock(f"model = language_model(path, device_map=GPU, {arguments})", path=path)
+        program(f"model, other = ask(path, {arguments}), ask(path, {arguments})", path=path)
+        assert program("shared(model)") == 1
+        before = program("digest(*other.parameters())")
+        agree([stock, program], "[logits(model), logits(model)]")
+        assert 0.5 < program("shared(model)") < 0.95
+        assert program("[shared(other), digest(*other.parameters())]") == [1, before]
+    assert set(keys(service)) == {None, "RwkvForCausalLM"}
+
+    program("model = other = None; fixed = ask(path, writable=False)")
+    address = "fixed.head.weight.data_ptr()"
+    before = program(f"[shared(fixed), {address}]")
+    code = """
+    def capture():
+        with torch.cuda.graph(torch.cuda.CUDAGraph(keep_graph=True)):
+            pass
+    model = ask(path)
+    [warned(capture), shared(model), warned(lambda: ask(path))]
+    """
+    of_graph, part, of_later_model = program(code)
+    assert "now has its own copy: a CUDA graph" in of_graph and part == 0
+    assert "is read-only, so a write to it is a CUDA error: a CUDA graph" in of_later_model
+    assert program(f"[shared(fixed), {address}]") == before and before[0] == 0
+    program.end()
+
+
+def test_the_quantised_weights_of_such_a_model_stay_where_they_are(first, make):
+    if not importlib.util.find_spec("torchao"):
+        pytest.skip("torchao is not installed")
+    code = """
+    from torchao.quantization import IntxWeightOnlyConfig
+    model = ask(path, quantization_config=transformers.TorchAoConfig(IntxWeightOnlyConfig()))
+    parts = inside(model.model.layers[0].mlp.up_proj.weight)
+    [part.data_ptr() for part in parts]
+    [shared([model.lm_head.weight]), {part.untyped_storage().resizable() for part in parts} == {0}]
+    """
+    first(ON_REQUEST)
+    assert first(code, path=make()) == [1, True]
 
 
 def test_training_ends_the_lease(programs, stock, first, second, service, make):
@@ -766,6 +826,13 @@ def test_a_model_in_a_mount_is_shared(programs, first, service, bench, make):
     agree(programs, f"{BY_MAP}; logits(model)", path=mount.path / "aligned" / path.name)
     assert first("shared(model)") > 0.99
     assert [len(copy["holders"]) for copy in service.resident(mount.path)] == [2]
+
+
+def test_a_torch_that_is_bound_lazily_shares(stock, start, tensors, monkeypatch):
+    monkeypatch.setenv("TORCH_USE_RTLD_GLOBAL", "1")
+    program = start()
+    agree([stock, program], f"{LOAD_FILE}; t['b'][0].zero_(); digest(*t.values())", path=tensors)
+    assert program("[shared([t['w']]), shared([t['b']])]") == [1, 0]
 
 
 def test_an_unknown_torch_loads_as_ever(stock, start, tensors):

@@ -7,6 +7,7 @@ endforeach
 python.install_sources(package_files, subdir: 'weightfs')
 subdir('_load')
 subdir('_share')
+subdir('_cow')
 subdir('_integrations')
 subdir('_unedited')
 

@@ -28,7 +28,7 @@ def _model(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result  # with output_loading_info
 
 
-def modules_of(result: Any, arguments: dict[str, Any]) -> list[Any]:
+def _modules_of(result: Any, arguments: dict[str, Any]) -> list[Any]:
     """The model, or those of a pipeline that the caller has not given among the ARGUMENTS."""
     import torch
 
@@ -99,12 +99,12 @@ def _share(
 ) -> Any:
     """The library's result, with its parameters in the raw copy or in published ones."""
     result, supply = load("if need be")
-    copied = _copied_share(modules_of(result, arguments), supply)
+    copied = _copied_share(_modules_of(result, arguments), supply)
     if copied > MAX_COPIED and supply.in_place and supply.seen:
         # The shapes were the stored ones, but the library has made other tensors all the same.
         del result, supply
         result, supply = load("always")
-        copied = _copied_share(modules_of(result, arguments), supply)
+        copied = _copied_share(_modules_of(result, arguments), supply)
     if copied > MAX_COPIED:
         raise Unshareable(
             f"{name}: {copied:.0%} of the model would be this process's own copy, because its "
@@ -120,6 +120,7 @@ def from_pretrained(
     *,
     shared: bool = False,
     allow_copy: bool = False,
+    writable: bool = True,
     progress: bool = False,
     **arguments: Any,
 ) -> Any:
@@ -131,8 +132,12 @@ def from_pretrained(
         device: The device that the model is put on, in place of `device_map`.
         shared: Use one copy of the parameters for all processes. They come frozen.
         allow_copy: With `shared`, publish nothing: what the library converts is a private copy.
+        writable: With `shared`, whether a write on a GPU makes that parameter the process's own.
+            Otherwise it is a CUDA error, but compiling, saving and CUDA graphs copy nothing.
         progress: Whether to draw a bar on stderr.
     """
+    if not (writable or shared):
+        raise ValueError("writable=False needs shared=True")
     given = path_text(path)
     names = DIFFUSERS if _is_from(cls, "diffusers") else TRANSFORMERS
     _read_config(cls, arguments)
@@ -165,6 +170,11 @@ def from_pretrained(
             result = load("never")[0]
     except Unshareable as error:
         raise ValueError(f"{error}. allow_copy=True accepts a private copy") from error
-    for module in modules_of(result, arguments) if shared else ():
+    modules = _modules_of(result, arguments) if shared else []
+    for module in modules:
         module.requires_grad_(False)
+    if writable and any(weight.is_cuda for module in modules for weight in module.parameters()):
+        from .._cow.models import let_write
+
+        let_write(modules)
     return result

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .._cow import holdings, lazy
+from .._cow.holdings import ALIGNMENT, LEAST, Holding
+from .._cow.report import Unshared, say_unshared, size_text, tolerated
 from .._share.pickling import bytes_in, is_wrapper, move_into, tensors_inside
 from .._share.publishing import Claim
-from . import holdings, lazy
-from .holdings import ALIGNMENT, LEAST, Holding
-from .report import Unshared, say_unshared, size_text, tolerated
 from .stored import Stored
 
 # Seconds for which a process waits for another to publish, which may have been stopped.

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._cow import holdings
+from .._cow.report import tolerated
 from .._integrations.sharing import MAX_COPIED, is_stored_as_wanted, understand
-from . import holdings
 from .converted import Conversion
-from .report import tolerated
 from .stored import Stored, file_of, stored_in
 
 # A model that needs less than this part of its checkpoint is better off with a copy of its own.

@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from .._cow.report import Unshared, say, say_unshared
+from .._cow.wrapping import wrap
 from .._integrations.after_import import after_import
-from . import first_write
 from .moves import wrap_moves
-from .report import say, say_unshared
-from .wrapping import wrap
 
 
 def _load_model(real: Any, *given: Any, **named: Any) -> Any:
@@ -75,6 +74,8 @@ def _amend_torch(torch: Any) -> None:
 
         install()
         _fits = True
+    except Unshared as error:
+        say_unshared(error)
     except (AttributeError, ImportError) as error:
         say_unshared(f"torch {torch.__version__} is not as weightfs knows it: {error}")
 
@@ -89,17 +90,29 @@ def _amend_library(module: Any) -> None:
 
 
 def _from_pretrained(real: Any, *given: Any, **named: Any) -> Any:
-    if not _fits:
+    """A model that is shared on request must not be shared once more."""
+    if not _fits or not named.get("shared"):
         return real(*given, **named)
-    from .explicit import from_pretrained
+    from .loads import this_thread
 
-    return from_pretrained(real, *given, **named)
+    was_loading, this_thread.is_loading = this_thread.is_loading, True
+    try:
+        return real(*given, **named)
+    finally:
+        this_thread.is_loading = was_loading
+
+
+def _lend_storages(programs_own: Any) -> None:
+    """The program's package is another than this one, and torch can have only one's guards."""
+    from .._cow.models import let_write
+
+    programs_own.let_write = let_write
 
 
 def start() -> None:
-    first_write.load()
     own = functools.partial(wrap, name="from_pretrained", hook=_from_pretrained)
     after_import("weightfs", own)
+    after_import("weightfs._cow.models", _lend_storages)
     after_import("torch._tensor", wrap_moves)
     after_import("torch", _amend_torch)
     for module in HOOKS:

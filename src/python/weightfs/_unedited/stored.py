@@ -14,13 +14,13 @@ from collections.abc import Iterator
 import torch
 
 from .. import _native
+from .._cow import holdings, lazy
+from .._cow.holdings import ALIGNMENT, LEAST, Holding
+from .._cow.report import Unshared, say_unshared
 from .._load.checkpoint import Checkpoint
 from .._load.frameworks import Slab
 from .._share.keys import versions_of
 from .._share.pickling import view_like
-from . import holdings, lazy
-from .holdings import ALIGNMENT, LEAST, Holding
-from .report import Unshared, say_unshared
 
 # A program that drops a mapping's tensors more often than this is streaming or offloading them.
 MOST_ATTACHMENTS = 2

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .._cow import guards, holdings
+from .._cow.report import tolerated
+from .._cow.wrapping import wrap
 from .._share.attach import status
-from . import holdings, loads, moves, operators, stored
-from .report import tolerated
-from .wrapping import wrap
+from . import loads, moves, stored
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 # The methods of a module whose function may be tried on an empty tensor.
@@ -107,21 +107,6 @@ def _load_state_dict(real: Any, module: Any, state_dict: Any, *given: Any, **nam
     return result
 
 
-def _empty_cache(real: Any) -> Any:
-    holdings.sweep()
-    return real()
-
-
-def _after_step(*_: object) -> None:
-    if not _is_compiling():
-        holdings.sweep()
-
-
-def _before_graphs(real: Any, *given: Any, **named: Any) -> Any:
-    holdings.stop("a CUDA graph needs weights whose addresses never change")
-    return real(*given, **named)
-
-
 def _mem_get_info(real: Any, device: Any = None) -> tuple[int, int]:
     """An idle copy goes when its memory is needed, so it must not make a program offload."""
     free, total = real(device)
@@ -132,31 +117,17 @@ def _mem_get_info(real: Any, device: Any = None) -> tuple[int, int]:
     return min(free, total), total
 
 
-def _leave_uncompiled(*functions: Any) -> None:
-    """Between the graphs of a compiled function, torch.compile would make more of these."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
-
-
 def install() -> None:
-    """Raises AttributeError for a torch that lacks what is needed to share safely."""
-    wrap(torch.cuda.CUDAGraph, "capture_begin", _before_graphs)
-    # Inductor has its first run of a graph allocate in the graph's pool, and checks what is there.
-    wrap(torch._C, "_cuda_beginAllocateCurrentThreadToPool", _before_graphs)
-    wrap(torch._C, "_cuda_emptyCache", _empty_cache)
-    register_optimizer_step_post_hook(_after_step)
+    """Raises Unshared or AttributeError for a torch that lacks what is needed to share safely."""
+    guards.install()
     for module in torch.cuda, torch.cuda.memory:
         wrap(module, "mem_get_info", _mem_get_info)
-    operators.correct()
     wrap(torch.UntypedStorage, "to", _move_storage)
     wrap(torch.serialization, "_load", _unpickle)
     wrap(torch.TypedStorage, "_data_ptr", _typed_address)
     wrap(torch.nn.Module, "_apply", _apply)
     wrap(torch.nn.Module, "load_state_dict", _load_state_dict)
-    # The first stands for all that `wrap` has made.
-    _leave_uncompiled(torch.nn.Module._apply, _after_step, torch.Tensor.to, torch.Tensor.cuda)
+    guards.leave_uncompiled(torch.Tensor.to, torch.Tensor.cuda)
     moves.intercept(torch.Tensor, _moved)
     # This comes last, since the others share nothing until a file has been mapped.
     wrap(torch.UntypedStorage, "from_file", _from_file)

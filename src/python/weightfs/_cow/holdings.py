@@ -5,11 +5,11 @@ which only a sweep finds out. Whatever ends a holding waits for the GPU's work.
 """
 
 import atexit
-import ctypes
 import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 from .._load.frameworks import Slab, Torch
 from .._share.pickling import bytes_in, view_like, view_of
 from . import first_write, lazy
+from .first_write import MOST_RANGES
 from .report import Unshared, say, size_text
 
 # A smaller tensor is not worth a look at /proc, and is often written or given to Triton.
@@ -26,17 +27,6 @@ LEAST = 32 << 10
 ALIGNMENT = 256
 
 _SHARE = "_weightfs_share"  # the attribute of a storage
-_MOST_RANGES = 256
-
-
-class _Ranges(ctypes.Structure):
-    """Of src/preload/shared_ranges.h."""
-
-    _fields_ = (
-        ("waits", ctypes.c_uint64),
-        ("count", ctypes.c_uint64),
-        ("ranges", ctypes.c_uint64 * 2 * _MOST_RANGES),
-    )
 
 
 class _Process:
@@ -65,26 +55,24 @@ def locked() -> AbstractContextManager[bool]:
     return _process.lock
 
 
-@functools.cache
-def _ranges() -> _Ranges:
-    try:
-        return _Ranges.in_dll(ctypes.CDLL(None), "wfs_run_shared_1")
-    except ValueError:
-        raise Unshared("the library of `run` is not in this process") from None
+def _say_end(reason: str) -> None:
+    say(f"no longer shared: {reason}")
 
 
 class Holding:
-    """SIZE bytes of GPU memory that storages can share."""
+    """SIZE bytes of GPU memory that storages can share. ON_STOP hears why all of that ends."""
 
-    def __init__(self, slab: Slab, size: int, device: torch.device) -> None:
-        self.slab, self.size, self.device = slab, size, device
+    def __init__(
+        self, slab: Slab, size: int, device: torch.device, on_stop: Callable[[str], None] = _say_end
+    ) -> None:
+        self.slab, self.size, self.device, self.on_stop = slab, size, device, on_stop
         self._anchors: list[torch.Tensor] = []
         self._typed: dict[torch.dtype, torch.Tensor] = {}
-        table = _ranges()
+        table = first_write.ranges()
         with _process.lock:
-            place = next((i for i in range(_MOST_RANGES) if not table.ranges[i][1]), None)
+            place = next((i for i in range(MOST_RANGES) if not table.ranges[i][1]), None)
             if place is None:
-                raise Unshared(f"a process can hold {_MOST_RANGES} copies")
+                raise Unshared(f"a process can hold {MOST_RANGES} copies")
             table.ranges[place][:] = slab.address, size
             table.count = max(table.count, place + 1)
         weakref.finalize(self, table.ranges[place].__setitem__, 1, 0).atexit = False
@@ -179,8 +167,10 @@ def stop(reason: str) -> None:
     """From here on, every tensor is the process's own."""
     with _process.lock:
         _process.has_stopped = _process.has_stopped or reason
-        if _process.storages:
-            say(f"no longer shared: {reason}")
+        shares = filter(None, map(_share_of, list(_process.storages)))
+        listeners = {share.holding.on_stop for share in shares}
+    for listener in listeners:
+        listener(reason)
     make_private()
 
 
@@ -193,10 +183,11 @@ def _try_sharing(device: torch.device) -> bool:
     is_read = tensor.untyped_storage().nbytes() == values.nbytes and tensor.cpu().equal(values)
     if not (is_read and is_shared(tensor)):
         return False
-    waits, writes = _ranges().waits, first_write.count()
+    table = first_write.ranges()
+    waits, writes = table.waits, first_write.count()
     tensor[:1].copy_(values[-1:])
     written = torch.cat([values[-1:], values[1:]])
-    is_own = not is_shared(tensor) and _ranges().waits > waits and first_write.count() > writes
+    is_own = not is_shared(tensor) and table.waits > waits and first_write.count() > writes
     return is_own and tensor.cpu().equal(written) and original.cpu().equal(values)
 
 

@@ -1,0 +1,1 @@
+"""Tensors that read a resident copy on a GPU, and that torch copies at their first write."""
