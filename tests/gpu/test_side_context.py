@@ -3,6 +3,7 @@
 On a real GPU such a call hangs these programs. The fake driver reports it."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -159,7 +160,8 @@ def test_by_default_a_small_load_makes_no_context(control, gpu, cached, packed, 
 def test_by_default_a_large_load_makes_one(gpu, cached, packed, is_packed):
     script = f"copy_repeatedly({(192 if is_packed else 512) * MIB}); verify()"
     log = program(script, packed if is_packed else cached.large.path, "threads=1", "")
-    assert ("decoded on the GPU" if is_packed else "  mapped ") in log
+    # With processors to spare, so few bytes can all be staged before it is ready.
+    assert re.search("decoded on the GPU" if is_packed else "  mapped |which was being made", log)
 
 
 @pytest.mark.fake_driver

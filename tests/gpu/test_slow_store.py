@@ -100,6 +100,7 @@ def check(top, name, what, device="cpu"):
     return result.stdout
 
 
+@pytest.mark.seconds(120)  # each checkpoint starts CUDA anew
 def test_every_view_copy_and_resident_copy_has_the_local_bytes(top, service, device):
     for name in [*CHECKPOINTS, "large"]:
         check(top, name, "bytes", device.name)

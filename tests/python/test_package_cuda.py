@@ -146,11 +146,11 @@ def test_releasing_a_loads_pages_does_not_spoil_a_graph_capture(saved):
     assert torch.equal(doubled.cpu(), saved[1]["large40"] * 2)
 
 
-def test_in_a_mount_with_options_for_copies_the_daemon_makes_them(saved, mount):
+def test_the_process_makes_its_own_copies_whatever_a_mounts_options(saved, mount):
     mounted = mount(saved[0], "threads=4")
-    size = sum(tensor.nbytes for tensor in weightfs.load(mounted, GPU).values())
+    assert_same(weightfs.load(mounted, GPU), saved[1])
     counters = weightfs.status(mounted)["counters"]
-    assert counters["staged_bytes"] + counters["mapped_bytes"] >= size
+    assert counters["staged_bytes"] + counters["mapped_bytes"] == 0
 
 
 @pytest.mark.parametrize("own_storage", [True, False])

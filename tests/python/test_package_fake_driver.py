@@ -1,7 +1,10 @@
-"""The package's GPU paths, on the fake driver and therefore without a framework."""
+"""The package's GPU paths, on the fake driver."""
+
+import re
+from pathlib import Path
 
 import pytest
-from package import DIRECTORY, MIB, built, run, write_sparse
+from package import DIRECTORY, MIB, built, need, run, write_sparse
 
 built()
 FAKE_DRIVER = DIRECTORY.parents[1] / "tests/gpu/fake_driver"
@@ -69,3 +72,20 @@ def test_a_full_gpu_evicts_idle_copies_but_not_kept_ones(source, mount, machine,
     run("weightfs.attach(sys.argv[1], 0, framework='dlpack')", mounted, env=machine)
     run(script, mounted, env=machine)
     assert built().status(mounted)["resident"] == []
+
+
+@pytest.mark.unsanitized("they spend their time in torch")
+def test_the_libraries_models_load_onto_the_gpu(machine, tmp_path):
+    """Runs those cases of the other tests that only a torch which sees a GPU has."""
+    if need("torch").cuda.is_available():
+        pytest.skip("they run on the real GPU")
+    if not (runtime := FAKE_DRIVER / "libcudart.so").exists():
+        pytest.skip("the fake runtime is built with CUDA 13")
+    here = Path(__file__).parent
+    files = [here / f"test_package_{name}.py" for name in ("pretrained", "publishing", "urls")]
+    options = ["-q", "-prig.fake_kernels", "-pno:cacheprovider", f"--basetemp={tmp_path}/t"]
+    variables = {"LD_PRELOAD": str(runtime), "USE_HUB_KERNELS": "0", "WFS_FAKE_GPUS": "1"}
+    variables["WFS_FAKE_MEMORY"] = str(8 << 30)  # transformers leaves 1.2 GiB free
+    script = "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    done = run(script, *options, "-k", "cuda and not _hub", *files, env=machine | variables)
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 20

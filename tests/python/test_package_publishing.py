@@ -125,6 +125,8 @@ def test_each_cast_has_its_copy_and_ties_survive(source, device, monkeypatch):
 
 def test_each_quantisation_has_its_copy(source, device, monkeypatch):
     quantization = need("torchao.quantization")
+    # As a torch.load leaves it that has failed.
+    monkeypatch.setattr(torch.serialization._serialization_tls, "map_location", "meta")
     save_model(source, "llama", torch.bfloat16)
     for granularity in quantization.PerAxis(0), quantization.PerGroup(32):
         how = quantization.IntxWeightOnlyConfig(granularity=granularity)

@@ -86,7 +86,8 @@ def _copied_share(modules: list[Any], supply: Supply) -> float:
 
 
 def _leave_stand_in(model: Any, name: str) -> None:
-    if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
+    places = getattr(model, "hf_device_map", None)  # a pipeline's may be one device's name
+    if isinstance(places, dict) and "disk" in places.values():
         raise ValueError(f"{name}: to offload to disk, give a local directory with the usual names")
     if hasattr(model, "register_to_config"):
         model.register_to_config(_name_or_path=name)

@@ -149,6 +149,15 @@ class Unpacker(pickle.Unpickler):
         self._storages = storages
         self._find = find
 
+    def load(self) -> Any:
+        """A torch.load that failed has left its map_location, where quantised weights would go."""
+        of_thread = vars(torch.serialization._serialization_tls)
+        left, of_thread["map_location"] = of_thread.get("map_location"), None
+        try:
+            return super().load()
+        finally:
+            of_thread["map_location"] = left
+
     def persistent_load(self, name: Any) -> Any:
         if name == _OWN_DEVICE:
             return self._device
