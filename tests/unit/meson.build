@@ -4,6 +4,7 @@ unit_tests = [
   'acl',
   'admission',
   'balancer',
+  'blocks',
   'decoder',
   'dtype',
   'file',

@@ -79,6 +79,7 @@ void wfs_blocks_start_afresh(void)
         wfs_cleanup_close(&at->file.writer);
         at->file.writer = -1;
         at->fetchers = at->requests = 0;
+        at->write_began = 0;
         at->has_unflushed = false;
         forget_blocks_in_file(at);
         wfs_blocks_withdraw_announcements(at);
@@ -245,7 +246,24 @@ static wfs_run *queue_from(struct wfs_announcement *announcement)
     return NULL;
 }
 
-wfs_run *wfs_run_next(void)
+static bool is_being_cached(const struct wfs_object *object)
+{
+    return object->file.writer >= 0 && !object->lacks_room && !object->file_has_failed;
+}
+
+/* Only a run that will be stored can be fetched early, or it would wait in memory. */
+static struct wfs_announcement *next_announcement(unsigned most_runs)
+{
+    struct wfs_announcement *idlest = TAILQ_FIRST(&wfs_blocks.announcements);
+    for (struct wfs_announcement *at = idlest;
+         at && idlest->object->fetchers >= most_runs && is_being_cached(at->object);
+         at = TAILQ_NEXT(at, link))
+        if (at->object->fetchers < idlest->object->fetchers)
+            idlest = at;
+    return idlest;
+}
+
+wfs_run *wfs_run_next(unsigned most_runs)
 {
     uint64_t ahead = 0;
     for (wfs_run *run = TAILQ_FIRST(&wfs_blocks.runs); run; run = TAILQ_NEXT(run, link)) {
@@ -255,12 +273,14 @@ wfs_run *wfs_run_next(void)
             ahead += run->range.length;
     }
     while (ahead < READ_AHEAD_MEMORY && !TAILQ_EMPTY(&wfs_blocks.announcements)) {
-        struct wfs_announcement *first = TAILQ_FIRST(&wfs_blocks.announcements);
-        wfs_run *run = queue_from(first);
-        if (run)
+        struct wfs_announcement *next = next_announcement(most_runs);
+        wfs_run *run = queue_from(next);
+        if (run) {
+            run->is_early = next != TAILQ_FIRST(&wfs_blocks.announcements);
             return run;
-        TAILQ_REMOVE(&wfs_blocks.announcements, first, link);
-        free(first);
+        }
+        TAILQ_REMOVE(&wfs_blocks.announcements, next, link);
+        free(next);
     }
     return NULL;
 }

@@ -43,9 +43,10 @@ struct wfs_object {
     /* Open while the object is, or a fetcher works for it, and unchanging meanwhile. */
     wfs_block_file file;
     bool is_open;
-    bool is_abandoned; /* by its owner, so the last fetcher frees it */
-    unsigned fetchers; /* its runs that are being fetched or stored, and its flush */
-    unsigned requests; /* those of them that use `name` and `context` */
+    bool is_abandoned;  /* by its owner, so the last fetcher frees it */
+    unsigned fetchers;  /* its runs that are being fetched or stored, and its flush */
+    unsigned requests;  /* those of them that use `name` and `context` */
+    double write_began; /* 0 if no thread is writing to its file */
     bool has_unflushed;
     bool must_be_whole;   /* so runs wait for the disk, however slow that is */
     bool file_has_failed; /* so it is neither read nor written any more */
@@ -67,8 +68,10 @@ typedef struct wfs_run {
         WFS_RUN_DROPPED, /* out of the list; its last reader frees it */
     } state;
     bool is_claimed;
+    bool is_early; /* it was taken before runs that were announced before it */
     atomic_bool is_cancelled;
     wfs_http_range range; /* the fetcher's, but for `to` and `length`, which do not change */
+    double seconds;       /* that its request took */
     size_t arrived;       /* blocks in the buffer, which readers copy without the lock */
     size_t unread;        /* its blocks that are */
     pthread_cond_t grown; /* wakes its readers */
@@ -106,8 +109,9 @@ void wfs_blocks_start_afresh(void);
 int wfs_run_queue(struct wfs_object *object, size_t first, size_t end, wfs_claim *claim);
 /* That which has a block in the state WFS_BLOCK_IN_RUN. */
 wfs_run *wfs_run_find(const struct wfs_object *object, size_t block);
-/* The next that a fetcher should take, which may be queued for it now. NULL if there is none. */
-wfs_run *wfs_run_next(void);
+/* The next that a fetcher should take, which may be queued for it now. NULL if there is none. While
+ * a cached file has MOST_RUNS on their way, the files that were announced after it come first. */
+wfs_run *wfs_run_next(unsigned most_runs);
 /* Its first WRITTEN blocks are in the file, and the others are missing again. */
 void wfs_run_drop(wfs_run *run, size_t written);
 /* Ends a reader's use. */

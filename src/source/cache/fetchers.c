@@ -53,7 +53,9 @@ static void fetch(wfs_run *run)
     struct wfs_object *object = run->object;
     wfs_error error = object->replaced;
     object->requests++;
+    double began = wfs_now();
     bool has_failed = error.code || request(run, &error) < 0;
+    run->seconds = wfs_now() - began;
     object->requests--;
     pthread_cond_broadcast(&wfs_blocks.ended);
     /* Whoever has opened the object again since it was cancelled asks anew. */
@@ -87,7 +89,8 @@ static void *run_fetcher(void *unused)
     WFS_LOCK(&wfs_blocks.lock);
     double idle_until = wfs_now() + IDLE_SECONDS;
     while (!is_exiting) {
-        wfs_run *run = connections_used < connection_limit ? wfs_run_next() : NULL;
+        wfs_run *run =
+            connections_used < connection_limit ? wfs_run_next(wfs_storing_most_runs()) : NULL;
         if (run) {
             idle_count--;
             serve(run);

@@ -3,7 +3,8 @@
  * Missing blocks are fetched in runs, one request each. A run's bytes arrive in a
  * buffer, from which readers copy each block as soon as it is there. Only then do they go to the
  * cache's file (storing.h). A run that cannot be cached stays in memory until
- * its room is needed. Runs that a reader waits for come first, and then announced ones, in order.
+ * its room is needed. Runs that a reader waits for come first, and then announced ones, in order
+ * unless a file's writer is too busy.
  *
  * All functions are safe to call from any thread, and in a forked child, which adds nothing to the
  * cache's files that were open at the fork. */

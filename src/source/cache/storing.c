@@ -1,5 +1,7 @@
 #include "source/cache/storing.h"
 
+#include <limits.h>
+#include <math.h>
 #include <sys/resource.h>
 
 #include "base/clock.h"
@@ -10,11 +12,28 @@
  * disk. */
 #define DISK_PATIENCE 2.0
 #define ROOM_POLL 0.1
+/* The weight of the latest run in the averages. */
+#define LATEST 0.125
+/* The share of its time for which a writer is given work, since runs come in bursts. */
+#define WRITERS_LOAD 0.5
+/* The run that a writer has, and the one that it will take next. */
+#define RUNS_AT_WRITER 2
+/* A flush slows the writes beside it. So it waits while they go on at this many bytes a second,
+ * which it looks at so often, and for so many seconds at most. */
+#define FAST_WRITING 1e9
+#define WRITING_POLL 0.05
+#define MAX_FLUSH_DELAY 4.0
 
 static struct storing {
-    uint64_t line;      /* bytes */
-    double write_began; /* 0 if no thread is writing */
-    double disk_waited; /* by the writer, since the line was last empty */
+    uint64_t line; /* bytes */
+    unsigned writers;
+    double disk_waited; /* by each writer, since the line was last empty */
+    /* Seconds for a run, on average. The writing is the processor's time alone. */
+    double fetching;
+    double writing;
+    uint64_t written; /* bytes, since this time: */
+    double counted_at;
+    double flush_by; /* 0 unless writing has been fast since the last lull */
     bool is_flushing;
 } storing;
 
@@ -33,6 +52,10 @@ static void end_work(struct wfs_object *object)
 static void leave_uncached(wfs_run *run)
 {
     struct wfs_object *object = run->object;
+    storing.fetching = storing.writing = 0;
+    /* Or it would hold up the runs that are needed before it. */
+    if (run->is_early)
+        run->unread = 0;
     if (run->arrived < run->count) {
         wfs_run_drop(run, 0);
     } else {
@@ -47,8 +70,20 @@ static void leave_uncached(wfs_run *run)
 
 static bool is_disk_behind(void)
 {
-    double writing = storing.write_began ? wfs_now() - storing.write_began : 0;
-    return storing.disk_waited + writing > DISK_PATIENCE;
+    double longest = 0;
+    for (const wfs_run *run = TAILQ_FIRST(&wfs_blocks.runs); run; run = TAILQ_NEXT(run, link))
+        if (run->state == WFS_RUN_FETCHED && run->object->write_began)
+            longest = fmax(longest, wfs_now() - run->object->write_began);
+    return storing.disk_waited + longest > DISK_PATIENCE;
+}
+
+/* A writer takes a run each `writing` seconds, and each is `fetching` seconds on its way. */
+unsigned wfs_storing_most_runs(void)
+{
+    if (storing.writing <= 0)
+        return UINT_MAX;
+    double most = WRITERS_LOAD * storing.fetching / storing.writing + RUNS_AT_WRITER;
+    return (unsigned)fmin(most, UINT_MAX);
 }
 
 /* Whoever needs one whole file has announced the next ones too, which must not get holes either. */
@@ -87,8 +122,12 @@ static long count_sleeps(void)
     return usage.ru_nvcsw;
 }
 
-/* A write that never slept has waited only for a processor, which does not count in *WAITED. */
-static bool write_arrived(const wfs_run *run, double *waited)
+typedef struct write_times {
+    double working;
+    double waiting; /* 0 if it never slept, and so has waited only for a processor */
+} write_times;
+
+static bool write_arrived(const wfs_run *run, write_times *times)
 {
     WFS_BLOCKS_UNLOCKED;
     const struct wfs_object *object = run->object;
@@ -96,26 +135,33 @@ static bool write_arrived(const wfs_run *run, double *waited)
     if (!wfs_cache_reserve(object->settings.cache_limit, length))
         return false;
     long sleeps = count_sleeps();
-    double idle = wfs_now() - wfs_clock(CLOCK_THREAD_CPUTIME_ID);
+    double began = wfs_now();
+    double worked = wfs_clock(CLOCK_THREAD_CPUTIME_ID);
     bool is_written = wfs_block_file_write(&object->file, run->first, run->range.to, length);
+    times->working = wfs_clock(CLOCK_THREAD_CPUTIME_ID) - worked;
     if (count_sleeps() > sleeps)
-        *waited = wfs_now() - wfs_clock(CLOCK_THREAD_CPUTIME_ID) - idle;
+        times->waiting = wfs_now() - began - times->working;
     return is_written;
 }
 
 static void write_run(wfs_run *run)
 {
     struct wfs_object *object = run->object;
-    storing.write_began = wfs_now();
-    double waited = 0;
-    bool is_written = !object->file_has_failed && write_arrived(run, &waited);
-    storing.write_began = 0;
+    object->write_began = wfs_now();
+    storing.writers++;
+    write_times times = {0};
+    bool is_written = !object->file_has_failed && write_arrived(run, &times);
     storing.line -= run->range.length;
-    storing.disk_waited = storing.line ? storing.disk_waited + waited : 0;
+    storing.disk_waited = storing.line ? storing.disk_waited + times.waiting / storing.writers : 0;
+    storing.writers--;
+    object->write_began = 0;
     if (!is_written) {
         leave_uncached(run);
         return;
     }
+    storing.fetching += LATEST * (run->seconds - storing.fetching);
+    storing.writing += LATEST * (times.working - storing.writing);
+    storing.written += run->range.length;
     wfs_run_drop(run, run->arrived);
     /* The first run that awaits a flush passes its count on to that. */
     if (object->has_unflushed)
@@ -142,12 +188,37 @@ static void finish_file(const struct wfs_object *object)
     wfs_block_file_finish(&object->file);
 }
 
+/* Since the last call. */
+static bool has_written_fast(void)
+{
+    double seconds = fmax(wfs_now() - storing.counted_at, WRITING_POLL);
+    bool is_fast = (double)storing.written >= FAST_WRITING * seconds;
+    storing.counted_at = wfs_now();
+    storing.written = 0;
+    return is_fast;
+}
+
+/* Whoever needs a whole file waits for its flush too, which then had better begin. */
+static void await_lull(void)
+{
+    if (!storing.flush_by)
+        storing.flush_by = wfs_now() + MAX_FLUSH_DELAY;
+    while (has_written_fast()) {
+        if (are_whole_files_needed() || wfs_now() > storing.flush_by)
+            return;
+        WFS_BLOCKS_UNLOCKED;
+        wfs_sleep(WRITING_POLL);
+    }
+    storing.flush_by = 0;
+}
+
 /* The kernel reports a failed write once, and perhaps to the flush before its own. So after one
  * failure nothing more is recorded. */
 static void flush_written(struct wfs_object *object)
 {
     wfs_block *blocks = object->blocks;
     storing.is_flushing = true;
+    await_lull();
     object->has_unflushed = false;
     for (size_t i = 0; i < object->block_count; i++)
         if (blocks[i].state == WFS_BLOCK_WRITTEN)
@@ -173,10 +244,8 @@ static void flush_written(struct wfs_object *object)
 
 static wfs_run *next_to_write(void)
 {
-    if (storing.write_began || !storing.line)
-        return NULL;
-    wfs_run *run = TAILQ_FIRST(&wfs_blocks.runs);
-    while (run->state != WFS_RUN_FETCHED)
+    wfs_run *run = storing.line ? TAILQ_FIRST(&wfs_blocks.runs) : NULL;
+    while (run && (run->state != WFS_RUN_FETCHED || run->object->write_began))
         run = TAILQ_NEXT(run, link);
     return run;
 }

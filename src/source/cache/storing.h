@@ -1,8 +1,8 @@
 /* Takes fetched runs to the cache's files, without holding up the network.
  *
- * Runs wait in line, in memory. One thread at a time writes them to the page cache, since a file
- * takes one write at a time anyway, and another flushes and records them. While the line is full,
- * fetchers wait for the writer, but not for a disk that holds the writer back: then their runs go
+ * Runs wait in line, in memory. One thread for each file writes them to the page cache, since a
+ * file takes one write at a time anyway, and another flushes and records them. While the line is
+ * full, fetchers wait for the writers, but not for a disk that holds those back: then their runs go
  * uncached, and a later load adds them. wfs_blocks.lock is held for each function. */
 #pragma once
 
@@ -10,6 +10,8 @@
 
 /* Takes over a run whose request has ended, with its count in the object's `fetchers`. */
 void wfs_storing_add(wfs_run *run);
+/* The runs of one file that may be on their way, before more would only wait for its writer. */
+unsigned wfs_storing_most_runs(void);
 /* Whether there is something to write or to flush, and no thread at it. */
 bool wfs_storing_is_due(void);
 /* Does one write or one flush, which is due. */
