@@ -52,6 +52,20 @@ def test_other_chunk_sizes_give_the_same_bytes(bench, gpu, cached, options, tuni
         assert bool(copy_whole(mount, model, gpu).mapped_bytes) == (options == "copy=mapped")
 
 
+def test_few_readers_get_a_larger_ring_if_theirs_holds_them_back(bench, gpu, cached):
+    """Any processor is too fast for so small a ring. What has been used of one stays pinned."""
+    mount = bench.mount("copy=staged,threads=2", "staged_chunk=128K,staged_ring=1M")
+    copy_whole(
+        mount,
+        cached.aligned,
+        gpu,
+    )
+    assert mount.stats().staging == MIB // 2
+    mount = bench.mount("copy=staged,threads=2", "staged_chunk=128K,staged_ring=16M")
+    copy_whole(mount, cached.aligned, gpu)
+    assert mount.stats().staging == 4 * MIB, "too few turns to judge by"
+
+
 @pytest.mark.parametrize("options", [FEW, "copy=mapped"])
 def test_cached_pages_are_mapped_and_released_soon_after(bench, gpu, cached, options):
     mount = bench.mount(options)

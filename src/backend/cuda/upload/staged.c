@@ -8,6 +8,11 @@
 #define FULL_DEPTH 3
 #define DISK_SAMPLES 8
 #define FEW_READERS 4
+/* Microseconds. The sender of few readers naps, which lets their ring turn about once in this time
+ * divided by their number. So a reader that could fill the ring sooner is held back by its size. */
+#define SHORTEST_TURN 3600
+/* The turns from which the readers' speed is judged. The first also faults in the ring's pages. */
+#define JUDGED_TURNS 8
 
 /* Whether a sample of what is left will have to come from the disk. */
 static bool needs_disk(const wfs_transfer *transfer, wfs_io io)
@@ -43,17 +48,27 @@ static wfs_reason reason_at_cursor(const wfs_staged *self, size_t readers)
     return waiting < each * readers ? WFS_LINK_IDLE : WFS_NO_REASON;
 }
 
+static bool is_outgrown(const wfs_staged *self)
+{
+    const wfs_reader_totals *totals = &self->state->readers;
+    uint64_t turns = self->small_size ? totals->bytes / self->small_size : 0;
+    return turns >= JUDGED_TURNS && totals->processor_time < turns * SHORTEST_TURN;
+}
+
 /* Beside the mapped path it has to last through a registration. By itself, half is enough, and
- * half of that for few readers. It then stays in the processor's cache, from where the link takes
- * the bytes. */
+ * half of that for few readers, unless they are fast. It then stays in the processor's cache, from
+ * where the link takes the bytes. */
 static void size_ring(wfs_staged *self, size_t readers, bool is_alone)
 {
     wfs_ring *ring = self->ring;
     uint64_t whole = ring->capacity * ring->slot_size;
     uint64_t size = whole;
-    uint64_t alone = readers <= FEW_READERS ? whole / 4 : whole / 2;
     if (ring->kind == WFS_RING_CACHE)
-        size = is_alone ? alone : wfs_balancer_ring(readers, whole);
+        size = is_alone ? whole / 2 : wfs_balancer_ring(readers, whole);
+    bool is_small =
+        ring->kind == WFS_RING_CACHE && is_alone && readers <= FEW_READERS && !is_outgrown(self);
+    size /= is_small ? 2 : 1;
+    self->small_size = is_small ? size : 0;
     ring->slot_count = wfs_max(size / ring->slot_size, 2);
 }
 
@@ -67,14 +82,16 @@ static int take_ring(wfs_staged *self, size_t readers, const wfs_progress_hook *
     return 0;
 }
 
-/* When mapping pauses or goes on, the ring runs empty and changes its size. False meanwhile. */
-static bool follow_pause(wfs_staged *self, size_t readers)
+/* When mapping pauses or goes on, or the ring proves too small, that runs empty and changes its
+ * size. False meanwhile. */
+static bool fit_ring(wfs_staged *self, size_t readers)
 {
     bool is_paused = wfs_mapped_obstacle(self->mapped) == WFS_MAPPING_SLOW;
-    if (is_paused != self->is_alone && self->ring) {
+    bool has_changed = is_paused != self->is_alone;
+    if (self->ring && (has_changed || is_outgrown(self))) {
         if (self->jobs.dealt != self->arrived)
             return false;
-        size_ring(self, readers, is_paused);
+        size_ring(self, readers, is_paused || !has_changed);
     }
     self->is_alone = is_paused;
     return true;
@@ -85,7 +102,7 @@ int wfs_staged_deal(wfs_staged *self, size_t readers, const wfs_progress_hook *p
 {
     wfs_cursor *cursor = &self->state->cursor;
     wfs_upload_jobs *jobs = &self->jobs;
-    if (!follow_pause(self, readers))
+    if (!fit_ring(self, readers))
         return 0;
     while (!self->ring || jobs->dealt - self->arrived < self->ring->slot_count) {
         wfs_reason reason =

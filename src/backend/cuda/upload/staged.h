@@ -23,9 +23,10 @@ typedef struct wfs_staged {
     wfs_rings *rings;
 
     /* The sender's. It changes the ring only while no job is out. */
-    wfs_ring *ring;   /* NULL until something is staged */
-    uint64_t arrived; /* slots, which are then free again */
-    bool is_alone;    /* mapping was paused when the ring was last sized */
+    wfs_ring *ring;      /* NULL until something is staged */
+    uint64_t arrived;    /* slots, which are then free again */
+    bool is_alone;       /* mapping was paused when the ring was last sized */
+    uint64_t small_size; /* of the ring, if it is the one for few and slow readers; else 0 */
     uint64_t bytes_for[WFS_REASON_COUNT];
 } wfs_staged;
 
