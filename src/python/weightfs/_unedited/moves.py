@@ -16,21 +16,25 @@ def _leave(tensor: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
 
 
 _interceptor: Interceptor = _leave
+_is_compiling: Callable[[], bool] = bool
+# Whether any tensor could be shared. A running model calls `to` often, and is spared the rest.
+is_wanted = False
 
 
-def intercept(tensor_class: Any, interceptor: Interceptor) -> None:
+def intercept(torch: Any, interceptor: Interceptor) -> None:
     """Once torch has been imported, and has documented its methods."""
-    global _interceptor
-    _interceptor = interceptor
+    global _interceptor, _is_compiling
+    _interceptor, _is_compiling = interceptor, torch.compiler.is_dynamo_compiling
     for name in "to", "cuda":
-        getattr(tensor_class, name).__doc__ = getattr(tensor_class, f"_unwrapped_{name}").__doc__
+        getattr(torch.Tensor, name).__doc__ = getattr(torch.Tensor, f"_unwrapped_{name}").__doc__
 
 
 def wrap_moves(module: Any) -> None:
     real_to, real_cuda = module.Tensor.to, module.Tensor.cuda
 
     def to(self: Any, *given: Any, **named: Any) -> Any:
-        moved = _interceptor(self, given, named)
+        # In this order, a compiled graph does not depend on the second.
+        moved = None if _is_compiling() or not is_wanted else _interceptor(self, given, named)
         return real_to(self, *given, **named) if moved is None else moved
 
     def cuda(self: Any, *given: Any, **named: Any) -> Any:

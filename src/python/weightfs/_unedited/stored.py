@@ -21,6 +21,7 @@ from .._load.checkpoint import Checkpoint
 from .._load.frameworks import Slab
 from .._share.keys import versions_of
 from .._share.pickling import view_like
+from . import moves
 
 # A program that drops a mapping's tensors more often than this is streaming or offloading them.
 MOST_ATTACHMENTS = 2
@@ -110,9 +111,16 @@ def _forget_after_fork() -> None:
 os.register_at_fork(after_in_child=_forget_after_fork)
 
 
+def _note_unmapping() -> None:
+    with holdings.locked():
+        moves.is_wanted = any(True for _ in _mappings)  # which leaves out those that have gone
+
+
 def note_mapping(file: str, storage: torch.UntypedStorage) -> None:
     with holdings.locked():
         _mappings[storage] = _Mapping(os.path.abspath(file), storage)
+        moves.is_wanted = True
+    weakref.finalize(storage, _note_unmapping).atexit = False
 
 
 def stored_in(file: str) -> Stored:

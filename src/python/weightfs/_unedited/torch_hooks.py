@@ -128,6 +128,6 @@ def install() -> None:
     wrap(torch.nn.Module, "_apply", _apply)
     wrap(torch.nn.Module, "load_state_dict", _load_state_dict)
     guards.leave_uncompiled(torch.Tensor.to, torch.Tensor.cuda)
-    moves.intercept(torch.Tensor, _moved)
+    moves.intercept(torch, _moved)
     # This comes last, since the others share nothing until a file has been mapped.
     wrap(torch.UntypedStorage, "from_file", _from_file)
