@@ -125,8 +125,8 @@ def prepare(name, arguments, mount):
 
 def compare(case, arguments, mount):
     name, cores, state = (*case.split(":"), "", "")[:3]
-    if state == "cold" and name not in ("dense", "experts", "quantised"):
-        raise SystemExit(f"{name} has no cold case")
+    if state not in ("", "aligned"):
+        raise SystemExit(f"{case}: there is no state {state}")
     usual, ours, size = prepare(name, arguments, mount)
     if state == "aligned":
         usual = ours = ours if name == "packed" else Path(mount, "aligned", ours.name)
@@ -136,8 +136,6 @@ def compare(case, arguments, mount):
         for way in arguments.ways:
             model = {"model": str(ours if WAYS[way] else usual)}
             model |= {"quantization": "fp8"} if name == "quantised" else {}
-            if state == "cold":
-                Workload(arguments.directory, usual.name, arguments.scale).set_cached(False)
             served = control("status", mount)["counters"]["read_bytes"]
             found = in_child(200, run_engine, model | WAYS[way] | arguments.engine, confine)
             if "error" in found:
@@ -160,7 +158,7 @@ def main():
         "--models",
         nargs="+",
         default=MODELS,
-        metavar="MODEL[:CORES[:aligned|cold]]",
+        metavar="MODEL[:CORES[:aligned]]",
         help=f"of {', '.join(MODELS)}; quantised: to FP8, as it loads",
     )
     add("--ways", nargs="+", choices=WAYS, default=list(WAYS))
