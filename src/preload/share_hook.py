@@ -39,7 +39,7 @@ def find(ours: object, name: str) -> ModuleSpec | None:
     """Finds NAME as the other finders do, once the package's are among them."""
     try:
         _start()
-    except (ImportError, OSError) as error:
+    except ImportError as error:
         if "WEIGHTFS_RUN_STATS" in os.environ:
             with contextlib.suppress(OSError):
                 os.write(2, f"weightfs: not shared: {error}\n".encode(errors="replace"))

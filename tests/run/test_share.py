@@ -450,6 +450,14 @@ def test_such_a_model_may_write_without_run(stock, start, service, make):
     program.end()
 
 
+def test_without_the_library_of_the_guards_such_a_model_is_read_only(start, make):
+    program = start(command=())
+    program(ON_REQUEST)
+    program("from weightfs._cow import first_write; first_write.__file__ = '/absent/module.py'")
+    said = program("warned(lambda: ask(path))", path=make())
+    assert "is read-only" in said and "/absent/_first_write.so" in said
+
+
 def test_the_quantised_weights_of_such_a_model_stay_where_they_are(first, make):
     if not importlib.util.find_spec("torchao"):
         pytest.skip("torchao is not installed")

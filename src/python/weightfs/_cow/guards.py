@@ -48,6 +48,8 @@ def _try_installing() -> str:
         first_write.install()
     except (AttributeError, RuntimeError) as error:
         return f"torch {torch.__version__} is not as weightfs knows it: {error}"
+    except OSError as error:
+        return str(error)
     return ""
 
 
