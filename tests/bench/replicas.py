@@ -137,15 +137,13 @@ def print_speeds(programs, arguments):
         for _, program in order.sample(takers, len(takers)):
             speeds[program].append(ask(program, arguments.tokens)[0])
     stock = speeds[programs["stock"][0]]
-    print("\n| | tokens a second | of stock | quartiles | the fastest tenth, of stock's |")
-    print("| --- " * 5 + "|")
+    print("\n| | tokens a second | of stock | quartiles |")
+    print("| --- " * 4 + "|")
     for way, program in takers:
         ratios = [own / other for own, other in zip(speeds[program], stock, strict=True)]
         low, middle, high = statistics.quantiles(ratios, method="inclusive")
         speed = statistics.median(speeds[program])
-        own, other = (statistics.quantiles(each, n=10)[-1] for each in (speeds[program], stock))
-        spread = f"{low:.3f} to {high:.3f}"
-        print(f"| {way} | {speed:.1f} | {middle:.3f} | {spread} | {own / other:.3f} |", flush=True)
+        print(f"| {way} | {speed:.1f} | {middle:.3f} | {low:.3f} to {high:.3f} |", flush=True)
 
 
 def compare(name, arguments, environment):

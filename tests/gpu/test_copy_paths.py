@@ -55,11 +55,7 @@ def test_other_chunk_sizes_give_the_same_bytes(bench, gpu, cached, options, tuni
 def test_few_readers_get_a_larger_ring_if_theirs_holds_them_back(bench, gpu, cached):
     """Any processor is too fast for so small a ring. What has been used of one stays pinned."""
     mount = bench.mount("copy=staged,threads=2", "staged_chunk=128K,staged_ring=1M")
-    copy_whole(
-        mount,
-        cached.aligned,
-        gpu,
-    )
+    copy_whole(mount, cached.aligned, gpu)
     assert mount.stats().staging == MIB // 2
     mount = bench.mount("copy=staged,threads=2", "staged_chunk=128K,staged_ring=16M")
     copy_whole(mount, cached.aligned, gpu)

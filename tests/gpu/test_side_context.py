@@ -3,13 +3,13 @@
 On a real GPU such a call hangs these programs. The fake driver reports it."""
 
 import os
-import re
 import subprocess
 import sys
 import textwrap
 
 import pytest
 from rig import cuda, paths, stock
+from rig.fixtures import REAL
 from rig.mount import Fault
 from rig.paths import MIB
 from sanitizers import PYTHON_PRELOAD
@@ -160,8 +160,9 @@ def test_by_default_a_small_load_makes_no_context(control, gpu, cached, packed, 
 def test_by_default_a_large_load_makes_one(gpu, cached, packed, is_packed):
     script = f"copy_repeatedly({(192 if is_packed else 512) * MIB}); verify()"
     log = program(script, packed if is_packed else cached.large.path, "threads=1", "")
-    # With processors to spare, so few bytes can all be staged before it is ready.
-    assert re.search("decoded on the GPU" if is_packed else "  mapped |which was being made", log)
+    # A real one takes so long to make that these few bytes may all be staged meanwhile.
+    is_coming = REAL and not is_packed and "which was being made" in log
+    assert ("decoded on the GPU" if is_packed else "  mapped ") in log or is_coming
 
 
 @pytest.mark.fake_driver

@@ -154,7 +154,7 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaM
         return (cudaError_t)FOUND(cuMemcpyHtoDAsync)((uintptr_t)dst, src, count, stream);
     if (kind == cudaMemcpyDeviceToHost)
         return (cudaError_t)cuMemcpyDtoHAsync(dst, (uintptr_t)src, count, stream);
-    return (cudaError_t)FOUND(cuMemcpyDtoDAsync)((uintptr_t)dst, (uintptr_t)src, count, stream);
+    return (cudaError_t)cuMemcpyDtoDAsync((uintptr_t)dst, (uintptr_t)src, count, stream);
 }
 
 /* Within a GPU, the real one does not wait either. */

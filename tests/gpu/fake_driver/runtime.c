@@ -34,8 +34,6 @@ CUresult cuGetProcAddress(const char *symbol, void **pfn, int cudaVersion, cuuin
         *pfn = is_per_thread ? at_once_for_thread : cuMemcpyHtoD_v2;
     else if (strcmp(symbol, "cuMemcpyHtoDAsync") == 0 || strcmp(symbol, "cuMemcpyAsync") == 0)
         *pfn = is_per_thread ? on_threads_stream : on_stream;
-    else if (strcmp(symbol, "cuMemcpyDtoDAsync") == 0)
-        *pfn = cuMemcpyDtoDAsync_v2;
     else if (strcmp(symbol, "cuMemAlloc") == 0)
         *pfn = cuMemAlloc_v2;
     else if (strcmp(symbol, "cuMemCreate") == 0)

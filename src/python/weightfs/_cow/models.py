@@ -11,8 +11,6 @@ from . import guards, holdings
 from .holdings import Holding
 from .report import Unshared
 
-_READ_ONLY = "With writable=False, from_pretrained's models are read-only and stay shared"
-
 
 def _may_be_written(weight: torch.Tensor) -> bool:
     """The kernels for a quantised weight ask for its address, which would make it private."""
@@ -25,7 +23,11 @@ def _is_resident(weight: torch.Tensor) -> bool:
 
 
 def _warn_of_end(reason: str) -> None:
-    warnings.warn(f"a shared model now has its own copy: {reason}. {_READ_ONLY}", stacklevel=1)
+    warnings.warn(
+        f"a shared model now has its own copy: {reason}. "
+        "With writable=False, from_pretrained's models are read-only and stay shared",
+        stacklevel=1,
+    )
 
 
 def _let_write(model: torch.nn.Module) -> None:

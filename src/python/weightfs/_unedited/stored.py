@@ -131,10 +131,6 @@ def stored_in(file: str) -> Stored:
         return stored
 
 
-def has_mappings() -> bool:
-    return bool(_mappings)
-
-
 def _mapping_of(tensor: torch.Tensor) -> _Mapping | None:
     if not (_mappings and tensor.is_cpu and lazy.is_dense(tensor)):
         return None

@@ -42,7 +42,7 @@ def _is_watched(tensor: torch.Tensor) -> bool:
 
 
 def _moved(tensor: Any, given: tuple[Any, ...], named: dict[str, Any]) -> torch.Tensor | None:
-    if not (_is_plain(tensor) and tensor.is_cpu and stored.has_mappings()):
+    if not (_is_plain(tensor) and tensor.is_cpu and moves.is_wanted):
         return None
     try:
         target, dtype, _, order = torch._C._nn._parse_to(*given, **named)
