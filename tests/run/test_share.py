@@ -755,6 +755,31 @@ def test_the_service_may_be_killed_while_a_model_is_used(programs, first, servic
     assert first(f"{code}; [logits(model), shared(model) > 0.99]") == [before, True]
 
 
+@pytest.mark.parametrize("code", [BY_MAP, CAST])
+def test_the_first_replica_and_the_service_may_be_killed_in_mid_generation(
+    stock, first, start, service, make, code
+):
+    path, victim = make(), start()
+    generate = """
+    words = torch.tensor([[1, 5, 9]]).to(GPU)
+    steps = iter(range(8))
+    model.register_forward_hook(lambda *_: next(steps) == 3 and exec(interrupt) or None)
+    model.generate(words, min_new_tokens=8, max_new_tokens=8, do_sample=False).tolist()
+    """
+    for program in stock, victim, first:
+        program(code, path=path)
+    expected = stock(generate, interrupt="")
+    victim.send(generate, interrupt="os.kill(os.getpid(), 19)")
+    os.waitid(os.P_PID, victim.pid, os.WSTOPPED | os.WNOWAIT)
+    pids = victim.pid, service.status()["pid"]
+    assert first(generate, interrupt=f"for pid in {pids}: os.kill(pid, 9)") == expected
+    eventually(lambda: all(map(has_ended, pids)))
+    assert first("steps = iter([0]); [logits(model), shared(model) > 0.99]") == [
+        stock("steps = iter([0]); logits(model)"),
+        True,
+    ]
+
+
 # Calls `interrupt` when the third weight is set, or is moved into the published copy.
 INTERRUPTED = """
 import transformers.core_model_loading as loading
