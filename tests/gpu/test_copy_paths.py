@@ -9,7 +9,15 @@ import runpy
 import pytest
 from rig import cuda, ioctls, library, paths
 from rig.checks import copy_ranges, copy_whole, device_of
-from rig.models import Model, assert_same, cached_fraction, drop_cache, image, warm_cache
+from rig.models import (
+    Model,
+    assert_same,
+    cached_fraction,
+    drop_cache,
+    held_in_cache,
+    image,
+    warm_cache,
+)
 from rig.mount import eventually
 from rig.paths import CHUNK, KIB, MAPPED_CHUNK, MIB, MIN_MAPPED
 
@@ -201,10 +209,8 @@ def huge_file(tmp_path_factory):
     """A file whose 32nd is a little over two of the smallest chunks."""
     sizes = {"a": 31 * MAPPED_CHUNK + 5, "b": 34 * MAPPED_CHUNK - 3}
     model = Model(tmp_path_factory.mktemp("huge"), "huge", sizes)
-    # A fault that meets a page as it is being written back looks like one that waited for the disk.
-    with model.path.open("rb") as file:
-        os.fsync(file.fileno())
-    yield model
+    with held_in_cache(model.path):
+        yield model
     model.path.unlink()
 
 

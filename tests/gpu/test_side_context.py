@@ -10,6 +10,7 @@ import textwrap
 import pytest
 from rig import cuda, paths, stock
 from rig.fixtures import REAL
+from rig.models import held_in_cache
 from rig.mount import Fault
 from rig.paths import MIB
 from sanitizers import PYTHON_PRELOAD
@@ -67,7 +68,9 @@ def program(script, path, options="", tuning="side", wrapper=(), env=None):
 
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
-    return pack(tmp_path_factory.mktemp("packed"), {"w": ("BF16", weights("BF16", 8 * MIB))})
+    path = pack(tmp_path_factory.mktemp("packed"), {"w": ("BF16", weights("BF16", 8 * MIB))})
+    with held_in_cache(path):
+        yield path
 
 
 def test_a_kernel_may_wait_for_a_launch_after_a_copy_under_run(gpu, cached):

@@ -23,7 +23,7 @@ import sanitizers
 import stwriter
 from huggingface_hub import hf_hub_download
 from rig import paths
-from rig.models import cached_fraction, drop_cache, header
+from rig.models import cached_fraction, drop_cache, header, held_in_cache
 from rig.mount import eventually
 from rig.paths import MIB
 from urls import HUB, store  # noqa: F401
@@ -141,9 +141,8 @@ def test_only_the_chosen_files_are_read_and_only_if_they_are_not_cached(llama):
     assert cached_fraction(llama / "original/model.safetensors") == 0
     shard = llama / "model-00002-of-00002.safetensors"
     eventually(lambda: report(llama) and cached_fraction(shard) == 1)
-    with shard.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
-        address = np.frombuffer(mapping, np.uint8).ctypes.data
-        if ctypes.CDLL(None).mlock(ctypes.c_void_p(address), len(mapping)):
+    with held_in_cache(shard) as is_held:
+        if not is_held:
             pytest.skip("cannot lock the pages in the cache")
         assert re.search(r"and [23]\.\d MiB was cached", report(llama))
 

@@ -1,14 +1,12 @@
 """Runs the tests on a real GPU if there is one, else on the fake driver, else without CUDA."""
 
 import faulthandler
-import math
 import os
 import re
 import shutil
 import signal
 import tempfile
 import threading
-import time
 import types
 from pathlib import Path
 
@@ -17,7 +15,7 @@ import sanitizers
 
 from rig import checks, cuda, ioctls, paths
 from rig.client import Client
-from rig.models import Model, cached_fraction, warm_cache
+from rig.models import Model, cached_fraction, held_in_cache, warm_cache
 from rig.mount import CannotMount, Mount, eventually
 from rig.paths import CHUNK, KIB, MIB
 from rig.service import Service
@@ -98,7 +96,7 @@ def source():
     directory = Path(tempfile.mkdtemp(prefix="wfs-source-"))
     directory.chmod(0o755)
     mixed = {"odd": 1001, "empty": 0, "long": 3 * CHUNK + 4099, "byte": 1, "mid": MIB + 7}
-    yield types.SimpleNamespace(
+    models = types.SimpleNamespace(
         path=directory,
         mixed=Model(directory, "mixed", mixed),
         aligned=Model(directory, "aligned", {"w": 2 * CHUNK, "b": CHUNK}, remainder=0),
@@ -108,6 +106,8 @@ def source():
         large=Model(directory, "large", {f"t{i}": 4 * CHUNK for i in range(4)}),
         eights=[Model(directory, f"eight{i}", {"w": 8 * MIB}) for i in range(8)],
     )
+    with held_in_cache(*directory.iterdir()):
+        yield models
     shutil.rmtree(directory)
 
 
@@ -212,12 +212,8 @@ def bench(request, control, source, shared_mounts):
 
 @pytest.fixture
 def cached(source):
-    """The source, with every page in the page cache."""
-    # A kernel that reclaims idle memory could otherwise drop them in the middle of a test.
-    are_idle = time.monotonic() - getattr(source, "read_at", -math.inf) > 20
+    """The source, with every page in the page cache even where they cannot be held there."""
     for path in source.path.iterdir():
-        if are_idle or cached_fraction(path) < 1:
+        if cached_fraction(path) < 1:
             warm_cache(path)
-    if are_idle:
-        source.read_at = time.monotonic()
     return source

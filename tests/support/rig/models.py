@@ -1,5 +1,6 @@
 """Generated safetensors checkpoints, and what a copy of each should hold."""
 
+import contextlib
 import ctypes
 import json
 import mmap
@@ -10,6 +11,7 @@ import zlib
 import numpy as np
 
 GUARD = 0xA5
+MAP_LOCKED = 0x2000
 
 
 def header(sizes, remainder, dtype="U8"):
@@ -92,3 +94,24 @@ def warm_cache(path):
     with open(path, "rb", buffering=0) as file:
         while file.readinto(buffer):
             pass
+
+
+@contextlib.contextmanager
+def held_in_cache(*paths):
+    """Keeps the files in the page cache, which some hosts drain even with memory to spare.
+
+    Yields whether it could: that takes root, or a high `ulimit -l`.
+    """
+    with contextlib.ExitStack() as mappings:
+        are_held = True
+        for path in paths:
+            with open(path, "rb") as file:
+                # A fault on a page that is being written back looks like a wait for the disk.
+                os.fsync(file.fileno())
+                # Not mlock, which the sanitizers turn into nothing.
+                flags = mmap.MAP_SHARED | MAP_LOCKED
+                try:
+                    mappings.enter_context(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
+                except (BlockingIOError, PermissionError):
+                    are_held = False
+        yield are_held
