@@ -47,8 +47,7 @@ class Workload:
         draft.rename(self.path)
 
     def warm(self):
-        if models.cached_fraction(self.path) < 1:
-            models.warm_cache(self.path)
+        models.warm_cache(self.path)
 
 
 def prepare(directory, names, scale):

@@ -15,7 +15,7 @@ import sanitizers
 
 from rig import checks, cuda, ioctls, paths
 from rig.client import Client
-from rig.models import Model, cached_fraction, held_in_cache, warm_cache
+from rig.models import Model, held_in_cache, warm_cache
 from rig.mount import CannotMount, Mount, eventually
 from rig.paths import CHUNK, KIB, MIB
 from rig.service import Service
@@ -214,6 +214,5 @@ def bench(request, control, source, shared_mounts):
 def cached(source):
     """The source, with every page in the page cache even where they cannot be held there."""
     for path in source.path.iterdir():
-        if cached_fraction(path) < 1:
-            warm_cache(path)
+        warm_cache(path)
     return source

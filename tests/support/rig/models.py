@@ -90,6 +90,8 @@ def drop_cache(path, offset=0):
 
 
 def warm_cache(path):
+    if cached_fraction(path) == 1:
+        return
     buffer = bytearray(8 << 20)
     with open(path, "rb", buffering=0) as file:
         while file.readinto(buffer):
