@@ -90,20 +90,30 @@ static int choose_top(wfs_mount *mount, wfs_error *error)
     return 0;
 }
 
-bool wfs_mount_is_detached(void *mount)
+/* 1 if the mount table has a line for DEVICE with TEXT in it, 0 if not, -1 if that is unknown. */
+static int find_mount(dev_t device, const char *text)
 {
-    dev_t device = ((wfs_mount *)mount)->device;
     char marker[32];
     snprintf(marker, sizeof(marker), " %u:%u ", major(device), minor(device));
     FILE *mounts = device ? fopen("/proc/self/mountinfo", "re") : NULL;
     if (!mounts)
-        return false;
+        return -1;
     WFS_AUTOFREE char *line = NULL;
     bool found = false;
     for (size_t size = 0; !found && getline(&line, &size, mounts) > 0;)
-        found = strstr(line, marker) != NULL;
+        found = strstr(line, marker) && strstr(line, text);
     fclose(mounts);
-    return !found;
+    return found;
+}
+
+bool wfs_mount_is_detached(void *mount)
+{
+    return find_mount(((wfs_mount *)mount)->device, "") == 0;
+}
+
+bool wfs_is_mounted_weightfs(dev_t device)
+{
+    return find_mount(device, " - fuse.weightfs ") > 0;
 }
 
 static bool has_weightfs_on(const char *path)
@@ -127,15 +137,14 @@ static int resolve_mountpoint(wfs_mount *mount, wfs_error *error)
     }
     /* statfs always reaches the daemon, whereas stat may be answered from the kernel's cache. */
     struct statfs system;
-    struct stat status;
     if (statfs(given, &system) < 0 && errno == ENOTCONN)
         return wfs_fail(error, ENOTCONN,
                         "%s: the daemon of an earlier mount has died; run `fusermount3 -uz %s`",
                         given, given);
-    if (!realpath(given, mount->mountpoint) || stat(mount->mountpoint, &status) < 0)
+    if (!realpath(given, mount->mountpoint) || stat(mount->mountpoint, &mount->covered) < 0)
         return wfs_fail(error, errno, "%s: %m; MOUNTPOINT is a directory, which `mkdir -p` makes",
                         given);
-    if (!S_ISDIR(status.st_mode))
+    if (!S_ISDIR(mount->covered.st_mode))
         return wfs_fail(error, ENOTDIR, "%s: MOUNTPOINT must be a directory", given);
     if (has_weightfs_on(mount->mountpoint))
         return wfs_fail(error, EBUSY,
@@ -156,11 +165,9 @@ static int resolve_mountpoint(wfs_mount *mount, wfs_error *error)
  * each have a mount at one path, though, and a descriptor says nothing of where it is mounted. */
 static uint64_t socket_hash(const wfs_mount *mount)
 {
-    struct stat covered = {0};
     if (!mount->top.fence)
         return wfs_hash_number(wfs_hash_string(0, mount->directory), (uint64_t)getpid());
-    stat(mount->mountpoint, &covered);
-    return wfs_hash_number(wfs_hash_string(0, mount->mountpoint), covered.st_ino);
+    return wfs_hash_number(wfs_hash_string(0, mount->mountpoint), mount->covered.st_ino);
 }
 
 static int resolve_socket(wfs_mount *mount, wfs_error *error)

@@ -40,6 +40,7 @@ typedef struct wfs_mount {
     wfs_top top;
     uid_t uid;
     gid_t gid;
+    struct stat covered;  /* the mountpoint, before we were mounted on it */
     _Atomic dev_t device; /* ours, once mounted */
     wfs_passthrough passthrough;
     wfs_buffer_pool buffers;

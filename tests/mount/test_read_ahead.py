@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 import stwriter
+from observe import strace
 from package import MIB, eventually
+from sanitizers import NO_LEAK_CHECK
 
 SIZE = 48 * MIB
 NAMES = ["c", "a", "e", "b", "d"]
@@ -156,3 +158,44 @@ def test_a_request_may_be_as_large_as_the_largest_folio_that_fuse_makes(
         ["dd", f"if={path}", "of=/dev/null", "bs=1M", "count=4", "iflag=direct"], check=True
     )
     assert json.loads(weightfsctl("status", "--json", mounted).stdout)["counters"]["reads"] == 4
+
+
+def kernels_read_ahead(path):
+    """The setting of the file system that PATH is in."""
+    device = os.stat(path).st_dev
+    setting = Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")
+    if not os.access(setting, os.W_OK):
+        pytest.skip("only root may set a read-ahead, and only where /sys can be written")
+    return setting
+
+
+def test_the_kernel_reads_further_ahead_in_roots_mount(source, data, start):
+    assert kernels_read_ahead(start(source)).read_text() == "1024\n"
+
+
+def test_after_an_early_unmount_what_was_beneath_is_not_taken_for_the_mount(
+    source, faultyfs, build, tmp_path
+):
+    """The daemon's look at its new mount is held up, and a descriptor keeps the daemon alive."""
+    (source / "point").mkdir()
+    (source / "models/one").mkdir(parents=True)
+    write(source / "models/one/model.safetensors", {"w": 4})
+    point = faultyfs.path / "point"
+    beneath = kernels_read_ahead(point)
+    beneath.write_text("64")
+    log = tmp_path / "calls"
+    late = [*strace(log), "-D", "-P", point, "-e", "inject=statx:delay_enter=2s"]
+    daemon = [build / "src/fs/weightfs", faultyfs.path / "models", point]
+    env = os.environ | {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + NO_LEAK_CHECK}
+    with subprocess.Popen([*late, *daemon], env=env) as starter:
+        eventually(lambda: f" {point} " in Path("/proc/mounts").read_text())
+        top = os.open(point, os.O_PATH)
+        try:
+            subprocess.run(["fusermount3", "-u", "-z", point], check=True)
+            assert starter.wait(20) == 0
+            (source / "models/one").rename(source / "models/two")
+            eventually(lambda: os.listdir(f"/proc/self/fd/{top}/tensors") == ["two"])
+        finally:
+            os.close(top)
+    assert "DELAYED" in log.read_text()
+    assert beneath.read_text() == "64\n"

@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from observe import open_files
+from observe import open_files, strace
 
 MIB = 1 << 20
 BLOCK = 256 << 10
@@ -109,9 +109,7 @@ def test_a_lost_fetchers_blocks_pass_on(server, reader, url, large, eventually, 
 
 
 def tracing(log):
-    if subprocess.run(["sh", "-c", "strace true"], capture_output=True, check=False).returncode:
-        pytest.skip("strace is missing, or may not trace")
-    return ["strace", "-f", "-s0", "-o", log, "-e", "trace=pwrite64,fdatasync"]
+    return [*strace(log), "-s0", "-e", "trace=pwrite64,fdatasync"]
 
 
 @pytest.mark.parametrize(("call", "size"), [("fdatasync", 17 * MIB), ("pwrite64", 160 * MIB)])
@@ -135,8 +133,8 @@ def test_a_reader_does_not_wait_for_the_caches_disk(server, reader, tmp_path, ca
 def test_a_block_is_recorded_only_after_it_is_flushed(reader, url, large, tmp_path):
     """The order of the calls is all that a power cut can see."""
     log = tmp_path / "calls"
-    strace = tracing(log)
-    started = reader(url, before=strace, WEIGHTFS_CONNECTIONS="1", ASAN_OPTIONS="detect_leaks=0")
+    traced = tracing(log)
+    started = reader(url, before=traced, WEIGHTFS_CONNECTIONS="1", ASAN_OPTIONS="detect_leaks=0")
     started.load(large).close()
     count = -(-len(large) // BLOCK)
     written, safe, recorded = set(), set(), set()

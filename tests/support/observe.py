@@ -64,3 +64,10 @@ def resident_kib(process):
 def is_sanitized(program):
     data = Path(program).read_bytes()
     return b"__asan_init" in data or b"__tsan_init" in data
+
+
+def strace(log):
+    """The first words of a command whose threads and children are traced into LOG."""
+    if subprocess.run(["sh", "-c", "strace true"], capture_output=True, check=False).returncode:
+        pytest.skip("strace is missing, or may not trace")
+    return ["strace", "-f", "-o", log]

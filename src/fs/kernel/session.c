@@ -8,6 +8,7 @@
 #include "base/size.h"
 #include "fs/kernel/channel.h"
 #include "fs/kernel/operations.h"
+#include "fs/paths.h"
 #include "os/daemonize.h"
 #include "os/threads.h"
 
@@ -25,15 +26,26 @@ typedef struct announcement {
     int ready;
 } announcement;
 
-/* Only root may; for anyone else the default stays. Returns its bytes. */
+/* Only root may; for anyone else the default stays. Returns its bytes. After an unmount, DEVICE may
+ * be another's. The open file dies with its device, so we ask whose it is after opening that.
+ * dprintf would leak its buffer on such a dead file. */
 static uint64_t raise_read_ahead(dev_t device)
 {
     char path[64];
     snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u/read_ahead_kb", major(device),
              minor(device));
     WFS_AUTOCLOSE int fd = open(path, O_WRONLY | O_CLOEXEC);
-    bool is_raised = fd >= 0 && dprintf(fd, "%d", READ_AHEAD_KIB) > 0;
+    char value[16];
+    size_t length = (size_t)snprintf(value, sizeof(value), "%d", READ_AHEAD_KIB);
+    bool is_raised = fd >= 0 && wfs_is_mounted_weightfs(device) && write(fd, value, length) > 0;
     return (is_raised ? READ_AHEAD_KIB : KERNELS_READ_AHEAD_KIB) * WFS_KIB;
+}
+
+/* If we have been unmounted already, the mountpoint leads to what we covered. */
+static void learn_device(wfs_mount *mount, dev_t found)
+{
+    if (found != mount->covered.st_dev)
+        mount->device = found;
 }
 
 /* The device's number is needed from the first open on, so that is not asked of the session. The
@@ -46,12 +58,12 @@ static void *announce(void *argument)
     struct stat status;
     if (mount->top.fence) {
         if (statx(AT_FDCWD, mount->mountpoint, AT_STATX_DONT_SYNC, STATX_TYPE, &known) == 0)
-            mount->device = makedev(known.stx_dev_major, known.stx_dev_minor);
+            learn_device(mount, makedev(known.stx_dev_major, known.stx_dev_minor));
         if (stat(mount->mountpoint, &status) < 0 || mount->stopping)
             return NULL;
-        mount->device = status.st_dev;
+        learn_device(mount, status.st_dev);
         wfs_fetchers_allow(&mount->fetchers, mount->options->settings.tuning.fetchers,
-                           status.st_dev, raise_read_ahead(status.st_dev));
+                           mount->device, raise_read_ahead(mount->device));
     }
     if (a->ready >= 0)
         wfs_background_ready(wfs_steal_fd(&a->ready));
