@@ -61,14 +61,17 @@ static bool is_outgrown(const wfs_staged *self)
 static void size_ring(wfs_staged *self, size_t readers, bool is_alone)
 {
     wfs_ring *ring = self->ring;
-    uint64_t whole = ring->capacity * ring->slot_size;
-    uint64_t size = whole;
-    if (ring->kind == WFS_RING_CACHE)
-        size = is_alone ? whole / 2 : wfs_balancer_ring(readers, whole);
-    bool is_small =
-        ring->kind == WFS_RING_CACHE && is_alone && readers <= FEW_READERS && !is_outgrown(self);
-    size /= is_small ? 2 : 1;
-    self->small_size = is_small ? size : 0;
+    uint64_t size = ring->capacity * ring->slot_size;
+    bool are_few_and_slow = readers <= FEW_READERS && !is_outgrown(self);
+    self->small_size = 0;
+    if (ring->kind == WFS_RING_CACHE) {
+        if (!is_alone)
+            size = wfs_balancer_ring(readers, size);
+        else if (are_few_and_slow)
+            size = self->small_size = size / 4;
+        else
+            size /= 2;
+    }
     ring->slot_count = wfs_max(size / ring->slot_size, 2);
 }
 
