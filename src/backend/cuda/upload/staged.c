@@ -9,8 +9,9 @@
 #define DISK_SAMPLES 8
 #define FEW_READERS 4
 /* Microseconds. The sender of few readers naps, which lets their ring turn about once in this time
- * divided by their number. So a reader that could fill the ring sooner is held back by its size. */
-#define SHORTEST_TURN 3600
+ * divided by their number. So a reader that could fill the ring sooner is held back by its size.
+ * Slower ones gain nothing from a larger ring. */
+#define SHORTEST_TURN 2800
 /* The turns from which the readers' speed is judged. The first also faults in the ring's pages. */
 #define JUDGED_TURNS 8
 
