@@ -52,6 +52,9 @@ NEED_MOUNT = {"weightfs-mount", "weightfs-attach"}
 LINK, DISK = loaders_report.LINK, loaders_report.DISK
 DISK_READS = ["16", str(1 << 20)]  # threads, and the bytes of each read
 
+# The libraries import it where it is installed. That starts CUDA, which a fork then cannot use.
+sys.modules["torchao"] = None
+
 
 def memory(field, pid="self"):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
