@@ -143,7 +143,9 @@ def test_a_fuse_mount_is_read_in_long_runs_each_with_a_handle(source, faultyfs, 
         runs[handle][-1] += length
         ends[handle] = offset + length
     long = [lengths for lengths in runs.values() if sum(lengths) > MIB]
-    assert [len(lengths) for lengths in long] == [1, 1, 1]
+    # A reader that overtakes the others starts a run where it is, so the number of runs varies.
+    assert all(len(lengths) == 1 for lengths in long)
+    assert max(map(sum, long)) >= 16 * MIB
     assert sum(map(sum, runs.values())) < 81 * MIB
 
 
