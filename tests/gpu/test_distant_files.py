@@ -127,12 +127,13 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-def test_a_fuse_mount_is_read_in_long_runs_each_with_a_handle(source, faultyfs, device):
+def long_runs(source, faultyfs, device, options=""):
+    """Copies 80 MiB, and gives the lengths of the runs of each handle that has read much."""
     name = "m.safetensors"
     tensors = {f"t{i}": stwriter.tensor(shape=(4 * MIB + i,), seed=i) for i in range(20)}
     stwriter.write(source / name, tensors)
     (source / f"{name}.log").touch()
-    assert copied(faultyfs.path / name, device.name) == copied(source / name)
+    assert copied(faultyfs.path / name, device.name, options) == copied(source / name)
 
     ends = {}
     runs = collections.defaultdict(list)
@@ -142,11 +143,20 @@ def test_a_fuse_mount_is_read_in_long_runs_each_with_a_handle(source, faultyfs, 
             runs[handle].append(0)
         runs[handle][-1] += length
         ends[handle] = offset + length
-    long = [lengths for lengths in runs.values() if sum(lengths) > MIB]
+    assert sum(map(sum, runs.values())) < 81 * MIB
+    return [lengths for lengths in runs.values() if sum(lengths) > MIB]
+
+
+def test_a_fuse_mount_is_read_in_long_runs_each_with_a_handle(source, faultyfs, device):
+    long = long_runs(source, faultyfs, device)
     # A reader that overtakes the others starts a run where it is, so the number of runs varies.
     assert all(len(lengths) == 1 for lengths in long)
     assert max(map(sum, long)) >= 16 * MIB
-    assert sum(map(sum, runs.values())) < 81 * MIB
+
+
+def test_one_reader_takes_the_fewest_runs_of_a_fuse_mount(source, faultyfs, device):
+    long = long_runs(source, faultyfs, device, "threads=1")
+    assert [[length // MIB for length in lengths] for lengths in long] == [[64], [16]]
 
 
 def test_a_streamed_file_that_fails_gives_an_error(source, faultyfs):
