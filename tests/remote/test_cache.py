@@ -113,7 +113,9 @@ def tracing(log):
 
 
 @pytest.mark.parametrize(("call", "size"), [("fdatasync", 17 * MIB), ("pwrite64", 160 * MIB)])
-def test_a_reader_does_not_wait_for_the_caches_disk(server, reader, tmp_path, call, size):
+def test_a_reader_does_not_wait_for_the_caches_disk(
+    server, reader, tmp_path, eventually, call, size
+):
     """The call never returns. The larger file is more than may wait in memory to be written."""
     server.files["zeros"] = zeros = bytes(size)
     server.sha256 = lambda name: "1"
@@ -123,7 +125,9 @@ def test_a_reader_does_not_wait_for_the_caches_disk(server, reader, tmp_path, ca
     pid = started.process.pid
     try:
         started.load(zeros)
-        assert log.read_text().count(call) == 1
+        eventually(lambda: call in log.read_text())  # the reader may be done before the writer
+        started.expect(zeros, 0, MIB)
+        assert "DELAYED" not in log.read_text(), "the call has returned"
     finally:
         os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGKILL)
         started.process.kill()
